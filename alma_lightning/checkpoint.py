@@ -1,0 +1,71 @@
+"""Checkpoints are written atomically and read without running code."""
+
+import io
+import pickle
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+
+from alma_lightning.errors import InputError, require
+from alma_lightning.files.atomic import replacing
+from alma_lightning.files.tables import require_file
+
+FORMAT = 1
+
+
+def save(checkpoint: dict[str, Any], path: Path) -> None:
+    # Through memory, because torch reports a full disk as an obscure RuntimeError.
+    content = io.BytesIO()
+    torch.save(checkpoint, content)
+    with replacing(path) as draft:
+        draft.write_bytes(content.getbuffer())
+
+
+def load(path: Path) -> dict[str, Any]:
+    require_file(path)
+    with reading(path):
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch does not check the sums
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        version = checkpoint["alma"]["format"]
+        require(version <= FORMAT, f"{path} has format {version}, but this ALMA reads up to {FORMAT}. Upgrade ALMA.")
+    # Lightning would import what these name.
+    return {key: value for key, value in checkpoint.items() if "hyper_parameters" not in key}
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever a foreign file makes go wrong becomes one line."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (
+        zipfile.BadZipFile,
+        zlib.error,
+        pickle.UnpicklingError,
+        EOFError,
+        RuntimeError,
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+    ) as error:
+        raise InputError(f"{path} is damaged or is not an ALMA checkpoint. Use the one that `fit` wrote.") from error
+
+
+class SafeCheckpointIO(TorchCheckpointIO):
+    """Lightning's own drops a checkpoint silently when the folder is read-only, and may unpickle anything."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        save(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        return load(Path(path))

@@ -1,0 +1,1 @@
+"""Scores, thresholds and guarantees, as pure tensor functions."""

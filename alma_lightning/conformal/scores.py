@@ -1,0 +1,37 @@
+"""Nonconformity scores and the split-conformal threshold. A set holds the classes that score at most the threshold."""
+
+import math
+from fractions import Fraction
+
+import torch
+from torch import Tensor
+
+
+def aps(probabilities: Tensor) -> Tensor:
+    """For each class, the probability of the classes ranked strictly above it. Tied classes score alike."""
+    ranked, order = probabilities.double().sort(-1, descending=True)
+    above = ranked.cumsum(-1).roll(1, -1)
+    above[..., 0] = 0
+    above[..., 1:].masked_fill_(ranked[..., 1:] == ranked[..., :-1], 0)
+    return torch.empty_like(above).scatter_(-1, order, above.cummax(-1).values.clamp_max(1))
+
+
+def lac(probabilities: Tensor) -> Tensor:
+    """One minus each class's probability; 0 for the likeliest, so that no set is empty."""
+    probabilities = probabilities.double()
+    return (1 - probabilities).masked_fill(probabilities == probabilities.amax(-1, keepdim=True), 0)
+
+
+def threshold(scores: Tensor, alpha: float) -> float:
+    """The ceil((n + 1)(1 - alpha))-th smallest of n scores; infinite if there are too few."""
+    rank = math.ceil((len(scores) + 1) * (1 - _exact(alpha)))
+    return scores.kthvalue(rank).values.item() if rank <= len(scores) else math.inf
+
+
+def rows_needed(alpha: float) -> int:
+    """The fewest calibration rows that give a finite threshold."""
+    return math.ceil(1 / _exact(alpha)) - 1
+
+
+def _exact(alpha: float) -> Fraction:
+    return Fraction(alpha).limit_denominator(10**9)  # in floating point, 10 * (1 - 0.7) rounds up to 4

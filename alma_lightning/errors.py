@@ -1,0 +1,49 @@
+"""What ALMA says when the input, not the program, is at fault."""
+
+import difflib
+import warnings
+from collections.abc import Collection, Iterable
+
+
+class InputError(ValueError):
+    """Bad input. The message is one line with the cause and the remedy."""
+
+
+class AlmaWarning(UserWarning):
+    """Something that the user should know, though the work goes on."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, AlmaWarning, stacklevel=2)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_positive(**settings: float | None) -> None:
+    for name, value in settings.items():
+        require(value is None or value > 0, f"{name} must be above 0, not {value}.")
+
+
+def require_choice(setting: str, value: str, choices: Collection[str]) -> None:
+    require(value in choices, f"{setting} must be one of {', '.join(choices)}, not {quote(value)}.")
+
+
+def quote(value: object) -> str:
+    """A user's text as it appears in a message: short, on one line, and free of terminal codes."""
+    shown = "".join(letter if letter.isprintable() else " " for letter in str(value))
+    return f'"{shown}"' if len(shown) <= 60 else f'"{shown[:57]}..."'
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    spellings = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), spellings, n=1)
+    return f" Did you mean {quote(spellings[nearest[0]])}?" if nearest else ""
+
+
+def some(values: Iterable[object], most: int = 5) -> str:
+    values = list(values)
+    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(map(quote, values[:most])) + rest

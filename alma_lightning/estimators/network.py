@@ -1,0 +1,141 @@
+"""Gradient descent for a stack of members. Each has its own start, order of rows, loss and early stop."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alma_lightning import seeds
+from alma_lightning.errors import require, require_positive
+from alma_lightning.estimators.base import Estimator, Rows
+from alma_lightning.estimators.layers import StackedLinear, stacked_mlp
+
+_FEWEST_STEPS = 10  # in one of Lightning's epochs, which has a fixed cost; a small table makes several passes
+_MOST_VALIDATION_ROWS = 5000
+
+
+class Network(Estimator):
+    """Every tensor of `net` has the members in its first dimension.
+
+    Args:
+        hidden: The widths of the hidden layers.
+        epochs: The most passes over the training rows.
+        batch_size: Rows in one member's batch.
+        learning_rate: Adam's.
+        weight_decay: Adam's L2 penalty.
+        patience: A member stops after this many checks without a better validation loss. Null never stops early.
+    """
+
+    members = 1
+
+    def __init__(
+        self,
+        hidden: Sequence[int] = (200, 50),
+        epochs: int = 200,
+        batch_size: int = 256,
+        learning_rate: float = 0.003,
+        weight_decay: float = 1e-4,
+        patience: int | None = 8,
+    ) -> None:
+        super().__init__()
+        require_positive(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, patience=patience)
+        require(hidden and min(hidden) > 0, f"hidden must list widths above 0, not {hidden}.")
+        require(weight_decay >= 0, f"weight_decay must be 0 or more, not {weight_decay}.")
+        self.hidden, self.epochs, self.batch_size, self.patience = list(hidden), epochs, batch_size, patience
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        # Sources are sets of rows, each shared by as many members. There is one, unless repeats train together.
+        self.sources: dict[str, Rows] = {}  # features (sources, cases, width), labels (sources, cases)
+        self.seeds: list[int] = []
+
+    def build(self, width: int, classes: int) -> None:
+        self.net: nn.Module = stacked_mlp(self.members, [width, *self.hidden, classes])
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """Each member's mean loss (members,) on features (members, cases, width)."""
+        return -self.net(features).log_softmax(-1).gather(2, labels[..., None]).mean((1, 2))
+
+    def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
+        super().begin(rows, validation, seed, warm)
+        self.sources = {"train": Rows(rows.features[None].float(), rows.labels[None])}
+        if self.patience and validation is not None and len(validation.labels):
+            step = math.ceil(len(validation.labels) / _MOST_VALIDATION_ROWS)
+            self.sources["validation"] = Rows(*(part[None, ::step] for part in validation))
+        self.seeds = [seed + member for member in range(self.members)]
+        self.progress = {"seen": 0}
+        if not warm:
+            self.reset()
+
+    def reset(self) -> None:
+        for member, seed in enumerate(self.seeds):
+            generator = seeds.generator(seed, "start")
+            for layer in self.net.modules():
+                if isinstance(layer, StackedLinear):
+                    layer.reset(member, generator)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        features, labels = self._source("train")
+        cases = labels.shape[1]
+        steps, done = math.ceil(cases / self.batch_size), self.progress["seen"] // cases
+        passes = min(math.ceil(_FEWEST_STEPS / steps), self.epochs - done)
+        generators = [seeds.generator(seed, done) for seed in self.seeds]
+        starts = self._owners(len(labels))[:, None] * cases
+        features, labels = features.flatten(0, 1), labels.flatten()
+        for _ in range(passes):
+            order = torch.stack([torch.randperm(cases, generator=generator) for generator in generators]) + starts
+            for rows in order.to(labels.device).tensor_split(steps, 1):
+                flat = rows.flatten()
+                yield features.index_select(0, flat).view(*rows.shape, -1), labels.index_select(0, flat).view_as(rows)
+
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
+        features, labels = batch
+        if labels.ndim == 1:  # from a user's loader
+            features, labels = features.float().expand(self.members, -1, -1), labels.expand(self.members, -1)
+        self.progress["seen"] += labels.shape[1]
+        return self.loss(features, labels).sum()  # a sum, so that no member's gradient depends on the others
+
+    @torch.no_grad()
+    def end_epoch(self) -> bool:
+        finite = sum(parameter.sum() for parameter in self.net.parameters())
+        require(math.isfinite(finite), f"The loss of {type(self).__name__} turned to NaN. Lower its learning_rate.")
+        exhausted = self.progress["seen"] >= self.epochs * self.sources["train"].labels.shape[1]
+        return ("validation" in self.sources and self._stalled()) or exhausted
+
+    def keep_best(self) -> None:
+        if "best" in self.progress:
+            self.net.load_state_dict(self.progress["best"])
+
+    def conclude(self) -> None:
+        self.keep_best()
+        self.net.zero_grad()
+        self.sources = {}
+        super().conclude()
+
+    def _stalled(self) -> bool:
+        features, labels = self._source("validation")
+        owners, state = self._owners(len(labels)), self.net.state_dict()
+        self.eval()
+        losses = self.loss(features[owners], labels[owners]).cpu()
+        self.train()
+        progress: dict[str, Any] = {"best": state, "lowest": losses + math.inf, "stale": torch.zeros(len(losses))}
+        progress |= self.progress
+        better = (losses < progress["lowest"] - 1e-4) & (progress["stale"] < self.patience)
+        progress["lowest"] = losses.where(better, progress["lowest"])
+        progress["stale"] = (progress["stale"] + 1).masked_fill(better, 0)
+        progress["best"] = {
+            name: now.where(better.to(now.device).view(-1, *[1] * (now.ndim - 1)), progress["best"][name].to(now.device))
+            for name, now in state.items()
+        }
+        self.progress = progress
+        return bool((progress["stale"] >= self.patience).all())
+
+    def _source(self, name: str) -> Rows:
+        self.sources[name] = Rows(*(part.to(self.anchor.device) for part in self.sources[name]))
+        return self.sources[name]
+
+    def _owners(self, sources: int) -> Tensor:
+        return torch.arange(len(self.seeds)) * sources // len(self.seeds)

@@ -1,0 +1,55 @@
+"""Sequences from a FASTA file, matched to cases by id."""
+
+import gzip
+import re
+import zlib
+from pathlib import Path
+
+import pandas as pd
+
+from alma_lightning.errors import InputError, quote, require, some, warn
+from alma_lightning.files.cells import text
+from alma_lightning.files.tables import require_file
+
+
+class Fasta:
+    """A record belongs to the case whose id is its header, or the header's part before the first space or bar."""
+
+    def __init__(self, path: Path) -> None:
+        require_file(path)
+        opener = gzip.open if path.suffix.lower() == ".gz" else open
+        try:
+            with opener(path, "rt", encoding="utf-8-sig") as file:
+                _, *records = re.split(r"(?m)^\s*>", file.read())
+        except (UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise InputError(f"{path} is cut short or is not UTF-8 text. Export it again as FASTA.") from error
+        require(records, f'{path} has no FASTA record: no line starts with ">".')
+        self.path = path
+        self._reads: dict[str, set[str]] = {}
+        self._unmatched: dict[str, set[str]] = {}
+        for record in records:
+            header, _, lines = record.partition("\n")
+            sequence = "".join(re.sub(r"(?m)^(;|```).*", "", lines).split()).upper()
+            names = {header.strip(), re.split(r"[\s|]", header.strip())[0], header.split("|")[0].strip()}
+            self._unmatched[header.strip()] = names
+            for name in names:
+                self._reads.setdefault(name, set()).add(sequence)
+        self._seen: set[str] = set()
+
+    def fill(self, table: pd.DataFrame, id_column: str, column: str) -> pd.DataFrame:
+        """The table with each case's sequence in `column`. A cell that is already filled stays."""
+        ids = text(table[id_column])
+        self._seen.update(ids)
+        reads = ids.map(self._read).astype("str")
+        own = text(table[column]) if column in table else reads
+        return table.assign(**{column: own.mask(own == "", reads)})
+
+    def warn_of_unmatched(self) -> None:
+        unmatched = [header for header, names in self._unmatched.items() if self._seen.isdisjoint(names)]
+        if unmatched:
+            warn(f"{self.path}: {len(unmatched):,} records match no case's id and were not used: {some(unmatched)}.")
+
+    def _read(self, case: str) -> str:
+        reads = self._reads.get(case, {""})
+        require(len(reads) == 1, f"{self.path} has different sequences for case {quote(case)}. Keep one.")
+        return next(iter(reads))

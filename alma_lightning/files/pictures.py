@@ -1,0 +1,56 @@
+"""Image files of any usual kind, brought to one form: a small, square, upright RGB JPEG."""
+
+import io
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from alma_lightning.errors import InputError
+from alma_lightning.files.cells import text
+
+MOST_PIXELS = 120_000_000
+
+
+def paths(cells: pd.Series) -> list[Path]:
+    """Cells name files relative to the table that holds them."""
+    folder = Path(cells.attrs.get("source", "table")).parent
+    return [folder / name.replace("\\", "/") for name in text(cells)]
+
+
+def pack(path: Path, size: int) -> bytes:
+    """Training and prediction both go through this, so that they see the same pixels."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            if file.width * file.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            file.draft(None, (2 * size, 2 * size))
+            picture = ImageOps.fit(_rgb(ImageOps.exif_transpose(file)), (size, size))
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{path} has over {MOST_PIXELS:,} pixels") from error
+    except FileNotFoundError as error:
+        raise InputError(f"{path} does not exist") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is damaged or is no image") from error
+    packed = io.BytesIO()
+    picture.save(packed, "JPEG", quality=95, subsampling=0)
+    return packed.getvalue()
+
+
+def unpack(packed: Iterable[bytes]) -> Tensor:
+    """uint8 (images, 3, size, size), channels-last in memory."""
+    pixels = [np.asarray(Image.open(io.BytesIO(content), formats=["JPEG"])) for content in packed]
+    return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
+
+
+def _rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
+        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")

@@ -1,0 +1,77 @@
+"""Writing tables that people open in a spreadsheet, where text must never turn into a formula."""
+
+import gzip
+from collections.abc import Iterable
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from openpyxl import Workbook
+from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell, WriteOnlyCell
+
+from alma_lightning.errors import require
+from alma_lightning.files.atomic import replacing
+
+EXCEL_ROWS = 1_048_575
+# A sign before a plain word or number ("-1", "+ve") can call nothing, and is left as it is.
+_FORMULA = r"(?s)\s*([=@]|[-+].*[^\w .+-])"
+
+
+def write_table(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+    """Write CSV, TSV (either may be gzipped), Parquet or Excel, as the name says."""
+    write = {".parquet": _parquet, ".xlsx": _excel}.get(path.suffix.lower(), _delimited)
+    with replacing(path) as draft:
+        write(draft, chunks)
+
+
+def unguard(cells: pd.Series) -> pd.Series:
+    """Take off the apostrophe that keeps a cell of a CSV file from being a formula."""
+    return cells.mask(cells.str.startswith("'") & cells.str[1:].str.match(_FORMULA), cells.str[1:])
+
+
+def _guard(cells: pd.Series) -> pd.Series:
+    if cells.dtype != "str":
+        return cells
+    formula = cells.str.match(_FORMULA, na=False)
+    return cells.mask(formula, "'" + cells) if formula.any() else cells
+
+
+def _delimited(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+    name = path.name.lower()
+    opener = gzip.open if name.endswith(".gz") else open
+    separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
+    with opener(path, "wt", encoding="utf-8", newline="") as file:
+        for number, chunk in enumerate(chunks):
+            header = list(_guard(pd.Series(chunk.columns, dtype="str"))) if number == 0 else False
+            guarded = pd.DataFrame({name: _guard(cells) for name, cells in chunk.items()})
+            guarded.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
+
+
+def _parquet(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+    tables = (pa.Table.from_pandas(chunk, preserve_index=False) for chunk in chunks)
+    first = next(tables)
+    with pq.ParquetWriter(path, first.schema) as writer:
+        writer.write_table(first)
+        for table in tables:
+            writer.write_table(table)
+
+
+def _excel(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+    table = pd.concat(chunks)
+    require(len(table) <= EXCEL_ROWS, f"Excel holds at most {EXCEL_ROWS:,} rows. Write a .csv or .parquet file.")
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet("cases")
+    sheet.freeze_panes = "A2"
+    sheet.sheet_format.defaultColWidth = 18
+
+    def cell(value: object) -> Cell:
+        if not isinstance(value, str):
+            return WriteOnlyCell(sheet, None if pd.isna(value) else value)
+        typed = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(" ", value))
+        typed.data_type, typed.number_format = "s", "@"
+        return typed
+
+    for row in [table.columns, *table.itertuples(index=False)]:
+        sheet.append([cell(value) for value in row])
+    book.save(path)

@@ -1,0 +1,78 @@
+"""Numbers, dates and categories."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import ndtri
+from torch import Tensor
+
+from alma_lightning.errors import quote, warn
+from alma_lightning.files.cells import NO_VALUE, days, kind_of, numbers, positions, spellings, text
+from alma_lightning.modalities.base import Encoder, Modality
+
+MOST_CATEGORIES = 100
+_KNOTS = 64
+_FARTHEST = 10  # standard deviations
+
+
+class TableEncoder(Encoder):
+    """A number becomes the normal score of its rank, which no wild value can upset; a category becomes one-hot."""
+
+    @classmethod
+    def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
+        columns = {}
+        for name, column in cells.items():
+            kind = "category" if name in modality.categorical else kind_of(column)
+            columns[name] = fit_categories(column) if kind == "category" else _fit_scale(column, kind, modality)
+        return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
+
+    def forward(self, cells: pd.DataFrame) -> Tensor:
+        blocks = [
+            (one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted)
+            for name, fitted in self.fitted["columns"].items()
+        ]
+        return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
+
+
+def fit_categories(column: pd.Series) -> dict[str, Any]:
+    names = text(column)
+    names = names[~names.str.lower().isin(set(NO_VALUE) - {"na", "-"})]  # Namibia, and a negative test
+    counts = names.map(spellings(names)).value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    kept = counts[counts > 1].head(MOST_CATEGORIES)
+    if kept.sum() < len(names) / 2:
+        warn(f"Column {quote(column.name)} looks like ids or free text. Only its {len(kept)} commonest values count.")
+    return {"kind": "category", "names": sorted(kept.index), "width": max(len(kept), 1)}
+
+
+def one_hot(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
+    """(width, cases). An empty cell and an unseen category are all zeros."""
+    return positions(text(column), fitted["names"]) == np.arange(fitted["width"])[:, None]
+
+
+def _values(column: pd.Series, kind: str) -> np.ndarray:
+    return days(column) if kind == "date" else numbers(column)
+
+
+def _fit_scale(column: pd.Series, kind: str, modality: Modality) -> dict[str, Any]:
+    """A piecewise linear map from values to scores."""
+    values = _values(column, kind)
+    known = np.sort(values[~np.isnan(values)])
+    if not len(known) or known[0] == known[-1]:
+        knots, scores = np.zeros(1), np.zeros(1)
+    elif modality.encoding == "standard":
+        scores = np.array([-_FARTHEST, _FARTHEST])
+        knots = known.mean() + scores * known.std()
+    else:
+        shares = torch.special.ndtr(torch.linspace(-4, 4, _KNOTS, dtype=torch.float64)).numpy()
+        knots = np.unique([known[0], *np.quantile(known, shares, method="nearest"), known[-1]])
+        scores = ndtri((known.searchsorted(knots, "left") + known.searchsorted(knots, "right")) / (2 * len(known)))
+    flagged = modality.encoding == "rank" and len(known) < len(values)
+    return {"kind": kind, "knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + flagged}
+
+
+def _scale(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
+    values = _values(column, fitted["kind"])
+    scores = np.nan_to_num(np.interp(values, fitted["knots"], fitted["scores"]))
+    return np.stack([scores, np.isnan(values)][: fitted["width"]], dtype=np.float32)

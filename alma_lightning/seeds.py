@@ -1,0 +1,29 @@
+"""Random state is not in a checkpoint, so every draw is derived from the seed and from where the job stands."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def global_seed() -> int:
+    """The seed given to `seed_everything`, or 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+
+
+def derive(*parts: int | str) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+def generator(*parts: int | str) -> torch.Generator:
+    return torch.Generator().manual_seed(derive(*parts))
+
+
+@contextmanager
+def seeded(*parts: int | str) -> Iterator[None]:
+    """Seed torch's global CPU generator for code that takes no generator, and put it back afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive(*parts))
+        yield
