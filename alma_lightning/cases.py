@@ -47,6 +47,7 @@ class Cases:
     split: Tensor  # (cases,)
     present: dict[str, Tensor]  # modality -> (cases,)
     images: dict[str, ImageStream] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
 
     def rows(self, split: Split) -> Tensor:
         return (self.split == split).nonzero()[:, 0]

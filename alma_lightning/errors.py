@@ -31,9 +31,13 @@ def require_choice(setting: str, value: str, choices: Collection[str]) -> None:
     require(value in choices, f"{setting} must be one of {', '.join(choices)}, not {quote(value)}.")
 
 
+def plain(value: object) -> str:
+    """A user's text on one line, and free of terminal codes."""
+    return "".join(letter if letter.isprintable() else " " for letter in str(value))
+
+
 def quote(value: object) -> str:
-    """A user's text as it appears in a message: short, on one line, and free of terminal codes."""
-    shown = "".join(letter if letter.isprintable() else " " for letter in str(value))
+    shown = plain(value)
     return f'"{shown}"' if len(shown) <= 60 else f'"{shown[:57]}..."'
 
 

@@ -1,0 +1,66 @@
+"""The `alma` command. A subcommand's module is imported only when it runs, so `alma --help` is instant."""
+
+import argparse
+import gc
+import logging
+import sys
+import warnings
+from importlib import import_module
+
+from alma_lightning.errors import AlmaWarning, InputError
+
+COMMANDS = {
+    "fit": ("training", "Train, buy labels, calibrate and write the report."),
+    "predict": ("predicting", "Decide on new cases: answer, measure more, or abstain."),
+    "test": ("training", "Check a checkpoint on its test rows, or on new labelled cases."),
+    "calibrate": ("predicting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),
+    "prepare": ("training", "Write shards and tables, and fetch pretrained weights, ahead of `fit`."),
+    "study": ("studying", "Compare methods over training sizes and repeats."),
+    "audit": ("auditing", "Test uncertainty measures against the axioms of Wimmer et al."),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    listed = "\n".join(f"  {name:<11}{purpose}" for name, (_, purpose) in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "alma",
+        description=f"Classify when every measurement has a price.\n\ncommands:\n{listed}",
+        epilog="Start with `alma fit --config wine`. Each command has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    with warnings.catch_warnings():
+        if not sys.warnoptions:  # the libraries' advice is for programmers
+            warnings.simplefilter("ignore")
+        try:
+            gc.disable()  # imports make millions of objects and no garbage
+            module = import_module(f"{__name__}.{COMMANDS[command][0]}")
+            gc.freeze()
+            gc.enable()
+            _show_only_what_concerns_the_user()
+            getattr(module, command)(arguments[1:])
+        except (argparse.ArgumentError, ValueError, TypeError) as error:
+            sys.exit(f"Error: {_cause(error)}")
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+def _show_only_what_concerns_the_user() -> None:
+    for library in ("lightning.pytorch", "lightning.fabric", "huggingface_hub", "torch.utils.flop_counter"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    warnings.simplefilter("default", AlmaWarning)
+    warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+
+
+def _cause(error: BaseException) -> str:
+    """The one line for bad input, however deeply the config parser has wrapped it. Anything else is a fault."""
+    link: BaseException | None = error
+    while link and not isinstance(link, InputError):
+        link = link.__cause__ or link.__context__
+    if not link and not isinstance(error, argparse.ArgumentError):
+        raise error
+    return " ".join(str(link or error).split())[:900]

@@ -107,7 +107,9 @@ def _p_values(routes: Routes, offsets: Tensor, candidates: Tensor, alpha: float)
 
     def answers_among(chosen: Tensor) -> Tensor:
         """A stage answers under the thresholds from the best confidence before it up to its own."""
-        began, ended = (torch.searchsorted(v[chosen].sort().values, candidates, right=True) for v in (before, confident))
+        began, ended = (
+            torch.searchsorted(v[chosen].sort().values, candidates, right=True) for v in (before, confident)
+        )
         return began - ended
 
     wrong = answers_among(routes.label_score > -math.inf)

@@ -52,7 +52,11 @@ class Estimator(LightningModule):
         given = inspect.signature(cls.__init__).bind_partial(self, *args, **kwargs)
         given.apply_defaults()
         parameters = list(given.signature.parameters.values())[1:]
-        named = {p.name: given.arguments[p.name] for p in parameters if p.name in given.arguments and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        named = {
+            p.name: given.arguments[p.name]
+            for p in parameters
+            if p.name in given.arguments and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+        }
         self.__dict__["settings"] = named | kwargs
         return self
 

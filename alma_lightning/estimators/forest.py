@@ -66,7 +66,9 @@ class RandomForest(Estimator):
         if measure not in self._derived:
             values = _normalised(self.values)
             self._derived[measure] = torch.cat([values, measure(values[None]).aleatoric[:, None]], 1)
-        means = embedding_bag(self._leaves(features), self._derived[measure].to(features.device), mode="sum") / self.trees
+        means = (
+            embedding_bag(self._leaves(features), self._derived[measure].to(features.device), mode="sum") / self.trees
+        )
         probabilities, aleatoric = means[:, :-1], means[:, -1]
         return Belief(probabilities, aleatoric, (measure(probabilities[None]).aleatoric - aleatoric).clamp_min(0))
 
@@ -85,13 +87,21 @@ class RandomForest(Estimator):
 
         # The compiled code checks no index, and these come from a file.
         own = np.arange(len(left))
-        sound = (own < left) & (own < right) & (np.maximum(left, right) < len(own)) & (feature >= 0) & (feature < self.width)
+        sound = (
+            (own < left)
+            & (own < right)
+            & (np.maximum(left, right) < len(own))
+            & (feature >= 0)
+            & (feature < self.width)
+        )
         require(len(own) and (sound | (left == -1)).all(), "The checkpoint's forest is damaged. Fit it again.")
         nodes = np.zeros(len(own), NODE_DTYPE)
         for field, column in zip(_FIELDS.values(), (left, right, feature, threshold), strict=True):
             nodes[field] = column
         tree = Tree(self.width, np.ones(1, np.intp), 1)
-        tree.__setstate__({"max_depth": 0, "node_count": len(own), "nodes": nodes, "values": np.zeros((len(own), 1, 1))})
+        tree.__setstate__(
+            {"max_depth": 0, "node_count": len(own), "nodes": nodes, "values": np.zeros((len(own), 1, 1))}
+        )
         return tree
 
 

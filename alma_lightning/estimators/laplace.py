@@ -70,7 +70,9 @@ class LaplaceNetwork(Network):
                 if not draws.float().isfinite().all():
                     raise torch.linalg.LinAlgError
             except (torch.linalg.LinAlgError, SystemExit) as error:  # laplace-torch exits when it cannot decompose
-                raise InputError("The Hessian of LaplaceNetwork is singular. Give it a larger prior_precision.") from error
+                raise InputError(
+                    "The Hessian of LaplaceNetwork is singular. Give it a larger prior_precision."
+                ) from error
         self.draws = draws.detach().float().to(self.anchor.device)
 
     def forward(self, features: Tensor) -> Tensor:

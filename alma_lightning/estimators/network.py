@@ -127,7 +127,9 @@ class Network(Estimator):
         progress["lowest"] = losses.where(better, progress["lowest"])
         progress["stale"] = (progress["stale"] + 1).masked_fill(better, 0)
         progress["best"] = {
-            name: now.where(better.to(now.device).view(-1, *[1] * (now.ndim - 1)), progress["best"][name].to(now.device))
+            name: now.where(
+                better.to(now.device).view(-1, *[1] * (now.ndim - 1)), progress["best"][name].to(now.device)
+            )
             for name, now in state.items()
         }
         self.progress = progress

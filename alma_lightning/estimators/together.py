@@ -51,6 +51,8 @@ def _fit(estimator: Estimator, accelerator: str) -> None:
     log.disabled, before = True, log.disabled
     with warnings.catch_warnings(action="ignore"):
         # Lightning's plain environment, or each task of a SLURM array would take itself for a rank.
-        trainer = Trainer(accelerator=accelerator, devices=1, max_epochs=-1, barebones=True, plugins=LightningEnvironment())
+        trainer = Trainer(
+            accelerator=accelerator, devices=1, max_epochs=-1, barebones=True, plugins=LightningEnvironment()
+        )
         trainer.fit(estimator)
     log.disabled = before

@@ -15,18 +15,24 @@ def replacing(target: Path) -> Iterator[Path]:
     Beside it, because a move from the system's temporary folder is a plain copy on most clusters.
     """
     draft = target.with_name(f".{os.getpid()}.draft.{target.name}")
-    try:
+    with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        yield draft
-        with draft.open("rb+") as written:
-            os.fsync(written.fileno())
-        draft.replace(target)
+        try:
+            yield draft
+            with draft.open("rb+") as written:
+                os.fsync(written.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = error.strerror or error
         raise InputError(f"Cannot write {target}: {cause}. Check the folder, its rights and free space.") from error
-    finally:
-        if draft.exists():
-            draft.unlink()
 
 
 def write_text(target: Path, text: str) -> None:

@@ -139,7 +139,9 @@ def days(column: pd.Series) -> np.ndarray:
         raise CellError(column, ambiguous, "may have its day or its month first. Write dates as 2024-12-31.")
     dates = pd.to_datetime(cells, format="mixed", errors="coerce", utc=True)
     if day_first:
-        dates = dates.mask(first.notna(), pd.to_datetime(cells, format="mixed", errors="coerce", utc=True, dayfirst=True))
+        dates = dates.mask(
+            first.notna(), pd.to_datetime(cells, format="mixed", errors="coerce", utc=True, dayfirst=True)
+        )
     unreadable = (cells.notna() & (dates.isna() | ~cells.str.fullmatch(_DATE, na=False))).to_numpy()
     if unreadable.any():
         raise CellError(column, unreadable, "is not a date. Write dates as 2024-12-31.")

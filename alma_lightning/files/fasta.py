@@ -9,14 +9,16 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import text
-from alma_lightning.files.tables import require_file
+from alma_lightning.files.tables import expand, require_file
 
 
 class Fasta:
     """A record belongs to the case whose id is its header, or the header's part before the first space or bar."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, id_column: str | None, columns: list[str]) -> None:
+        require(id_column and len(columns) == 1, "A FASTA file needs an `id` column and one modality of kind dna.")
         require_file(path)
+        self.id_column, self.column = str(id_column), columns[0]
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         try:
             with opener(path, "rt", encoding="utf-8-sig") as file:
@@ -36,9 +38,9 @@ class Fasta:
                 self._reads.setdefault(name, set()).add(sequence)
         self._seen: set[str] = set()
 
-    def fill(self, table: pd.DataFrame, id_column: str, column: str) -> pd.DataFrame:
-        """The table with each case's sequence in `column`. A cell that is already filled stays."""
-        ids = text(table[id_column])
+    def fill(self, table: pd.DataFrame) -> pd.DataFrame:
+        """The table with each case's sequence in its column. A cell that is already filled stays."""
+        column, ids = self.column, text(table[expand(table, self.id_column, "the id")[0]])
         self._seen.update(ids)
         reads = ids.map(self._read).astype("str")
         own = text(table[column]) if column in table else reads

@@ -1,7 +1,6 @@
 """Image files of any usual kind, brought to one form: a small, square, upright RGB JPEG."""
 
 import io
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from alma_lightning.errors import InputError
 from alma_lightning.files.cells import text
 
-MOST_PIXELS = 120_000_000
+MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
 
 
 def paths(cells: pd.Series) -> list[Path]:
@@ -26,7 +25,7 @@ def paths(cells: pd.Series) -> list[Path]:
 def pack(path: Path, size: int) -> bytes:
     """Training and prediction both go through this, so that they see the same pixels."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+        with Image.open(path) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             file.draft(None, (2 * size, 2 * size))
@@ -42,10 +41,13 @@ def pack(path: Path, size: int) -> bytes:
     return packed.getvalue()
 
 
-def unpack(packed: Iterable[bytes]) -> Tensor:
+def unpack(packed: bytes) -> np.ndarray:
+    return np.asarray(Image.open(io.BytesIO(packed), formats=["JPEG"]))
+
+
+def stack(images: Iterable[np.ndarray]) -> Tensor:
     """uint8 (images, 3, size, size), channels-last in memory."""
-    pixels = [np.asarray(Image.open(io.BytesIO(content), formats=["JPEG"])) for content in packed]
-    return torch.from_numpy(np.stack(pixels)).permute(0, 3, 1, 2)
+    return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2)
 
 
 def _rgb(picture: Image.Image) -> Image.Image:

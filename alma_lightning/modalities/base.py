@@ -55,6 +55,12 @@ class Modality:
         require(1 <= self.k <= 15, f"{own}: k must be from 1 to 15, not {self.k}.")
         require(16 <= self.size <= 1024, f"{own}: size must be from 16 to 1024, not {self.size}.")
         require_positive(epochs=self.epochs)
+        self.name, self.cost = str(self.name), float(self.cost)
+        self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
+
+    @classmethod
+    def of(cls, given: "Modality | dict[str, Any]") -> "Modality":
+        return given if isinstance(given, Modality) else cls(**given)
 
 
 class Encoder(nn.Module):

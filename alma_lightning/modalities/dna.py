@@ -73,7 +73,10 @@ def _windows(reads: pd.Series, k: int) -> Iterator[tuple[int, list[int], np.ndar
     step = min(max(_CHUNK_LETTERS * len(sequences) // (sum(map(len, sequences)) + 1), 1), 2000)
     for first in range(0, len(sequences), step):
         # A closing N keeps a window from running into the next read.
-        coded = [(read + "N").encode("latin-1", "replace").translate(_CODES, _DROPPED) for read in sequences[first : first + step]]
+        coded = [
+            (read + "N").encode("latin-1", "replace").translate(_CODES, _DROPPED)
+            for read in sequences[first : first + step]
+        ]
         joined = b"".join(coded) + bytes(k - 1)
         if _FOREIGN in joined:
             foreign = np.array([False] * first + [_FOREIGN in read for read in coded])

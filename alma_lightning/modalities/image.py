@@ -45,7 +45,9 @@ class ImageEncoder(Encoder):
         super().__init__(modality, fitted)
         self.backbone = create_backbone(modality, pretrained).requires_grad_(modality.training != "frozen")
         config = self.backbone.pretrained_cfg
-        self.transform = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize(config["mean"], config["std"])])
+        self.transform = v2.Compose(
+            [v2.ToDtype(torch.float32, scale=True), v2.Normalize(config["mean"], config["std"])]
+        )
         self.fitted = {"width": getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features}
 
     @classmethod
@@ -75,7 +77,7 @@ class ImageEncoder(Encoder):
                 except InputError as error:
                     warn(f"Row {cells.index[place]}: {error}. The case goes on without {quote(self.modality.name)}.")
             if packed:
-                features[list(packed)] = self.embed(pictures.unpack(packed.values()))
+                features[list(packed)] = self.embed(pictures.stack(map(pictures.unpack, packed.values())))
         return features
 
 

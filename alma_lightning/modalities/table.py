@@ -63,7 +63,9 @@ def _fit_scale(column: pd.Series, kind: str, modality: Modality) -> dict[str, An
         knots, scores = np.zeros(1), np.zeros(1)
     elif modality.encoding == "standard":
         scores = np.array([-_FARTHEST, _FARTHEST])
-        knots = known.mean() + scores * known.std()
+        low, high = np.quantile(known, [0.05, 0.95], method="nearest")
+        tame = known[np.abs(known - np.median(known)) <= 20 * (high - low)] if high > low else known
+        knots = tame.mean() + scores * tame.std()
     else:
         shares = torch.special.ndtr(torch.linspace(-4, 4, _KNOTS, dtype=torch.float64)).numpy()
         knots = np.unique([known[0], *np.quantile(known, shares, method="nearest"), known[-1]])

@@ -1,0 +1,1 @@
+"""Methods by training sizes by repeats, as in the paper."""

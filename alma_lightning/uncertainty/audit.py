@@ -65,7 +65,9 @@ def _show(members: Members) -> str:
 
 def _negative(of: Quantities) -> Iterator[str]:
     for members in _pairs():
-        yield from (f"{_show(members)} has {name} {value:.3f}" for name, value in of(members).items() if not value >= -_ROUNDING)
+        yield from (
+            f"{_show(members)} has {name} {value:.3f}" for name, value in of(members).items() if not value >= -_ROUNDING
+        )
 
 
 def _agreeing(of: Quantities) -> Iterator[str]:

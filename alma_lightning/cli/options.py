@@ -1,0 +1,58 @@
+"""What the commands' parsers share."""
+
+import sys
+from importlib import import_module
+from importlib.resources import files
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jsonargparse import ArgumentParser, Namespace
+
+from alma_lightning.cli import COMMANDS
+from alma_lightning.errors import InputError, quote, require, suggest
+
+
+def parser_settings(command: str) -> dict[str, Any]:
+    return {"prog": f"alma {command}", "description": COMMANDS[command][1], "exit_on_error": False}
+
+
+def add_import_option(parser: ArgumentParser) -> None:
+    parser.add_argument("--import", metavar="MODULE", help="A module to import first, for an estimator of your own.")
+
+
+def prepared(arguments: list[str], bundle: str = "") -> list[str]:
+    """Do what `--import` asks, and spell out the names of bundled configs."""
+    result = [
+        part
+        for each in arguments
+        for part in (each.split("=", 1) if each.startswith(("--config=", "--import=")) else [each])
+    ]
+    for place, (option, value) in enumerate(zip(result, result[1:], strict=False), 1):
+        if option == "--import":
+            import_own(value)
+        elif option in ("--config", "-c") and not Path(value).is_file():
+            bundled = {file.stem: file for file in Path(str(files("alma_lightning.configs")), bundle).glob("*.yaml")}
+            name = value.removeprefix("configs/").removeprefix(f"{bundle}/").removesuffix(".yaml")
+            known = [*bundled, *map(str, Path(value).parent.glob("*.y*ml"))]
+            require(name in bundled, f"There is no config {quote(value)}.{suggest(value, known)}")
+            result[place] = str(bundled[name])
+    return result
+
+
+def import_own(name: str) -> ModuleType:
+    if "" not in sys.path:
+        sys.path.append("")  # the working folder, as under `python -m`
+    try:
+        return import_module(name.removesuffix(".py"))
+    except ModuleNotFoundError as error:
+        raise InputError(f"Cannot import {quote(name)}: {error}.") from error
+
+
+def settle_paths(config: Namespace) -> None:
+    """A data path is looked for from the working folder, then from the config's. It is saved in full."""
+    folders = [Path.cwd(), *(Path(file.absolute).parent for file in config.get("config") or [])]
+    for key in ("data.init_args.path", "data.init_args.fasta"):
+        if config.get(key):
+            places = [folder / Path(config[key]).expanduser() for folder in folders]
+            config[key] = str(next((place for place in places if place.exists()), config[key]))

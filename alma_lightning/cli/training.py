@@ -1,0 +1,86 @@
+"""fit, test and prepare, on LightningCLI."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from alma_lightning.cascade import Cascade
+from alma_lightning.cli.options import add_import_option, parser_settings, prepared, settle_paths
+from alma_lightning.controller import ALMAController
+from alma_lightning.datamodules import TableDataModule
+from alma_lightning.errors import require
+from alma_lightning.files.cells import source_of
+from alma_lightning.job.folder import CONFIG, LAST
+
+_FOR_ONE_CALL = ("ckpt_path", "restart")
+
+
+class _CLI(LightningCLI):
+    def __init__(self, command: str, arguments: list[str]) -> None:
+        super().__init__(
+            Cascade,
+            TableDataModule,
+            subclass_mode_data=True,
+            seed_everything_default=0,
+            trainer_defaults={"default_root_dir": "runs/alma", "devices": 1, "max_epochs": -1, "logger": False},
+            parser_kwargs=parser_settings(command),
+            args=prepared(arguments),
+            run=False,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,  # it would import what a checkpoint's settings name
+        )
+        saved = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        self.saved = {key: value for key, value in saved.items() if key not in _FOR_ONE_CALL}
+        # The Trainer's dozens of untouched settings would bury the run's own.
+        self.saved["trainer"] = {key: value for key, value in saved["trainer"].items() if value is not None}
+        self.config_init.controller.config = yaml.safe_dump(self.saved, sort_keys=False, allow_unicode=True)
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(ALMAController, "controller")
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume or to test.")
+        parser.add_argument(
+            "--restart", action="store_true", help="Start anew, even if the folder's job is unfinished."
+        )
+        add_import_option(parser)
+
+    def before_instantiate_classes(self) -> None:
+        settle_paths(self.config)
+        if self.config.get("import"):
+            prepared(["--import", self.config["import"]])
+
+    def unfinished(self) -> Path | None:
+        """The checkpoint of this same job, if the folder has one. The controller and the Trainer may differ."""
+        folder = Path(self.trainer.default_root_dir)
+        if self.config.restart or not ((folder / LAST).exists() and (folder / CONFIG).exists()):
+            return None
+        earlier: dict[str, Any] = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
+        same = all(earlier.get(key) == self.saved[key] for key in ("seed_everything", "data", "model"))
+        return folder / LAST if same else None
+
+
+def fit(arguments: list[str]) -> None:
+    cli = _CLI("fit", arguments)
+    resume = cli.config.ckpt_path or cli.unfinished()
+    if resume and not cli.config.ckpt_path and cli.trainer.is_global_zero:
+        print(f"Going on from {resume}. To start anew instead, add --restart.")
+    cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=resume)
+
+
+def test(arguments: list[str]) -> None:
+    cli = _CLI("test", arguments)
+    require(cli.config.ckpt_path, "`alma test` needs --ckpt_path.")
+    cli.trainer.test(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, verbose=False)
+
+
+def prepare(arguments: list[str]) -> None:
+    data = _CLI("prepare", arguments).datamodule
+    for modality in data.modalities:
+        if modality.kind == "image":
+            from alma_lightning.modalities.image import create_backbone
+
+            create_backbone(modality, pretrained=modality.training != "scratch")
+    cases = data._load()
+    print("\n".join([f"{len(cases.ids):,} cases are ready, from {source_of(cases.table)}", *cases.notes]))

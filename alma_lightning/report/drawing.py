@@ -1,0 +1,53 @@
+"""What all figures share: a palette for colour-blind readers (Okabe and Ito), and users' text as plain text."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from alma_lightning.report import summary
+
+BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK, GREY = PALETTE = (
+    "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999",
+)  # fmt: skip
+_STYLE = {
+    "text.parse_math": False,
+    "svg.fonttype": "none",  # the browser has letters that matplotlib's font lacks
+    "svg.hashsalt": "alma",
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "axes.prop_cycle": matplotlib.cycler(color=PALETTE) + matplotlib.cycler(marker=list("osD^vP*X")),
+    "lines.markersize": 4,
+}
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings(action="ignore"):
+        yield
+
+
+def embedded(figure: Figure, form: str = "svg") -> str:
+    """As the source of an <img>, inside which no script can run."""
+    content = io.BytesIO()
+    figure.savefig(content, format=form, metadata={"Date": None} if form == "svg" else None)
+    return data_url(content.getvalue(), "svg+xml" if form == "svg" else form)
+
+
+def data_url(content: bytes, form: str) -> str:
+    return f"data:image/{form};base64,{base64.b64encode(content).decode()}"
+
+
+def fill(template: str, **values: Any) -> str:
+    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    templates.filters.update(share=summary.share, money=summary.money)
+    return templates.get_template(template).render(**values)

@@ -1,0 +1,79 @@
+"""report.html: one file, made from metrics.json alone."""
+
+from importlib.metadata import version
+from platform import python_version
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from alma_lightning.errors import plain
+from alma_lightning.report import summary
+from alma_lightning.report.drawing import BLUE, GREY, ORANGE, RED, embedded, fill, styled
+from alma_lightning.report.summary import Metrics
+
+_MOST_STAGES_DRAWN = 8
+
+
+def render(metrics: Metrics, config: str) -> str:
+    stages = metrics["stages"][:_MOST_STAGES_DRAWN] if metrics["test"]["rows"] else []
+    learnt = len(metrics["rounds"]) > 1
+    with styled():
+        figures = {
+            "frontier": embedded(_frontier(metrics)) if metrics["frontier"] else None,
+            "scatters": [(stage["name"], embedded(_scatter(stage))) for stage in stages],
+            "curves": [embedded(draw(metrics)) for draw in (_accuracy_curves, _bill_curve) if learnt],
+        }
+    versions = {name: version(name) for name in ("alma-lightning", "torch", "lightning")} | {"Python": python_version()}
+    return fill("report.html", m=metrics, words=summary, config=config, versions=versions, **figures)
+
+
+def _axes(x: str, y: str, size: tuple[float, float] = (3.8, 2.9)) -> tuple[Figure, Any]:
+    figure = Figure(size)
+    width, height = size  # fixed margins: an automatic layout would draw everything twice
+    axes = figure.add_axes((0.72 / width, 0.48 / height, 1 - 0.9 / width, 1 - 0.75 / height), xlabel=x, ylabel=y)
+    axes.locator_params(nbins=5)
+    return figure, axes
+
+
+def _frontier(metrics: Metrics) -> Figure:
+    figure, axes = _axes("Cases whose set misses the class", "Cost a case")
+    points, test = metrics["frontier"], metrics["test"]
+    axes.plot(
+        [p["error"] for p in points], [p["mean_cost"] for p in points], color=BLUE, label="Other alphas (validation)"
+    )
+    if test["rows"]:
+        axes.plot(1 - test["coverage"], test["mean_cost"], "*", color=RED, markersize=13, label="This run (test)")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ylim(bottom=0)
+    axes.legend(loc="lower left")
+    return figure
+
+
+def _scatter(stage: Metrics) -> Figure:
+    figure, axes = _axes("Aleatoric (AU)", "Epistemic (EU)", (3.2, 2.7))
+    aleatoric, epistemic, right = map(np.array, stage["scatter"])
+    for chosen, mark, colour, label in ((right == 1, ".", BLUE, "right"), (right == 0, "x", ORANGE, "wrong")):
+        axes.plot(aleatoric[chosen], epistemic[chosen], mark, color=colour, alpha=0.75, label=label)
+    axes.axline((0, 0), slope=1, color=GREY, linestyle=":", marker="")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2, handletextpad=0, columnspacing=0.5)
+    return figure
+
+
+def _accuracy_curves(metrics: Metrics) -> Figure:
+    figure, axes = _axes("Labels", "Validation accuracy")
+    rounds, stages = metrics["rounds"], metrics["stages"][:_MOST_STAGES_DRAWN]
+    lines = axes.plot([each["labels"] for each in rounds], [each["accuracy"][: len(stages)] for each in rounds])
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.legend(lines, [plain(stage["name"])[:20] for stage in stages], ncols=2, fontsize=8)
+    return figure
+
+
+def _bill_curve(metrics: Metrics) -> Figure:
+    figure, axes = _axes("Labels", "Bill a case, with abstentions")
+    axes.plot(*zip(*((each["labels"], each["bill"]) for each in metrics["rounds"]), strict=True))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.set_ylim(bottom=0)
+    return figure

@@ -1,0 +1,119 @@
+"""A run in plain words, for the terminal and the report."""
+
+from typing import Any
+
+from alma_lightning.conformal.scores import rows_needed
+from alma_lightning.errors import plain, quote, some
+
+Metrics = dict[str, Any]
+
+
+def share(value: float | None) -> str:
+    return "–" if value is None else f"{value:.1%}"  # noqa: RUF001
+
+
+def money(value: float) -> str:
+    return f"{value:,.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def promise(metrics: Metrics) -> str:
+    terms = metrics["terms"]
+    most, least = f"{100 * terms['alpha']:g}%", f"{100 * (1 - terms['alpha']):g}%"
+    return {
+        "cascade": f"On average, the final set holds the true class for at least {least} of cases.",
+        "classwise": f"On average, the final set holds the true class for at least {least} of the cases of every class.",
+        "answers": f"With {100 * (1 - terms['delta']):g}% confidence, at most {most} of the answers are wrong.",
+        "stage": f"Each stage alone covers {least}, as in the paper. This promises nothing about the cascade.",
+    }[terms["guarantee"]]
+
+
+def verdict(metrics: Metrics) -> str:
+    test, (guarantee, alpha) = metrics["test"], (metrics["terms"][name] for name in ("guarantee", "alpha"))
+    if guarantee == "answers":
+        if not test["answered"]:
+            return "No test case was answered."
+        low, high = test["error_interval"]
+        seen, short = f"{share(test['error_among_answered'])} of the test answers were wrong", low > alpha
+    else:
+        low, high = test["coverage_interval"]
+        seen = f"It held for {share(test['coverage'])} of {test['rows']:,} test cases"
+        short = high < 1 - alpha or (guarantee == "classwise" and bool(_badly_covered(metrics)))
+    judgement = "That falls short, by more than test noise." if short else "That is in line with the promise."
+    return f"{seen} (95% interval {share(low)} to {share(high)}).{'' if guarantee == 'stage' else ' ' + judgement}"
+
+
+def bill(metrics: Metrics) -> str:
+    cost, full = metrics["test"]["mean_cost"], metrics["test"]["full_cost"]
+    return f"{money(cost)} a case, against {money(full)} for buying everything ({cost / (full or 1):.0%})."
+
+
+def cautions(metrics: Metrics) -> list[str]:
+    terms, found = metrics["terms"], list(metrics.get("notes", []))
+    needed = rows_needed(terms["alpha"])
+    if terms["guarantee"] == "classwise":
+        if scarce := [name for name, rows in metrics["calibration_rows"].items() if rows < needed]:
+            found.append(
+                f"Each class needs {needed} calibration rows, and {some(scarce)} fall short. Such a class is in every "
+                "set and blocks every other answer. Label more of it, merge it with another, or raise alpha."
+            )
+    elif poor := _badly_covered(metrics):
+        listed = ", ".join(f"{quote(each['name'])} {share(each['coverage'])}" for each in poor[:5])
+        found.append(f"Some classes are badly covered: {listed}. Use `guarantee: classwise` to protect each class.")
+    if terms["guarantee"] == "answers" and metrics["test"].get("answered") == 0:
+        found.append("No threshold could be certified. Add calibration rows, or raise alpha or delta.")
+    return found
+
+
+def labelling(metrics: Metrics) -> str:
+    first, last = metrics["rounds"][0], metrics["rounds"][-1]
+    if last["round"] == 0 and "no rounds" in metrics["stopped"]:
+        return f"Trained on the {last['labels']:,} labels at hand."
+    bought = f"{last['labels'] - first['labels']:,} bought for {money(last['spent'])} in {last['round']} rounds"
+    return f"{first['labels']:,} at hand and {bought}. Rounds ended because {metrics['stopped']}."
+
+
+def summarise(metrics: Metrics) -> str:
+    test, lines = metrics["test"], [f"Promise  {promise(metrics)}"]
+    if test["rows"]:
+        rows, width = test["rows"], max(len(stage["name"]) for stage in [*metrics["stages"], {"name": "Stage"}])
+        table = [f"{'Stage':<{width}}     Price   Reached  Answered     Wrong"]
+        for stage in metrics["stages"]:
+            counts = [round(stage["reached"] * rows), round(stage["answered"] * rows), stage["wrong"]]
+            table.append(
+                f"{plain(stage['name']):<{width}}{money(stage['cost']):>10}" + "".join(f"{n:>10,}" for n in counts)
+            )
+        answered = round(test["answered"] * rows)
+        lines = [*table, "", *lines, f"         {verdict(metrics)}"]
+        lines += [
+            f"Answers  {answered:,} of {rows:,} test cases, {test['wrong']:,} of them wrong.",
+            f"Bill     {bill(metrics)}",
+        ]
+    lines.append(f"Labels   {labelling(metrics)}")
+    return "\n".join([*lines, *(f"Warning  {caution}" for caution in cautions(metrics))])
+
+
+def advice(metrics: Metrics, stage: int) -> str:
+    """Labels or a measurement? The learning curve says; without one, the gap to the training rows is a hint."""
+    rounds = metrics["rounds"]
+    if "accuracy" not in rounds[-1]:
+        return "Without validation rows there is no telling."
+    now, before = rounds[-1], rounds[max(len(rounds) - 3, 0)]
+    accuracy, trained = now["accuracy"][stage], now["training_accuracy"][stage]
+    if accuracy >= 1 - metrics["terms"]["alpha"] / 2:
+        return f"Neither: it is already {share(accuracy)} right on validation rows."
+    if now["labels"] > before["labels"]:
+        gain = accuracy - before["accuracy"][stage]
+        curve = f"the last {now['labels'] - before['labels']:,} labels moved its accuracy by {100 * gain:+.1f} points"
+        return f"More labels: {curve}." if gain > (1 - accuracy) / 10 else f"A better measurement: {curve}."
+    gap = f"it is {share(trained)} right on its training rows and {share(accuracy)} on new ones"
+    return (
+        f"Probably more labels: {gap}."
+        if 1 - trained < (1 - accuracy) / 2
+        else f"Probably a better measurement: {gap}."
+    )
+
+
+def _badly_covered(metrics: Metrics) -> list[Metrics]:
+    tested = [each for each in metrics["classes"] if each["rows"]]
+    poor = [each for each in tested if each["coverage_interval"][1] < 1 - metrics["terms"]["alpha"]]
+    return sorted(poor, key=lambda each: each["coverage"])

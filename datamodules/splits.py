@@ -1,0 +1,52 @@
+"""Rows are split once, at random and by group. The split of a row depends on its id, not on its place in the file."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from alma_lightning.cases import Split
+from alma_lightning.errors import require
+
+UNASSIGNED = -1
+
+
+class Sizes(NamedTuple):
+    """Shares of the complete, labelled rows, or numbers of them."""
+
+    test: float
+    calibration: float
+    validation: float
+
+
+def keys(names: pd.Series, seed: int = 0) -> np.ndarray:
+    """A stable 64-bit hash of each name."""
+    return pd.util.hash_array(names.to_numpy(object), hash_key=f"{seed:016x}", categorize=False).view(np.int64)
+
+
+def draw(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """Deal whole groups, in the order of their lots, until each held-out split has its rows. Both are (rows,)."""
+    counts = [round(size * usable.sum()) if size < 1 else int(size) for size in sizes]
+    require(
+        sum(counts) < usable.sum(),
+        f"Only {usable.sum():,} rows have a label and every modality, and {sum(counts):,} are to be held out. "
+        "Label and measure more rows in full, or lower `validation`, `calibration` and `test`.",
+    )
+    _, group = np.unique(lots, return_inverse=True)
+    weights = np.bincount(group, usable)
+    dealt, split, first = weights.cumsum(), np.full(len(weights), Split.TRAIN, np.int8), 0
+    for part, count in zip((Split.TEST, Split.CALIBRATION, Split.VALIDATION), counts, strict=True):
+        if count and first < len(dealt):
+            last = dealt.searchsorted(dealt[first] - weights[first] + count)
+            split[first : last + 1], first = part, last + 1
+    split[weights == 0] = Split.TRAIN
+    require(weights[split == Split.TRAIN].any(), "The groups are too few to leave any for training. Use finer groups.")
+    return split[group]
+
+
+def extend(split: np.ndarray, groups: np.ndarray, newcomers: Split) -> np.ndarray:
+    """Place the unassigned rows. One whose group is held out stays out of training, and the other way round."""
+    old = split != UNASSIGNED
+    trained, held = (np.isin(groups, groups[old & side]) for side in (split == Split.TRAIN, split != Split.TRAIN))
+    tested = np.isin(groups, groups[split == Split.TEST]) & (newcomers == Split.TEST)
+    return np.select([old, trained, held & ~tested], [split, Split.TRAIN, Split.UNUSED], newcomers).astype(np.int8)

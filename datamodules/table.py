@@ -1,0 +1,180 @@
+"""A user's own table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
+
+from alma_lightning import seeds
+from alma_lightning.cases import UNLABELLED, Cases, Split
+from alma_lightning.errors import quote, require, require_positive, some
+from alma_lightning.estimators.base import Epochs
+from alma_lightning.files.cells import empty_and_failed, positions, source_of, text
+from alma_lightning.files.fasta import Fasta
+from alma_lightning.files.tables import expand, read_table
+from alma_lightning.modalities import Modality
+
+from . import checks, splits
+
+
+class TableDataModule(LightningDataModule):
+    """One table: a row for each case, a column for the label, and columns for each modality.
+
+    Args:
+        path: CSV, TSV (either may be gzipped), Parquet or Excel.
+        label: The column of classes. An empty label puts the row in the pool.
+        modalities: Each with a name, a cost and its columns, in the order of buying.
+        id: The column that names a case. It is kept as text.
+        group: A column such as patient or tray. A group never straddles two splits.
+        fasta: A FASTA file that holds the DNA modality's sequences, under the cases' ids.
+        validation: The share (below 1) or number of complete, labelled rows that steer training.
+        calibration: The share or number of them that set the thresholds.
+        test: The share or number of them that only report.
+        initial_labels: To simulate labelling: show this many training labels, and hide the rest for the oracle.
+        cache: The folder for shards and prepared tables.
+        workers: Processes that decode images, for each device.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        label: str,
+        modalities: Sequence[Modality],
+        id: str | None = None,
+        group: str | None = None,
+        fasta: str | Path | None = None,
+        validation: float = 0.15,
+        calibration: float = 0.2,
+        test: float = 0.15,
+        initial_labels: int | None = None,
+        cache: str | Path = "~/.cache/alma",
+        workers: int = 0,
+    ) -> None:
+        super().__init__()
+        self.path, self.cache = Path(path).expanduser(), Path(cache).expanduser()
+        self.label, self.id, self.group, self.fasta = label, id, group, fasta
+        self.modalities = [Modality.of(each) for each in modalities]
+        self.sizes, self.initial_labels, self.workers = (
+            splits.Sizes(test, calibration, validation),
+            initial_labels,
+            workers,
+        )
+        checks.check_modalities(self.modalities)
+        require(min(self.sizes) >= 0, "`validation`, `calibration` and `test` must be 0 or more.")
+        require_positive(initial_labels=initial_labels)
+        self._source: Cases | None = None
+        self.cases: Cases
+
+    def _read(self) -> pd.DataFrame:
+        """Subclasses make their table here."""
+        columns = [name for modality in self.modalities for name in modality.columns]
+        table = read_table(self.path, [name for name in (self.id, self.label, self.group, *columns) if name])
+        if self.fasta:
+            fasta = Fasta(Path(self.fasta), self.id, [m.columns[0] for m in self.modalities if m.kind == "dna"])
+            table = fasta.fill(table)
+            fasta.warn_of_unmatched()
+        return table
+
+    def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        return splits.draw(lots, usable, self.sizes)
+
+    def _notes(self, cases: Cases) -> list[str]:
+        return []
+
+    def prepare_data(self) -> None:
+        """Lightning calls this on one rank, before the others read what it has written to the cache."""
+        self._load()
+
+    def setup(self, stage: str) -> None:
+        source, seed = self._load(), seeds.global_seed()
+        self._seed = seed
+        if stage == TrainerFn.FITTING:
+            checks.check_classes(source)
+            self._assign(source, self._draw(source, splits.keys(self._group_names(source), seed), _usable(source)))
+
+    def train_dataloader(self) -> Epochs:
+        assert self.trainer
+        return Epochs(self.trainer.lightning_module._batches)  # type: ignore[arg-type]
+
+    def test_dataloader(self) -> Epochs:
+        return Epochs(lambda: [()])  # one step scores all the test rows, on every rank, so none is padded or repeated
+
+    def _remember(self) -> dict[str, Any]:
+        """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""
+        cases = self.cases
+        rows = {"keys": torch.tensor(splits.keys(cases.ids)), "groups": cases.groups, "split": self._split}
+        return rows | {"classes": cases.classes, "labels": self._fingerprint(), "seed": self._seed}
+
+    def _recall(self, memory: dict[str, Any], newcomers: Split) -> Cases:
+        """The cases as a model knows them: its rows keep their split."""
+        source, testing = self._load(), newcomers == Split.TEST
+        places = pd.Index(memory["keys"].numpy()).get_indexer(splits.keys(source.ids))
+        same = self.id or memory["labels"] == self._fingerprint()
+        require(same or testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart.")
+        old, classes, self._seed = memory["split"].numpy(), memory["classes"], memory["seed"]
+        split = np.where((places >= 0) & bool(same), old[places], splits.UNASSIGNED)
+        # The checkpoint's rows count too, since a file to test on may hold none of them.
+        known = slice(None if same else 0)
+        joined = np.concatenate([split, old[known]]), np.concatenate([source.groups, memory["groups"][known]])
+        split = splits.extend(*joined, newcomers)[: len(split)]
+        places = positions(pd.Series(source.classes), classes)
+        unknown = some(np.array(source.classes)[places < 0])
+        require(not unknown, f"{self.path} has classes that the checkpoint lacks: {unknown}. Fit with --restart.")
+        labels = torch.tensor([*places, UNLABELLED])[source.labels]
+        self._assign(replace(source, classes=classes, labels=labels), split)
+        return self.cases
+
+    def _load(self) -> Cases:
+        """The cases before any split, read once."""
+        if self._source is None:
+            table = self._read()
+            for role, name in {"the id": self.id, "the label": self.label, "the group": self.group}.items():
+                if name:
+                    expand(table, name, role)
+            modalities = checks.resolve_columns(table, self.modalities, self.label, [self.id, self.group])
+            ids = checks.ids(table, self.id)
+            classes, labels = checks.classes(table, self.label)
+            present = {
+                m.name: torch.from_numpy(~np.logical_or(*empty_and_failed(table[m.columns]))) for m in modalities
+            }
+            nothing = torch.full_like(labels, UNLABELLED)
+            cases = Cases(table, self.id, ids, modalities, classes, labels, nothing, nothing, nothing, present)
+            cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
+            for modality in modalities:
+                if modality.kind == "image":
+                    from .shards import attach_images  # webdataset is slow to import
+
+                    attach_images(cases, modality, self.cache, self.workers)
+                require(present[modality.name].any(), f"No row of {source_of(table)} has {quote(modality.name)}.")
+            self._source = cases
+        return self._source
+
+    def _assign(self, source: Cases, split: np.ndarray) -> None:
+        self._split = torch.tensor(split)
+        split = np.where((split != Split.TRAIN) & ~_usable(source), Split.UNUSED, split)
+        hide = torch.zeros(len(split), dtype=torch.bool)
+        if self.initial_labels:
+            rows = np.flatnonzero((split == Split.TRAIN) & (source.labels != UNLABELLED).numpy())
+            hide[rows[splits.keys(source.ids.iloc[rows], self._seed + 1).argsort()[self.initial_labels :]]] = True
+        labels, hidden = source.labels.where(~hide, UNLABELLED), source.labels.where(hide, UNLABELLED)
+        own = {"table": source.table.copy(deep=False), "present": dict(source.present)}  # an oracle may add to these
+        self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
+        self.cases.notes = source.notes + self._notes(self.cases)
+
+    def _group_names(self, cases: Cases) -> pd.Series:
+        """A row without a group is a group of its own."""
+        groups = text(cases.table[self.group]) if self.group else None
+        return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
+
+    def _fingerprint(self) -> int:
+        return seeds.derive(self._load().labels.numpy().tobytes().hex())
+
+
+def _usable(cases: Cases) -> np.ndarray:
+    return ((cases.labels != UNLABELLED) & torch.stack(list(cases.present.values())).all(0)).numpy()
