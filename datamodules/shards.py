@@ -73,13 +73,17 @@ def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[
             return kept["faults"]
         warn(f"{shard}, which begins with case {quote(first_case)}, was cut short and is written again.")
     faults = {}
-    with replacing(shard) as draft, draft.open("wb") as file, TarWriter(file, encoder=False, mtime=0) as tar:
-        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-            for place, packed in enumerate(threads.map(partial(_pack, size=size), files)):
-                if isinstance(packed, bytes):
-                    tar.write({"__key__": str(place), "jpg": packed})  # not the id, which a dot would cut short
-                else:
-                    faults[str(place)] = packed
+    with (
+        replacing(shard) as draft,
+        draft.open("wb") as file,
+        TarWriter(file, encoder=False, mtime=0) as tar,
+        ThreadPoolExecutor(torch.get_num_threads()) as threads,
+    ):
+        for place, packed in enumerate(threads.map(partial(_pack, size=size), files)):
+            if isinstance(packed, bytes):
+                tar.write({"__key__": str(place), "jpg": packed})  # not the id, which a dot would cut short
+            else:
+                faults[str(place)] = packed
     write_text(record, json.dumps({"bytes": shard.stat().st_size, "faults": faults}))
     return faults
 

@@ -10,7 +10,7 @@ from alma_lightning.uncertainty import audit as axioms
 
 def audit(arguments: list[str]) -> None:
     parser = ArgumentParser(**parser_settings("audit"))
-    purpose = "entropy, variance, credal, or module.function from (members, cases, classes) to (AU, EU). All three if left out."
+    purpose = "entropy, variance, credal, or your own as module.function. The first three if left out."
     parser.add_argument("--measure", type=str | None, help=purpose)
     chosen = parser.parse_args(arguments).measure
     for name in [chosen] if chosen else MEASURES:

@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 from importlib.resources import files
+from itertools import pairwise
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,7 +29,7 @@ def prepared(arguments: list[str], bundle: str = "") -> list[str]:
         for each in arguments
         for part in (each.split("=", 1) if each.startswith(("--config=", "--import=")) else [each])
     ]
-    for place, (option, value) in enumerate(zip(result, result[1:], strict=False), 1):
+    for place, (option, value) in enumerate(pairwise(result), 1):
         if option == "--import":
             import_own(value)
         elif option in ("--config", "-c") and not Path(value).is_file():

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 from jsonargparse import ArgumentParser
@@ -17,7 +18,7 @@ from alma_lightning.files.sheets import write_table
 from alma_lightning.files.tables import expand, read_chunks
 from alma_lightning.report.summary import cautions, money, promise
 
-_TERMS = {
+_TERMS: dict[str, tuple[Any, str]] = {
     "alpha": (float, "The error that the promise allows."),
     "guarantee": (Guarantee, "What is promised."),
     "delta": (float, "The chance that the answers guarantee fails."),

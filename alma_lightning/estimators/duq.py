@@ -96,7 +96,9 @@ class Kernels(nn.Module):
         self.counts.fill_(1e-6)
 
     def forward(self, features: Tensor, targets: Tensor | None = None) -> Tensor:
-        projections = self.project(features).unflatten(2, self.totals.shape[1:])  # (members, cases, classes, size)
+        projections = self.project(features.mT).mT.unflatten(
+            2, self.totals.shape[1:]
+        )  # (members, cases, classes, size)
         if targets is not None:
             with torch.no_grad():
                 self.totals.mul_(_MOMENTUM).add_((projections * targets[..., None]).sum(1))

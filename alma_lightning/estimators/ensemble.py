@@ -21,4 +21,4 @@ class DeepEnsemble(Network):
         self.members = members
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.net(features.expand(self.members, -1, -1)).softmax(-1)
+        return self.net(features.T.expand(self.members, -1, -1)).softmax(1).mT

@@ -49,9 +49,9 @@ class LaplaceNetwork(Network):
         """The trained network in ordinary layers, as laplace-torch wants it."""
         layers: list[nn.Module] = []
         for stacked in self._layers():
-            linear = nn.Linear(*stacked.weight.shape[1:], device="meta")
-            linear.weight = nn.Parameter(stacked.weight[0].T.cpu().double().contiguous())
-            linear.bias = nn.Parameter(stacked.bias[0, 0].cpu().double())
+            linear = nn.Linear(stacked.weight.shape[2], stacked.weight.shape[1], device="meta")
+            linear.weight = nn.Parameter(stacked.weight[0].cpu().double())
+            linear.bias = nn.Parameter(stacked.bias[0, :, 0].cpu().double())
             layers += [linear, nn.ReLU()]
         return nn.Sequential(*layers[:-1])
 
@@ -62,7 +62,9 @@ class LaplaceNetwork(Network):
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             try:
                 prior = self.prior_precision or 1.0
-                posterior = Laplace(self.plain_network(), "classification", self.weights, "kron", prior_precision=prior)
+                posterior: Any = Laplace(
+                    self.plain_network(), "classification", self.weights, "kron", prior_precision=prior
+                )
                 posterior.fit(loader)
                 if self.prior_precision is None:
                     posterior.optimize_prior_precision(pred_type="glm", method="marglik")
@@ -77,17 +79,17 @@ class LaplaceNetwork(Network):
 
     def forward(self, features: Tensor) -> Tensor:
         layers, draws = self._layers(), self.draws.double()
-        hidden, shift = features, None  # (cases, width), and each draw's first-order change to it
+        hidden, shift = features.T, None  # (width, cases), and each draw's first-order change to it
         for layer in layers:
             outputs = layer(hidden[None])[0]
             if self.weights == "all" or layer is layers[-1]:
-                inputs, width = layer.weight.shape[1:]
+                width, inputs = layer.weight.shape[1:]
                 weight, bias, draws = draws.tensor_split([inputs * width, (inputs + 1) * width], 1)
-                own = torch.baddbmm(bias[:, None], hidden.expand(len(draws), -1, -1), weight.view(-1, width, inputs).mT)
-                shift = own if shift is None else own + (shift * (hidden > 0)) @ layer.weight[0].double()
+                own = torch.addmm(bias.reshape(-1, 1), weight.reshape(-1, inputs), hidden).unflatten(0, (-1, width))
+                shift = own if shift is None else own + layer.weight[0].double() @ (shift * (hidden > 0))
             hidden = outputs.relu()
         assert shift is not None
-        return shift.add_(outputs).softmax(-1)
+        return shift.add_(outputs).softmax(1).mT
 
     def _layers(self) -> list[StackedLinear]:
         return [layer for layer in self.net.children() if isinstance(layer, StackedLinear)]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
 from alma_lightning.errors import require, require_positive
@@ -23,9 +24,9 @@ class Network(Estimator):
         hidden: The widths of the hidden layers.
         epochs: The most passes over the training rows.
         batch_size: Rows in one member's batch.
-        learning_rate: Adam's.
-        weight_decay: Adam's L2 penalty.
-        patience: A member stops after this many checks without a better validation loss. Null never stops early.
+        learning_rate: AdamW's.
+        weight_decay: AdamW's. A plain L2 penalty drives idle weights to denormal numbers, which are slow.
+        patience: A member stops after this many checks without a 1% better validation loss. Null never stops early.
     """
 
     members = 1
@@ -36,8 +37,8 @@ class Network(Estimator):
         epochs: int = 200,
         batch_size: int = 256,
         learning_rate: float = 0.003,
-        weight_decay: float = 1e-4,
-        patience: int | None = 8,
+        weight_decay: float = 0.01,
+        patience: int | None = 5,
     ) -> None:
         super().__init__()
         require_positive(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, patience=patience)
@@ -54,7 +55,7 @@ class Network(Estimator):
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """Each member's mean loss (members,) on features (members, cases, width)."""
-        return -self.net(features).log_softmax(-1).gather(2, labels[..., None]).mean((1, 2))
+        return cross_entropy(self.net(features.mT), labels, reduction="none").mean(1)
 
     def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
         super().begin(rows, validation, seed, warm)
@@ -75,7 +76,7 @@ class Network(Estimator):
                     layer.reset(member, generator)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
+        return torch.optim.AdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         features, labels = self._source("train")
@@ -123,7 +124,7 @@ class Network(Estimator):
         self.train()
         progress: dict[str, Any] = {"best": state, "lowest": losses + math.inf, "stale": torch.zeros(len(losses))}
         progress |= self.progress
-        better = (losses < progress["lowest"] - 1e-4) & (progress["stale"] < self.patience)
+        better = (losses < 0.99 * progress["lowest"] - 1e-4) & (progress["stale"] < self.patience)
         progress["lowest"] = losses.where(better, progress["lowest"])
         progress["stale"] = (progress["stale"] + 1).masked_fill(better, 0)
         progress["best"] = {

@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -46,13 +47,22 @@ def _stack(networks: list[Network]) -> Network:
     return stack
 
 
+def quiet_trainer(accelerator: str) -> dict[str, Any]:
+    """Settings for one device. In SLURM's environment, each task of an array would take itself for a rank."""
+    silent = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": False,
+    }
+    return silent | {"accelerator": accelerator, "devices": 1, "max_epochs": -1, "plugins": LightningEnvironment()}
+
+
 def _fit(estimator: Estimator, accelerator: str) -> None:
     log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     log.disabled, before = True, log.disabled
-    with warnings.catch_warnings(action="ignore"):
-        # Lightning's plain environment, or each task of a SLURM array would take itself for a rank.
-        trainer = Trainer(
-            accelerator=accelerator, devices=1, max_epochs=-1, barebones=True, plugins=LightningEnvironment()
-        )
-        trainer.fit(estimator)
-    log.disabled = before
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            Trainer(**quiet_trainer(accelerator)).fit(estimator)
+    finally:
+        log.disabled = before

@@ -42,7 +42,7 @@ class Runner(Callback):
         raise NotImplementedError
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._data: Any = getattr(trainer, "datamodule", None)
+        self._data: Any = trainer.datamodule  # type: ignore[attr-defined]
         if not (isinstance(pl_module, Cascade) and hasattr(self._data, "_recall")):
             raise InputError("ALMAController needs a Cascade and `datamodule=`, such as a TableDataModule.")
         self._trainer, self._model, self._shown = trainer, pl_module, take_over(trainer) and trainer.is_global_zero

@@ -31,13 +31,15 @@ def create_backbone(modality: Modality, pretrained: bool) -> Any:
     if pretrained and modality.weights:
         require_file(Path(modality.weights))
         source = {"file": modality.weights}
-    sized = {"img_size": modality.size} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
+    sized: dict[str, Any] = (
+        {"img_size": modality.size} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
+    )
     try:
         backbone = timm.create_model(name, pretrained, pretrained_cfg_overlay=source, num_classes=0, **sized)
     except Exception as error:  # the hub's client and the file's readers share no base class
         remedy = "Run `alma prepare` where there is a network, or name a file that fits under `weights`."
         raise InputError(f"Cannot load the weights of {quote(name)} ({type(error).__name__}). {remedy}") from error
-    return backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return backbone.to(memory_format=torch.channels_last)
 
 
 class ImageEncoder(Encoder):

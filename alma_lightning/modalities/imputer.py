@@ -9,7 +9,7 @@ _FACTORS = 48
 
 
 def fit_factors(features: Tensor) -> Tensor:
-    """A low-rank Gaussian over all modalities' features: rows of mean, noise variance and loadings, (2 + factors, width)."""
+    """A low-rank Gaussian over all features: rows of mean, noise variance and loadings, (2 + factors, width)."""
     mean = features.mean(0)
     centred = features - mean
     with seeds.seeded("factors"):

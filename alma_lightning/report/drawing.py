@@ -10,6 +10,7 @@ from typing import Any
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
+from matplotlib.rcsetup import cycler
 
 from alma_lightning.report import summary
 
@@ -25,7 +26,7 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "legend.frameon": False,
-    "axes.prop_cycle": matplotlib.cycler(color=PALETTE) + matplotlib.cycler(marker=list("osD^vP*X")),
+    "axes.prop_cycle": cycler(color=PALETTE, marker=list("osD^vP*X")),
     "lines.markersize": 4,
 }
 

@@ -18,7 +18,7 @@ def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], 
     stages, cases = tables["stages"], tables["cases"]
     methods = []
     for number, (method, own) in enumerate(stages.groupby("method", sort=False), 1):
-        drawn = {"accuracy": (_accuracy, own)}
+        drawn: dict[str, Any] = {"accuracy": (_accuracy, own)}
         if len(cases) and len(kept := cases[cases.method == method]):
             drawn |= {"rejections": (_rejections, kept), "trace": (_traces, kept)}
         figures = {}

@@ -21,7 +21,7 @@ def promise(metrics: Metrics) -> str:
     most, least = f"{100 * terms['alpha']:g}%", f"{100 * (1 - terms['alpha']):g}%"
     return {
         "cascade": f"On average, the final set holds the true class for at least {least} of cases.",
-        "classwise": f"On average, the final set holds the true class for at least {least} of the cases of every class.",
+        "classwise": f"On average, the final set holds the true class for at least {least} of every class.",
         "answers": f"With {100 * (1 - terms['delta']):g}% confidence, at most {most} of the answers are wrong.",
         "stage": f"Each stage alone covers {least}, as in the paper. This promises nothing about the cascade.",
     }[terms["guarantee"]]

@@ -16,7 +16,7 @@ from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
 from alma_lightning.controller import ALMAController
 from alma_lightning.encoded import Encoded
-from alma_lightning.estimators.together import fit_together
+from alma_lightning.estimators.together import fit_together, quiet_trainer
 from alma_lightning.job.folder import LAST
 from alma_lightning.study.plan import Cell, Study
 
@@ -52,13 +52,8 @@ def run_cell(study: Study, cell: Cell, data: Any, seed: int, accelerator: str, s
 
 def _fit_as_a_job(model: Cascade, data: Any, accelerator: str, folder: Path) -> Encoded:
     """A backbone trains for long, and cannot be stacked. As a job of its own, it resumes."""
-    controller, quiet = (
-        ALMAController(),
-        {"logger": False, "enable_progress_bar": False, "plugins": LightningEnvironment()},
-    )
-    trainer = Trainer(
-        accelerator=accelerator, devices=1, max_epochs=-1, callbacks=controller, default_root_dir=folder, **quiet
-    )  # type: ignore[arg-type]
+    controller = ALMAController()
+    trainer = Trainer(callbacks=controller, default_root_dir=folder, **quiet_trainer(accelerator))
     trainer.fit(model, datamodule=data, ckpt_path=folder / LAST if (folder / LAST).exists() else None)
     return controller._encoded
 
@@ -66,7 +61,7 @@ def _fit_as_a_job(model: Cascade, data: Any, accelerator: str, folder: Path) -> 
 def _score(model: Cascade, encoded: Encoded, cases: int) -> Iterator[tuple[str, dict[str, Any]]]:
     stages, classes = model._stages, len(model._stages.classes)
     calibration, test = (stages.sample(encoded.evidence(split)) for split in (Split.CALIBRATION, Split.TEST))
-    plain = {name: Policy.plain(name, stages.costs, classes) for name in ("stage", "cascade")}  # type: ignore[arg-type]
+    plain = {name: Policy.plain(name, stages.costs, classes) for name in ("stage", "cascade")}
     policies = {name: certify(policy, model._terms, calibration, calibration) for name, policy in plain.items()}
     journey = walk(plain["stage"], len(test.labels), test.believe)
     for guarantee, policy in policies.items():

@@ -1,0 +1,68 @@
+"""Fitting quietly, timing, and printing."""
+
+import logging
+import subprocess
+import sys
+import time
+import warnings
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+import numpy as np
+from lightning.pytorch import Trainer, seed_everything
+
+from alma_lightning import ALMAController, Cascade
+from alma_lightning.acquisition.policy import outcome
+from alma_lightning.cases import Split
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+warnings.simplefilter("ignore")
+
+
+def fit(data, seed, controller=None, **model):
+    """A whole job, less the drawing of its report. Returns the cascade and its encoded cases."""
+    seed_everything(seed, verbose=False)
+    cascade, controller = Cascade(**model), controller or ALMAController()
+    with TemporaryDirectory() as folder, patch("alma_lightning.job.folder.render", return_value=""):
+        quiet = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
+        Trainer(callbacks=[controller], default_root_dir=folder, **quiet).fit(cascade, datamodule=data)
+    return cascade, controller._encoded
+
+
+def on_test(model, encoded, **terms):
+    """The test rows' outcome, and their labels, under other terms."""
+    policy = (model.recalibrate(**terms) if terms else model)._policy
+    test = model._stages.sample(encoded.evidence(Split.TEST))
+    return outcome(test.routes(policy), policy.thresholds, policy.costs), test.labels
+
+
+def race(repeats=3, **runners):
+    """The best time of each, in turns, so that a busy moment hits all alike."""
+    times = {name: [] for name in runners}
+    for _ in range(repeats):
+        for name, run in runners.items():
+            start = time.perf_counter()
+            run()
+            times[name].append(time.perf_counter() - start)
+    return {name: min(own) for name, own in times.items()}
+
+
+def measured(*arguments):
+    """Seconds, peak GiB and output of a Python child process."""
+    # Through a small process in between: a child's peak starts from that of the process it was forked from.
+    watch = "import resource as r, subprocess as s, sys; s.run(sys.argv[1:], check=True); print(r.getrusage(-1)[2])"
+    start = time.perf_counter()
+    command = [sys.executable, "-c", watch, sys.executable, *map(str, arguments)]
+    *lines, peak = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()
+    return time.perf_counter() - start, int(peak) / 2**20, "\n".join(lines)
+
+
+def spread(values, digits=3):
+    """A mean with its standard error."""
+    values = np.asarray(values, float)
+    return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / len(values) ** 0.5:.{digits}f}"
+
+
+def table(title, header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)

@@ -1,0 +1,72 @@
+"""The real data sets under ALMA_DATA, as data modules. The tests use these too."""
+
+import os
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from alma_lightning import TableDataModule, WineDataModule
+
+VIEWS = {"mor": 6, "zer": 47, "kar": 64, "fou": 76, "fac": 216, "pix": 240}
+_scratch = TemporaryDirectory()
+SCRATCH = Path(_scratch.name)
+
+
+def folder() -> Path:
+    if "ALMA_DATA" not in os.environ:
+        raise SystemExit("Set ALMA_DATA to the folder of real data that docs/benchmarks.md describes.")
+    return Path(os.environ["ALMA_DATA"])
+
+
+@cache
+def mfeat_table() -> Path:
+    views = {name: pd.read_csv(folder() / "mfeat" / f"mfeat-{name}.csv.gz") for name in VIEWS}
+    table = pd.concat([view.iloc[:, :-1].add_prefix(f"{name}_") for name, view in views.items()], axis=1).copy()
+    table.assign(digit=views["mor"].iloc[:, -1]).to_parquet(SCRATCH / "mfeat.parquet")
+    return SCRATCH / "mfeat.parquet"
+
+
+def mfeat(**settings):
+    modalities = [{"name": name, "cost": width, "columns": [f"{name}_*"]} for name, width in VIEWS.items()]
+    return TableDataModule(mfeat_table(), "digit", modalities, **settings)
+
+
+def mfeat_pictures(target: Path, rows: int = 2000) -> Path:
+    """mfeat with its pixel view as picture files."""
+    table = pd.read_parquet(mfeat_table()).sample(rows, random_state=0).copy()
+    table["file"] = [f"{number}.png" for number in range(rows)]
+    for file, pixels in zip(table.file, table.filter(like="pix_").to_numpy(), strict=True):
+        Image.fromarray((pixels.reshape(16, 15) * 42).astype(np.uint8)).save(target / file)
+    table.to_parquet(target / "digits.parquet")
+    return target / "digits.parquet"
+
+
+def thyroid(**settings):
+    path = folder() / "thyroid" / "thyroid.csv"
+    history = list(pd.read_csv(path, nrows=0).loc[:, "age":"psych"])
+    tests = {"TSH": (22.78, ["TSH"]), "TT4": (14.51, ["TT4"]), "T4U": (11.41, ["T4U", "FTI"]), "T3": (11.41, ["T3"])}
+    priced = {"history": (16, history)} | tests
+    modalities = [{"name": name, "cost": cost, "columns": columns} for name, (cost, columns) in priced.items()]
+    return TableDataModule(path, "class", modalities, id="id", **settings)
+
+
+@cache
+def barcodes_table() -> Path:
+    """The six commonest orders."""
+    table = pd.read_csv(folder() / "barcodes" / "barcodes.csv.gz")
+    table[table.order.isin(table.order.value_counts().index[:6])].to_parquet(SCRATCH / "barcodes.parquet")
+    return SCRATCH / "barcodes.parquet"
+
+
+def barcodes(place=False, k=3, **settings):
+    modalities = [{"name": "latitude", "cost": 2, "kind": "geo", "columns": ["min_lat", "max_lat"]}] if place else []
+    modalities.append({"name": "dna", "cost": 40, "kind": "dna", "columns": ["sequence"], "k": k})
+    return TableDataModule(barcodes_table(), "order", modalities, id="bin", group="pair", **settings)
+
+
+def wine(**settings):
+    return WineDataModule(**settings)
