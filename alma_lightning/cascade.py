@@ -74,7 +74,7 @@ class Cascade(LightningModule):
         self._history: dict[str, Any] = {"rounds": []}
         self._split: dict[str, Any] = {}  # which rows went where
         self._ledger: dict[str, dict[str, Any]] = {}  # the labels that were bought
-        self._learner: Any = None  # what the controller has set to train
+        self._learning: list[Any] = [None]  # in a list, or torch would save the learner's weights twice
         self.metrics: dict[str, Any] = {}
 
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
@@ -135,6 +135,11 @@ class Cascade(LightningModule):
     def setup(self, stage: str) -> None:
         driven = stage != "fit" or hasattr(self, "_stages")
         require(driven, "A Cascade is fitted by its controller: Trainer(callbacks=[ALMAController()]).")
+
+    @property
+    def _learner(self) -> Any:
+        """What the controller has set to train."""
+        return self._learning[0]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return (self._learner or self._stages.estimators[0]).configure_optimizers()

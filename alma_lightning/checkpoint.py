@@ -17,6 +17,7 @@ from alma_lightning.files.atomic import replacing
 from alma_lightning.files.tables import require_file
 
 FORMAT = 1
+_PARTS = {"terms", "stages", "policy", "evidence", "id_column", "history", "split", "ledger"}
 
 
 def save(checkpoint: dict[str, Any], path: Path) -> None:
@@ -36,6 +37,8 @@ def load(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = checkpoint["alma"]["format"]
         require(version <= FORMAT, f"{path} has format {version}, but this ALMA reads up to {FORMAT}. Upgrade ALMA.")
+        if not (checkpoint["alma"].keys() >= _PARTS and {"state_dict", "pytorch-lightning_version"} <= set(checkpoint)):
+            raise LookupError
     # Lightning would import what these name.
     return {key: value for key, value in checkpoint.items() if "hyper_parameters" not in key}
 

@@ -101,7 +101,8 @@ class ALMAController(Runner):
             record, asking = record | figures, epistemic if self.routing == "paper" else unresolved
             accuracy = {f"round/accuracy/{name}": a for name, a in zip(stages.names, figures["accuracy"], strict=True)}
             self._log({f"round/{name}": record[name] for name in ("labels", "spent", "bill")} | accuracy)
-        model._history["rounds"][number:] = [record]
+        if len(model._history["rounds"]) == number:  # a job that waited for people has it already
+            model._history["rounds"].append(record)
         return asking
 
     def _buy_labels(self, unresolved: Tensor | None) -> _Stop | Waiting | None:

@@ -44,7 +44,9 @@ def best_subset(encoded, costs, labels, alpha):
         belief = {split: model.predict(rows.features).probabilities for split, rows in part.items()}
         if (belief[Split.VALIDATION].argmax(1) != labels[Split.VALIDATION]).double().mean() <= alpha:
             break
-    return one_stage(belief[Split.CALIBRATION], belief[Split.TEST], labels, costs[list(subset)].sum(), costs.sum(), alpha)
+    return one_stage(
+        belief[Split.CALIBRATION], belief[Split.TEST], labels, costs[list(subset)].sum(), costs.sum(), alpha
+    )
 
 
 def confidence_cascade(beliefs, labels, costs, alpha):
@@ -53,7 +55,9 @@ def confidence_cascade(beliefs, labels, costs, alpha):
     def run(limits, splits):
         confidence, guess = torch.cat([beliefs[split] for split in splits], 1).max(2)
         stage = (confidence >= limits[..., None]).byte().argmax(-2)
-        return guess[stage, torch.arange(guess.shape[1])] == torch.cat([labels[s] for s in splits]), costs.cumsum(0)[stage]
+        return guess[stage, torch.arange(guess.shape[1])] == torch.cat([labels[s] for s in splits]), costs.cumsum(0)[
+            stage
+        ]
 
     def pick(candidates):
         candidates[:, -1] = 0
@@ -118,7 +122,17 @@ def main(name):
             paper = [np.interp(means[2], sweep[:, 2], sweep[:, column], np.nan, np.nan) for column in (3, 1)]
             beside = f"{paper[0]:.3f} ({paper[1]:.1%} answered)" if method[0] == "`" and np.isfinite(paper[0]) else ""
             worst = f"{np.nanmean(classes, 0).min():.2f}" if classes else ""
-            lines.append([method, spread(np.array(rows)[:, 0]), worst, f"{means[1]:.3f}", f"{means[2]:.3f}", spread(np.array(rows)[:, 3]), beside])
+            lines.append(
+                [
+                    method,
+                    spread(np.array(rows)[:, 0]),
+                    worst,
+                    f"{means[1]:.3f}",
+                    f"{means[2]:.3f}",
+                    spread(np.array(rows)[:, 3]),
+                    beside,
+                ]
+            )
         header = ["method", "coverage", "worst class", "answered", "wrong", "bill", "paper's bill at as many wrong"]
         table(f"{name}, alpha = {alpha}, {SPLITS} splits (real data)", header, lines)
     if answers := results[0.05].get("`answers`"):

@@ -1,6 +1,5 @@
 """Labels needed to reach the bill that random labelling reaches, beside scikit-activeml. Real data, 20 splits."""
 
-import os
 import sys
 from unittest.mock import patch
 
@@ -13,11 +12,13 @@ from alma_lightning import ALMAController
 from alma_lightning.acquisition.calibration import certify
 from alma_lightning.acquisition.policy import Policy, outcome
 from alma_lightning.acquisition.queries import STRATEGIES
+from alma_lightning.acquisition.routing import payoff
 from alma_lightning.cases import Split
 from benchmarks import data
 from benchmarks.common import fit, spread, table
 
-SPLITS = int(os.environ.get("SPLITS", 20))
+SPLITS = 20
+FUTURES = (300, 1000, 10_000)
 
 
 def first_views(**settings):
@@ -60,19 +61,19 @@ def peer(strategy):
     def query(pool, count):
         model, features = Fitted(), pool.features(torch.arange(pool.size)).numpy()
         model.believe = pool.believe
-        return torch.tensor(strategy.query(features, np.full(pool.size, np.nan), model, fit_clf=False, batch_size=count))
+        return torch.tensor(
+            strategy.query(features, np.full(pool.size, np.nan), model, fit_clf=False, batch_size=count)
+        )
 
     return query
 
 
-def curves(source, query, **settings):
-    bills, coverage = [], []
-    for seed in range(SPLITS):
-        with patch.dict(STRATEGIES, diverse=query):
-            controller = Watched(label_cost=0, **settings)
-            coverage.append(fit(source, seed, controller)[0].metrics["test"]["coverage"])
-        bills.append(controller.bills)
-    return np.array(bills), coverage
+def fit_all(source, query, **settings):
+    runs = [Watched(label_cost=0, **settings) for _ in range(SPLITS)]
+    with patch.dict(STRATEGIES, diverse=query):
+        for seed, run in enumerate(runs):
+            fit(source, seed, run, economise=False)
+    return runs
 
 
 def needed(bills, target, labels):
@@ -82,13 +83,16 @@ def needed(bills, target, labels):
         return np.interp(-target[splits].mean(), -np.minimum.accumulate(bills[splits].mean(0)), labels, right=np.inf)
 
     draws = [crossing(splits) for splits in np.random.default_rng(0).integers(SPLITS, size=(500, SPLITS))]
-    found, error = crossing(np.arange(SPLITS)), np.diff(np.quantile(np.minimum(draws, 2 * labels[-1]), [0.16, 0.84]))[0] / 2
+    found, error = (
+        crossing(np.arange(SPLITS)),
+        np.diff(np.quantile(np.minimum(draws, 2 * labels[-1]), [0.16, 0.84]))[0] / 2,
+    )
     return f"{found:.0f} ± {error:.0f}" if np.isfinite(found) else f"over {labels[-1]}"
 
 
 def strategies(name):
     make, start, step, rounds, reference = SETUPS[name]
-    target = curves(make(initial_labels=reference), STRATEGIES["random"])[0][:, 0]
+    target = np.array([run.bills[0] for run in fit_all(make(initial_labels=reference), None)])
     source, labels, rows = make(initial_labels=start), start + step * np.arange(rounds + 1), []
     contenders = {query: (STRATEGIES[query], False) for query in STRATEGIES} | {
         "diverse, warm start": (STRATEGIES["diverse"], True),
@@ -96,31 +100,52 @@ def strategies(name):
         "scikit-activeml BADGE": (peer(Badge(random_state=0)), False),
     }
     for query, (function, warm) in contenders.items():
-        bills, coverage = curves(source, function, rounds=rounds, labels_per_round=step, warm_start=warm)
+        runs = fit_all(source, function, rounds=rounds, labels_per_round=step, warm_start=warm)
+        bills, coverage = (
+            np.array([run.bills for run in runs]),
+            [run._model.metrics["test"]["coverage"] for run in runs],
+        )
+        if (name, query) == ("mfeat", "diverse"):
+            routing(source, runs)
         rows.append([query, needed(bills, target, labels), spread(bills[:, 2]), spread(bills[:, -1]), spread(coverage)])
         print(*rows[-1], file=sys.stderr)
     header = ["query", "labels needed", f"bill at {labels[2]}", f"bill at {labels[-1]}", "coverage at the end"]
-    table(f"{name}: {reference} random labels reach a bill of {spread(target)} ({SPLITS} splits, real data)", header, rows)
+    table(
+        f"{name}: {reference} random labels reach a bill of {spread(target)} ({SPLITS} splits, real data)", header, rows
+    )
 
 
-def routing():
-    """The total bill: labels at the price of one whole case each, and the future cases."""
-    source, rows = first_views(initial_labels=50), []
-    rules = {"no rounds": {"rounds": 0}, "paper": {"routing": "paper"}, "all 8 rounds": {"label_cost": 0}, "payoff": {}}
-    for rule, settings in rules.items():
-        line = [rule]
-        for future in (1000, 10_000):
-            if rule == "payoff" or future == 1000:  # the others do not look at the future
-                runs = [Watched(**{"rounds": 8, "future_cases": future} | settings) for _ in range(SPLITS)]
-                for seed, controller in enumerate(runs):
-                    fit(source, seed, controller, economise=False)
-            bought = np.array([50 * (len(run.bills) - 1) for run in runs])
-            line += [f"{bought.mean():.0f}", spread(bought + future * np.array([run.bills[-1] for run in runs]), 0)]
-        rows.append(line)
-    header = ["routing", "labels bought", "total, 1,000 cases", "labels bought", "total, 10,000 cases"]
-    table(f"mfeat from 50 labels, in prices of a whole case ({SPLITS} splits, real data)", header, rows)
+def routing(source, runs):
+    """The total bill: labels, each at the price of one whole case, and the future cases.
+
+    `payoff` only chooses where to stop, so it is read off runs that went on to the end.
+    """
+
+    def payoff_stop(run, future):
+        price = run._model._stages.costs.sum().item()
+        rounds = [each | {"spent": price * each["labels"]} for each in run._model.metrics["rounds"]]
+        return next(
+            (last for last in range(len(rounds)) if not any(payoff(rounds[: last + 1], future))), len(rounds) - 1
+        )
+
+    paper = fit_all(source, STRATEGIES["neighbours"], rounds=5, routing="paper")
+    rules = {
+        "no rounds": (runs, lambda run, future: 0),
+        "paper": (paper, lambda run, future: len(run.bills) - 1),
+        "always five rounds": (runs, lambda run, future: 5),
+        "payoff": (runs, payoff_stop),
+    }
+    rows = []
+    for rule, (own, stop) in rules.items():
+        rows.append([rule])
+        for future in FUTURES:
+            ends = [(run, stop(run, future)) for run in own]
+            total = spread([50 * last + future * run.bills[last] for run, last in ends], 0)
+            rows[-1].append(f"{total} ({50 * np.mean([last for _, last in ends]):.0f})")
+    title = f"mfeat from 50 labels: total bill in whole cases, and labels bought ({SPLITS} splits, real data)"
+    table(title, ["routing", *(f"{future:,} future cases" for future in FUTURES)], rows)
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or [*SETUPS, "routing"]:
-        routing() if name == "routing" else strategies(name)
+    for name in sys.argv[1:] or SETUPS:
+        strategies(name)

@@ -52,7 +52,7 @@ class Runner(Callback):
             self._cap, self._seed = lift_epoch_limit(trainer), seeds.global_seed()
             self._encoded: Encoded = pl_module._build(self._data.cases, trainer.strategy.root_device)
             self._state = {"round": 0, "queue": None, "epochs": 0, "progress": None, "seed": self._seed}
-            self._resumed, pl_module._learner = False, None
+            self._resumed, pl_module._learning = False, [None]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stages, state, self._saved_at = self._model._stages, self._state, time.monotonic()
@@ -96,7 +96,7 @@ class Runner(Callback):
             kind, stage = state["queue"].pop(0)
             if kind == "backbone":
                 self._encoded.forget(self._model._stages.names[stage])
-            self._model._learner = None
+            self._model._learning = [None]
             self._begin() if state["queue"] else self._between_rounds()
         if due and not trainer.should_stop:
             self._save()
@@ -158,7 +158,7 @@ class Runner(Callback):
             state["epochs"] = 0
         else:
             learner.progress = progress
-        self._model._learner = learner
+        self._model._learning = [learner]
         self._trainer.strategy.setup_optimizers(self._trainer)
 
     def _finish(self) -> None:

@@ -2,12 +2,17 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import pandas as pd
 from torch import Tensor, nn
 
 from alma_lightning.errors import quote, require, require_choice, require_positive
+
+if TYPE_CHECKING:
+    Name = str
+else:
+    Name = str | int  # YAML reads a column named 2020 as a number
 
 
 @dataclass
@@ -30,12 +35,12 @@ class Modality:
         epochs: Passes over the labelled images, unless the backbone is frozen.
     """
 
-    name: str
+    name: Name
     cost: float
-    columns: list[str]
+    columns: list[Name]
     kind: Literal["table", "image", "geo", "dna"] = "table"
     alone: bool = False
-    categorical: list[str] = field(default_factory=list)
+    categorical: list[Name] = field(default_factory=list)
     encoding: Literal["rank", "standard"] = "rank"
     k: int = 4
     backbone: str = "resnet18.a1_in1k"

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer, seed_everything
-from lightning.pytorch.plugins.environments import LightningEnvironment
 
 from alma_lightning import seeds
 from alma_lightning.acquisition.calibration import certify

@@ -2,11 +2,13 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 from alma_lightning.uncertainty.measures import Uncertainty, bits
 
-_TOLERANCE = 1e-7  # nats
+_TOLERANCE = 1e-6  # nats
 _MOST_STEPS = 300
+_STRIDE = 7
 
 
 def credal(members: Tensor) -> Uncertainty:
@@ -21,22 +23,28 @@ def _upper_entropy(members: Tensor) -> Tensor:
     `members` is (cases, members, classes). Each case stops alone, so its result does not depend on the others.
     """
     weights = torch.zeros_like(members[..., 0]).scatter_(1, bits(members).argmax(1, keepdim=True), 1.0)
-    mixture = (weights[..., None] * members).sum(1)  # (cases, classes)
-    rows = torch.arange(len(members), device=members.device)
-    for _ in range(_MOST_STEPS):
-        slopes = -(members[rows] @ _log(mixture[rows])[..., None]).squeeze(-1)  # (open cases, members)
+    rows, earlier = torch.arange(len(members), device=members.device), weights.clone()
+    for number in range(1, _MOST_STEPS):
+        slopes = -(members[rows] @ _log(_mix(weights[rows], members[rows]))[..., None]).squeeze(-1)  # (open, members)
         most, best = slopes.max(1)
-        least, worst = slopes.masked_fill(weights[rows] <= 0, torch.inf).min(1)
+        least, worst = slopes.masked_fill(weights[rows] <= 1e-9, torch.inf).min(1)
         improvable = most - least > _TOLERANCE
         rows, best, worst = rows[improvable], best[improvable], worst[improvable]
         if not len(rows):
             break
-        direction = members[rows, best] - members[rows, worst]
-        step = _line_search(mixture[rows], direction, longest=weights[rows, worst])
-        weights[rows, best] += step
-        weights[rows, worst] -= step
-        mixture[rows] += step[:, None] * direction
-    return bits(mixture.clamp_min(0))
+        own = weights[rows]
+        if number % _STRIDE:
+            move = (one_hot(best, own.shape[1]) - one_hot(worst, own.shape[1])).to(own)
+        else:  # onward along the last steps' net direction, which cuts across their zigzag
+            move, earlier[rows] = own - earlier[rows], own
+        longest = (own / -move).masked_fill(move >= 0, 1e3).amin(1)
+        step = _line_search(_mix(own, members[rows]), _mix(move, members[rows]), longest)
+        weights[rows] = (own + step[:, None] * move).clamp_min(0)
+    return bits(_mix(weights / weights.sum(1, keepdim=True), members))
+
+
+def _mix(weights: Tensor, members: Tensor) -> Tensor:
+    return (weights[:, None] @ members)[:, 0]
 
 
 def _line_search(start: Tensor, direction: Tensor, longest: Tensor) -> Tensor:

@@ -1,0 +1,38 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from mapie.classification import SplitConformalClassifier
+from sklearn.datasets import make_classification
+from sklearn.linear_model import LogisticRegression
+
+from alma_lightning.conformal.scores import aps, lac, rows_needed, threshold
+
+
+def test_aps_counts_only_the_classes_strictly_above():
+    scores = aps(torch.tensor([[0.2, 0.5, 0.3], [0.4, 0.4, 0.2], [1.0, 0.0, 0.0]], dtype=torch.float64))
+    np.testing.assert_allclose(scores, [[0.8, 0, 0.5], [0, 0, 0.8], [0, 1, 1]])
+
+
+@pytest.mark.parametrize(("rows", "alpha", "rank"), [(19, 0.05, 19), (39, 0.05, 38), (9, 0.7, 3), (100, 0.1, 91)])
+def test_threshold_is_the_hand_worked_rank(rows, alpha, rank):
+    assert threshold(torch.randperm(rows).double() + 1, alpha) == rank
+
+
+def test_too_few_rows_give_an_infinite_threshold():
+    assert rows_needed(0.05) == 19
+    assert threshold(torch.rand(18), 0.05) == math.inf
+
+
+def test_sets_against_mapie():
+    features, labels = make_classification(1500, 10, n_informative=6, n_classes=4, random_state=0)
+    model = LogisticRegression().fit(features[:500], labels[:500])
+    peer = SplitConformalClassifier(model, 0.9, "lac").conformalize(features[500:999], labels[500:999])
+    calibration, test = (lac(torch.tensor(model.predict_proba(part))) for part in (features[500:999], features[999:]))
+    ours = (test <= threshold(calibration[range(499), labels[500:999]], 0.1)).numpy()
+    theirs = peer.predict_set(features[999:])[1][..., 0]
+    assert theirs.sum(1).max() > 1
+    # MAPIE's quantile is up to one rank more cautious than the exact one.
+    looser = (test <= calibration[range(499), labels[500:999]].kthvalue(451).values).numpy()
+    assert (ours <= theirs).all() and (theirs <= looser).all()

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from lightning.pytorch import seed_everything
+
+from tests.support import fit, source, specimens
+
+settings.register_profile("alma", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("alma")
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def apart(tmp_path, monkeypatch):
+    """Each test has its own working folder and its own seed."""
+    monkeypatch.chdir(tmp_path)
+    seed_everything(0, verbose=False)
+
+
+@pytest.fixture
+def real():
+    """The real data sets."""
+    if "ALMA_DATA" not in os.environ:
+        pytest.skip("ALMA_DATA does not name the folder of real data")
+    from benchmarks import data
+
+    return data
+
+
+@pytest.fixture(scope="session")
+def run(tmp_path_factory):
+    """The folder of one finished job on generated specimens. Tests only read it."""
+    folder = tmp_path_factory.mktemp("run")
+    fit(source(specimens(), folder), folder)
+    return folder
+
+
+@pytest.fixture
+def model(run):
+    from alma_lightning import Cascade
+
+    return Cascade.load_from_checkpoint(run / "alma.ckpt")

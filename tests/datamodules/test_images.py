@@ -1,0 +1,200 @@
+"""Shards, backbones and BIOSCAN's layout, on generated pictures."""
+
+import io
+import pickle
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from alma_lightning import ALMAController, BioscanDataModule, Cascade, InputError
+from alma_lightning.cases import Split
+from alma_lightning.datamodules.bioscan import METADATA
+from alma_lightning.modalities.image import ImageEncoder
+from tests.job.test_resume import AtStep, Killed, die
+from tests.support import CLASSES, MODALITIES, config, fit, program, refusal, source, specimens, succeeds, trainer
+from tests.test_checkpoint import Bomb
+
+PHOTO = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "test_resnet", "size": 32}
+SCRATCH = PHOTO | {"training": "scratch", "epochs": 4}
+
+
+def paint(path, shade, random):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    colour = 60 + 90 * np.eye(3)[shade % 3] + random.normal(0, 25, 3)
+    Image.fromarray((colour + random.normal(0, 10, (24, 30, 3))).clip(0, 255).astype(np.uint8)).save(path)
+
+
+@pytest.fixture
+def table(monkeypatch):
+    monkeypatch.setattr("alma_lightning.datamodules.shards.SHARD_IMAGES", 64)
+    table, random = specimens(200).assign(file=[f"photos/a.{n}.png" for n in range(200)]), np.random.default_rng(0)
+    for file, kind in zip(table.file, table.kind, strict=True):
+        paint(file, CLASSES.index(kind), random)
+    return table
+
+
+@pytest.fixture
+def frozen():
+    torch.save(timm.create_model("test_resnet").state_dict(), "weights.pth")
+    return PHOTO | {"weights": "weights.pth"}
+
+
+def stream(table, **settings):
+    return source(table, modalities=[PHOTO], **settings)._load().images["photo"]
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader")
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (3, 2), (7, 0)])
+def test_every_case_is_scored_once_and_ranks_train_in_step(table, monkeypatch, ranks, workers):
+    shards, rows, scored, steps = stream(table, workers=workers), torch.arange(200)[torch.rand(200) < 0.5], [], set()
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: ranks)
+    for rank in range(ranks):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda *_, rank=rank: rank)
+        scored += list(shards.in_order(rows, 8))
+        steps.add(len(list(shards.shuffled(rows, 8, seed=1))))
+    images, seen = map(torch.cat, zip(*scored, strict=True))
+    assert sorted(seen.tolist()) == rows.tolist() and len(steps) == 1
+    means = [np.asarray(Image.open(file)).mean((0, 1)) for file in table.file[seen.numpy()]]
+    np.testing.assert_allclose(images.float().mean((2, 3)), means, atol=3)
+
+
+def test_prepare_resumes_and_mends_a_cut_shard(table):
+    first, second, *_ = stream(table).shards
+    written, whole = first.stat().st_mtime_ns, second.read_bytes()
+    shards = stream(table)
+    second.write_bytes(whole[: tarfile.open(second).getmembers()[9].offset])  # noqa: SIM115
+    with pytest.raises(InputError, match='at case "00073"'):
+        list(shards.in_order(torch.arange(200), 8))
+    with pytest.warns(UserWarning, match='case "00064", was cut short'):
+        stream(table)
+    assert second.read_bytes() == whole and first.stat().st_mtime_ns == written
+
+
+def test_a_shard_runs_no_code(table):
+    shards, bomb = stream(table), pickle.dumps(Bomb())
+    with tarfile.open(shards.shards[0], "w") as tar:
+        for name in ("0.jpg", "0.pkl", "0.pth"):
+            member = tarfile.TarInfo(name)
+            member.size = len(bomb)
+            tar.addfile(member, io.BytesIO(bomb))
+    with pytest.raises(InputError, match="damaged"):
+        list(shards.in_order(torch.arange(1), 8))
+    assert not Path("exploded").exists()
+
+
+def test_frozen_features_are_computed_once_and_bad_files_are_named(table, frozen, monkeypatch):
+    Path(table.file[3]).unlink()
+    Path(table.file[4]).write_bytes(b"no picture")
+    counts, embed = [], ImageEncoder.embed
+    monkeypatch.setattr(ImageEncoder, "embed", lambda self, images: counts.append(len(images)) or embed(self, images))
+    job = config(table, controller={"rounds": 1}, modalities=[frozen, MODALITIES[2]], initial_labels=40)
+    warned = succeeds("prepare", "--config", job).err
+    assert '"00003"' in warned and "does not exist" in warned and '"00004"' in warned
+    assert "2 images could not be read" in succeeds("fit", "--config", job).out
+    succeeds("fit", "--config", job, "--model.estimator", "RandomForest")
+    assert sum(counts) == 198
+    Path("weights.pth").unlink()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    result = succeeds("predict", "--ckpt_path", "../out/alma.ckpt", "--input", "../specimens.csv", "--output", "d.csv")
+    assert "Row 5: " in result.err and pd.read_csv("d.csv").cost[3:5].tolist() == [10, 10]
+
+
+def test_a_backbone_learns_from_scratch_and_resumes_mid_training(table, monkeypatch):
+    monkeypatch.setattr("alma_lightning.job.runner.SAVE_EVERY", 0)
+
+    def job(folder, **settings):
+        data = source(table, modalities=[SCRATCH, MODALITIES[2]], initial_labels=60)
+        return fit(data, folder, ALMAController(rounds=1, labels_per_round=20), **settings)
+
+    unbroken = job("unbroken")
+    assert unbroken.metrics["stages"][0]["accuracy"] > 0.75
+    with pytest.raises(Killed):
+        job("out", callbacks=[AtStep(2, die)])
+    assert job("out", resume="out/last.ckpt").decide(table).equals(unbroken.decide(table))
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", "gpu"])
+def test_fine_tuning_in_mixed_precision(table, frozen, accelerator):
+    if accelerator == "gpu" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    model, tuned = Cascade(estimator="EvidentialKNN"), frozen | {"training": "finetune", "epochs": 2}
+    mixed = trainer(callbacks=[ALMAController()], accelerator=accelerator, devices=1, precision="bf16-mixed")
+    mixed.fit(model, source(table, modalities=[tuned]))
+    loaded = Cascade.load_from_checkpoint("out/alma.ckpt")
+    before, after = torch.load("weights.pth")["conv1.0.weight"], loaded._stages.encoders[0].backbone.conv1[0].weight
+    assert 0 < (after - before).norm() < 0.5 * before.norm()
+    assert loaded.decide(table).label.equals(model.decide(table).label)
+
+
+def test_two_processes_agree_and_one_writes(table):
+    Path("spy.py").write_text(
+        "import torch, lightning.pytorch as pl\n"
+        "class Spy(pl.Callback):\n"
+        "    def on_train_end(self, trainer, model):\n"
+        "        seen = model.state_dict(), model._policy.thresholds, sorted(model._ledger)\n"
+        "        torch.save(seen, f'rank{trainer.global_rank}.pt')\n"
+    )
+    job = config(
+        table, controller={"rounds": 1, "labels_per_round": 20}, modalities=[SCRATCH, MODALITIES[2]], initial_labels=60
+    )
+    extra = ["--trainer.devices", 2, "--trainer.strategy", "ddp", "--trainer.callbacks", "spy.Spy"]
+    done = program("fit", "--config", job, *extra, "--model.estimator", "[DeepEnsemble, RandomForest]")
+    assert done.returncode == 0 and done.stdout.count("Promise") == 1, done.stderr
+    first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
+    torch.testing.assert_close(first[:2], second[:2])
+    assert first[2] == second[2] and len(first[2]) == 20
+
+
+def bioscan_folder():
+    """The official layout, with generated content."""
+    random, rows = np.random.default_rng(0), []
+    for number in range(330):
+        order, split = number % 4, ["train", "train", "pretrain", "val", "test"][number % 5]
+        chunk = {"train": "0", "pretrain": "0f"}.get(split, "")
+        barcode = "".join(np.random.default_rng(number % 160).choice(list("ACGT" + "ACGT"[order] * 2), 700))
+        name = (
+            ["Diptera", "Hymenoptera", "Coleoptera", "Araneae"][order] if number < 320 else ["Mantodea", ""][number % 2]
+        )
+        place = {
+            "country": "Peru",
+            "province_state": "",
+            "coord-lat": random.normal(order),
+            "coord-lon": random.normal(),
+        }
+        taxon = {"class": "Arachnida" if name == "Araneae" else "Insecta", "order": name}
+        rows.append(
+            {"processid": f"BIO{number}-22", **taxon, "dna_barcode": barcode, **place, "split": split, "chunk": chunk}
+        )
+        paint(Path("bioscan5m/images/cropped_256", split, chunk, f"BIO{number}-22.jpg"), order, random)
+    Path("bioscan5m", METADATA).parent.mkdir(parents=True)
+    pd.DataFrame(rows).to_csv(Path("bioscan5m", METADATA), index=False)
+
+
+def test_bioscans_layout():
+    bioscan_folder()
+
+    def cases(**settings):
+        data = BioscanDataModule(".", orders=3, per_order=70, cache="cache", **settings)
+        data.setup("fit")
+        return data.cases
+
+    apart, mixed, official = (cases(split=split) for split in ("barcode", "random", "official"))
+    assert apart.classes == ["Coleoptera", "Diptera", "Hymenoptera"] and apart.labels.bincount().tolist() == [70] * 3
+    assert apart.present["photo"].all() and apart.table.dna_barcode.str.len().max() == 660
+    assert apart.notes[0].startswith("0.0% of") and not mixed.notes[0].startswith("0.0%")
+    assert (
+        set(official.table.split[official.split.numpy() == Split.TEST]) == {"test"}
+        and "promises nothing" in official.notes[1]
+    )
+    small = ["--data.orders", 3, "--data.cache", "cache", "--data.workers", 0, "--data.initial_labels", 60]
+    small += [part for name in ("validation", "calibration", "test") for part in (f"--data.{name}", 40)]
+    assert "promises nothing" in succeeds("fit", "--config", "bioscan-paper", "--data.path", "bioscan5m", *small).out
+    assert "There is no file" in refusal("prepare", "--config", "bioscan", "--data.path", "nowhere")

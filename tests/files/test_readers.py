@@ -1,0 +1,73 @@
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from alma_lightning import InputError
+from alma_lightning.files.cells import days, numbers
+from alma_lightning.files.fasta import Fasta
+from alma_lightning.files.sheets import unguard, write_table
+from alma_lightning.files.tables import read_table
+
+words = st.text("ab01 ,;\t\"'=+-@é\n|", min_size=1, max_size=8).map(lambda word: f"{word.strip()}x")
+
+
+@given(
+    st.lists(st.tuples(words, st.floats(-1e9, 1e9).map(lambda x: round(x, 2))), min_size=1, max_size=9),
+    st.sampled_from(",;\t"),
+)
+def test_any_text_and_number_survives_any_separator(rows, separator):
+    table = pd.DataFrame(rows, columns=["name", "value"])
+    table.to_csv("t.csv", index=False, sep=separator, decimal="," if separator == ";" else ".", float_format="%.2f")
+    read = read_table(Path("t.csv"), ["name", "value"])
+    assert read.name.tolist() == table.name.tolist()
+    np.testing.assert_allclose(numbers(read.value), table.value)
+
+
+@given(st.lists(words, min_size=1, max_size=5), st.sampled_from(["t.csv", "t.tsv.gz", "t.xlsx", "t.parquet"]))
+def test_what_is_written_comes_back_and_is_never_a_formula(names, file):
+    names = [name.lstrip("'") for name in names if not name.lstrip("'")[0].isspace()] or ["=x"]
+    write_table(Path(file), [pd.DataFrame({"id": names}, dtype="str")])
+    read = read_table(Path(file), ["id"]).id
+    assert unguard(read).tolist() == names
+    assert not (".csv" in file and read.str.match("[=@]").any())
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1.234,5", "2,25"], [1234.5, 2.25]),
+        (["1,234.5", "n/a"], [1234.5, np.nan]),
+        (["\u22123", "1 200", "1e3"], [-3, 1200, 1000]),
+    ],
+)
+def test_numbers_in_regional_spellings(cells, values):
+    np.testing.assert_array_equal(numbers(pd.Series(cells, dtype="str")), values)
+
+
+def test_what_is_ambiguous_is_named():
+    with pytest.raises(InputError, match="decimals or thousands"):
+        numbers(pd.Series(["1,234"], dtype="str"))
+    with pytest.raises(InputError, match="day or its month first"):
+        days(pd.Series(["01/02/2024"], dtype="str"))
+    assert days(pd.Series(["02/01/1970", "13/01/1970", "1970-01-05"], dtype="str")).tolist() == [1, 12, 4]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"", "is empty"), (b"a,b\n1,2,3,4\n", "broken row"), (b"a,b\n\xe9,1\n", "UTF-8")]
+)
+def test_a_broken_file_is_named(content, message):
+    Path("t.csv").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        read_table(Path("t.csv"), ["a", "b"])
+
+
+def test_fasta_records_find_their_cases():
+    Path("r.fa").write_text(">a|COI|x\r\nacg\r\nTT\r\n\r\n>b some words\nGG\n>z\nA\n")
+    fasta = Fasta(Path("r.fa"), "id", ["dna"])
+    assert fasta.fill(pd.DataFrame({"id": ["b", "c", "a"]})).dna.tolist() == ["GG", "", "ACGTT"]
+    with pytest.warns(UserWarning, match='"z"'):
+        fasta.warn_of_unmatched()

@@ -1,0 +1,119 @@
+"""Generated cases, and short ways to run a job."""
+
+import contextlib
+import io
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import yaml
+from lightning.pytorch import Trainer, seed_everything
+
+from alma_lightning import ALMAController, Cascade, DeepEnsemble, TableDataModule
+from alma_lightning.cli import main
+
+ROOT = Path(__file__).parent.parent
+CLASSES = ["1", "NA", "bee"]
+MODALITIES = [
+    {"name": "look", "cost": 1, "columns": ["length", "colour"]},
+    {"name": "scale", "cost": 3, "columns": ["weight"]},
+    {"name": "lab", "cost": 10, "columns": ["gene_a", "gene_b"]},
+]
+QUICK = {"members": 3, "hidden": [16], "epochs": 30, "learning_rate": 0.02}
+
+
+def specimens(rows=400, seed=0):
+    """Three classes, which each dearer modality tells apart better."""
+    random = np.random.default_rng(seed)
+    kind = random.integers(3, size=rows)
+    noisy = lambda signal, noise: (signal + noise * random.normal(size=rows)).round(2)  # noqa: E731
+    return pd.DataFrame(
+        {
+            "specimen": [f"{seed}{number:04}" for number in range(rows)],
+            "kind": np.array(CLASSES)[kind],
+            "length": noisy(kind + 5, 0.5),
+            "colour": np.array(["red", "green", "blue"])[
+                np.where(random.random(rows) < 0.4, kind, random.integers(3, size=rows))
+            ],
+            "weight": noisy(kind == 1, 0.5),
+            "gene_a": noisy(kind == 0, 0.3),
+            "gene_b": noisy(kind == 2, 0.3),
+        }
+    )
+
+
+def source(table, folder=".", **settings):
+    path = Path(folder) / "specimens.csv"
+    table.to_csv(path, index=False)
+    defaults = {"label": "kind", "modalities": MODALITIES, "id": "specimen", "cache": Path(folder) / "cache"}
+    return TableDataModule(path, **defaults | settings)
+
+
+def trainer(folder="out", callbacks=(), **settings):
+    quiet = {"logger": False, "enable_progress_bar": False, "accelerator": "cpu", "max_epochs": -1}
+    return Trainer(default_root_dir=folder, callbacks=list(callbacks), **quiet | settings)
+
+
+def fit(data, folder="out", controller=None, seed=0, resume=None, callbacks=(), **settings):
+    seed_everything(seed, verbose=False)
+    model = Cascade(**{"estimator": DeepEnsemble(**QUICK)} | settings)
+    trainer(folder, [controller or ALMAController(), *callbacks]).fit(model, datamodule=data, ckpt_path=resume)
+    return model
+
+
+def config(table=None, model=None, controller=None, **data):
+    """Write specimens.csv and job.yaml in the working folder."""
+    (specimens() if table is None else table).to_csv("specimens.csv", index=False)
+    data = {
+        "path": "specimens.csv",
+        "label": "kind",
+        "id": "specimen",
+        "modalities": MODALITIES,
+        "cache": "cache",
+    } | data
+    job = {
+        "trainer": {"default_root_dir": "out", "accelerator": "cpu"},
+        "data": {"class_path": "TableDataModule", "init_args": data},
+        "model": {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}} | (model or {}),
+        "controller": controller or {"rounds": 0},
+    }
+    Path("job.yaml").write_text(yaml.safe_dump(job))
+    return "job.yaml"
+
+
+class Result(NamedTuple):
+    out: str
+    err: str
+    error: str | None
+
+
+def alma(*arguments):
+    """The command, in this process. An exception other than its own exit fails the test, as a traceback would."""
+    out, err, error = io.StringIO(), io.StringIO(), None
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            main(list(map(str, arguments)))
+        except SystemExit as stop:
+            error = str(stop.code) if stop.code else None
+    return Result(out.getvalue(), err.getvalue(), error)
+
+
+def succeeds(*arguments):
+    result = alma(*arguments)
+    assert result.error is None, result.error
+    return result
+
+
+def refusal(*arguments):
+    error = alma(*arguments).error
+    assert error and "\n" not in error, error
+    return error
+
+
+def program(*arguments, **options):
+    """The command, as a process of its own."""
+    command = [sys.executable, "-m", "alma_lightning", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)

@@ -1,0 +1,132 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+from alma_lightning import AlmaWarning, Cascade, InputError
+from alma_lightning.estimators import Estimator
+from tests.support import CLASSES, MODALITIES, fit, source, specimens
+
+NEW = specimens(300, 1)
+COLUMNS = {modality["name"]: modality["columns"] for modality in MODALITIES}
+CHEAP = NEW[["specimen", *COLUMNS["look"]]]
+
+
+def test_the_output_keeps_the_contract(model):
+    decided = model.decide(NEW)
+    assert list(decided) == "id decision label set stage next_modality cost aleatoric epistemic reason".split()  # noqa: SIM905
+    assert decided.id.tolist() == NEW.specimen.tolist()
+    answered = decided[decided.decision == "answer"]
+    assert (
+        set(answered.label) == set(CLASSES) and (answered.label == answered.set).all() and set(answered.reason) == {""}
+    )
+    assert (answered.label == NEW.kind[answered.index]).mean() > 0.85
+    assert set(decided.cost) <= {1, 4, 11, 14} and decided.cost[decided.stage == "look"].eq(1).all()
+
+
+def test_measuring_what_is_asked_ends_where_full_rows_end(model):
+    cases, asked = CHEAP.copy(), 0
+    while (decided := model.decide(cases)).decision.eq("acquire").any():
+        waiting = decided[decided.decision == "acquire"]
+        assert waiting.set.str.contains("|", regex=False).all() and set(waiting.label) == {""}
+        for name, own in waiting.groupby("next_modality"):
+            cases.loc[own.index, COLUMNS[name]] = NEW.loc[own.index, COLUMNS[name]]
+        asked += 1
+    assert asked and decided.equals(model.decide(NEW))
+
+
+def test_acquire_functions_get_only_the_rows_that_need_them(model):
+    seen = {}
+
+    def measure(name):
+        return lambda rows: seen.setdefault(name, NEW.loc[rows.index, COLUMNS[name]]).iloc[::-1]
+
+    decided = model.decide(CHEAP, acquire={name: measure(name) for name in ("scale", "lab")})
+    assert decided.equals(model.decide(NEW))
+    assert sorted(seen["lab"].index) == list(decided.index[decided.stage == "lab"])
+    with pytest.raises(InputError, match="must return a row for each"):
+        model.decide(CHEAP, acquire={"scale": lambda rows: [1.0], "lab": lambda rows: [1.0]})
+
+
+def test_a_stage_runs_only_on_the_rows_that_reach_it(model, monkeypatch):
+    counts, predict = [], Estimator.predict
+    monkeypatch.setattr(Estimator, "predict", lambda self, x, m: counts.append((self, len(x))) or predict(self, x, m))
+    decided = model.decide(NEW)
+    assert sum(n for own, n in counts if own is model._stages.estimators[2]) == (decided.stage == "lab").sum() < 200
+
+
+def test_unneeded_cells_never_change_a_decision(model):
+    decided, spoilt = model.decide(NEW), NEW.astype({"gene_a": object})
+    spoilt.loc[decided.stage != "lab", "gene_a"] = "not even a number"
+    assert model.decide(spoilt).equals(decided)
+
+
+def test_row_order_and_batch_size_never_change_a_decision(model, monkeypatch):
+    decided = model.decide(NEW)
+    assert model.decide(NEW.iloc[[7]]).equals(decided.iloc[[7]])
+    monkeypatch.setattr("alma_lightning.decisions._CHUNK_NUMBERS", 1)
+    assert model.decide(NEW.sample(frac=1, random_state=0)).sort_index().equals(decided)
+
+
+def test_a_case_goes_on_without_a_failed_modality(model):
+    model.recalibrate(economise=False)
+    decided = model.decide(NEW.assign(weight="Failed"))
+    assert set(decided.cost) == {1, 11}
+    assert (decided.label == NEW.kind)[(decided.stage == "lab") & (decided.decision == "answer")].mean() > 0.85
+    nothing = lambda rows: pd.DataFrame(np.nan, rows.index, ["weight", "gene_a", "gene_b"])  # noqa: E731
+    stuck = model.decide(CHEAP, acquire={"scale": nothing, "lab": nothing})
+    assert set(zip(stuck.decision, stuck.reason, strict=True)) == {("answer", ""), ("abstain", "missing")}
+
+
+def test_a_row_with_nothing_is_asked_for_its_first_modality(model):
+    row = model.decide(pd.DataFrame({"length": [np.nan], "colour": [""]})).iloc[0]
+    assert row[["id", "decision", "set", "stage", "next_modality", "cost", "reason"]].tolist() == [
+        1,
+        "acquire",
+        "",
+        "",
+        "look",
+        0,
+        "missing",
+    ]
+    assert model.decide(NEW.iloc[:0]).empty
+
+
+def test_an_unseen_category_and_an_empty_cell_do_not_stop_a_prediction(model):
+    assert model.decide(NEW.head(9).assign(colour="mauve", gene_b=np.nan)).decision.isin(["answer", "abstain"]).all()
+
+
+def test_unlike_cases_bring_a_warning(model, recwarn):
+    model.decide(NEW)
+    assert not recwarn.list
+    with pytest.warns(AlmaWarning, match="look unlike the calibration rows"):
+        model.decide(NEW.assign(length=NEW.length + 2))
+
+
+def test_recalibrating_equals_fitting_under_the_new_terms(model):
+    dearer = [modality | {"cost": 30} if modality["name"] == "scale" else modality for modality in MODALITIES]
+    fresh = fit(source(specimens(), modalities=dearer), alpha=0.1, guarantee="classwise")
+    before = model.decide(NEW)
+    assert (
+        model.recalibrate(alpha=0.1, guarantee="classwise", costs={"scale": 30}).decide(NEW).equals(fresh.decide(NEW))
+    )
+    assert not model.decide(NEW).equals(before)
+
+
+def test_a_refused_recalibration_changes_nothing(model):
+    before = model.decide(NEW)
+    with pytest.raises(InputError, match="at least 999 calibration rows"):
+        model.recalibrate(alpha=0.001, costs={"lab": 1})
+    assert model.decide(NEW).equals(before)
+
+
+def test_a_cap_and_a_cheap_abstention_keep_the_bill_down(model):
+    assert model.recalibrate(max_cost=4).decide(NEW).cost.max() == 4
+    early = model.recalibrate(max_cost=None, abstention_cost=0.5).decide(NEW)
+    assert (early.decision[early.stage == "look"] == "abstain").any() and early.cost.mean() < 2
+
+
+def test_reorder_puts_a_dear_and_useless_modality_last():
+    table = specimens().assign(noise=np.random.default_rng(0).random(400))
+    useless = {"name": "noise", "cost": 50, "columns": ["noise"]}
+    fit(source(table, modalities=[useless, *MODALITIES]), reorder=True)
+    assert Cascade.load_from_checkpoint("out/alma.ckpt")._stages.names[-1] == "noise"
