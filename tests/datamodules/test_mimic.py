@@ -31,7 +31,6 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
     table, recipe = stays(hosp, hours=hours), MimicDataModule(hosp).recipe
     names = ("admissions", "patients", "diagnoses_icd", "labevents", "omr", "microbiologyevents")
     admissions, patients, codes, labs, omr, micro = (raw(hosp, name) for name in names)
-    micro["charttime"] = micro.charttime.fillna(micro.chartdate)
     labs, from_emergency = labs[labs.itemid == 50912].dropna(subset="valuenum"), 0
     for stay in admissions.itertuples():
         own = codes[codes.hadm_id == stay.hadm_id]
@@ -66,7 +65,10 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
         np.testing.assert_equal(
             row.diastolic, float(pressure.result_value.iloc[0].split("/")[1]) if len(pressure) else np.nan
         )
-        urine = during(micro).query("test_name == 'URINE CULTURE' and charttime <= @decision")
+        undated = micro.chartdate.mask(micro.chartdate == arrival.normalize(), arrival)  # some have a day and no time
+        urine = during(micro.assign(charttime=micro.charttime.fillna(undated))).query(
+            "test_name == 'URINE CULTURE' and charttime <= @decision"
+        )
         urine = urine[~((urine.org_name == "CANCELLED") & (urine.storetime <= decision))]
         known = urine[urine.storetime <= decision].sort_values(["charttime", "micro_specimen_id"])
         grown = known.org_name[known.micro_specimen_id == known.micro_specimen_id.head(1).max()].notna().any()

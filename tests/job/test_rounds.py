@@ -146,10 +146,10 @@ def test_algorithm_1_follows_the_rule_and_leaves_the_model_alone():
     fit(data, estimator=RandomForest(trees=20, min_leaf=1))
     model, saved = Cascade.load_from_checkpoint("out/alma.ckpt"), Path("out/alma.ckpt").read_bytes()
     before = model.decide(new)
-    traces = [trace_case(model, data, new.iloc[[row]], labels_per_step=5, max_labels=10) for row in range(4)]
-    traces.append(trace_case(model, data, new.iloc[[0]].assign(length=99, colour=""), labels_per_step=5, max_labels=10))
+    traces = [trace_case(model, data, new.iloc[[row]], max_labels=2) for row in range(25)]
+    traces.append(trace_case(model, data, new.iloc[[0]].assign(length=99, colour=""), max_labels=2))
     steps = pd.concat(trace.iloc[:-1] for trace in traces)
-    assert (steps.action == "label").equals((steps.epistemic >= steps.aleatoric) & (steps.labels < 10))
+    assert (steps.action == "label").equals((steps.epistemic >= steps.aleatoric) & (steps.labels < 2))
     assert set(steps.action) == {"label", "acquire"} and steps.set.str.contains("|", regex=False).all()
     assert all(trace.action.iloc[-1] == ("abstain" if "|" in trace.set.iloc[-1] else "answer") for trace in traces)
     assert model.decide(new).equals(before) and Path("out/alma.ckpt").read_bytes() == saved

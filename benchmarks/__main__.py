@@ -1,0 +1,7 @@
+import subprocess
+import sys
+
+NAMES = ["training", "prediction", "queries", "images", "mimic", "jobs", "promise", "estimators", "bill", "labels"]
+
+failed = [name for name in NAMES if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]
+sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)

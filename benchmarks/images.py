@@ -1,0 +1,81 @@
+"""K-mers, shards and frozen features. Real barcodes and photos; the photos are listed many times over for size."""
+
+import sys
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.feature_extraction.text import CountVectorizer
+
+from alma_lightning import ALMAController, TableDataModule
+from alma_lightning.modalities.dna import count_kmers
+from benchmarks import data
+from benchmarks.common import fit, measured, race
+
+
+def kmers():
+    reads = pd.read_csv(data.folder() / "barcodes" / "barcodes.csv.gz").sequence
+    gapless = reads.str.replace("-", "").tolist()
+    for k in (3, 5):
+        names = [np.base_repr(code, 4).zfill(k).translate(str.maketrans("0123", "acgt")) for code in range(4**k)]
+        peer = CountVectorizer(analyzer="char", ngram_range=(k, k), vocabulary=names)
+        assert np.array_equal(count_kmers(reads, k, np.arange(4**k)), peer.transform(gapless).toarray())
+        times = race(
+            2, ours=lambda k=k: count_kmers(reads, k, np.arange(4**k)), peer=lambda peer=peer: peer.transform(gapless)
+        )
+        print(
+            f"{k}-mers of {len(reads):,} barcodes, equal counts: {times['ours']:.3f} s, CountVectorizer {times['peer'] / times['ours']:.0f} times as long."
+        )
+
+
+def photos(rows, folder, **image):
+    table = pd.read_csv(data.folder() / "bioscan-photos" / "photos.csv").sample(rows, replace=True, random_state=0)
+    table.assign(file=f"{data.folder() / 'bioscan-photos'}/" + table.file).to_csv(folder / f"{rows}.csv")
+    modality = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "size": 64} | image
+    return TableDataModule(folder / f"{rows}.csv", "quality", [modality], cache=folder)
+
+
+def training():
+    """One round after the first, on 500 labelled photos at 64 by 64."""
+    tuned, frozen = photos(1000, data.SCRATCH, training="finetune", epochs=1), photos(1000, data.SCRATCH)
+    model, encoded = fit(tuned, 0)
+    learner, stream, rows = model._stages.backbones[0], encoded.cases.images["photo"], encoded.labelled(range(1))
+    learner.begin(stream, rows, encoded.labels, 0)
+    optimizer = learner.configure_optimizers()
+
+    def epoch(batches):
+        for batch in batches:
+            optimizer.zero_grad()
+            learner.training_step(batch, 0).backward()
+            optimizer.step()
+
+    held = list(learner.batches())
+    times = race(shards=lambda: epoch(learner.batches()), memory=lambda: epoch(held))
+    print(
+        f"ResNet-18 from shards: {len(rows) / times['shards']:.0f} images a second, {times['memory'] / times['shards']:.0%} of the speed from memory."
+    )
+    fit(frozen, 0)
+    tuned.modalities[0].epochs, tuned._source = 10, None
+    times = race(1, frozen=lambda: fit(frozen, 0, ALMAController()), tuned=lambda: fit(tuned, 0))
+    print(
+        f"Retraining on frozen features: {times['frozen']:.1f} s. With 10 epochs of the backbone: {times['tuned'] / times['frozen']:.0f} times as long."
+    )
+
+
+def stream_all(rows, folder):
+    """A job that trains a backbone for an epoch and scores every image. A tiny backbone leaves the streaming to show."""
+    with patch("alma_lightning.datamodules.shards.SHARD_IMAGES", 500):
+        fit(photos(rows, folder, backbone="test_resnet", training="scratch", epochs=1), 0)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        stream_all(int(sys.argv[1]), Path(sys.argv[2]))
+    else:
+        torch.manual_seed(0)
+        kmers()
+        training()
+        few, many = (measured("-m", "benchmarks.images", rows, data.SCRATCH)[1] for rows in (1500, 15_000))
+        print(f"Peak memory at 3 and 30 shards: {few:.2f} and {many:.2f} GiB, {many / few - 1:+.0%}.")

@@ -1,0 +1,10 @@
+#!/bin/bash
+#SBATCH --job-name=alma-prepare
+#SBATCH --cpus-per-task=16
+#SBATCH --time=02:00:00
+#
+#   sbatch slurm/prepare.sbatch --config bioscan --data.path /data/bioscan5m
+#
+# It fetches pretrained weights, so it needs a node with a network. Run again, it writes only what is missing.
+export OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" alma prepare "$@"

@@ -1,0 +1,60 @@
+"""The batch scripts, on a real single-node SLURM."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from alma_lightning import Cascade
+from tests.support import ROOT, config, specimens, succeeds
+
+pytestmark = pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid(), reason="needs slurm-wlm, munge and root")
+
+# Holds the first attempt in the middle of round 1, so that the signal is sure to find it there.
+HOLD = """
+import os, pathlib, time
+import lightning.pytorch as pl
+import alma_lightning.job.runner
+alma_lightning.job.runner.SAVE_EVERY = 0
+class Hold(pl.Callback):
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        if trainer.global_step == 105 and "SLURM_RESTART_COUNT" not in os.environ:
+            pathlib.Path("holding").touch()
+            time.sleep(300)
+"""
+SESSION = """
+set -e
+submit() { sbatch --parsable --cpus-per-task=1 "$@"; }
+submit "$0/prepare.sbatch" --config job.yaml
+job=$(submit "$0/one-gpu.sbatch" --config job.yaml --trainer.callbacks hold.Hold)
+submit --nodes=1 --ntasks-per-node=2 --gpus-per-node=2 "$0/multi-node.sbatch" --config job.yaml --trainer.default_root_dir ddp
+submit --array=0-1 "$0/study.sbatch" --config study.yaml
+until [ -e holding ] || [ -z "$(squeue -h -j "$job")" ]; do sleep 0.5; done
+scancel --signal=USR1 "$job"
+while [ -n "$(squeue -h)" ]; do sleep 0.5; done
+"""
+
+
+def test_a_job_signalled_mid_round_is_requeued_and_ends_as_the_unbroken_one():
+    job = config(controller={"rounds": 2, "labels_per_round": 20}, initial_labels=40)
+    grid = {"methods": [{"name": "K-NN", "estimator": "EvidentialKNN"}], "sizes": [20, 40]}
+    Path("study.yaml").write_text(
+        yaml.safe_dump({"data": yaml.safe_load(Path(job).read_text())["data"], "study": grid})
+    )
+    Path("hold.py").write_text(HOLD)
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PYTHONPATH": "."}
+    session = [ROOT / "slurm" / "local", "timeout", "280", "bash", "-c", SESSION, ROOT / "slurm"]
+    done = subprocess.run(session, env=environment, capture_output=True, text=True)
+    logs = "".join(file.read_text() for file in Path().glob("slurm-*.out"))
+    assert done.returncode == 0, done.stderr + logs
+    assert all(words in logs for words in ("400 cases are ready", "JOB REQUEUE", "Going on from", "2 of 2 cells")), logs
+    succeeds("fit", "--config", job, "--trainer.default_root_dir", "unbroken")
+    unbroken, *others = (
+        Cascade.load_from_checkpoint(f"{name}/alma.ckpt").decide(specimens(200, 1))
+        for name in ("unbroken", "out", "ddp")
+    )
+    assert all(other.equals(unbroken) for other in others)
