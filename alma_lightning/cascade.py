@@ -200,6 +200,7 @@ class Cascade(LightningModule):
         return self._history | {
             "terms": asdict(self._terms),
             "calibration_rows": dict(zip(stages.classes, counts, strict=True)),
+            "validation_rows": len(validation.labels),
             "frontier": frontier(self._policy, self._terms, stages.sample(validation)),
             "test": {"rows": 0},
             "stages": [{"name": name} for name in stages.names],

@@ -26,7 +26,8 @@ def kmers():
             2, ours=lambda k=k: count_kmers(reads, k, np.arange(4**k)), peer=lambda peer=peer: peer.transform(gapless)
         )
         print(
-            f"{k}-mers of {len(reads):,} barcodes, equal counts: {times['ours']:.3f} s, CountVectorizer {times['peer'] / times['ours']:.0f} times as long."
+            f"{k}-mers of {len(reads):,} barcodes, equal counts: {times['ours']:.3f} s, "
+            f"CountVectorizer {times['peer'] / times['ours']:.0f} times as long."
         )
 
 
@@ -54,18 +55,20 @@ def training():
     held = list(learner.batches())
     times = race(shards=lambda: epoch(learner.batches()), memory=lambda: epoch(held))
     print(
-        f"ResNet-18 from shards: {len(rows) / times['shards']:.0f} images a second, {times['memory'] / times['shards']:.0%} of the speed from memory."
+        f"ResNet-18 from shards: {len(rows) / times['shards']:.0f} images a second, "
+        f"{times['memory'] / times['shards']:.0%} of the speed from memory."
     )
     fit(frozen, 0)
     tuned.modalities[0].epochs, tuned._source = 10, None
     times = race(1, frozen=lambda: fit(frozen, 0, ALMAController()), tuned=lambda: fit(tuned, 0))
     print(
-        f"Retraining on frozen features: {times['frozen']:.1f} s. With 10 epochs of the backbone: {times['tuned'] / times['frozen']:.0f} times as long."
+        f"Retraining on frozen features: {times['frozen']:.1f} s. "
+        f"With 10 epochs of the backbone: {times['tuned'] / times['frozen']:.0f} times as long."
     )
 
 
 def stream_all(rows, folder):
-    """A job that trains a backbone for an epoch and scores every image. A tiny backbone leaves the streaming to show."""
+    """A job that trains a backbone for an epoch and scores every image. A tiny backbone lets the streaming show."""
     with patch("alma_lightning.datamodules.shards.SHARD_IMAGES", 500):
         fit(photos(rows, folder, backbone="test_resnet", training="scratch", epochs=1), 0)
 

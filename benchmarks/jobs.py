@@ -41,7 +41,8 @@ def start_up():
     ]
     lightning, whole, helping = np.min(turns, 0)
     print(
-        f"The Wine job: {whole:.1f} s, {whole / lightning:.1f} times importing Lightning ({lightning:.1f} s). --help: {helping:.2f} s."
+        f"The Wine job: {whole:.1f} s, {whole / lightning:.1f} times importing Lightning ({lightning:.1f} s). "
+        f"--help: {helping:.2f} s."
     )
 
 

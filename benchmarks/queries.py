@@ -36,7 +36,8 @@ def beside_k_centre(rows=100_000):
     CoreSet(random_state=0).query(features, labels, batch_size=1000)
     theirs, ours = time.perf_counter() - start, race(ours=lambda: STRATEGIES["diverse"](pool, 1000))["ours"]
     print(
-        f"At {rows:,} rows: diverse {ours:.2f} s, scikit-activeml's k-centre {theirs:.1f} s, {theirs / ours:.0f} times as long."
+        f"At {rows:,} rows: diverse {ours:.2f} s, "
+        f"scikit-activeml's k-centre {theirs:.1f} s, {theirs / ours:.0f} times as long."
     )
 
 

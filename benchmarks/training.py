@@ -122,7 +122,8 @@ def compare(rows, width, hidden, classes, epochs):
     )  # no gradient for the input
     peak = 5 * 2 * 2048**3 / times["products"]
     print(
-        f"ALMA reaches {ours_rate / 1e9:.0f} GFLOP/s, {ours_rate / peak:.0%} of the {peak / 1e9:.0f} of a 2048 x 2048 product."
+        f"ALMA reaches {ours_rate / 1e9:.0f} GFLOP/s, "
+        f"{ours_rate / peak:.0%} of the {peak / 1e9:.0f} of a 2048 x 2048 product."
     )
 
 
@@ -143,7 +144,8 @@ def repeats(count=100, sampled=3):
     )
     peer = times["peer"] * count / sampled
     print(
-        f"\n{count} repeats as one stack: {times['ours']:.1f} s. A Lightning fit per member: {peer:.0f} s, {np.round(peer / times['ours'])} times as long."
+        f"\n{count} repeats as one stack: {times['ours']:.1f} s. "
+        f"A Lightning fit per member: {peer:.0f} s, {np.round(peer / times['ours'])} times as long."
     )
 
 

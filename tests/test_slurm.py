@@ -31,7 +31,8 @@ set -e
 submit() { sbatch --parsable --cpus-per-task=1 "$@"; }
 submit "$0/prepare.sbatch" --config job.yaml
 job=$(submit "$0/one-gpu.sbatch" --config job.yaml --trainer.callbacks hold.Hold)
-submit --nodes=1 --ntasks-per-node=2 --gpus-per-node=2 "$0/multi-node.sbatch" --config job.yaml --trainer.default_root_dir ddp
+submit --nodes=1 --ntasks-per-node=2 --gpus-per-node=2 "$0/multi-node.sbatch" \
+    --config job.yaml --trainer.default_root_dir ddp
 submit --array=0-1 "$0/study.sbatch" --config study.yaml
 until [ -e holding ] || [ -z "$(squeue -h -j "$job")" ]; do sleep 0.5; done
 scancel --signal=USR1 "$job"

@@ -7,7 +7,8 @@ import sys
 import warnings
 from importlib import import_module
 
-from alma_lightning.errors import AlmaWarning, InputError
+from alma_lightning.cli.complaints import one_line
+from alma_lightning.errors import AlmaWarning
 
 COMMANDS = {
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
@@ -42,7 +43,7 @@ def main(arguments: list[str] | None = None) -> None:
             _show_only_what_concerns_the_user()
             getattr(module, command)(arguments[1:])
         except (argparse.ArgumentError, ValueError, TypeError) as error:
-            sys.exit(f"Error: {_cause(error)}")
+            sys.exit(f"Error: {one_line(error)}")
         except KeyboardInterrupt:
             sys.exit(130)
 
@@ -54,13 +55,3 @@ def _show_only_what_concerns_the_user() -> None:
         warnings.simplefilter("ignore")
     warnings.simplefilter("default", AlmaWarning)
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
-
-
-def _cause(error: BaseException) -> str:
-    """The one line for bad input, however deeply the config parser has wrapped it. Anything else is a fault."""
-    link: BaseException | None = error
-    while link and not isinstance(link, InputError):
-        link = link.__cause__ or link.__context__
-    if not link and not isinstance(error, argparse.ArgumentError):
-        raise error
-    return " ".join(str(link or error).split())[:900]

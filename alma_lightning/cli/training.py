@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning.cascade import Cascade
 from alma_lightning.cli.options import add_import_option, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
-from alma_lightning.errors import require
+from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import source_of
 from alma_lightning.job.folder import CONFIG, LAST
 
@@ -50,6 +52,12 @@ class _CLI(LightningCLI):
         settle_paths(self.config)
         if self.config.get("import"):
             prepared(["--import", self.config["import"]])
+
+    def instantiate_trainer(self, **settings: Any) -> Trainer:
+        try:
+            return super().instantiate_trainer(**settings)
+        except (MisconfigurationException, ValueError) as error:
+            raise InputError(f"The `trainer` settings do not work here: {error}") from error
 
     def unfinished(self) -> Path | None:
         """The checkpoint of this same job, if the folder has one. The controller and the Trainer may differ."""

@@ -52,9 +52,9 @@ def text(column: pd.Series) -> pd.Series:
 
 
 def fold(name: str) -> str:
-    """What is left of a name when letter case, accents' encoding and spacing are ignored."""
+    """What is left of a name when letter case, accents' encoding, spacing and a full stop are ignored."""
     name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", name)
+    return re.sub(r"^(-?\d+)[.,]0+$|(?<=[^\W\d])\.$", r"\1", name)
 
 
 def spellings(names: pd.Series) -> dict[str, str]:

@@ -8,7 +8,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from alma_lightning.errors import quote, warn
+from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.cells import NO_VALUE, days, kind_of, numbers, positions, spellings, text
 from alma_lightning.modalities.base import Encoder, Modality
 
@@ -38,17 +38,31 @@ class TableEncoder(Encoder):
 
 def fit_categories(column: pd.Series) -> dict[str, Any]:
     names = text(column)
-    names = names[~names.str.lower().isin(set(NO_VALUE) - {"na", "-"})]  # Namibia, and a negative test
+    names = names[_filled(names)]
     counts = names.map(spellings(names)).value_counts().sort_index().sort_values(ascending=False, kind="stable")
     kept = counts[counts > 1].head(MOST_CATEGORIES)
     if kept.sum() < len(names) / 2:
         warn(f"Column {quote(column.name)} looks like ids or free text. Only its {len(kept)} commonest values count.")
-    return {"kind": "category", "names": sorted(kept.index), "width": max(len(kept), 1)}
+    return {
+        "kind": "category",
+        "names": sorted(kept.index),
+        "width": max(len(kept), 1),
+        "whole": len(kept) == len(counts),
+    }
 
 
 def one_hot(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
     """(width, cases). An empty cell and an unseen category are all zeros."""
-    return positions(text(column), fitted["names"]) == np.arange(fitted["width"])[:, None]
+    names = text(column)
+    places = positions(names, fitted["names"])
+    others = names[places < 0].drop_duplicates()
+    if fitted["whole"] and len(unseen := others[_filled(others)]):
+        warn(f"Column {quote(column.name)} has values that training never saw, which count as empty: {some(unseen)}.")
+    return places == np.arange(fitted["width"])[:, None]
+
+
+def _filled(names: pd.Series) -> pd.Series:
+    return ~names.str.lower().isin(set(NO_VALUE) - {"na", "-"})  # Namibia, and a negative test
 
 
 def _values(column: pd.Series, kind: str) -> np.ndarray:

@@ -32,7 +32,7 @@ def render(metrics: Metrics, config: str) -> str:
 def _axes(x: str, y: str, size: tuple[float, float] = (3.8, 2.9)) -> tuple[Figure, Any]:
     figure = Figure(size)
     width, height = size  # fixed margins: an automatic layout would draw everything twice
-    axes = figure.add_axes((0.72 / width, 0.48 / height, 1 - 0.9 / width, 1 - 0.75 / height), xlabel=x, ylabel=y)
+    axes = figure.add_axes((0.8 / width, 0.48 / height, 1 - 0.98 / width, 1 - 0.75 / height), xlabel=x, ylabel=y)
     axes.locator_params(nbins=5)
     return figure, axes
 
@@ -46,7 +46,7 @@ def _frontier(metrics: Metrics) -> Figure:
     if test["rows"]:
         axes.plot(1 - test["coverage"], test["mean_cost"], "*", color=RED, markersize=13, label="This run (test)")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.legend(loc="lower left")
     return figure
 
@@ -75,5 +75,5 @@ def _bill_curve(metrics: Metrics) -> Figure:
     figure, axes = _axes("Labels", "Bill a case, with abstentions")
     axes.plot(*zip(*((each["labels"], each["bill"]) for each in metrics["rounds"]), strict=True))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     return figure

@@ -35,6 +35,8 @@ BAD = {
     'Modality "look" costs -1': with_modality(cost=-1),
     'The label "kind" is a column of modality "look"': with_modality(columns=["kind"]),
     "alpha must lie between 0 and 1": {"model": {"alpha": 5}},
+    "In the setting data.modalities.cost: Expected a float. Got value: cheap.": with_modality(cost="cheap"),
+    "Option 'lable' is not accepted": {"lable": "kind"},
     "alpa": {"model": {"alpa": 0.1}},
     "classwize": {"model": {"guarantee": "classwize"}},
     "2 estimators for 3 modalities": {"model": {"estimator": ["DUQ", "DUQ"]}},

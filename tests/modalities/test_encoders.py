@@ -31,7 +31,8 @@ def test_one_wild_value_does_not_wreck_a_column(encoding):
 
 def test_categories_ignore_case_and_an_empty_number_is_flagged():
     encode = encoder(pd.DataFrame({"c": ["a", "a", "b", "b"], "x": [1, 1, np.nan, 1]}))
-    assert encode(pd.DataFrame({"c": [" B", "new"], "x": [np.nan, 1]})).tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
+    with pytest.warns(UserWarning, match='count as empty: "new"'):
+        assert encode(pd.DataFrame({"c": [" B.", "new"], "x": [np.nan, 1]})).tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
 
 
 def test_no_seam_at_the_date_line_and_any_part_may_be_missing():
