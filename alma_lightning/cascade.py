@@ -114,7 +114,7 @@ class Cascade(LightningModule):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["alma"] = {
             "format": checkpoints.FORMAT,
-            "terms": asdict(self._terms),
+            "terms": checkpoints.plain_data(asdict(self._terms)),
             "stages": self._stages.describe(),
             "policy": self._policy and asdict(self._policy),
             "evidence": [each._asdict() for each in self._evidence],
@@ -198,8 +198,9 @@ class Cascade(LightningModule):
         stages, (validation, calibration) = self._stages, self._evidence
         counts = calibration.labels.bincount(minlength=len(stages.classes)).tolist()
         return self._history | {
-            "terms": asdict(self._terms),
+            "terms": checkpoints.plain_data(asdict(self._terms)),
             "calibration_rows": dict(zip(stages.classes, counts, strict=True)),
+            "calibration_groups": len(calibration.groups.unique()),
             "validation_rows": len(validation.labels),
             "frontier": frontier(self._policy, self._terms, stages.sample(validation)),
             "test": {"rows": 0},

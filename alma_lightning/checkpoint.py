@@ -1,6 +1,7 @@
 """Checkpoints are written atomically and read without running code."""
 
 import io
+import json
 import pickle
 import zipfile
 import zlib
@@ -18,6 +19,16 @@ from alma_lightning.files.tables import require_file
 
 FORMAT = 1
 _PARTS = {"terms", "stages", "policy", "evidence", "id_column", "history", "split", "ledger"}
+
+
+def plain_data(settings: Any) -> Any:
+    """NumPy's numbers and paths would make a checkpoint that cannot be loaded safely."""
+
+    def simpler(value: Any) -> Any:
+        require(isinstance(value, Path) or hasattr(value, "tolist"), f"A checkpoint cannot hold the setting {value!r}.")
+        return str(value) if isinstance(value, Path) else value.tolist()
+
+    return json.loads(json.dumps(settings, default=simpler))
 
 
 def save(checkpoint: dict[str, Any], path: Path) -> None:

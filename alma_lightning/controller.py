@@ -12,7 +12,8 @@ from alma_lightning.acquisition.queries import Query
 from alma_lightning.acquisition.routing import Routing, assess, payoff
 from alma_lightning.cases import Split
 from alma_lightning.errors import require, require_choice, require_positive
-from alma_lightning.job.labelling import Labeller, spent
+from alma_lightning.job.folder import LABELS
+from alma_lightning.job.labelling import Labeller, Ledger, spent
 from alma_lightning.job.runner import Runner
 
 
@@ -62,16 +63,21 @@ class ALMAController(Runner):
         model, stages = self._model, self._model._stages
         has_validation = len(self._encoded.cases.rows(Split.VALIDATION))
         require(has_validation or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
-        self._price = stages.costs.sum().item() if self.label_cost is None else self.label_cost
-        self._labeller = Labeller(stages, self._encoded, self.oracle, self._folder.path / "labels")
-        if not self._resumed:  # answers that people gave an earlier run in this folder are free
-            model._ledger = self._on_first_rank(lambda: (self._labeller.collect(model._ledger, 0), model._ledger)[1])
+        self._price = stages.costs.sum().item() if self.label_cost is None else float(self.label_cost)
+        self._labeller = Labeller(stages, self._encoded, self.oracle, self._folder.path / LABELS)
+        if not self._resumed:
+            self._state["earlier_rounds"], model._ledger = self._on_first_rank(self._take_up_sheets)
         self._labeller.apply(model._ledger)
+
+    def _take_up_sheets(self) -> tuple[int, Ledger]:
+        """What people gave an earlier run in this folder is used, and counts towards the rounds and the budget."""
+        sheets, ledger = self._labeller.sheets, self._model._ledger
+        _, untouched = self._labeller.collect(ledger, self._price)
+        return sheets.count() - bool(untouched) if sheets else 0, ledger
 
     def _between_rounds(self) -> None:
         """Algorithm 1, for all cases at once: label and retrain where knowledge is lacking, else go on to calibrate."""
         state, model = self._state, self._model
-        model._stages.factors = self._encoded.factors()
         unresolved = self._assess()
         verdict, model._ledger = self._on_first_rank(lambda: (self._buy_labels(unresolved), model._ledger))
         if isinstance(verdict, Waiting):
@@ -111,7 +117,7 @@ class ALMAController(Runner):
         news, untouched = labeller.collect(ledger, self._price)
         if news:
             return None
-        if unresolved is None or self._state["round"] >= self.rounds:
+        if unresolved is None or self._state["round"] + self._state["earlier_rounds"] >= self.rounds:
             return _Stop("the last round allowed was reached" if self.rounds else "no rounds were asked for")
         if untouched and labeller.sheets:
             return labeller.sheets.waiting(untouched)

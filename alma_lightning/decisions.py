@@ -11,8 +11,8 @@ from torch import Tensor
 from alma_lightning.acquisition.policy import Journey, Policy, Supply, outcome, walk
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.estimators import Belief
-from alma_lightning.files.cells import empty_and_failed, naming_cases, source_of, text
-from alma_lightning.files.tables import expand, select_columns
+from alma_lightning.files.cells import naming_cases, source_of, text
+from alma_lightning.files.tables import align, expand, select_columns
 from alma_lightning.stages import Stages
 
 Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
@@ -63,7 +63,7 @@ class Desk:
         encoder = self.stages.encoders[stage]
         modality = encoder.modality
         cells = table[[name for name in modality.columns if name in table]]
-        empty, failed = map(torch.from_numpy, empty_and_failed(cells))
+        empty, failed = map(torch.from_numpy, encoder.gaps(cells))
         supply = torch.where(failed, Supply.FAILED, empty * Supply.ABSENT)
         present = supply == Supply.PRESENT
         if present.any():
@@ -82,10 +82,7 @@ class Desk:
         try:
             if not isinstance(values, pd.DataFrame):
                 values = pd.DataFrame(values, columns=modality.columns)
-            reordered = cases.index.is_unique and values.index.sort_values().equals(cases.index.sort_values())
-            # A fresh 0, 1, 2... index says nothing about which row is which.
-            labelled = reordered and not values.index.equals(pd.RangeIndex(len(values)))
-            bought = values.loc[cases.index] if labelled else values.set_axis(cases.index)
+            bought = align(values, cases, self.id_column)
         except (ValueError, TypeError) as error:
             shape = f"a row for each of its {len(cases)} cases, with {len(modality.columns)} columns"
             raise InputError(f"The function for {quote(modality.name)} must return {shape}.") from error

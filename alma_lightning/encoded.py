@@ -17,6 +17,7 @@ from alma_lightning.modalities.imputer import fit_factors
 from alma_lightning.stages import Evidence, Stages
 
 MOST_FEATURE_BYTES = 16 * 2**30
+_MOST_SKIPPING_ROWS = 20_000
 _MOST_EVIDENCE = {Split.VALIDATION: 3000, Split.CALIBRATION: 50_000}  # rows that the checkpoint keeps
 
 
@@ -28,6 +29,7 @@ def fit_encoders(cases: Cases) -> list[Encoder]:
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with naming_cases(cases.table, cases.id_column):
             encoders.append(encoder_class(modality).fit(modality, cases.cells(modality, rows)))
+        encoders[-1].fitted["results"] = modality.results_among_marks(cases.table)
     width = sum(encoder.width for encoder in encoders)
     require(
         4 * width * len(cases.table) <= MOST_FEATURE_BYTES,
@@ -69,12 +71,17 @@ class Encoded:
         usable = (self.cases.split == Split.TRAIN) & (self.labels != UNLABELLED)
         return (usable & self.present[modalities.start : modalities.stop].all(0)).nonzero()[:, 0]
 
-    def lesson(self, stages: Stages, stage: int) -> tuple[Rows, Rows]:
-        """A stage's training and validation rows."""
+    def lesson(self, stages: Stages, stage: int, skipping: bool = False) -> tuple[Rows, Rows]:
+        """A stage's training and validation rows. With `skipping`, it also sees them with modalities imputed."""
         train, validation = self.labelled(stages.seen_by(stage)), self.held_out(Split.VALIDATION)
         name = quote(stages.names[stage])
         require(len(train), f"No labelled training row has all that stage {name} needs. Label or measure more rows.")
         first, second = (Rows(stages.inputs(stage, self.features, r), self.labels[r]) for r in (train, validation))
+        if skipping and (patterns := _skips(stages.seen_by(stage))):
+            again = train[:: len(train) // _MOST_SKIPPING_ROWS + 1]
+            shares = [again[turn :: len(patterns)] for turn in range(len(patterns))]
+            imputed = [stages.inputs(stage, self.features, *own) for own in zip(shares, patterns, strict=True)]
+            first = Rows(torch.cat([first.features, *imputed]), self.labels[torch.cat([train, *shares])])
         return first, second
 
     def training_accuracy(self, stages: Stages) -> list[float]:
@@ -110,6 +117,12 @@ class Encoded:
             for chunk in rows.split(max(20_000_000 // encoder.width, 1)):
                 features[chunk] = encoder(self.cases.cells(modality, chunk))
         return features
+
+
+def _skips(seen: range) -> list[int]:
+    """What a case has bought after one skip of up to three modalities: the six that end nearest the stage."""
+    gaps = [(start, end) for end in reversed(seen[2:]) for start in range(max(end - 3, 1), end)]
+    return [~(2**end - 2**start) for start, end in gaps[:6]]
 
 
 def _embed(encoder: Encoder, stream: ImageStream, rows: Tensor, count: int) -> Tensor:

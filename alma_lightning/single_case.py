@@ -18,7 +18,7 @@ from alma_lightning.encoded import Encoded
 from alma_lightning.errors import quote, require, require_positive
 from alma_lightning.estimators.together import fit_together
 from alma_lightning.evaluation import set_names
-from alma_lightning.files.cells import empty_and_failed, naming_cases
+from alma_lightning.files.cells import naming_cases
 from alma_lightning.files.tables import expand, select_columns
 from alma_lightning.job.labelling import Labeller
 from alma_lightning.modalities import Encoder
@@ -83,6 +83,6 @@ def trace_case(
 def _encode(encoder: Encoder, case: pd.DataFrame) -> Tensor:
     role = f"modality {quote(encoder.modality.name)}"
     cells = case[[expand(case, name, role)[0] for name in encoder.modality.columns]]
-    require(not any(flag[0] for flag in empty_and_failed(cells)), f"The case needs {role} next. Fill in its cells.")
+    require(not any(flag[0] for flag in encoder.gaps(cells)), f"The case needs {role} next. Fill in its cells.")
     with naming_cases(case, None):
         return encoder(cells)

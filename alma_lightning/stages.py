@@ -1,7 +1,7 @@
 """The fitted parts of a cascade: an encoder and an estimator for each modality."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from alma_lightning.acquisition.calibration import Sample
+from alma_lightning.checkpoint import plain_data
+from alma_lightning.errors import require
 from alma_lightning.estimators import Belief, Estimator
 from alma_lightning.estimators.names import find, name_of
 from alma_lightning.modalities import Encoder, Modality, encoder_class
@@ -84,12 +86,31 @@ class Stages(nn.Module):
 
         return Sample(believe, evidence.labels, evidence.groups)
 
+    def follow(self, asked_for: "Stages") -> None:
+        """On resuming, take new prices. Any other change cannot apply to what is trained already."""
+
+        def essence(stages: Stages) -> dict[str, Any]:
+            own = stages.describe()
+            pairs = zip(own["modalities"], own["estimators"], strict=True)
+            return {
+                modality["name"]: (modality | {"cost": 0, "weights": None}, estimator) for modality, estimator in pairs
+            }
+
+        require(
+            essence(self) == essence(asked_for), "The checkpoint has other modalities or estimators. Fit without it."
+        )
+        prices, self.measure = {each.name: each.cost for each in asked_for.modalities}, asked_for.measure
+        for encoder in self.encoders:
+            encoder.modality = replace(encoder.modality, cost=prices[encoder.modality.name])
+
     def describe(self) -> dict[str, Any]:
         """Plain data, from which `rebuild` makes the same parts ready for their weights."""
         return {
-            "modalities": [asdict(modality) for modality in self.modalities],
+            "modalities": plain_data(list(map(asdict, self.modalities))),
             "encoders": [encoder.fitted for encoder in self.encoders],
-            "estimators": [{"name": name_of(type(each)), "settings": each.settings} for each in self.estimators],
+            "estimators": [
+                {"name": name_of(type(each)), "settings": plain_data(each.settings)} for each in self.estimators
+            ],
             "classes": self.classes,
             "measure": self.measure,
             "factors": self.factors,

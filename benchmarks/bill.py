@@ -104,8 +104,9 @@ def one_split(source, seed, alphas, results):
             end, truth = on_test(model, encoded, alpha=alpha, guarantee=guarantee, economise=economise)
             own[name].append(row(end.covered, end.answered, end.cost, costs.sum()))
             results["classes"][alpha, name].append((truth.bincount(end.covered.double()) / truth.bincount()).tolist())
-        end, _ = on_test(*fit(source, seed, alpha=alpha, reorder=True))
-        own["`cascade`, `reorder: true`"].append(row(end.covered, end.answered, end.cost, costs.sum()))
+        if len(costs) < 6:  # mfeat's views are in the order of their prices already, and slow to train twice
+            end, _ = on_test(*fit(source, seed, alpha=alpha, reorder=True))
+            own["`cascade`, `reorder: true`"].append(row(end.covered, end.answered, end.cost, costs.sum()))
 
 
 def main(name):

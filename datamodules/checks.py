@@ -9,7 +9,7 @@ from torch import Tensor
 from alma_lightning.acquisition.policy import MOST_MODALITIES
 from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import InputError, quote, require, some, warn
-from alma_lightning.files.cells import source_of, spellings, text
+from alma_lightning.files.cells import fold, source_of, spellings, text
 from alma_lightning.files.tables import expand
 from alma_lightning.modalities import Modality
 
@@ -65,6 +65,12 @@ def classes(table: pd.DataFrame, column: str) -> tuple[list[str], Tensor]:
         f"{source_of(table)} has {len(known):,} classes in {quote(column)}, over the limit of {MOST_CLASSES:,}. "
         "Is that the label?",
     )
+    if merged := [name for name, main in meant.items() if name != main]:
+        warn(f"The labels {some(merged)} are read as {some(meant[name] for name in merged)}. Rename any that differ.")
+    if (alike := pd.Index(map(fold, known)).duplicated(keep=False)).any():
+        warn(
+            f"The classes {some(pd.Index(known)[alike])} differ only in letter case. If they are one, spell it one way."
+        )
     places = {name: place for place, name in enumerate(known)}
     return known, torch.tensor(names.map({n: places[m] for n, m in meant.items()} | {"": UNLABELLED}).to_numpy("int64"))
 

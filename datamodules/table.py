@@ -15,7 +15,7 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import quote, require, require_positive, some
 from alma_lightning.estimators.base import Epochs
-from alma_lightning.files.cells import empty_and_failed, positions, source_of, text
+from alma_lightning.files.cells import naming_cases, positions, source_of, text
 from alma_lightning.files.fasta import Fasta
 from alma_lightning.files.tables import expand, read_table
 from alma_lightning.modalities import Modality
@@ -66,7 +66,10 @@ class TableDataModule(LightningDataModule):
             workers,
         )
         checks.check_modalities(self.modalities)
-        require(min(self.sizes) >= 0, "`validation`, `calibration` and `test` must be 0 or more.")
+        require(
+            all(0 <= size < np.inf for size in self.sizes),
+            "`validation`, `calibration` and `test` are shares or counts.",
+        )
         require_positive(initial_labels=initial_labels)
         self._source: Cases | None = None
         self.cases: Cases
@@ -92,11 +95,16 @@ class TableDataModule(LightningDataModule):
         self._load()
 
     def setup(self, stage: str) -> None:
-        source, seed = self._load(), seeds.global_seed()
-        self._seed = seed
+        self._seed = seeds.global_seed()
         if stage == TrainerFn.FITTING:
-            checks.check_classes(source)
-            self._assign(source, self._draw(source, splits.keys(self._group_names(source), seed), _usable(source)))
+            checks.check_classes(self._load())
+            self._deal(torch.zeros(0, dtype=torch.long))
+
+    def _deal(self, queried: torch.Tensor) -> None:
+        """Cases that a query strategy once chose are no random sample, so they are never held out."""
+        source = self._load()
+        fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
+        self._assign(source, self._draw(source, splits.keys(self._group_names(source), self._seed), fair))
 
     def train_dataloader(self) -> Epochs:
         assert self.trainer
@@ -109,13 +117,18 @@ class TableDataModule(LightningDataModule):
         """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""
         cases = self.cases
         rows = {"keys": torch.tensor(splits.keys(cases.ids)), "groups": cases.groups, "split": self._split}
-        return rows | {"classes": cases.classes, "labels": self._fingerprint(), "seed": self._seed}
+        return rows | {
+            "file": self.path.name,
+            "classes": cases.classes,
+            "labels": self._fingerprint(len(cases.ids)),
+            "seed": self._seed,
+        }
 
     def _recall(self, memory: dict[str, Any], newcomers: Split) -> Cases:
         """The cases as a model knows them: its rows keep their split."""
         source, testing = self._load(), newcomers == Split.TEST
         places = pd.Index(memory["keys"].numpy()).get_indexer(splits.keys(source.ids))
-        same = self.id or memory["labels"] == self._fingerprint()
+        same = self.id or memory["labels"] == self._fingerprint(len(memory["split"]))
         require(same or testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart.")
         old, classes, self._seed = memory["split"].numpy(), memory["classes"], memory["seed"]
         split = np.where((places >= 0) & bool(same), old[places], splits.UNASSIGNED)
@@ -128,6 +141,10 @@ class TableDataModule(LightningDataModule):
         require(not unknown, f"{self.path} has classes that the checkpoint lacks: {unknown}. Fit with --restart.")
         labels = torch.tensor([*places, UNLABELLED])[source.labels]
         self._assign(replace(source, classes=classes, labels=labels), split)
+        if testing and not same:
+            self.cases.notes.append("This table has no ids, so any of its rows that the fit has used are tested too.")
+        elif testing and self.path.name != memory["file"] and (used := int((split != Split.TEST).sum())):
+            self.cases.notes.append(f"{used:,} rows are left out, because the fit has used their ids or groups.")
         return self.cases
 
     def _load(self) -> Cases:
@@ -140,9 +157,8 @@ class TableDataModule(LightningDataModule):
             modalities = checks.resolve_columns(table, self.modalities, self.label, [self.id, self.group])
             ids = checks.ids(table, self.id)
             classes, labels = checks.classes(table, self.label)
-            present = {
-                m.name: torch.from_numpy(~np.logical_or(*empty_and_failed(table[m.columns]))) for m in modalities
-            }
+            with naming_cases(table, self.id):
+                present = {modality.name: modality.present_in(table) for modality in modalities}
             nothing = torch.full_like(labels, UNLABELLED)
             cases = Cases(table, self.id, ids, modalities, classes, labels, nothing, nothing, nothing, present)
             cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
@@ -172,8 +188,9 @@ class TableDataModule(LightningDataModule):
         groups = text(cases.table[self.group]) if self.group else None
         return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
 
-    def _fingerprint(self) -> int:
-        return seeds.derive(self._load().labels.numpy().tobytes().hex())
+    def _fingerprint(self, rows: int) -> int:
+        """Without ids, the labels tell whether a table still begins with the same rows."""
+        return seeds.derive(self._load().labels[:rows].numpy().tobytes().hex())
 
 
 def _usable(cases: Cases) -> np.ndarray:

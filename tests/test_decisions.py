@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from alma_lightning import AlmaWarning, Cascade, InputError
+from alma_lightning import AlmaWarning, Cascade, EvidentialKNN, InputError
 from alma_lightning.estimators import Estimator
 from tests.support import CLASSES, MODALITIES, fit, source, specimens
 
@@ -120,9 +120,10 @@ def test_a_refused_recalibration_changes_nothing(model):
 
 
 def test_a_cap_and_a_cheap_abstention_keep_the_bill_down(model):
+    usual = model.decide(NEW).cost.mean()
     assert model.recalibrate(max_cost=4).decide(NEW).cost.max() == 4
     early = model.recalibrate(max_cost=None, abstention_cost=0.5).decide(NEW)
-    assert (early.decision[early.stage == "look"] == "abstain").any() and early.cost.mean() < 2
+    assert (early.decision[early.stage == "look"] == "abstain").any() and early.cost.mean() < 0.7 * usual
 
 
 def test_reorder_puts_a_dear_and_useless_modality_last():
@@ -130,3 +131,24 @@ def test_reorder_puts_a_dear_and_useless_modality_last():
     useless = {"name": "noise", "cost": 50, "columns": ["noise"]}
     fit(source(table, modalities=[useless, *MODALITIES]), reorder=True)
     assert Cascade.load_from_checkpoint("out/alma.ckpt")._stages.names[-1] == "noise"
+
+
+def test_marks_that_are_results_are_not_gaps():
+    table = specimens().assign(test=lambda t: np.where(t.kind == "bee", "+", "-"), check=["passed", "failed"] * 200)
+    data = source(table, modalities=[{"name": name, "cost": 1, "columns": [name]} for name in ("check", "test")])
+    decided = fit(data).decide(table)
+    assert all(present.all() for present in data.cases.present.values())
+    assert not (decided.decision == "acquire").any() and not (decided.reason == "missing").any()
+
+
+def test_dates_keep_the_order_that_training_proved():
+    table = specimens().assign(seen=pd.date_range("2024-01-01", periods=400).strftime("%d/%m/%Y"))
+    model = fit(source(table, modalities=[{"name": "when", "cost": 1, "columns": ["seen"]}]))
+    assert model.decide(pd.DataFrame({"seen": ["12/09/2024"]})).equals(
+        model.decide(pd.DataFrame({"seen": ["2024-09-12"]}))
+    )
+
+
+def test_numpy_settings_leave_a_checkpoint_that_loads():
+    model = fit(source(specimens()), alpha=np.float64(0.1), max_cost=np.int64(11), estimator=EvidentialKNN(np.int64(5)))
+    assert Cascade.load_from_checkpoint("out/alma.ckpt").decide(NEW).equals(model.decide(NEW))

@@ -19,7 +19,7 @@ _FARTHEST_SKIP = 3
 def choose_policy(terms: Terms, costs: Tensor, classes: int, validation: Sample) -> Policy:
     """A change is kept only if it saves more than its own standard error, so noise does not steer."""
     policy = Policy.plain(terms.guarantee, costs, classes, terms.max_cost)
-    if terms.guarantee == "stage" or not terms.economise:
+    if not terms.skipping:
         return policy
     # A stage should answer the more readily, the dearer it is to go on.
     onward = onward_costs(terms, costs).clamp_min(costs.sum() / 1000 + 1e-9).log()

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases
-from alma_lightning.errors import InputError, quote, require, some, suggest
+from alma_lightning.errors import InputError, quote, require, some, suggest, warn
 from alma_lightning.files.cells import NO_VALUE, fold, positions, text
 from alma_lightning.files.sheets import unguard, write_table
-from alma_lightning.files.tables import EXCEL, expand, read_table
+from alma_lightning.files.tables import EXCEL, align, expand, read_table
 
 _CANNOT_TELL = {"cant tell", "cannot tell", "can not tell", "dont know", "unknown", "unsure", "skip", "??", *NO_VALUE}
 
@@ -42,11 +42,17 @@ def hidden(cases: Cases, request: Request) -> Reply:
 
 def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> Reply:
     """The function returns a label for each row, or a table with `label` and the cells that it has measured."""
-    answer = function(cases.table.iloc[request.rows.numpy()].assign(measure=request.measure))
-    table = answer if isinstance(answer, pd.DataFrame) else pd.DataFrame({"label": list(answer)}, dtype=object)
+    asked = cases.table.iloc[request.rows.numpy()].assign(measure=request.measure)
+    table = function(asked)
+    if not isinstance(table, pd.DataFrame):
+        table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
     require("label" in table, "The oracle's table needs a column `label`.")
-    require(len(table) == len(request.rows), f"The oracle gave {len(table)} labels for {len(request.rows)} cases.")
-    labels = _classes(text(table["label"]).reset_index(drop=True), cases.classes, "The oracle's answer")
+    require(len(table) == len(asked), f"The oracle gave {len(table)} labels for {len(asked)} cases.")
+    table = align(table, asked, cases.id_column)
+    labels, unknown = _classes(text(table["label"]), cases.classes)
+    require(len(unknown) < len(labels), f"None of the oracle's labels is a class: {some(unknown.unique())}.")
+    for row, name in unknown.items():  # the rest of the batch is paid for, so the job goes on
+        warn(f"The oracle's label {quote(name)} for case {quote(cases.ids[row])} is not a class, and is not used.")
     return Reply(request.rows, torch.from_numpy(labels), table.drop(columns="label"))
 
 
@@ -59,7 +65,7 @@ class Sheets:
     def read(self) -> tuple[Reply, Tensor, Path | None]:
         """Every answer so far, every row on a sheet, and the latest sheet if nobody has begun it."""
         files = [file for file in sorted(self.folder.glob("[!.~]*")) if file.suffix.lower() in (*EXCEL, ".csv", ".tsv")]
-        if not files:
+        if not self.count():
             return Reply(*torch.empty(2, 0, dtype=torch.long)), torch.empty(0, dtype=torch.long), None
         listed = pd.concat(map(self._read, files))
         answers = listed[listed.filled].sort_values("label", ascending=False)
@@ -70,14 +76,16 @@ class Sheets:
         reply = Reply(torch.tensor(answers.case.to_numpy()), torch.tensor(answers.label.to_numpy()))
         return reply, torch.tensor(listed.case.unique()), None if begun else latest
 
+    def count(self) -> int:
+        return max((int(file.name[6:9]) for file in self.folder.glob("round-[0-9][0-9][0-9]*")), default=0)
+
     def write(self, request: Request) -> Path:
         cases, rows = self.cases, request.rows.numpy()
         context = cases.table[cases.modalities[0].columns[:20]].iloc[rows].apply(text).reset_index(drop=True)
         sheet = pd.DataFrame({"id": cases.ids.iloc[rows].to_numpy(), "label": ""})
         if any(request.measure):
             sheet["measure"] = request.measure
-        taken = [int(file.name[6:9]) for file in self.folder.glob("round-[0-9][0-9][0-9]*")]
-        path = self.folder / f"round-{max(taken, default=0) + 1:03}.xlsx"
+        path = self.folder / f"round-{self.count() + 1:03}.xlsx"
         write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({cases.modalities[0].name})"))])
         return path
 
@@ -98,8 +106,15 @@ class Sheets:
             raise InputError(
                 f"{where}: no case has the id {quote(ids[unknown].iloc[0])}. Correct it or clear its label."
             )
-        labels = _classes(names, self.cases.classes, f"{file}, row")
-        read = {"case": rows, "label": labels, "filled": (names != "").to_numpy(), "file": str(file), "line": ids.index}
+        labels, strange = _classes(names, self.cases.classes)
+        for line, name in strange.items():
+            raise InputError(
+                f"{file}, row {line}: {quote(name)} is not a class.{suggest(name, self.cases.classes)} Correct it or "
+                'write "can\'t tell". For a new class, label some cases in the table and fit with --restart.'
+            )
+        labels = np.where(labels == UNLABELLED, self.cases.labels.numpy()[rows], labels)  # or typed into the table
+        filled = (names != "").to_numpy() | (labels != UNLABELLED)
+        read = {"case": rows, "label": labels, "filled": filled, "file": str(file), "line": ids.index}
         return pd.DataFrame(read)[rows >= 0]
 
     def _rows(self, ids: pd.Series) -> np.ndarray:
@@ -123,13 +138,8 @@ class Sheets:
                 )
 
 
-def _classes(names: pd.Series, classes: list[str], source: str) -> np.ndarray:
+def _classes(names: pd.Series, classes: list[str]) -> tuple[np.ndarray, pd.Series]:
+    """Each name's class, and the names that are neither a class nor a way to say "can't tell"."""
     labels = positions(names, classes)
     plain = names.map(fold).astype("str").str.replace("['\u2019]", "", regex=True)
-    unknown = names[(labels == UNLABELLED) & ~plain.isin(_CANNOT_TELL).to_numpy()]
-    if len(unknown):
-        raise InputError(
-            f"{source} {unknown.index[0]}: {quote(unknown.iloc[0])} is not a class.{suggest(unknown.iloc[0], classes)} "
-            'Correct it or write "can\'t tell". For a new class, label some cases in the table and fit with --restart.'
-        )
-    return labels
+    return labels, names[(labels == UNLABELLED) & ~plain.isin(_CANNOT_TELL).to_numpy()]

@@ -42,6 +42,10 @@ class Terms:
         require_choice("guarantee", self.guarantee, get_args(Guarantee))
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost)
 
+    @property
+    def skipping(self) -> bool:
+        return self.economise and self.guarantee != "stage"
+
     def price_of_abstaining(self, costs: Tensor) -> float:
         return self.abstention_cost or 2 * costs.sum().item() or 1.0
 
@@ -60,7 +64,7 @@ class Policy:
         """Every modality in turn, and no answers until thresholds are set."""
         following = torch.arange(1, len(costs) + 1)[:, None].repeat(1, classes)
         thresholds = torch.full(following.shape, math.inf, dtype=torch.float64)
-        return cls(guarantee, costs, max_cost or math.inf, following, torch.zeros_like(costs), thresholds)
+        return cls(guarantee, costs, float(max_cost or math.inf), following, torch.zeros_like(costs), thresholds)
 
 
 @dataclass

@@ -16,11 +16,11 @@ _WINDOW = 2  # rounds; one round's saving is mostly noise
 
 def assess(terms: Terms, costs: Tensor, classes: int, validation: Sample) -> tuple[Round, Tensor, Tensor]:
     """A round's figures, the validation rows that each stage leaves open, and those among them with EU >= AU."""
-    policy = Policy.plain(terms.guarantee, costs, classes)
-    journey = walk(policy, len(validation.labels), validation.believe)
-    routes = journey.routes(validation.labels)
+    journey = walk(Policy.plain(terms.guarantee, costs, classes), len(validation.labels), validation.believe)
+    policy = Policy.plain(terms.guarantee, costs, classes, terms.max_cost)
+    routes = validation.routes(policy)
     end = rehearse(policy, routes, terms.alpha)
-    unresolved = (end.stage > torch.arange(len(costs))[:, None]) | ~end.answered  # (stages, rows)
+    unresolved = routes.visited & ((end.stage > torch.arange(len(costs))[:, None]) | ~end.answered)  # (stages, rows)
     epistemic = unresolved & (journey.epistemic >= journey.aleatoric)
     figures = {
         "bill": bills(terms, policy, routes).mean().item(),

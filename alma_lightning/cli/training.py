@@ -48,6 +48,10 @@ class _CLI(LightningCLI):
         )
         add_import_option(parser)
 
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        super().parse_arguments(parser, args)
+        require(0 <= self.config.seed_everything < 2**32, "seed_everything must be from 0 to 4294967295.")
+
     def before_instantiate_classes(self) -> None:
         settle_paths(self.config)
         if self.config.get("import"):
@@ -56,7 +60,7 @@ class _CLI(LightningCLI):
     def instantiate_trainer(self, **settings: Any) -> Trainer:
         try:
             return super().instantiate_trainer(**settings)
-        except (MisconfigurationException, ValueError) as error:
+        except (MisconfigurationException, ValueError, TypeError) as error:
             raise InputError(f"The `trainer` settings do not work here: {error}") from error
 
     def unfinished(self) -> Path | None:
@@ -74,6 +78,9 @@ def fit(arguments: list[str]) -> None:
     resume = cli.config.ckpt_path or cli.unfinished()
     if resume and not cli.config.ckpt_path and cli.trainer.is_global_zero:
         print(f"Going on from {resume}. To start anew instead, add --restart.")
+    if not resume:  # under SLURM, Lightning would resume from these copies of an earlier last.ckpt
+        for copy in Path(cli.trainer.default_root_dir).glob("hpc_ckpt_*.ckpt"):
+            copy.unlink(missing_ok=True)
     cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=resume)
 
 

@@ -51,6 +51,9 @@ class RandomForest(Estimator):
         values = np.zeros((len(nodes), self.classes), np.float32)
         values[:, forest.classes_] = np.concatenate([tree.value[:, 0] for tree in trees])
         arrays = {name: nodes[field].copy() for name, field in _FIELDS.items()}
+        # Features are float32, so a threshold rounded down to that splits them alike. Apple's GPUs lack float64.
+        single = arrays["threshold"].astype(np.float32)
+        arrays["threshold"] = np.where(single > arrays["threshold"], np.nextafter(single, np.float32("-inf")), single)
         for name, array in (arrays | {"values": values, "sizes": [tree.node_count for tree in trees]}).items():
             setattr(self, name, torch.as_tensor(array, device=self.anchor.device))
         _forget(self)

@@ -77,16 +77,28 @@ def positions(names: pd.Series, known: list[str]) -> np.ndarray:
     return np.array([places.get(name, places.get(fold(name), -1)) for name in distinct], dtype=np.int64)[codes]
 
 
-def empty_and_failed(cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+def results_among_marks(cells: pd.DataFrame, place: bool) -> dict[str, list[str]]:
+    """Per column, the marks that are values there: "failed" beside "passed", "-" beside "+", NA for Namibia."""
+    found = {}
+    for name, column in cells.select_dtypes(exclude="number").items():
+        lower = pd.Series(text(column).unique(), dtype="str").str.lower()
+        meant = {FAILED: True, "-": lower.str.startswith("+").any(), "na": place and cells.shape[1] == 1}
+        marks = [mark for mark, possible in meant.items() if possible and (lower == mark).any()]
+        if marks and kind_of(lower[lower != FAILED]) == "category":
+            found[name] = marks
+    return found
+
+
+def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tuple[np.ndarray, np.ndarray]:
     """Per row: are all the cells empty, and is the measurement marked as failed?"""
     empty, failed = np.ones(len(cells), bool), np.zeros(len(cells), bool)
-    for _, column in cells.items():
+    for name, column in cells.items():
         if is_numeric_dtype(column):
             empty &= column.isna().to_numpy()
         else:
-            lower = text(column).str.lower()
-            empty &= lower.isin(NO_VALUE).to_numpy()
-            failed |= (lower == FAILED).to_numpy()
+            lower, meant = text(column).str.lower(), results.get(name, [])
+            empty &= lower.isin(set(NO_VALUE).difference(meant)).to_numpy()
+            failed |= (lower == FAILED).to_numpy() & (FAILED not in meant)
     return empty, failed
 
 
@@ -112,6 +124,12 @@ def _parse(column: pd.Series) -> tuple[np.ndarray, np.ndarray]:
     ambiguous = cells.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").to_numpy()
     if mark is None and ambiguous.any():
         raise CellError(column, ambiguous, "has a comma that may mark decimals or thousands. Use a decimal point.")
+    if mark == "," and not cells.str.contains(r"\.\d{3}[.,]").any():
+        ambiguous = cells.str.fullmatch(r"[-+]?[1-9]\d{0,2}\.\d{3}").to_numpy()
+        if ambiguous.any():
+            raise CellError(
+                column, ambiguous, "may have a thousands point, as other cells have decimal commas. Drop it."
+            )
     grouping = "." if mark == "," else ","
     grouped = cells.str.fullmatch(rf"[-+]?[1-9]\d{{0,2}}(\{grouping}\d{{3}})+([.,]\d+)?")
     cells = cells.where(~grouped, cells.str.replace(grouping, "")).str.replace(",", ".")
@@ -129,13 +147,24 @@ def numbers(column: pd.Series) -> np.ndarray:
     return values
 
 
-def days(column: pd.Series) -> np.ndarray:
+def _day_and_month(cells: pd.Series) -> list[pd.Series]:
+    return [part for _, part in cells.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]\d{4}").astype(float).items()]
+
+
+def has_day_first(column: pd.Series) -> bool | None:
+    """What the dates themselves prove, if anything."""
+    first, second = (bool((part > 12).any()) for part in _day_and_month(text(column)))
+    return None if first == second else first
+
+
+def days(column: pd.Series, usually_day_first: bool | None = None) -> np.ndarray:
     """Dates as days since 1970, NaN where there is none."""
     cells = text(column)
     cells = cells.where(~cells.str.lower().isin(NO_VALUE))
-    first, second = (part for _, part in cells.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]\d{4}").astype(float).items())
-    day_first, ambiguous = bool((first > 12).any()), (first.notna() & (first != second)).to_numpy()
-    if ambiguous.any() and day_first == (second > 12).any():
+    (first, second), proven = _day_and_month(cells), has_day_first(column)
+    day_first = usually_day_first if proven is None else proven
+    ambiguous = (first.notna() & (first != second)).to_numpy()
+    if ambiguous.any() and day_first is None:
         raise CellError(column, ambiguous, "may have its day or its month first. Write dates as 2024-12-31.")
     dates = pd.to_datetime(cells, format="mixed", errors="coerce", utc=True)
     if day_first:

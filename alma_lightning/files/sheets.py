@@ -14,12 +14,14 @@ from alma_lightning.errors import require
 from alma_lightning.files.atomic import replacing
 
 EXCEL_ROWS = 1_048_575
-# A sign before a plain word or number ("-1", "+ve") can call nothing, and is left as it is.
-_FORMULA = r"(?s)\s*([=@]|[-+].*[^\w .+-])"
+# A sign before a plain word or number ("-1", "+ve", "-1|0") can call nothing, and is left as it is.
+_FORMULA = r"(?s)\s*([=@]|[-+].*([^\w .+|-]|[^-+\d.|].*\|))"
 
 
 def write_table(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
     """Write CSV, TSV (either may be gzipped), Parquet or Excel, as the name says."""
+    endings = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
+    require(path.name.lower().endswith(endings), f"{path} must end in one of {', '.join(endings)}.")
     write = {".parquet": _parquet, ".xlsx": _excel}.get(path.suffix.lower(), _delimited)
     with replacing(path) as draft:
         write(draft, chunks)

@@ -42,6 +42,9 @@ def read_chunks(path: Path, wanted: Sequence[str]) -> Iterator[pd.DataFrame]:
             chunk.attrs["source"] = str(path)
             chunk = select_columns(chunk, wanted)
             sample = [column.head(1000) for _, column in chunk.items() if column.dtype == "str"]
+            sample = (
+                [cells for cells in sample if cells.str.fullmatch(r"[-+\d.,eE\s]*").mean() > 0.8] if not mark else []
+            )
             mark = mark or (decimal_mark(pd.concat(sample)) if sample else None)
             chunk.attrs["decimal"] = mark
             yield chunk
@@ -84,6 +87,17 @@ def expand(table: pd.DataFrame, pattern: str, role: str) -> list[str]:
         hint = suggest(pattern, others or table.columns) or f" It has {some([*table.columns, *others], 8)}."
         raise InputError(f"{source_of(table)} has no column {quote(pattern)} ({role}).{hint}")
     return names
+
+
+def align(given: pd.DataFrame, asked: pd.DataFrame, id_column: str | None) -> pd.DataFrame:
+    """A function's answer in the order of the question: by id, else by index, else by position."""
+    keys = [(given.index, asked.index)] if not given.index.equals(pd.RangeIndex(len(given))) else []
+    if id_column in given and id_column in asked:
+        keys.insert(0, (pd.Index(text(given[id_column])), pd.Index(text(asked[id_column]))))
+    for own, wanted in keys:
+        if own.is_unique and len(own) == len(wanted) and wanted.isin(own).all():
+            return given.iloc[own.get_indexer(wanted)].set_axis(asked.index)
+    return given.set_axis(asked.index)
 
 
 def _key(name: str) -> str:

@@ -15,6 +15,7 @@ from alma_lightning.files.atomic import write_text, writing
 from alma_lightning.report.page import render
 
 FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
+LABELS = "labels"
 
 
 class Folder:
@@ -54,7 +55,15 @@ class Folder:
                     shutil.copy(self.path / CONFIG, shelf)
                 for file in files:
                     (shutil.copy if keep else shutil.move)(file, shelf)
-            warn(f"{self.path} held an earlier run's results. They are now in {shelf}.")
+            warn(f"{self.path} held an earlier run's files. They are now in {shelf}.")
+
+    def keep_config(self, config: str) -> None:
+        """The file there may be the user's own."""
+        file = self.path / CONFIG
+        safe = [config.encode(), *(copy.read_bytes() for copy in self.path.glob(f"earlier/*/{CONFIG}"))]
+        if file.exists() and file.read_bytes() not in safe:
+            self.set_aside(CONFIG, keep=True)
+        write_text(file, config)
 
     def write_results(self, metrics: dict[str, Any], config: str) -> None:
         write_text(self.path / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False))

@@ -17,7 +17,7 @@ from alma_lightning.acquisition.routing import apportion
 from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.encoded import Encoded
 from alma_lightning.errors import require
-from alma_lightning.files.cells import empty_and_failed, text
+from alma_lightning.files.cells import text
 from alma_lightning.stages import Stages
 
 Ledger = dict[str, dict[str, Any]]  # id -> what was asked and what came back: price, label, cells
@@ -51,8 +51,7 @@ class Labeller:
                 cells.iloc[list(measured[column])] = list(measured[column].values())
                 cases.table[column] = cells
             if measured.keys() & set(modality.columns):
-                empty, failed = empty_and_failed(cases.table[modality.columns])
-                cases.present[modality.name] = torch.from_numpy(~empty & ~failed)
+                cases.present[modality.name] = modality.present_in(cases.table)
                 self.encoded.forget(modality.name)
 
     def pool(self) -> Tensor:

@@ -11,12 +11,12 @@ from tqdm.auto import tqdm
 
 from alma_lightning import checkpoint as checkpoints
 from alma_lightning import drift, seeds
+from alma_lightning.acquisition.oracles import Sheets
 from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
 from alma_lightning.encoded import Encoded
 from alma_lightning.errors import InputError, require, warn
-from alma_lightning.files.atomic import write_text
-from alma_lightning.job.folder import CONFIG, FINAL, LAST, METRICS, REPORT, Folder
+from alma_lightning.job.folder import FINAL, LABELS, LAST, METRICS, REPORT, Folder
 from alma_lightning.job.takeover import lift_epoch_limit, take_over
 from alma_lightning.report.summary import summarise
 
@@ -50,13 +50,18 @@ class Runner(Callback):
         self._on_first_rank(self._folder.claim)
         if stage == "fit":
             self._cap, self._seed = lift_epoch_limit(trainer), seeds.global_seed()
+            if len(queried := Sheets(self._folder.path / LABELS, self._data.cases).read()[1]):
+                self._data._deal(queried)
             self._encoded: Encoded = pl_module._build(self._data.cases, trainer.strategy.root_device)
             self._state = {"round": 0, "queue": None, "epochs": 0, "progress": None, "seed": self._seed}
             self._resumed, pl_module._learning = False, [None]
+            self._asked_for = pl_module._terms, pl_module._stages
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         stages, state, self._saved_at = self._model._stages, self._state, time.monotonic()
         if self._resumed:
+            self._model._terms = self._asked_for[0]
+            stages.follow(self._asked_for[1])
             self._encoded = Encoded(self._data._recall(self._model._split, newcomers=Split.TRAIN), stages.encoders)
         self._model._split = self._data._remember()
         self._prepare()
@@ -153,7 +158,9 @@ class Runner(Callback):
             learner.begin(encoded.cases.images[stages.names[stage]], rows, encoded.labels, seed)
         else:
             learner, warm = stages.estimators[stage], progress is not None or (self.warm_start and state["round"] > 0)
-            learner.begin(*encoded.lesson(stages, stage), seed=seed, warm=warm)
+            if stage == 0 and progress is None:  # any backbones are trained by now
+                stages.factors = encoded.factors()
+            learner.begin(*encoded.lesson(stages, stage, self._model._terms.skipping), seed=seed, warm=warm)
         if progress is None:
             state["epochs"] = 0
         else:
@@ -208,10 +215,12 @@ class Runner(Callback):
         if not self._resumed:
             folder.set_aside(FINAL, LAST, METRICS, REPORT)
             folder.drop_resume_points()
-        elif (folder.path / FINAL).exists():
-            folder.set_aside(FINAL, METRICS, REPORT, keep=True)
+        else:
+            source = Path(str(self._trainer.ckpt_path)).resolve()
+            own = source.parent == folder.path.resolve() and source.name != FINAL
+            folder.set_aside(FINAL, METRICS, REPORT, *([] if own else [LAST]), keep=True)
         if self.config:
-            write_text(folder.path / CONFIG, self.config)
+            folder.keep_config(self.config)
 
     def _warn_of_biased_calibration(self) -> None:
         present, first = self._encoded.present, self._encoded.encoders[0]

@@ -6,10 +6,13 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 
 from alma_lightning.checkpoint import SafeCheckpointIO
+from alma_lightning.errors import require
 
 
 def take_over(trainer: Trainer) -> bool:
     """Drop what counts epochs, which mean little in a job of many trainings. Returns whether to show progress."""
+    usable = trainer.precision == "32-true" or str(trainer.precision).endswith("mixed")
+    require(usable, f"ALMA trains in 32-true, bf16-mixed or 16-mixed precision, not {trainer.precision}.")
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     shown = trainer.progress_bar_callback is not None
     trainer.callbacks = [callback for callback in callbacks if not _per_epoch(callback)]  # type: ignore[attr-defined]

@@ -4,10 +4,13 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from alma_lightning.errors import quote, require, require_choice, require_positive
+from alma_lightning.files.cells import empty_and_failed, results_among_marks
 
 if TYPE_CHECKING:
     Name = str
@@ -67,6 +70,13 @@ class Modality:
     def of(cls, given: "Modality | dict[str, Any]") -> "Modality":
         return given if isinstance(given, Modality) else cls(**given)
 
+    def results_among_marks(self, table: pd.DataFrame) -> dict[str, list[str]]:
+        return results_among_marks(table[self.columns], self.kind == "geo") if self.kind in ("table", "geo") else {}
+
+    def present_in(self, table: pd.DataFrame) -> Tensor:
+        """(rows,)"""
+        return torch.from_numpy(~np.logical_or(*empty_and_failed(table[self.columns], self.results_among_marks(table))))
+
 
 class Encoder(nn.Module):
     """Turns one modality's cells into float32 features (cases, width). A row of NaN is a failed measurement."""
@@ -79,6 +89,10 @@ class Encoder(nn.Module):
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         """Learn what is needed from the training rows' cells."""
         raise NotImplementedError
+
+    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        """Which rows are empty, and which failed, with marks read as they were in training."""
+        return empty_and_failed(cells, self.fitted["results"])
 
     @property
     def width(self) -> int:

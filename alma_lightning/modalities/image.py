@@ -50,7 +50,7 @@ class ImageEncoder(Encoder):
         self.transform = v2.Compose(
             [v2.ToDtype(torch.float32, scale=True), v2.Normalize(config["mean"], config["std"])]
         )
-        self.fitted = {"width": getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features}
+        self.fitted = fitted | {"width": getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features}
 
     @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
@@ -64,7 +64,10 @@ class ImageEncoder(Encoder):
     def embed(self, images: Tensor) -> Tensor:
         """Always in float32, so that a CPU later sees the features that a GPU calibrated on."""
         self.backbone.eval()
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        with (
+            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
+            torch.autocast(self.device.type, enabled=False),
+        ):
             embedding = self.backbone(self.transform(images.to(self.device)))
         return layer_norm(embedding, (self.width,)).cpu()
 

@@ -9,7 +9,7 @@ from scipy.special import ndtri
 from torch import Tensor
 
 from alma_lightning.errors import quote, some, warn
-from alma_lightning.files.cells import NO_VALUE, days, kind_of, numbers, positions, spellings, text
+from alma_lightning.files.cells import NO_VALUE, days, has_day_first, kind_of, numbers, positions, spellings, text
 from alma_lightning.modalities.base import Encoder, Modality
 
 MOST_CATEGORIES = 100
@@ -65,13 +65,14 @@ def _filled(names: pd.Series) -> pd.Series:
     return ~names.str.lower().isin(set(NO_VALUE) - {"na", "-"})  # Namibia, and a negative test
 
 
-def _values(column: pd.Series, kind: str) -> np.ndarray:
-    return days(column) if kind == "date" else numbers(column)
+def _values(column: pd.Series, form: dict[str, Any]) -> np.ndarray:
+    return days(column, form["day_first"]) if form["kind"] == "date" else numbers(column)
 
 
 def _fit_scale(column: pd.Series, kind: str, modality: Modality) -> dict[str, Any]:
     """A piecewise linear map from values to scores."""
-    values = _values(column, kind)
+    form = {"kind": kind, "day_first": has_day_first(column) if kind == "date" else None}
+    values = _values(column, form)
     known = np.sort(values[~np.isnan(values)])
     if not len(known) or known[0] == known[-1]:
         knots, scores = np.zeros(1), np.zeros(1)
@@ -85,10 +86,10 @@ def _fit_scale(column: pd.Series, kind: str, modality: Modality) -> dict[str, An
         knots = np.unique([known[0], *np.quantile(known, shares, method="nearest"), known[-1]])
         scores = ndtri((known.searchsorted(knots, "left") + known.searchsorted(knots, "right")) / (2 * len(known)))
     flagged = modality.encoding == "rank" and len(known) < len(values)
-    return {"kind": kind, "knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + flagged}
+    return form | {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + flagged}
 
 
 def _scale(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
-    values = _values(column, fitted["kind"])
+    values = _values(column, fitted)
     scores = np.nan_to_num(np.interp(values, fitted["knots"], fitted["scores"]))
     return np.stack([scores, np.isnan(values)][: fitted["width"]], dtype=np.float32)

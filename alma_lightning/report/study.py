@@ -15,7 +15,7 @@ from alma_lightning.report.drawing import BLACK, BLUE, GREEN, GREY, ORANGE, RED,
 
 
 def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], config: str) -> None:
-    stages, cases = tables["stages"], tables["cases"]
+    stages, cases = tables["stages"], tables["uncertainty"]
     methods = []
     for number, (method, own) in enumerate(stages.groupby("method", sort=False), 1):
         drawn: dict[str, Any] = {"accuracy": (_accuracy, own)}

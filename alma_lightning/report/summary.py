@@ -59,6 +59,13 @@ def cautions(metrics: Metrics) -> list[str]:
     elif poor := _badly_covered(metrics):
         listed = ", ".join(f"{quote(each['name'])} {share(each['coverage'])}" for each in poor[:5])
         found.append(f"Some classes are badly covered: {listed}. Use `guarantee: classwise` to protect each class.")
+    if terms["guarantee"] != "classwise" and (
+        unseen := [n for n, rows in metrics["calibration_rows"].items() if not rows]
+    ):
+        found.append(f"No calibration row is of class {some(unseen)}, so the promise says little about such cases.")
+    if metrics["calibration_groups"] < needed:
+        groups = metrics["calibration_groups"]
+        found.append(f"The calibration rows come from only {groups} groups. The promise may not hold for other groups.")
     if terms["guarantee"] == "answers" and metrics["test"].get("answered") == 0:
         found.append("No threshold could be certified. Add calibration rows, or raise alpha or delta.")
     return found

@@ -88,4 +88,4 @@ def _score(model: Cascade, encoded: Encoded, cases: int) -> Iterator[tuple[str, 
             yield "recall", {"stage": name, "class": label, "recall": value}
         columns = (part[stage].tolist() for part in (sizes, journey.aleatoric, journey.epistemic))
         for case, size, au, eu in zip(ids, *columns, strict=False):
-            yield "cases", {"stage": name, "id": case, "set_size": size, "aleatoric": au, "epistemic": eu}
+            yield "uncertainty", {"stage": name, "id": case, "set_size": size, "aleatoric": au, "epistemic": eu}

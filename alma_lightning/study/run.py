@@ -61,12 +61,11 @@ def run(study: Study, data: Any, config: dict[str, Any], folder: Path, turn: sli
         if done:
             frames = {
                 name: pd.DataFrame([row for own in done for row in own.get(name, [])])
-                for name in ("stages", "cascades", "recall", "cases")
+                for name in ("stages", "cascades", "recall", "uncertainty")
             }
             for name, frame in frames.items():
                 write_table(folder / f"{name}.csv", [frame])
             text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
-            write_text(folder / "config.yaml", text)
             write_page(folder, frames, notes + [f"This cell is not done: {cell}." for cell in missing[:20]], text)
     print(f"{len(done)} of {len(cells)} cells are done." + (f" The page is {folder / 'study.html'}" if done else ""))
     return sound

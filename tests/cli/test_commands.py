@@ -154,3 +154,22 @@ assert not {"timm", "webdataset", "duckdb", "laplace"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "") and "Promise" in done.stdout
+
+
+@pytest.mark.parametrize(
+    "option", ["--trainer.precision=64", "--seed_everything=-1", "--data.test=.inf", "--trainer.devices=-3"]
+)
+def test_a_setting_out_of_range_is_named(option):
+    assert option.split("=")[0].strip("-").split(".")[-1] in refusal("fit", "--config", config(), option)
+
+
+def test_merged_spellings_and_few_groups_are_pointed_out():
+    table = TABLE.assign(tray=TABLE.index // 50, kind=TABLE.kind.mask(TABLE.index < 3, "Bee"))
+    result = succeeds("fit", "--config", config(table, group="tray"))
+    assert '"Bee" are read as "bee"' in result.err and "come from only 2 groups" in result.out
+
+
+def test_rows_added_to_a_table_without_ids_do_not_put_training_rows_in_the_test():
+    succeeds("fit", "--config", config(id=None))
+    pd.concat([TABLE, specimens(5, 1)]).to_csv("specimens.csv", index=False)
+    assert "of 65 test cases" in succeeds("test", "--config", "job.yaml", "--ckpt_path", "out/alma.ckpt").out

@@ -132,6 +132,9 @@ def test_fine_tuning_in_mixed_precision(table, frozen, accelerator):
     before, after = torch.load("weights.pth")["conv1.0.weight"], loaded._stages.encoders[0].backbone.conv1[0].weight
     assert 0 < (after - before).norm() < 0.5 * before.norm()
     assert loaded.decide(table).label.equals(model.decide(table).label)
+    fitted = model.metrics["test"]
+    mixed.test(model, source(table, modalities=[tuned]), verbose=False)
+    assert model.metrics["test"] == fitted
 
 
 def test_two_processes_agree_and_one_writes(table):

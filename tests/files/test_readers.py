@@ -71,3 +71,17 @@ def test_fasta_records_find_their_cases():
     assert fasta.fill(pd.DataFrame({"id": ["b", "c", "a"]})).dna.tolist() == ["GG", "", "ACGTT"]
     with pytest.warns(UserWarning, match='"z"'):
         fasta.warn_of_unmatched()
+
+
+def test_another_column_never_multiplies_a_value_by_a_thousand():
+    Path("t.csv").write_text('length,notes,weight\n5.012,"1,2",\n6.120,see above,\n7.100,lost,"0,5"\n')
+    assert numbers(read_table(Path("t.csv"), ["length", "notes"]).length).tolist() == [5.012, 6.12, 7.1]
+    with pytest.raises(InputError, match="thousands point"):
+        numbers(read_table(Path("t.csv"), ["length", "weight"]).length)
+
+
+def test_only_what_could_run_is_guarded():
+    write_table(Path("t.csv"), [pd.DataFrame({"set": ["-1|0", "+ve", "-cmd|x", "+A(1)"]}, dtype="str")])
+    assert Path("t.csv").read_text().split() == ["set", "-1|0", "+ve", "'-cmd|x", "'+A(1)"]
+    with pytest.raises(InputError, match="must end in"):
+        write_table(Path("t.xls"), [])

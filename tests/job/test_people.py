@@ -84,3 +84,11 @@ def test_faults_in_a_sheet_are_named_and_cost_nothing(job):
         assert message in refusal("fit", "--config", job)
     save(clean)
     assert "round-002" in succeeds("fit", "--config", job).out
+
+
+def test_labels_typed_into_the_table_count_and_are_never_held_out(job):
+    asked = TABLE.specimen.isin(sheet(1).id)
+    TABLE.assign(kind=TABLE.kind.where((TABLE.index < 200) | asked)).to_csv("specimens.csv", index=False)
+    assert "round-002" in succeeds("fit", "--config", job).out
+    assert "Promise" in succeeds("fit", "--config", job, "--restart", "--controller.rounds", 1).out
+    assert not checkpoint.load(Path("out/alma.ckpt"))["alma"]["split"]["split"][asked.to_numpy().copy()].any()

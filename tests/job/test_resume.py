@@ -63,9 +63,9 @@ def test_slurms_signal_in_the_middle_of_a_step(monkeypatch):
     with pytest.raises(Killed):
         fit(source(specimens()), callbacks=[AtStep(45, lambda: os.kill(os.getpid(), signal.SIGUSR1)), AtStep(47, die)])
     assert requeued == [["scontrol", "requeue", "7"]] and Path("out/hpc_ckpt_1.ckpt").exists()
-    steps = []
-    resumed = fit(source(specimens()), callbacks=[AtStep(60, lambda: steps.append("from the start"))])
-    assert not steps and resumed.decide(NEW).equals(unbroken.decide(NEW))
+    controller = ALMAController()
+    resumed = fit(source(specimens()), controller=controller)
+    assert controller._resumed and resumed.decide(NEW).equals(unbroken.decide(NEW))
 
 
 def test_a_trainers_own_limit_leaves_a_job_that_resumes():
@@ -108,3 +108,17 @@ def test_a_full_disk_and_an_unwritable_folder_lose_nothing(monkeypatch):
     (kept,) = Path("out").rglob("alma.ckpt")
     torch.testing.assert_close(torch.load(kept)["state_dict"], weights)
     assert not list(Path("out").rglob("*.draft.*"))
+
+
+def test_resuming_takes_new_terms_and_refuses_a_new_estimator():
+    succeeds("fit", "--config", config())
+    again = ["fit", "--config", "job.yaml", "--ckpt_path", "out/alma.ckpt"]
+    assert "at least 80%" in succeeds(*again, "--model.alpha", 0.2).out
+    assert "other modalities or estimators" in refusal(*again, "--model.estimator", "RandomForest")
+
+
+def test_a_users_own_config_in_the_folder_is_kept():
+    own = "# mine\n" + Path(config()).read_text()
+    Path("config.yaml").write_text(own)
+    succeeds("fit", "--config", "config.yaml", "--trainer.default_root_dir", ".")
+    assert Path("earlier/1/config.yaml").read_text() == own

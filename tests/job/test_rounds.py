@@ -153,3 +153,21 @@ def test_algorithm_1_follows_the_rule_and_leaves_the_model_alone():
     assert set(steps.action) == {"label", "acquire"} and steps.set.str.contains("|", regex=False).all()
     assert all(trace.action.iloc[-1] == ("abstain" if "|" in trace.set.iloc[-1] else "answer") for trace in traces)
     assert model.decide(new).equals(before) and Path("out/alma.ckpt").read_bytes() == saved
+
+
+def test_an_oracles_answer_may_come_in_any_order_and_one_slip_costs_one_label():
+    def oracle(cases):
+        return cases.kind.mask(cases.index == cases.index[0], "bea").sort_values()
+
+    with pytest.warns(UserWarning, match='label "bea" for case'):
+        model = fit(source(specimens(), initial_labels=40), controller=ALMAController(rounds=1, oracle=oracle))
+    truth = specimens().set_index("specimen").kind
+    assert sum(entry["label"] == ["1", "NA", "bee"].index(truth[case]) for case, entry in model._ledger.items()) == 49
+
+
+def test_nothing_is_measured_for_a_stage_beyond_the_cap():
+    table, asked = specimens().astype({"kind": object}), []
+    table.loc[200:, ["kind", "weight", "gene_a", "gene_b"]] = np.nan
+    controller = ALMAController(rounds=1, oracle=lambda cases: asked.extend(cases.measure) or ["bee"] * len(cases))
+    fit(source(table), controller=controller, max_cost=1)
+    assert asked == [""] * 50

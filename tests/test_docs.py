@@ -1,0 +1,38 @@
+"""Every `sh` and `python` block of the docs runs. A block that starts with `# name.ext` is a file."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, succeeds
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"(?ms)^```(sh|python|yaml)\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_examples_run(page):
+    names = {}
+    for language, code in blocks(page):
+        if file := re.match(r"# (\w+\.\w+)\n", code):
+            Path(file[1]).write_text(code)
+        elif language == "python":
+            exec(code, names)
+        elif language == "sh":
+            for arguments in re.findall(r"(?m)(?:^|bin/)alma ([^#\n]*)", code):
+                succeeds(*shlex.split(arguments))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
+        file = page.parent / target
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
