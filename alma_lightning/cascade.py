@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 
 import pandas as pd
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from alma_lightning import checkpoint as checkpoints
@@ -22,13 +21,14 @@ from alma_lightning.decisions import Acquire, Desk
 from alma_lightning.encoded import Encoded, fit_encoders
 from alma_lightning.errors import quote, require, require_choice, suggest, warn
 from alma_lightning.estimators import Estimator
+from alma_lightning.estimators.base import LeanModule
 from alma_lightning.estimators.names import find
 from alma_lightning.evaluation import evaluate, frontier
 from alma_lightning.stages import Evidence, Stages
 from alma_lightning.uncertainty import MEASURES
 
 
-class Cascade(LightningModule):
+class Cascade(LeanModule):
     """Stages that buy one modality after another, until a conformal set holds one class.
 
     Args:

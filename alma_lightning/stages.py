@@ -72,6 +72,9 @@ class Stages(nn.Module):
     def believe(self, stage: int, inputs: Tensor) -> Belief:
         return self.estimators[stage].predict(inputs, MEASURES[self.measure])
 
+    def screen(self, stage: int, inputs: Tensor) -> Belief:
+        return self.estimators[stage]._screen(inputs, MEASURES[self.measure])
+
     def sample(self, evidence: Evidence) -> Sample:
         """Beliefs are remembered, since a search for a policy asks for the same ones again and again."""
 

@@ -19,7 +19,7 @@ def aps(probabilities: Tensor) -> Tensor:
 def lac(probabilities: Tensor) -> Tensor:
     """One minus each class's probability; 0 for the likeliest, so that no set is empty."""
     probabilities = probabilities.double()
-    return (1 - probabilities).masked_fill(probabilities == probabilities.amax(-1, keepdim=True), 0)
+    return (1 - probabilities).masked_fill_(probabilities == probabilities.amax(-1, keepdim=True), 0)
 
 
 def threshold(scores: Tensor, alpha: float) -> float:

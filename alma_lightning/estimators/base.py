@@ -38,7 +38,17 @@ class Epochs:
         return iter(self.batches())
 
 
-class Estimator(LightningModule):
+class LeanModule(LightningModule):
+    """Lightning notes the running hook on the module some forty times a step, which tells when steps are small."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+
+class Estimator(LeanModule):
     """Subclass this and write `build`, `finish` and `forward`. Keep what is learnt in buffers or parameters.
 
     The constructor's arguments are saved in checkpoints, so they must be numbers, text or lists of them.
@@ -87,14 +97,21 @@ class Estimator(LightningModule):
     def chunk_rows(self) -> int:
         return 1024
 
-    @torch.no_grad()
     def predict(self, features: Tensor, measure: Measure = entropy) -> Belief:
         """Beliefs on the CPU, in bounded memory. Float64 keeps rounding from tying a case to its batch."""
+        return self._predict(features, measure, torch.float64)
+
+    def _screen(self, features: Tensor, measure: Measure = entropy) -> Belief:
+        """For ranking a pool, where the last digits do not matter."""
+        return self.predict(features, measure)
+
+    @torch.no_grad()
+    def _predict(self, features: Tensor, measure: Measure, precision: torch.dtype) -> Belief:
         belief = Belief(*(torch.empty(len(features), *more, dtype=torch.float64) for more in ([self.classes], [], [])))
         device, training = self.anchor.device, self.training
         self.eval().to("cpu" if device.type == "mps" else device)  # Apple's GPUs lack float64
         for first in range(0, len(features), self.chunk_rows):
-            chunk = features[first : first + self.chunk_rows].to(self.anchor.device).double()
+            chunk = features[first : first + self.chunk_rows].to(self.anchor.device, precision)
             for whole, part in zip(belief, self.believe(chunk, measure), strict=True):
                 whole[first : first + len(chunk)] = part
         self.train(training).to(device)

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from alma_lightning.errors import require_positive
+from alma_lightning.estimators.base import Belief
 from alma_lightning.estimators.network import Network
+from alma_lightning.uncertainty import Measure, entropy
 
 
 class DeepEnsemble(Network):
@@ -21,4 +24,7 @@ class DeepEnsemble(Network):
         self.members = members
 
     def forward(self, features: Tensor) -> Tensor:
-        return self.net(features.T.expand(self.members, -1, -1)).softmax(1).mT
+        return self.net(features.T.expand(self.members, -1, -1)).softmax(1).double().mT
+
+    def _screen(self, features: Tensor, measure: Measure = entropy) -> Belief:
+        return self._predict(features, measure, torch.float32)

@@ -68,11 +68,10 @@ class RandomForest(Estimator):
         # For an additive split, a leaf's AU is known in advance and the members never need to be laid out.
         if measure not in self._derived:
             values = _normalised(self.values)
-            self._derived[measure] = torch.cat([values, measure(values[None]).aleatoric[:, None]], 1)
-        means = (
-            embedding_bag(self._leaves(features), self._derived[measure].to(features.device), mode="sum") / self.trees
-        )
-        probabilities, aleatoric = means[:, :-1], means[:, -1]
+            self._derived[measure] = torch.cat([values, measure(values[None]).aleatoric[:, None]], 1).float()
+        # Float32 has the fast kernel, and each row's sum has one order whatever its batch.
+        sums = embedding_bag(self._leaves(features), self._derived[measure].to(features.device), mode="sum")
+        probabilities, aleatoric = _normalised(sums[:, :-1]), sums[:, -1].double() / self.trees
         return Belief(probabilities, aleatoric, (measure(probabilities[None]).aleatoric - aleatoric).clamp_min(0))
 
     def _leaves(self, features: Tensor) -> Tensor:
@@ -81,9 +80,14 @@ class RandomForest(Estimator):
             columns = (getattr(self, name).cpu().split(self.sizes.tolist()) for name in _FIELDS)
             self._derived["trees"] = [self._tree(*(part.numpy() for part in own)) for own in zip(*columns, strict=True)]
         rows = features.float().cpu().numpy()
+        leaves, starts = np.empty((self.trees, len(rows)), np.int32), (self.sizes.cumsum(0) - self.sizes).tolist()
+
+        def descend(number: int) -> None:
+            np.add(self._derived["trees"][number].apply(rows), starts[number], out=leaves[number], casting="unsafe")
+
         with ThreadPoolExecutor(torch.get_num_threads() if len(rows) > 500 else 1) as threads:
-            leaves = np.stack(list(threads.map(lambda tree: tree.apply(rows), self._derived["trees"])))
-        return torch.from_numpy(leaves).to(features.device).T.contiguous().add_(self.sizes.cumsum(0) - self.sizes)
+            list(threads.map(descend, range(self.trees)))
+        return torch.from_numpy(np.ascontiguousarray(leaves.T)).to(features.device)
 
     def _tree(self, left: np.ndarray, right: np.ndarray, feature: np.ndarray, threshold: np.ndarray) -> Any:
         from sklearn.tree._tree import NODE_DTYPE, Tree

@@ -5,6 +5,7 @@ Cases come last, as (members, width, cases): with narrow layers, that is about a
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,3 +33,33 @@ class StackedLinear(nn.Module):
 def stacked_mlp(members: int, widths: Sequence[int]) -> nn.Sequential:
     layers = [part for sizes in pairwise(widths) for part in (StackedLinear(members, *sizes), nn.ReLU(inplace=True))]
     return nn.Sequential(*layers[:-1])
+
+
+class MeanCrossEntropy(torch.autograd.Function):
+    """A stacked MLP's loss for each member, with its gradient written out.
+
+    Autograd gives the same numbers, and spends a quarter of the step on copies and bookkeeping.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, labels: Tensor, *parameters: Tensor) -> Tensor:
+        """Inputs (members, width, cases), labels (members, cases), then each layer's weight and bias."""
+        ctx.layer_inputs, ctx.weights, ctx.labels = [], parameters[::2], labels[:, None]
+        for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+            ctx.layer_inputs.append(inputs.relu_() if ctx.layer_inputs else inputs)
+            inputs = torch.bmm(weight, inputs).add_(bias)
+        ctx.logs = inputs.float().log_softmax(1)
+        return ctx.logs.gather(1, ctx.labels).mean((1, 2)).neg_()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        errors = ctx.logs.exp().scatter_add_(1, ctx.labels, ctx.logs.new_full((), -1).expand_as(ctx.labels))
+        precision = ctx.layer_inputs[-1].dtype  # lower under mixed precision
+        errors = errors.mul_(upstream[:, None, None] / errors.shape[2]).to(precision)
+        gradients: list[Tensor] = []
+        for inputs, weight in zip(reversed(ctx.layer_inputs), reversed(ctx.weights), strict=True):
+            gradients[:0] = torch.bmm(errors, inputs.to(precision).mT), errors.sum(2, keepdim=True)
+            if weight is not ctx.weights[0]:
+                errors = torch.bmm(weight.to(precision).mT, errors)
+                torch.ops.aten.threshold_backward.grad_input(errors, inputs, 0, grad_input=errors)
+        return None, None, *gradients

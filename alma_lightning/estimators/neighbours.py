@@ -11,7 +11,7 @@ from alma_lightning.estimators.base import Belief, Estimator, Rows
 from alma_lightning.uncertainty import Measure
 from alma_lightning.uncertainty.evidential import dempster, evidential, pignistic
 
-_BLOCK = 64  # training rows that one minimum stands for
+_BLOCK = 32  # training rows that one minimum stands for
 _TILE = 64 * _BLOCK  # training rows in one product, which then stays in the processor's cache
 
 
@@ -38,7 +38,7 @@ class EvidentialKNN(Estimator):
 
     @property
     def chunk_rows(self) -> int:
-        return 2048
+        return 8192
 
     def finish(self, rows: Rows) -> None:
         count = len(rows.labels)
@@ -62,28 +62,37 @@ class EvidentialKNN(Estimator):
         return dempster(self.discount * (-squares).exp(), self.labels[nearest], self.classes)
 
 
-def nearest_rows(queries: Tensor, points: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def nearest_rows(
+    queries: Tensor, points: Tensor, count: int, rough: torch.dtype = torch.float32
+) -> tuple[Tensor, Tensor]:
     """Squared distances to the `count` nearest points, and their rows, each (queries, count). Ties go to the first.
 
-    The nearest points lie in the `count` blocks with the lowest minima, so only those are searched one by one.
+    The nearest points lie in the `count` blocks with the lowest minima. Those are found in `rough` precision and
+    searched exactly. A query for which rounding could have hidden a block is done again in float64.
     """
     padding = points.new_full((-len(points) % _BLOCK,), math.inf)
     norms = torch.cat([points.square().sum(1), padding])
-    points = torch.cat([points, points.new_zeros(len(padding), points.shape[1])])
+    blocks = torch.cat([points, points.new_zeros(len(padding), points.shape[1])]).unflatten(0, (-1, _BLOCK))
+    tiles = list(zip(blocks.flatten(0, 1).to(rough).split(_TILE), norms[:, None].to(rough).split(_TILE), strict=True))
     found = []
     for chunk in queries.split(max(min(256, 2**23 // (count * _BLOCK * points.shape[1])), 1)):
-        minima = [
-            torch.addmm(norm[:, None], tile, chunk.T, alpha=-2).unflatten(0, (-1, _BLOCK)).amin(1)
-            for tile, norm in zip(points.split(_TILE), norms.split(_TILE), strict=True)
-        ]
-        own = chunk.square().sum(1, keepdim=True)
-        blocks = _lowest(torch.cat(minima).T + own, count).sort().values
-        rows = (blocks[..., None] * _BLOCK + torch.arange(_BLOCK, device=blocks.device)).flatten(1)
-        near = points.unflatten(0, (-1, _BLOCK)).index_select(0, blocks.flatten()).view(*rows.shape, -1)
+        own, probes = chunk.square().sum(1, keepdim=True), -2 * chunk.T.to(rough)
+        minima = (
+            torch.cat([(tile @ probes).add_(norm).unflatten(0, (-1, _BLOCK)).amin(1) for tile, norm in tiles]).T + own
+        )
+        ranked = _lowest(minima, count + 1)
+        chosen = ranked[:, :count].sort().values
+        rows = (chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=chosen.device)).flatten(1)
+        near = blocks.index_select(0, chosen.flatten()).view(*rows.shape, -1)
         squares = (norms[rows] + own - 2 * (chunk[:, None] @ near.mT)[:, 0]).clamp_min(0)
         best = _lowest(squares, count)
-        found.append((squares.gather(1, best), rows.gather(1, best)))
-    return torch.cat([squares for squares, _ in found]), torch.cat([rows for _, rows in found])
+        squares = squares.gather(1, best)
+        doubtful = minima.gather(1, ranked[:, count:]) < squares[:, -1:] + 1e-5 * (1 + own + squares[:, -1:])
+        found.append((squares, rows.gather(1, best), doubtful.any(1)))
+    squares, rows, doubtful = map(torch.cat, zip(*found, strict=True))
+    if rough != torch.float64 and doubtful.any():
+        squares[doubtful], rows[doubtful] = nearest_rows(queries[doubtful], points, count, torch.float64)
+    return squares, rows
 
 
 def _lowest(values: Tensor, count: int) -> Tensor:

@@ -6,15 +6,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
 from alma_lightning.errors import require, require_positive
 from alma_lightning.estimators.base import Estimator, Rows
-from alma_lightning.estimators.layers import StackedLinear, stacked_mlp
+from alma_lightning.estimators.layers import MeanCrossEntropy, StackedLinear, stacked_mlp
 
 _FEWEST_STEPS = 10  # in one of Lightning's epochs, which has a fixed cost; a small table makes several passes
 _MOST_VALIDATION_ROWS = 5000
+
+
+class _AdamW(torch.optim.AdamW):
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """Nothing here captures graphs, and without a GPU this check looks for a driver at every step."""
 
 
 class Network(Estimator):
@@ -52,10 +56,11 @@ class Network(Estimator):
 
     def build(self, width: int, classes: int) -> None:
         self.net: nn.Module = stacked_mlp(self.members, [width, *self.hidden, classes])
+        self._weights = list(self.net.parameters())
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """Each member's mean loss (members,) on features (members, cases, width)."""
-        return cross_entropy(self.net(features.mT), labels, reduction="none").mean(1)
+        return MeanCrossEntropy.apply(features.mT, labels, *self._weights)
 
     def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
         super().begin(rows, validation, seed, warm)
@@ -76,19 +81,20 @@ class Network(Estimator):
                     layer.reset(member, generator)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
+        return _AdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         features, labels = self._source("train")
         cases = labels.shape[1]
         steps, done = math.ceil(cases / self.batch_size), self.progress["seen"] // cases
+        size = min(16 * math.ceil(cases / steps / 16), self.batch_size)  # even batches, in whole vector registers
         passes = min(math.ceil(_FEWEST_STEPS / steps), self.epochs - done)
         generators = [seeds.generator(seed, done) for seed in self.seeds]
         starts = self._owners(len(labels))[:, None] * cases
         features, labels = features.flatten(0, 1), labels.flatten()
         for _ in range(passes):
             order = torch.stack([torch.randperm(cases, generator=generator) for generator in generators]) + starts
-            for rows in order.to(labels.device).tensor_split(steps, 1):
+            for rows in order.to(labels.device).split(size, 1):
                 flat = rows.flatten()
                 yield features.index_select(0, flat).view(*rows.shape, -1), labels.index_select(0, flat).view_as(rows)
 

@@ -71,7 +71,7 @@ class Labeller:
             rows = (pool & present[needed].all(0) if self.simulated else pool).nonzero()[:, 0]
             if share := min(share, len(rows)):
                 open_cases = stages.inputs(stage, self.encoded.features, validation[unresolved[stage]])
-                view = self.view(stage, rows), partial(stages.believe, stage)
+                view = self.view(stage, rows), partial(stages.screen, stage)
                 picks = rows[STRATEGIES[query](Pool(len(rows), *view, open_cases, seeds.generator(seed, stage)), share)]
                 pool[picks] = False
                 chosen.append(picks)
