@@ -104,7 +104,7 @@ def one_split(source, seed, alphas, results):
             end, truth = on_test(model, encoded, alpha=alpha, guarantee=guarantee, economise=economise)
             own[name].append(row(end.covered, end.answered, end.cost, costs.sum()))
             results["classes"][alpha, name].append((truth.bincount(end.covered.double()) / truth.bincount()).tolist())
-        if len(costs) < 6:  # mfeat's views are in the order of their prices already, and slow to train twice
+        if len(costs) < 6 and alpha == alphas[-1]:  # it trains anew; mfeat's views are in order of price already
             end, _ = on_test(*fit(source, seed, alpha=alpha, reorder=True))
             own["`cascade`, `reorder: true`"].append(row(end.covered, end.answered, end.cost, costs.sum()))
 

@@ -40,7 +40,7 @@ def prepare(folder):
 def scan(folder):
     """The least that reads every row: no column is converted."""
     start = time.perf_counter()
-    counts = {file.name: duckdb.read_csv(str(file)).count("*").fetchone()[0] for file in folder.glob("*.csv.gz")}
+    counts = {file.name: duckdb.read_csv(str(file)).shape[0] for file in folder.glob("*.csv.gz")}
     return time.perf_counter() - start, counts["labevents.csv.gz"]
 
 
