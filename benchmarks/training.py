@@ -59,8 +59,8 @@ def trainer(epochs, **settings):
 def compare(rows, width, hidden, classes, epochs):
     (train, test), widths, votes = generated(rows, width, classes), [width, *hidden, classes], {}
 
-    def ours(name, compiled=False, **settings):
-        model = DeepEnsemble(MEMBERS, hidden=hidden, epochs=epochs, batch_size=BATCH, learning_rate=RATE)
+    def ours(name, compiled=False, batch=BATCH, **settings):
+        model = DeepEnsemble(MEMBERS, hidden=hidden, epochs=epochs, batch_size=batch, learning_rate=RATE)
         model.begin(train)
         if compiled:
             model.loss = torch.compile(model.loss)
@@ -95,6 +95,7 @@ def compare(rows, width, hidden, classes, epochs):
         "ALMA": ours,
         "ALMA, bf16-mixed": lambda name: ours(name, precision="bf16-mixed"),
         "ALMA, torch.compile (once compiled)": lambda name: ours(name, compiled=True),
+        "ALMA, batches of 1,024": lambda name: ours(name, batch=1024),
         "A Lightning fit per member": one_by_one,
         "scikit-learn MLP": scikit_learn,
         "torch-uncertainty, looped": lambda name: routine(name, deep_ensembles(mlp(width, classes, hidden), MEMBERS)),
@@ -117,14 +118,10 @@ def compare(rows, width, hidden, classes, epochs):
         lines,
     )
     weights = [inputs * outputs for inputs, outputs in pairwise(widths)]
-    ours_rate = (
-        2 * (3 * sum(weights) - weights[0]) * MEMBERS * rows * epochs / times["ALMA"]
-    )  # no gradient for the input
+    work = 2 * (3 * sum(weights) - weights[0]) * MEMBERS * rows * epochs  # the input needs no gradient
     peak = 5 * 2 * 2048**3 / times["products"]
-    print(
-        f"ALMA reaches {ours_rate / 1e9:.0f} GFLOP/s, "
-        f"{ours_rate / peak:.0%} of the {peak / 1e9:.0f} of a 2048 x 2048 product."
-    )
+    for name in ("ALMA", "ALMA, batches of 1,024"):
+        print(f"{name}: {work / times[name] / peak:.0%} of the {peak / 1e9:.0f} GFLOP/s of a 2048 x 2048 product.")
 
 
 def repeats(count=100, sampled=3):
@@ -151,5 +148,5 @@ def repeats(count=100, sampled=3):
 
 if __name__ == "__main__":
     compare(85, 13, [100, 20], 3, 200)
-    compare(20_000, 64, [200, 50], 10, 8)
+    compare(20_000, 64, [200, 50], 10, 6)
     repeats()
