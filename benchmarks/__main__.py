@@ -1,7 +1,19 @@
 import subprocess
 import sys
 
-NAMES = ["training", "prediction", "queries", "images", "mimic", "jobs", "promise", "estimators", "bill", "labels"]
+NAMES = [
+    "training",
+    "prediction",
+    "queries",
+    "images",
+    "mimic",
+    "jobs",
+    "promise",
+    "estimators",
+    "bill",
+    "labels",
+    "studies",
+]
 
 failed = [name for name in NAMES if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]
 sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from alma_lightning import TableDataModule, WineDataModule
 
+ROOT = Path(__file__).parent.parent
 VIEWS = {"mor": 6, "zer": 47, "kar": 64, "fou": 76, "fac": 216, "pix": 240}
 _scratch = TemporaryDirectory()
 SCRATCH = Path(_scratch.name)

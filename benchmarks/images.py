@@ -38,10 +38,9 @@ def photos(rows, folder, **image):
     return TableDataModule(folder / f"{rows}.csv", "quality", [modality], cache=folder)
 
 
-def training():
-    """One round after the first, on 500 labelled photos at 64 by 64."""
-    tuned, frozen = photos(1000, data.SCRATCH, training="finetune", epochs=1), photos(1000, data.SCRATCH)
-    model, encoded = fit(tuned, 0)
+def shards():
+    """An epoch on 500 labelled photos at 64 by 64."""
+    model, encoded = fit(photos(1000, data.SCRATCH, training="finetune", epochs=1), 0)
     learner, stream, rows = model._stages.backbones[0], encoded.cases.images["photo"], encoded.labelled(range(1))
     learner.begin(stream, rows, encoded.labels, 0)
     optimizer = learner.configure_optimizers()
@@ -53,13 +52,16 @@ def training():
             optimizer.step()
 
     held = list(learner.batches())
-    times = race(shards=lambda: epoch(learner.batches()), memory=lambda: epoch(held))
+    times = race(6, shards=lambda: epoch(learner.batches()), memory=lambda: epoch(held))
     print(
         f"ResNet-18 from shards: {len(rows) / times['shards']:.0f} images a second, "
         f"{times['memory'] / times['shards']:.0%} of the speed from memory."
     )
-    fit(frozen, 0)
-    tuned.modalities[0].epochs, tuned._source = 10, None
+
+
+def rounds():
+    tuned, frozen = photos(1000, data.SCRATCH, training="finetune"), photos(1000, data.SCRATCH)
+    fit(frozen, 0)  # writes the shards and the features
     times = race(1, frozen=lambda: fit(frozen, 0, ALMAController()), tuned=lambda: fit(tuned, 0))
     print(
         f"Retraining on frozen features: {times['frozen']:.1f} s. "
@@ -79,6 +81,7 @@ if __name__ == "__main__":
     else:
         torch.manual_seed(0)
         kmers()
-        training()
+        shards()
+        rounds()
         few, many = (measured("-m", "benchmarks.images", rows, data.SCRATCH)[1] for rows in (1500, 15_000))
         print(f"Peak memory at 3 and 30 shards: {few:.2f} and {many:.2f} GiB, {many / few - 1:+.0%}.")

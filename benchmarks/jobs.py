@@ -67,6 +67,9 @@ def million():
         )
         rows.append([f"{count:,}", f"{seconds:.1f}", f"{peak:.2f}"])
     table("`alma predict` on 30 columns, start-up included", ["rows", "seconds", "peak GiB"], rows)
+
+
+def report():
     job("tested", USUAL | {"rows": 1_005_000, "columns": 6}, test=1_000_000, calibration=1000, validation=1000)
     print(f"The report at a million test rows: {(SCRATCH / 'tested' / 'report.html').stat().st_size / 1e6:.2f} MB.")
 
@@ -75,3 +78,4 @@ if __name__ == "__main__":
     start_up()
     scale()
     million()
+    report()
