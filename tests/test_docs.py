@@ -19,7 +19,7 @@ def blocks(page):
 def test_the_examples_run(page):
     names = {}
     for language, code in blocks(page):
-        if file := re.match(r"# (\w+\.\w+)\n", code):
+        if file := re.match(r"# ([\w-]+\.\w+)\n", code):
             Path(file[1]).write_text(code)
         elif language == "python":
             exec(code, names)
