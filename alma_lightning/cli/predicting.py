@@ -65,9 +65,9 @@ def predict(arguments: list[str]) -> None:
     if fasta:
         fasta.warn_of_unmatched()
     model._warn_of_drift(desk)
-    print(
-        f"{tally.total():,} cases: {tally['answer', '']:,} answered, {tally['abstain', '']:,} left without an answer."
-    )
+    answered, abstained = tally["answer", ""], tally["abstain", ""]
+    waiting = tally.total() - answered - abstained
+    print(f"{tally.total():,} cases: {answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained.")
     orders = [(modality, count) for modality in modalities if (count := tally["acquire", modality.name])]
     for modality, count in orders:
         print(f"Measure {plain(modality.name)} for {count:,} of them, at a cost of {money(count * modality.cost)}.")
