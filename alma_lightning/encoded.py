@@ -1,6 +1,7 @@
 """A data module's cases as features, computed once and shared by every stage and round."""
 
 import hashlib
+from warnings import catch_warnings
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, ImageStream, Split
-from alma_lightning.errors import quote, require
+from alma_lightning.errors import AlmaWarning, quote, require
 from alma_lightning.estimators import Rows
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.cells import naming_cases, source_of
@@ -113,7 +114,11 @@ class Encoded:
         if modality.kind == "image":
             return _embed(encoder, self.cases.images[modality.name], rows, len(self.labels))
         features = torch.zeros(len(self.labels), encoder.width)
-        with naming_cases(self.cases.table, self.cases.id_column):
+        # Held-out rows with an unseen category are nothing to warn of: the promise is calibrated on them.
+        with (
+            naming_cases(self.cases.table, self.cases.id_column),
+            catch_warnings(action="ignore", category=AlmaWarning),
+        ):
             for chunk in rows.split(max(20_000_000 // encoder.width, 1)):
                 features[chunk] = encoder(self.cases.cells(modality, chunk))
         return features

@@ -28,7 +28,7 @@ def after_rounds(name, splits=20, **sizes):
         model, encoded = fit(source, seed, ALMAController(rounds=2, label_cost=0))
         for guarantee in ("cascade", "classwise", "answers"):
             end, labels = on_test(model, encoded, guarantee=guarantee)
-            skips = (model._policy.following > 1 + np.arange(4)[:, None]).any()
+            skips = (model._policy.following.numpy() > 1 + np.arange(4)[:, None]).any()
             wrong = (end.answered & ~end.covered).sum() / end.answered.sum().clamp_min(1)
             classes = labels.bincount(end.covered.double()) / labels.bincount()
             results[guarantee].append(

@@ -8,7 +8,7 @@ import torch
 from scipy.special import ndtri
 from torch import Tensor
 
-from alma_lightning.errors import quote, some, warn
+from alma_lightning.errors import quote, warn
 from alma_lightning.files.cells import NO_VALUE, days, has_day_first, kind_of, numbers, positions, spellings, text
 from alma_lightning.modalities.base import Encoder, Modality
 
@@ -57,7 +57,8 @@ def one_hot(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
     places = positions(names, fitted["names"])
     others = names[places < 0].drop_duplicates()
     if fitted["whole"] and len(unseen := others[_filled(others)]):
-        warn(f"Column {quote(column.name)} has values that training never saw, which count as empty: {some(unseen)}.")
+        where = f"Column {quote(column.name)}, row {unseen.index[0]}"  # not the value, which may be a patient's
+        warn(f"{where} has a value that training never saw. Any such value counts as empty.")
     return places == np.arange(fitted["width"])[:, None]
 
 

@@ -80,7 +80,8 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
 def test_the_demo_from_raw_tables_to_decisions(hosp):
     options = ["--config", "mimic-demo", "--data.path", ".", "--data.cache", "cache"]
     prepared = succeeds("prepare", *options).out.splitlines()[0].split("from ")[1]
-    assert "too small to measure accuracy" in succeeds("fit", *options).out
+    fitted = succeeds("fit", *options)
+    assert "too small to measure accuracy" in fitted.out and "never saw" not in fitted.err
     assert len(json.loads(Path("runs/mimic-demo/metrics.json").read_text())["stages"][2]["recall"]) == 8
     succeeds("predict", "--ckpt_path", "runs/mimic-demo/alma.ckpt", "--input", prepared, "--output", "d.csv")
     assert pd.read_csv("d.csv").id.tolist() == pd.read_parquet(prepared).hadm_id.tolist()

@@ -31,7 +31,7 @@ def test_one_wild_value_does_not_wreck_a_column(encoding):
 
 def test_categories_ignore_case_and_an_empty_number_is_flagged():
     encode = encoder(pd.DataFrame({"c": ["a", "a", "b", "b"], "x": [1, 1, np.nan, 1]}))
-    with pytest.warns(UserWarning, match='count as empty: "new"'):
+    with pytest.warns(UserWarning, match="row 1 has a value that training never saw"):
         assert encode(pd.DataFrame({"c": [" B.", "new"], "x": [np.nan, 1]})).tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
 
 
