@@ -1,4 +1,4 @@
-"""What a job needs of the Trainer, so that a user's plain one will do. All use of Lightning's internals is here."""
+"""What a job needs of the Trainer, so that a user's plain one will do."""
 
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
