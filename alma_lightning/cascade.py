@@ -19,7 +19,7 @@ from alma_lightning.cases import Cases, Split
 from alma_lightning.conformal.guarantees import Guarantee
 from alma_lightning.decisions import Acquire, Desk
 from alma_lightning.encoded import Encoded, fit_encoders
-from alma_lightning.errors import quote, require, require_choice, suggest, warn
+from alma_lightning.errors import quote, require, require_choice, warn
 from alma_lightning.estimators import Estimator
 from alma_lightning.estimators.base import LeanModule
 from alma_lightning.estimators.names import find
@@ -90,10 +90,9 @@ class Cascade(LeanModule):
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, alpha, guarantee, delta, max_cost, abstention_cost or economise, without retraining."""
-        self._desk()
+        self._require_policy()
         stages, costs = self._stages, costs or {}
-        for name in costs:
-            require(name in stages.names, f"There is no modality {quote(name)}.{suggest(name, stages.names)}")
+        stages.require_known(costs)
         modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in stages.modalities]
         self._calibrate(replace(self._terms, **terms), stages.costs.new_tensor([each.cost for each in modalities]))
         for encoder, modality in zip(stages.encoders, modalities, strict=True):
@@ -154,7 +153,7 @@ class Cascade(LeanModule):
         return self._learner.training_step(batch, batch_index)
 
     def test_step(self, batch: Any, batch_index: int) -> None:
-        self._desk()
+        self._require_policy()
         cases = self.trainer.datamodule._recall(self._split, newcomers=Split.TEST)  # type: ignore[attr-defined]
         require(len(cases.rows(Split.TEST)), "No row is fit to test on: labelled, complete, and unused by `fit`.")
         self._evaluate(Encoded(cases, self._stages.encoders))
@@ -220,10 +219,14 @@ class Cascade(LeanModule):
             f"{p}/{k}": float(v) for p, part in parts.items() for k, v in part.items() if isinstance(v, int | float)
         }
 
-    def _desk(self, acquire: Acquire | None = None) -> Desk:
+    def _require_policy(self) -> Policy:
         require(self._policy, "This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt.")
         assert self._policy
-        return Desk(self._stages, self._policy, self._id_column, acquire)
+        return self._policy
+
+    def _desk(self, acquire: Acquire | None = None) -> Desk:
+        policy = self._require_policy()  # first: a cascade that was never fitted has no stages
+        return Desk(self._stages, policy, self._id_column, acquire)
 
     def _warn_of_drift(self, desk: Desk) -> None:
         if desk.seen and drift.look_unlike(torch.cat(desk.seen), self._evidence[1].features[0]):

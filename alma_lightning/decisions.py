@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.acquisition.policy import Journey, Policy, Supply, outcome, walk
-from alma_lightning.errors import InputError, quote, require, suggest
+from alma_lightning.errors import InputError, quote
 from alma_lightning.estimators import Belief
 from alma_lightning.files.cells import naming_cases, source_of, text
 from alma_lightning.files.tables import align, expand, select_columns
@@ -27,8 +27,7 @@ class Desk:
         self.wanted = [name for modality in stages.modalities for name in modality.columns] + [id_column or "id"]
         self.decided = 0
         self.seen: list[Tensor] = []
-        for name in self.acquire:
-            require(name in stages.names, f"There is no modality {quote(name)}.{suggest(name, stages.names)}")
+        stages.require_known(self.acquire)
 
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         numbers = sum(encoder.width for encoder in self.stages.encoders) + self.policy.following.numel()

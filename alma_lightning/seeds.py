@@ -13,8 +13,13 @@ def global_seed() -> int:
     return int(os.environ.get("PL_GLOBAL_SEED", 0))
 
 
+def digest(parts: object, size: int = 12) -> str:
+    """`size` bytes, in hex, that are the same in every process. They also name what is cached."""
+    return hashlib.blake2b(repr(parts).encode(), digest_size=size).hexdigest()
+
+
 def derive(*parts: int | str) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+    return int(digest(parts, 4), 16)
 
 
 def generator(*parts: int | str) -> torch.Generator:

@@ -39,7 +39,7 @@ def trace_case(
     """
     require(len(case) == 1, f"trace_case takes a table of one row, not {len(case)}.")
     require_positive(labels_per_step=labels_per_step)
-    model._desk()
+    model._require_policy()
     stages, cases = copy.deepcopy(model._stages), datamodule._recall(model._split, Split.TRAIN)
     encoded, ledger = Encoded(cases, stages.encoders), copy.deepcopy(model._ledger)
     labeller = Labeller(stages, encoded, oracle, None)

@@ -1,6 +1,6 @@
 """The fitted parts of a cascade: an encoder and an estimator for each modality."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from alma_lightning.acquisition.calibration import Sample
 from alma_lightning.checkpoint import plain_data
-from alma_lightning.errors import require
+from alma_lightning.errors import quote, require, suggest
 from alma_lightning.estimators import Belief, Estimator
 from alma_lightning.estimators.names import find, name_of
 from alma_lightning.modalities import Encoder, Modality, encoder_class
@@ -56,6 +56,10 @@ class Stages(nn.Module):
     @property
     def costs(self) -> Tensor:
         return torch.tensor([modality.cost for modality in self.modalities], dtype=torch.float64)
+
+    def require_known(self, names: Iterable[str]) -> None:
+        for name in names:
+            require(name in self.names, f"There is no modality {quote(name)}.{suggest(name, self.names)}")
 
     def seen_by(self, stage: int) -> range:
         return range(stage if self.encoders[stage].modality.alone else 0, stage + 1)

@@ -1,6 +1,5 @@
 """MIMIC-IV (Johnson et al., 2023): from the hospital's tables to one row for each stay."""
 
-import hashlib
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -14,6 +13,7 @@ from alma_lightning.errors import InputError, require, require_positive, some
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.tables import read_table
 from alma_lightning.modalities import Modality
+from alma_lightning.seeds import digest
 
 from .mimic_stays import CHART, TABLES, Diagnosis, Recipe, build
 from .table import TableDataModule
@@ -74,7 +74,7 @@ class MimicDataModule(TableDataModule):
     def _read(self) -> pd.DataFrame:
         sources = self._sources()
         stamps = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources.values()]
-        key = hashlib.blake2b(repr((_RECIPE_VERSION, self.recipe, stamps)).encode(), digest_size=12).hexdigest()
+        key = digest((_RECIPE_VERSION, self.recipe, stamps))
         prepared = self.cache / "mimic" / f"{key}.parquet"
         if not prepared.exists():
             table = build(sources, self.recipe, self.cache)

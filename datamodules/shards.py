@@ -3,7 +3,6 @@
 Shards hold no labels, so a new label rewrites nothing. Rows, not shards, are dealt out, so no reader goes short.
 """
 
-import hashlib
 import json
 import math
 import random
@@ -28,6 +27,7 @@ from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing, write_text
 from alma_lightning.files.sheets import write_table
 from alma_lightning.modalities import Modality
+from alma_lightning.seeds import digest
 
 SHARD_IMAGES = 1000
 _OPEN_SHARDS = 32  # read by turns, so that a table sorted by class still gives mixed batches
@@ -40,12 +40,12 @@ def attach_images(cases: Cases, modality: Modality, cache: Path, workers: int) -
     files, shards, faults = pictures.paths(cases.cells(modality, rows).iloc[:, 0]), [], {}
     for first in tqdm(range(0, len(files), SHARD_IMAGES), "Shards", disable=None, leave=False):
         own = files[first : first + SHARD_IMAGES]
-        shards.append(cache / "shards" / f"{_digest([modality.size, *map(_identity, own)])}.tar")
+        shards.append(cache / "shards" / f"{digest([modality.size, *map(_identity, own)])}.tar")
         for place, fault in _ensure(shards[-1], own, modality.size, cases.ids.iloc[int(rows[first])]).items():
             faults[int(rows[first + int(place)])] = fault
     places = np.full(len(cases.ids), -1)
     places[rows] = np.arange(len(rows))
-    folder = cache / "images" / _digest([shard.name for shard in shards])
+    folder = cache / "images" / digest([shard.name for shard in shards])
     cases.images[modality.name] = Shards(folder, shards, places, cases.ids, workers)
     if faults:
         cases.present[modality.name][list(faults)] = False
@@ -54,10 +54,6 @@ def attach_images(cases: Cases, modality: Modality, cache: Path, workers: int) -
         for case, fault in listed.head(10).itertuples(index=False):
             warn(f"Case {quote(case)} goes on without {quote(modality.name)}: {fault}.")
         cases.notes.append(f"{len(faults):,} images could not be read. They are listed in {folder / 'unreadable.csv'}.")
-
-
-def _digest(parts: object) -> str:
-    return hashlib.blake2b(repr(parts).encode(), digest_size=12).hexdigest()
 
 
 def _identity(file: Path) -> tuple[object, ...]:

@@ -9,12 +9,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning.cascade import Cascade
-from alma_lightning.cli.options import add_import_option, parser_settings, prepared, settle_paths
+from alma_lightning.cli.options import add_import_option, import_own, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import source_of
-from alma_lightning.job.folder import CONFIG, LAST
+from alma_lightning.job.folder import CONFIG, LAST, Folder
 
 _FOR_ONE_CALL = ("ckpt_path", "restart")
 
@@ -55,7 +55,7 @@ class _CLI(LightningCLI):
     def before_instantiate_classes(self) -> None:
         settle_paths(self.config)
         if self.config.get("import"):
-            prepared(["--import", self.config["import"]])
+            import_own(self.config["import"])
 
     def instantiate_trainer(self, **settings: Any) -> Trainer:
         try:
@@ -78,9 +78,8 @@ def fit(arguments: list[str]) -> None:
     resume = cli.config.ckpt_path or cli.unfinished()
     if resume and not cli.config.ckpt_path and cli.trainer.is_global_zero:
         print(f"Going on from {resume}. To start anew instead, add --restart.")
-    if not resume:  # under SLURM, Lightning would resume from these copies of an earlier last.ckpt
-        for copy in Path(cli.trainer.default_root_dir).glob("hpc_ckpt_*.ckpt"):
-            copy.unlink(missing_ok=True)
+    if not resume:
+        Folder(Path(cli.trainer.default_root_dir)).drop_slurm_copies()
     cli.trainer.fit(cli.model, datamodule=cli.datamodule, ckpt_path=resume)
 
 

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -37,14 +35,6 @@ class Folder:
     def release(self) -> None:
         self._lock.release()
 
-    @contextmanager
-    def claimed(self) -> Iterator[None]:
-        self.claim()
-        try:
-            yield
-        finally:
-            self.release()
-
     def set_aside(self, *names: str, keep: bool = False) -> None:
         """Move, or with `keep` copy, an earlier run's files to earlier/N, with a copy of its config."""
         if files := [self.path / name for name in names if (self.path / name).exists()]:
@@ -69,6 +59,11 @@ class Folder:
         write_text(self.path / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False))
         write_text(self.path / REPORT, render(metrics, config))
 
-    def drop_resume_points(self) -> None:
-        for file in [*self.path.glob("hpc_ckpt_*.ckpt"), self.path / LAST]:
+    def drop_slurm_copies(self) -> None:
+        """Under SLURM, Lightning resumes unasked from these copies of an earlier last.ckpt."""
+        for file in self.path.glob("hpc_ckpt_*.ckpt"):
             file.unlink(missing_ok=True)
+
+    def drop_resume_points(self) -> None:
+        self.drop_slurm_copies()
+        (self.path / LAST).unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """What a study is, and the cells into which it falls."""
 
-import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -8,6 +7,7 @@ from alma_lightning.cascade import Cascade
 from alma_lightning.errors import InputError, quote, require, require_positive
 from alma_lightning.estimators import Estimator
 from alma_lightning.estimators.names import find, name_of
+from alma_lightning.seeds import digest
 
 _STACKED_ROWS = 20_000  # repeats train together while their tables have this many rows between them
 
@@ -80,5 +80,5 @@ class Study:
         step = max(_STACKED_ROWS // rows, 1)
         blocks = [range(first, min(first + step, self.repeats)) for first in range(0, self.repeats, step)]
         grid = [(methods, size, block) for methods in trainings.values() for size in self.sizes for block in blocks]
-        keys = [hashlib.blake2b(repr((cell, self.alpha, source)).encode(), digest_size=10).hexdigest() for cell in grid]
+        keys = [digest((cell, self.alpha, source), 10) for cell in grid]
         return [Cell(*cell, key) for cell, key in zip(grid, keys, strict=True)]
