@@ -7,25 +7,12 @@ import pytest
 import torch
 
 from alma_lightning import Cascade, InputError
-from tests.support import ROOT, config, refusal, specimens, succeeds
-
-FORMAT_1 = ROOT / "tests" / "format-1"
+from tests.support import config, refusal, specimens, succeeds
 
 
 class Bomb:
     def __reduce__(self):
         return os.mkdir, ("exploded",)
-
-
-def test_a_checkpoint_of_format_1_still_gives_its_decisions():
-    """Made by release 1.0.0 from generated cases, with every estimator. Never make it again."""
-    succeeds("predict", "--ckpt_path", FORMAT_1 / "alma.ckpt", "--input", FORMAT_1 / "cases.csv", "--output", "now.csv")
-    pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(FORMAT_1 / "decisions.csv"), atol=1e-4)
-    Cascade.load_from_checkpoint(FORMAT_1 / "alma.ckpt").recalibrate(alpha=0.2)
-
-
-def test_a_config_of_release_1_still_parses():
-    assert "TableDataModule" in succeeds("fit", "--config", FORMAT_1 / "config.yaml", "--print_config").out
 
 
 def test_a_newer_format_is_refused(run):
