@@ -8,15 +8,14 @@ if TYPE_CHECKING:
     from alma_lightning.controller import ALMAController
     from alma_lightning.datamodules import BioscanDataModule, MimicDataModule, TableDataModule, WineDataModule
     from alma_lightning.errors import AlmaWarning, InputError
-    from alma_lightning.estimators import (
-        DUQ,
-        DeepEnsemble,
-        Estimator,
-        EvidentialKNN,
-        LaplaceNetwork,
-        RandomForest,
-        Rows,
-    )
+    from alma_lightning.estimators.base import Estimator
+    from alma_lightning.estimators.duq import DUQ
+    from alma_lightning.estimators.ensemble import DeepEnsemble
+    from alma_lightning.estimators.forest import RandomForest
+    from alma_lightning.estimators.laplace import LaplaceNetwork
+    from alma_lightning.estimators.neighbours import EvidentialKNN
+    from alma_lightning.estimators.plain import Rows
+    from alma_lightning.inference.loading import load
     from alma_lightning.modalities import Modality
     from alma_lightning.single_case import trace_case
 
@@ -37,15 +36,25 @@ __all__ = [
     "Rows",
     "TableDataModule",
     "WineDataModule",
+    "load",
     "trace_case",
 ]
 
-_HOMES = ("errors", "modalities", "estimators", "cascade", "controller", "datamodules", "single_case")
+_HOMES = {
+    "cascade": ["Cascade"],
+    "controller": ["ALMAController"],
+    "datamodules": ["BioscanDataModule", "MimicDataModule", "TableDataModule", "WineDataModule"],
+    "errors": ["AlmaWarning", "InputError"],
+    "estimators": ["DUQ", "DeepEnsemble", "Estimator", "EvidentialKNN", "LaplaceNetwork", "RandomForest", "Rows"],
+    "inference.loading": ["load"],
+    "modalities": ["Modality"],
+    "single_case": ["trace_case"],
+}
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, because Lightning takes seconds and `alma --help` needs none of it."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    modules = (import_module(f"{__name__}.{home}") for home in _HOMES)
-    return next(getattr(module, name) for module in modules if hasattr(module, name))
+    """Imported on first use, because Lightning takes seconds, and neither `load` nor `alma --help` needs it."""
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

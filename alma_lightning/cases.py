@@ -1,10 +1,8 @@
 """What a data module hands to the rest of ALMA."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 import pandas as pd
 from torch import Tensor
@@ -24,18 +22,10 @@ class Split(IntEnum):
     UNUSED = 4  # incomplete or unlabelled, in a group that is held out
 
 
-class ImageStream(Protocol):
-    """One modality's images. Both methods yield this rank's share as (uint8 images, their rows)."""
-
-    folder: Path  # names the content; frozen features are kept there too
-
-    def in_order(self, rows: Tensor, batch: int) -> Iterator[tuple[Tensor, Tensor]]: ...
-
-    def shuffled(self, rows: Tensor, batch: int, seed: int) -> Iterator[tuple[Tensor, Tensor]]: ...
-
-
 @dataclass
 class Cases:
+    """A table as read, with each row's label and split."""
+
     table: pd.DataFrame
     id_column: str | None
     ids: pd.Series
@@ -46,7 +36,7 @@ class Cases:
     groups: Tensor  # (cases,)
     split: Tensor  # (cases,)
     present: dict[str, Tensor]  # modality -> (cases,)
-    images: dict[str, ImageStream] = field(default_factory=dict)
+    streams: dict[str, Any] = field(default_factory=dict)  # modality -> what its encoder reads files through
     notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
 
     def rows(self, split: Split) -> Tensor:

@@ -1,27 +1,31 @@
-"""The callback that runs a cascade's stages and rounds."""
+"""The rounds: label and retrain while that pays, and then calibrate."""
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, get_args
 
 from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.acquisition.oracles import Waiting
-from alma_lightning.acquisition.queries import Query
-from alma_lightning.acquisition.routing import Routing, assess, payoff
 from alma_lightning.cases import Split
 from alma_lightning.errors import require, require_choice, require_positive
-from alma_lightning.job.folder import LABELS
-from alma_lightning.job.labelling import Labeller, Ledger, spent
-from alma_lightning.job.runner import Runner
+from alma_lightning.labelling.labeller import Labeller
+from alma_lightning.labelling.ledger import Ledger, committed, spent
+from alma_lightning.labelling.queries import Query
+from alma_lightning.labelling.routing import Routing, assess, payoff, training_accuracy
+from alma_lightning.labelling.sheets import Sheets, Waiting
+from alma_lightning.training.callback import JobCallback
+from alma_lightning.training.folder import LABELS
+from alma_lightning.training.job import Job
+from alma_lightning.training.trainer import on_first_rank
 
 
 class _Stop(Exception):
     """No more rounds. The message says why."""
 
 
-class ALMAController(Runner):
+class ALMAController(JobCallback):
     """Trains every stage, buys labels and retrains while that pays, then calibrates once.
 
     Args:
@@ -58,66 +62,74 @@ class ALMAController(Runner):
         self.budget = math.inf if budget is None else budget
         self.routing, self.query, self.oracle = routing, query, oracle
 
-    def _prepare(self) -> None:
-        assert self._folder
-        model, stages = self._model, self._model._stages
-        has_validation = len(self._encoded.cases.rows(Split.VALIDATION))
-        require(has_validation or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
-        self._price = stages.costs.sum().item() if self.label_cost is None else float(self.label_cost)
-        self._labeller = Labeller(stages, self._encoded, self.oracle, self._folder.path / LABELS)
-        if not self._resumed:
-            self._state["earlier_rounds"], model._ledger = self._on_first_rank(self._take_up_sheets)
-        self._labeller.apply(model._ledger)
+    def before_building(self, data: Any, folder: Path) -> None:
+        _, queried, _ = Sheets(folder / LABELS, data.cases).read()
+        if len(queried):
+            data.draw_split(queried)
 
-    def _take_up_sheets(self) -> tuple[int, Ledger]:
+    def before_rounds(self, job: Job) -> None:
+        steerable = len(job.store.cases.rows(Split.VALIDATION))
+        require(steerable or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
+        self._price = job.model.prices.full if self.label_cost is None else float(self.label_cost)
+        self._labeller, record = (
+            Labeller(job.model, job.store, self.oracle, job.folder.path / LABELS),
+            job.module.record,
+        )
+        if not job.resumed:
+            job.position.earlier_rounds, record.ledger = on_first_rank(job.trainer, self._earlier_labels)
+        self._labeller.apply(record.ledger)
+
+    def between_rounds(self, job: Job) -> None:
+        """Algorithm 1, for all cases at once: label and retrain where knowledge is lacking, else go on to calibrate."""
+        record, unresolved = job.module.record, self._assess(job)
+        verdict, record.ledger = on_first_rank(job.trainer, lambda: (self._buy_labels(job, unresolved), record.ledger))
+        if isinstance(verdict, Waiting):
+            job.pause(str(verdict))
+        elif isinstance(verdict, _Stop):
+            record.history["stopped"] = str(verdict)
+            self.finish(job)
+        else:
+            self._labeller.apply(record.ledger)
+            job.next_round()
+            if not self._labeller.simulated:  # paid for, so never to be asked for twice
+                job.save()
+
+    def _earlier_labels(self) -> tuple[int, Ledger]:
         """What people gave an earlier run in this folder is used, and counts towards the rounds and the budget."""
-        sheets, ledger = self._labeller.sheets, self._model._ledger
+        ledger: Ledger = {}
         _, untouched = self._labeller.collect(ledger, self._price)
+        sheets = self._labeller.sheets
         return sheets.count() - bool(untouched) if sheets else 0, ledger
 
-    def _between_rounds(self) -> None:
-        """Algorithm 1, for all cases at once: label and retrain where knowledge is lacking, else go on to calibrate."""
-        state, model = self._state, self._model
-        unresolved = self._assess()
-        verdict, model._ledger = self._on_first_rank(lambda: (self._buy_labels(unresolved), model._ledger))
-        if isinstance(verdict, Waiting):
-            self._pause(str(verdict))
-        elif isinstance(verdict, _Stop):
-            model._history["stopped"] = str(verdict)
-            self._finish()
-        else:
-            self._labeller.apply(model._ledger)
-            state["round"] += 1
-            self._start_round()
-            if not self._labeller.simulated:  # paid for, so never to be asked for twice
-                self._save()
-
-    def _assess(self) -> Tensor | None:
-        """Record the round, and return the validation rows (stages, rows) that ask for labels."""
-        model, stages, number = self._model, self._model._stages, self._state["round"]
-        validation = stages.sample(self._encoded.evidence(Split.VALIDATION))
-        record: dict[str, Any] = {
-            "round": number,
-            "labels": len(self._encoded.labelled(range(0))),
-            "spent": spent(self._model._ledger),
+    def _assess(self, job: Job) -> Tensor | None:
+        """Record the round, and return the tuning rows (stages, rows) that ask for labels."""
+        model, data, record = job.model, job.store.training_data(), job.module.record
+        figures: dict[str, Any] = {
+            "round": job.position.round,
+            "labels": int(data.labelled.sum()),
+            "spent": spent(record.ledger),
+            "training_accuracy": training_accuracy(model.predictor, data),
         }
-        record["training_accuracy"], asking = self._encoded.training_accuracy(stages), None
-        if len(validation.labels):
-            figures, unresolved, epistemic = assess(model._terms, stages.costs, len(stages.classes), validation)
-            record, asking = record | figures, epistemic if self.routing == "paper" else unresolved
-            accuracy = {f"round/accuracy/{name}": a for name, a in zip(stages.names, figures["accuracy"], strict=True)}
-            self._log({f"round/{name}": record[name] for name in ("labels", "spent", "bill")} | accuracy)
-        if len(model._history["rounds"]) == number:  # a job that waited for people has it already
-            model._history["rounds"].append(record)
+        tuning, asking = model.backtest(model.predictor.tuning_rows(data)), None
+        if len(tuning):
+            assessment = assess(model.terms, model.prices, tuning)
+            figures |= assessment.figures
+            asking = assessment.epistemic if self.routing == "paper" else assessment.unresolved
+            logged = {name: figures[name] for name in ("labels", "spent", "bill")}
+            logged |= {f"accuracy/{name}": own for name, own in zip(model.names, figures["accuracy"], strict=True)}
+            job.log({f"round/{name}": value for name, value in logged.items()})
+        if len(record.history["rounds"]) == job.position.round:  # a job that waited for people has it already
+            record.history["rounds"].append(figures)
         return asking
 
-    def _buy_labels(self, unresolved: Tensor | None) -> _Stop | Waiting | None:
+    def _buy_labels(self, job: Job, unresolved: Tensor | None) -> _Stop | Waiting | None:
         """None means that new labels are in the ledger."""
-        labeller, ledger, rounds = self._labeller, self._model._ledger, self._model._history["rounds"]
+        labeller, position = self._labeller, job.position
+        ledger, rounds = job.module.record.ledger, job.module.record.history["rounds"]
         news, untouched = labeller.collect(ledger, self._price)
         if news:
             return None
-        if unresolved is None or self._state["round"] + self._state["earlier_rounds"] >= self.rounds:
+        if unresolved is None or position.round + position.earlier_rounds >= self.rounds:
             return _Stop("the last round allowed was reached" if self.rounds else "no rounds were asked for")
         if untouched and labeller.sheets:
             return labeller.sheets.waiting(untouched)
@@ -125,10 +137,10 @@ class ALMAController(Runner):
         wants = rounds[-1]["epistemic"] if self.routing == "paper" else payoff(rounds, self.future_cases)
         if not any(wants):
             return _Stop("no open case has EU >= AU" if self.routing == "paper" else "labels stopped paying")
-        seed = seeds.derive(self._seed, "query", self._state["round"])
+        seed = seeds.derive(position.seed, "query", position.round)
         request, measuring = labeller.choose(self.query, self.labels_per_round, wants, unresolved, seed)
-        prices, promised = self._price + measuring, sum(entry["price"] for entry in ledger.values())
-        affordable = int((promised + prices.cumsum(0) <= self.budget + 1e-9).sum())
+        prices = self._price + measuring
+        affordable = int((committed(ledger) + prices.cumsum(0) <= self.budget + 1e-9).sum())
         if not affordable:
             return _Stop("the budget is spent" if len(prices) else "the pool is empty")
         try:

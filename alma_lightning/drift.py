@@ -6,17 +6,25 @@ import torch
 from torch import Tensor
 
 MOST_ROWS = 2000
+FEWEST_ROWS = 10
 _FALSE_ALARMS = 0.001
 _SMALLEST_GAP = 0.15  # with many rows, differences too small to matter become significant
+# Features are on a scale of about 1. No level is a round number, at which rounding would part equal values.
+_LEVELS = torch.linspace(-3, 3, 49) + 0.01
+
+
+def profile(features: Tensor) -> Tensor:
+    """A histogram (width, bins) of each feature of (cases, width). It gives away no case, so it can be exported."""
+    sample = features[:: max(math.ceil(len(features) / MOST_ROWS), 1)]
+    bins = torch.bucketize(sample.T.contiguous(), _LEVELS)
+    return torch.zeros(len(bins), len(_LEVELS) + 1).scatter_add_(1, bins, torch.ones(bins.shape))
 
 
 def look_unlike(first: Tensor, second: Tensor) -> bool:
-    """A Kolmogorov-Smirnov test on each feature of two (cases, width) samples, corrected for their number."""
-    if min(len(first), len(second)) < 10:
+    """A Kolmogorov-Smirnov test on each feature of two profiles, corrected for the number of features."""
+    rows, other_rows = first[0].sum().item(), second[0].sum().item()
+    if min(rows, other_rows) < FEWEST_ROWS:
         return False
-    first, second = (part[:: math.ceil(len(part) / MOST_ROWS)].T.sort().values.contiguous() for part in (first, second))
-    values = torch.cat([first, second], 1) + 1e-4  # past rounding, so that equal values count as equal
-    below, others = (torch.searchsorted(part, values) / part.shape[1] for part in (first, second))
-    pairs = 1 / (1 / first.shape[1] + 1 / second.shape[1])
-    critical = math.sqrt(math.log(2 * len(first) / _FALSE_ALARMS) / (2 * pairs))
-    return bool((below - others).abs().max() > max(critical, _SMALLEST_GAP))
+    gap = (first.cumsum(1) / rows - second.cumsum(1) / other_rows).abs().max()
+    critical = math.sqrt(math.log(2 * len(first) / _FALSE_ALARMS) * (1 / rows + 1 / other_rows) / 2)
+    return bool(gap > max(critical, _SMALLEST_GAP))

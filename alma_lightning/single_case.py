@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import pandas as pd
@@ -9,19 +10,22 @@ import torch
 from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.acquisition import oracles
-from alma_lightning.acquisition.queries import Pool, neighbours
 from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import aps, threshold
-from alma_lightning.encoded import Encoded
 from alma_lightning.errors import quote, require, require_positive
-from alma_lightning.estimators.together import fit_together
-from alma_lightning.evaluation import set_names
 from alma_lightning.files.cells import naming_cases
 from alma_lightning.files.tables import expand, select_columns
-from alma_lightning.job.labelling import Labeller
+from alma_lightning.inference.evaluation import set_names
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.labelling.labeller import Labeller
+from alma_lightning.labelling.oracles import Request
+from alma_lightning.labelling.queries import neighbours
 from alma_lightning.modalities import Encoder
+from alma_lightning.training import tasks
+from alma_lightning.training.features import FeatureStore
+from alma_lightning.training.tasks import Part, Task
+from alma_lightning.training.together import fit_together
 
 
 def trace_case(
@@ -39,45 +43,54 @@ def trace_case(
     """
     require(len(case) == 1, f"trace_case takes a table of one row, not {len(case)}.")
     require_positive(labels_per_step=labels_per_step)
-    model._require_policy()
-    stages, cases = copy.deepcopy(model._stages), datamodule._recall(model._split, Split.TRAIN)
-    encoded, ledger = Encoded(cases, stages.encoders), copy.deepcopy(model._ledger)
-    labeller = Labeller(stages, encoded, oracle, None)
+    fitted, ledger = copy.deepcopy(model.require_fitted()), copy.deepcopy(model.record.ledger)
+    require(
+        fitted.calibrated and model.record.split, "trace_case needs the checkpoint that `fit` wrote, not an export."
+    )
+    fitted.terms = replace(fitted.terms, guarantee="stage")
+    store = FeatureStore(datamodule.restore_split(model.record.split, fitted.classes, Split.TRAIN), fitted.encoders)
+    labeller = Labeller(fitted, store, oracle, None)
     require(oracle or labeller.simulated, "trace_case needs an `oracle`, or data that hides labels.")
     labeller.apply(ledger)
-    case = select_columns(case, [name for modality in stages.modalities for name in modality.columns])
-    features, steps, stage, bought = [_encode(stages.encoders[0], case)], [], 0, 0
+
+    case = select_columns(case, [name for modality in fitted.modalities for name in modality.columns])
+    features = [torch.zeros(1, encoder.width) for encoder in fitted.encoders]
+    steps, stage, labels = [], 0, 0
     while True:
-        inputs = stages.inputs(stage, features, torch.zeros(1, dtype=torch.long))
-        belief, rows = stages.believe(stage, inputs), cases.rows(Split.CALIBRATION)
-        scores = aps(stages.believe(stage, stages.inputs(stage, encoded.features, rows)).probabilities)
-        limit = threshold(scores[torch.arange(len(rows)), cases.labels[rows]], model._terms.alpha)
-        names = set_names(stages.classes, belief.probabilities[0], aps(belief.probabilities[0]) <= limit + 1e-9)
-        pool = (labeller.pool() & encoded.present[list(stages.seen_by(stage))].all(0)).nonzero()[:, 0]
-        count = min(labels_per_step, max_labels - bought, len(pool))
-        if len(names) == 1 or stage == len(stages.names) - 1:
+        features[stage] = _encode(fitted.encoders[stage], case)
+        bought = torch.arange(len(features)) <= stage
+        belief = fitted.predictor.believe(features, bought[None])
+        names = _stage_set(fitted, store, bought, belief.probabilities[0])
+        pool = (labeller.pool() & store.present[:, fitted.predictor.needs(stage)].all(1)).nonzero()[:, 0]
+        count = min(labels_per_step, max_labels - labels, len(pool))
+        if len(names) == 1 or bought.all():
             action = "answer" if len(names) == 1 else "abstain"
         else:  # the published loop would not end once the pool is empty
             action = "label" if belief.epistemic >= belief.aleatoric and count > 0 else "acquire"
-        uncertainty = {"aleatoric": belief.aleatoric.item(), "epistemic": belief.epistemic.item()}
+        step = {"stage": fitted.names[stage], "labels": labels, "set": "|".join(names)}
         steps.append(
-            {"stage": stages.names[stage], "labels": bought, "set": "|".join(names), **uncertainty, "action": action}
+            step | {"aleatoric": belief.aleatoric.item(), "epistemic": belief.epistemic.item(), "action": action}
         )
         if action == "label":
-            view = Pool(
-                len(pool), labeller.view(stage, pool), stages.estimators[stage].predict, inputs, seeds.generator(bought)
-            )
-            labeller.ask(oracles.Request(pool[neighbours(view, count)], [""] * count), torch.zeros(count), ledger)
+            inputs = fitted.predictor.stage_inputs(stage, features, bought[None])
+            nearest = neighbours(labeller.pool_for(stage, pool, inputs, seeds.generator(labels)), count)
+            labeller.ask(Request(pool[nearest], [""] * count), torch.zeros(count), ledger)
             labeller.apply(ledger)
-            bought += count
+            labels += count
         elif action == "acquire":
             stage += 1
-            features.append(_encode(stages.encoders[stage], case))
         else:
             return pd.DataFrame(steps)
-        if bought:
-            stages.estimators[stage].begin(*encoded.lesson(stages, stage), seed=seeds.derive(stage, bought))
-            fit_together([stages.estimators[stage]])
+        if labels:
+            fit_together([tasks.begin(Task(Part.ESTIMATOR, stage), fitted, store, seeds.derive(stage, labels))])
+
+
+def _stage_set(model: FittedModel, store: FeatureStore, bought: Tensor, probabilities: Tensor) -> list[str]:
+    """The case's set, with this stage calibrated alone."""
+    calibration = model.backtest(store.complete_rows(Split.CALIBRATION))
+    scores = aps(calibration.believe_all(bought).probabilities)
+    limit = threshold(scores[torch.arange(len(calibration)), calibration.labels], model.terms.alpha)
+    return set_names(model.classes, probabilities, aps(probabilities) <= limit + 1e-9)
 
 
 def _encode(encoder: Encoder, case: pd.DataFrame) -> Tensor:

@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from alma_lightning import DeepEnsemble, Rows
-from alma_lightning.acquisition.calibration import certify
-from alma_lightning.acquisition.policy import Policy, Terms, outcome, walk
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import aps, threshold
-from alma_lightning.estimators.together import fit_together
+from alma_lightning.policy.backtest import outcome
+from alma_lightning.policy.calibration import certify
+from alma_lightning.policy.listed import ListedPolicy
+from alma_lightning.policy.terms import Terms
+from alma_lightning.training.together import fit_together
 from benchmarks import data
 from benchmarks.common import fit, on_test, spread, table
 
@@ -32,12 +34,12 @@ def one_stage(calibration, test, labels, cost, full, alpha):
     return row(sets[range(len(sets)), labels[Split.TEST]], sets.sum(1) == 1, torch.tensor(float(cost)), full)
 
 
-def best_subset(encoded, costs, labels, alpha):
+def best_subset(store, costs, labels, alpha):
     """The cheapest set of modalities on which the same ensemble errs by at most alpha on validation rows."""
     every = [s for size in range(1, len(costs) + 1) for s in combinations(range(len(costs)), size)]
     for subset in sorted(every, key=lambda subset: costs[list(subset)].sum()):
-        joined = torch.cat([encoded.features[modality] for modality in subset], 1)
-        part = {split: Rows(joined[encoded.held_out(split)], labels[split]) for split in labels}
+        joined = torch.cat([store.features[modality] for modality in subset], 1)
+        part = {split: Rows(joined[store.held_out(split)], labels[split]) for split in labels}
         model = DeepEnsemble()
         model.begin(part[Split.TRAIN], part[Split.VALIDATION])
         fit_together([model])
@@ -73,17 +75,17 @@ def confidence_cascade(beliefs, labels, costs, alpha):
 
 
 def one_split(source, seed, alphas, results):
-    model, encoded = fit(source, seed)
-    stages, costs = model._stages, model._stages.costs
-    labels = {split: encoded.labels[encoded.held_out(split)] for split in list(Split)[:4]}
-    samples = {split: stages.sample(encoded.evidence(split)) for split in list(Split)[1:4]}
-    plain = Policy.plain("stage", costs, len(stages.classes))
-    beliefs = {split: walk(plain, len(own.labels), own.believe).probabilities for split, own in samples.items()}
+    model, store = fit(source, seed)
+    fitted, costs = model.fitted, model.fitted.prices.costs
+    labels = {split: store.labels[store.held_out(split)] for split in list(Split)[:4]}
+    samples = {split: fitted.backtest(store.complete_rows(split)).remembering() for split in list(Split)[1:4]}
+    plain = ListedPolicy.plain("stage", fitted.prices, len(fitted.classes))
+    beliefs = {split: own.walk(plain).probabilities for split, own in samples.items()}
     routes, calibration = samples[Split.TEST].routes(plain), samples[Split.CALIBRATION]
 
     def paper(alpha):
-        limits = certify(plain, Terms(alpha, "stage", 0.05, None, None, False), calibration, calibration).thresholds
-        end = outcome(routes, limits, costs)
+        limits = certify(plain, Terms(alpha, "stage", 0.05, None, None, False), calibration, calibration)
+        end = outcome(routes, limits)
         return row(end.covered, end.answered, end.cost, costs.sum())
 
     for alpha in PAPER_ALPHAS[PAPER_ALPHAS * (len(calibration.labels) + 1) >= 1]:
@@ -94,14 +96,14 @@ def one_split(source, seed, alphas, results):
             pair = beliefs[Split.CALIBRATION][stage], beliefs[Split.TEST][stage]
             own[name].append(one_stage(*pair, labels, costs.cumsum(0)[stage], costs.sum(), alpha))
         if alpha == 0.05:
-            own["Best fixed subset"].append(best_subset(encoded, costs, labels, alpha))
+            own["Best fixed subset"].append(best_subset(store, costs, labels, alpha))
         own["Tuned confidence cascade"].append(confidence_cascade(beliefs, labels, costs, alpha))
         own["Paper's algorithm (`stage`)"].append(paper(alpha))
         variants = {"`cascade`, `economise: false`": ("cascade", False), "`cascade`": ("cascade", True)}
         if alpha == 0.05 and len(calibration.labels) > 100:
             variants |= {"`classwise`": ("classwise", True), "`answers`": ("answers", True)}
         for name, (guarantee, economise) in variants.items():
-            end, truth = on_test(model, encoded, alpha=alpha, guarantee=guarantee, economise=economise)
+            end, truth = on_test(model, store, alpha=alpha, guarantee=guarantee, economise=economise)
             own[name].append(row(end.covered, end.answered, end.cost, costs.sum()))
             results["classes"][alpha, name].append((truth.bincount(end.covered.double()) / truth.bincount()).tolist())
         if len(costs) < 6 and alpha == alphas[-1]:  # it trains anew; mfeat's views are in order of price already

@@ -12,28 +12,28 @@ import numpy as np
 from lightning.pytorch import Trainer, seed_everything
 
 from alma_lightning import ALMAController, Cascade
-from alma_lightning.acquisition.policy import outcome
 from alma_lightning.cases import Split
+from alma_lightning.policy.backtest import outcome
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 
 
 def fit(data, seed, controller=None, **model):
-    """A whole job, less the drawing of its report. Returns the cascade and its encoded cases."""
+    """A whole job, less the drawing of its report. Returns the cascade and its features."""
     seed_everything(seed, verbose=False)
     cascade, controller = Cascade(**model), controller or ALMAController()
-    with TemporaryDirectory() as folder, patch("alma_lightning.job.folder.render", return_value=""):
+    with TemporaryDirectory() as folder, patch("alma_lightning.training.folder.render", return_value=""):
         quiet = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
         Trainer(callbacks=[controller], default_root_dir=folder, **quiet).fit(cascade, datamodule=data)
-    return cascade, controller._encoded
+    return cascade, controller.job.store
 
 
-def on_test(model, encoded, **terms):
+def on_test(model, store, **terms):
     """The test rows' outcome, and their labels, under other terms."""
-    policy = (model.recalibrate(**terms) if terms else model)._policy
-    test = model._stages.sample(encoded.evidence(Split.TEST))
-    return outcome(test.routes(policy), policy.thresholds, policy.costs), test.labels
+    fitted = (model.recalibrate(**terms) if terms else model).fitted
+    test = fitted.backtest(store.complete_rows(Split.TEST))
+    return outcome(test.routes(fitted.calibrated.policy), fitted.calibrated.thresholds), test.labels
 
 
 def race(repeats=3, **runners):

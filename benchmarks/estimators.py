@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 
 import numpy as np
+import torch
 from lightning.pytorch import seed_everything
 from sklearn.metrics import roc_auc_score
 
@@ -18,7 +19,7 @@ from alma_lightning import (
     TableDataModule,
 )
 from alma_lightning.cases import Split
-from alma_lightning.estimators.together import fit_together
+from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
 from benchmarks import data
 from benchmarks.common import fit, spread, table
@@ -39,15 +40,16 @@ def mfeat(splits=5):
     for seed in range(splits):
         seed_everything(seed, verbose=False)
         source.setup("fit")
-        encoded = (model := Cascade())._build(source.cases, "cpu")
-        lesson, rows = encoded.lesson(model._stages, 5), encoded.held_out(Split.TEST)
-        features, labels = model._stages.inputs(5, encoded.features, rows), encoded.labels[rows]
+        _, store = Cascade().plan.build(source.cases, "cpu")
+        everything = Rows(torch.cat(store.features, 1), store.labels)
+        splits_rows = store.labelled, store.held_out(Split.VALIDATION), store.held_out(Split.TEST)
+        *training, (features, labels) = (Rows(*(part[rows] for part in everything)) for rows in splits_rows)
         for kind in KINDS:
             own, start = results[kind.__name__], time.perf_counter()
-            estimator = trained(kind, *lesson)
+            estimator = trained(kind, *training)
             own["seconds"].append(time.perf_counter() - start)
             own["accuracy"].append((estimator.predict(features).probabilities.argmax(1) == labels).double().mean())
-            blind = trained(kind, *(Rows(*(part[each.labels != 2 * seed] for part in each)) for each in lesson))
+            blind = trained(kind, *(Rows(*(part[each.labels != 2 * seed] for part in each)) for each in training))
             for name in ["entropy"] if kind.own_measure else MEASURES:
                 own[name].append(roc_auc_score(labels == 2 * seed, blind.predict(features, MEASURES[name]).epistemic))
     rows = [

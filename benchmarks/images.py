@@ -10,7 +10,7 @@ import torch
 from sklearn.feature_extraction.text import CountVectorizer
 
 from alma_lightning import ALMAController, TableDataModule
-from alma_lightning.modalities.dna import count_kmers
+from alma_lightning.modalities.kinds.dna import count_kmers
 from benchmarks import data
 from benchmarks.common import fit, measured, race
 
@@ -40,9 +40,9 @@ def photos(rows, folder, **image):
 
 def shards():
     """An epoch on 500 labelled photos at 64 by 64."""
-    model, encoded = fit(photos(1000, data.SCRATCH, training="finetune", epochs=1), 0)
-    learner, stream, rows = model._stages.backbones[0], encoded.cases.images["photo"], encoded.labelled(range(1))
-    learner.begin(stream, rows, encoded.labels, 0)
+    model, store = fit(photos(1000, data.SCRATCH, training="finetune", epochs=1), 0)
+    rows = store.labelled.nonzero()[:, 0]
+    learner = model.fitted.encoders[0].begin(store.cases, rows, store.labels, 0)
     optimizer = learner.configure_optimizers()
 
     def epoch(batches):
@@ -71,7 +71,7 @@ def rounds():
 
 def stream_all(rows, folder):
     """A job that trains a backbone for an epoch and scores every image. A tiny backbone lets the streaming show."""
-    with patch("alma_lightning.datamodules.shards.SHARD_IMAGES", 500):
+    with patch("alma_lightning.files.shards.SHARD_IMAGES", 500):
         fit(photos(rows, folder, backbone="test_resnet", training="scratch", epochs=1), 0)
 
 

@@ -9,11 +9,12 @@ from skactiveml.base import SkactivemlClassifier
 from skactiveml.pool import Badge, UncertaintySampling
 
 from alma_lightning import ALMAController
-from alma_lightning.acquisition.calibration import certify
-from alma_lightning.acquisition.policy import Policy, outcome
-from alma_lightning.acquisition.queries import STRATEGIES
-from alma_lightning.acquisition.routing import payoff
 from alma_lightning.cases import Split
+from alma_lightning.labelling.queries import STRATEGIES
+from alma_lightning.labelling.routing import payoff
+from alma_lightning.policy.backtest import outcome
+from alma_lightning.policy.calibration import certify
+from alma_lightning.policy.listed import ListedPolicy
 from benchmarks import data
 from benchmarks.common import fit, spread, table
 
@@ -35,14 +36,14 @@ SETUPS = {"mfeat": (first_views, 50, 50, 5, 400), "barcodes": (data.barcodes, 20
 class Watched(ALMAController):
     """Notes each round's bill on the test rows, abstentions included. The rounds never see it."""
 
-    def _assess(self):
-        stages, terms = self._model._stages, self._model._terms
-        calibration, test = (stages.sample(self._encoded.evidence(split)) for split in (Split.CALIBRATION, Split.TEST))
-        policy = certify(Policy.plain("cascade", stages.costs, len(stages.classes)), terms, calibration, calibration)
-        end = outcome(test.routes(policy), policy.thresholds, stages.costs)
-        bill = (end.cost + terms.price_of_abstaining(stages.costs) * ~end.answered).mean() / stages.costs.sum()
+    def _assess(self, job):
+        model, prices = job.model, job.model.prices
+        calibration, test = (model.backtest(job.store.complete_rows(part)) for part in (Split.CALIBRATION, Split.TEST))
+        policy = ListedPolicy.plain("cascade", prices, len(model.classes))
+        end = outcome(test.routes(policy), certify(policy, model.terms, calibration, calibration))
+        bill = (end.cost + model.terms.price_of_abstaining(prices.full) * ~end.answered).mean() / prices.full
         self.bills = [*getattr(self, "bills", []), bill.item()]
-        return super()._assess()
+        return super()._assess(job)
 
 
 class Fitted(SkactivemlClassifier):
@@ -103,7 +104,7 @@ def strategies(name):
         runs = fit_all(source, function, rounds=rounds, labels_per_round=step, warm_start=warm)
         bills, coverage = (
             np.array([run.bills for run in runs]),
-            [run._model.metrics["test"]["coverage"] for run in runs],
+            [run.job.module.metrics["test"]["coverage"] for run in runs],
         )
         if (name, query) == ("mfeat", "diverse"):
             routing(source, runs)
@@ -122,8 +123,8 @@ def routing(source, runs):
     """
 
     def payoff_stop(run, future):
-        price = run._model._stages.costs.sum().item()
-        rounds = [each | {"spent": price * each["labels"]} for each in run._model.metrics["rounds"]]
+        price = run.job.model.prices.full
+        rounds = [each | {"spent": price * each["labels"]} for each in run.job.module.metrics["rounds"]]
         return next(
             (last for last in range(len(rounds)) if not any(payoff(rounds[: last + 1], future))), len(rounds) - 1
         )

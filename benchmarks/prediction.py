@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from alma_lightning import DeepEnsemble, EvidentialKNN, LaplaceNetwork, RandomForest, Rows
 from alma_lightning.conformal.scores import lac, threshold
-from alma_lightning.estimators.together import fit_together
+from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import entropy
 from benchmarks.common import measured, race, table
 
@@ -86,7 +86,7 @@ def pool():
         parts = (torch.stack([member(part).softmax(1) for member in members], 2).numpy() for part in new.split(1024))
         return BALD().get_uncertainties_generator(parts)
 
-    yield line("Pool scoring, five members, 200,000 rows", "baal BALD", lambda: ours._screen(new), theirs)
+    yield line("Pool scoring, five members, 200,000 rows", "baal BALD", lambda: ours.predict_roughly(new), theirs)
     members_say = ours(new).detach()
     as_baal_wants = members_say.permute(1, 2, 0).contiguous().numpy()
     yield line(

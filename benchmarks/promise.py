@@ -25,10 +25,10 @@ def after_rounds(name, splits=20, **sizes):
     source, results = getattr(data, name)(initial_labels=100, **sizes), defaultdict(list)
     source.modalities = source.modalities[:4]
     for seed in range(splits):
-        model, encoded = fit(source, seed, ALMAController(rounds=2, label_cost=0))
+        model, store = fit(source, seed, ALMAController(rounds=2, label_cost=0))
         for guarantee in ("cascade", "classwise", "answers"):
-            end, labels = on_test(model, encoded, guarantee=guarantee)
-            skips = (model._policy.following.numpy() > 1 + np.arange(4)[:, None]).any()
+            end, labels = on_test(model, store, guarantee=guarantee)
+            skips = (model.fitted.calibrated.policy.following.numpy() > 1 + np.arange(4)[:, None]).any()
             wrong = (end.answered & ~end.covered).sum() / end.answered.sum().clamp_min(1)
             classes = labels.bincount(end.covered.double()) / labels.bincount()
             results[guarantee].append(

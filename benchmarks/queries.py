@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from alma_lightning import DeepEnsemble, Rows
-from alma_lightning.acquisition.queries import STRATEGIES, Pool
+from alma_lightning.labelling.queries import STRATEGIES, Pool
 from benchmarks.common import measured, race, table
 
 
 def pool_of(rows):
     features, model = torch.randn(rows, 64), DeepEnsemble()
     model.begin(Rows(features[:10], torch.arange(10)))
-    return Pool(rows, features.__getitem__, model._screen, torch.randn(300, 64), torch.Generator())
+    return Pool(rows, features.__getitem__, model.predict_roughly, torch.randn(300, 64), torch.Generator())
 
 
 def alone(rows):

@@ -15,7 +15,7 @@ from torch_uncertainty.routines import ClassificationRoutine
 from torch_uncertainty.transforms import RepeatTarget
 
 from alma_lightning import DeepEnsemble, Rows
-from alma_lightning.estimators.together import fit_together, quiet_trainer
+from alma_lightning.training.together import fit_together, quiet_trainer
 from benchmarks.common import race, table
 
 MEMBERS, BATCH, RATE = 5, 256, 0.003

@@ -6,12 +6,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning.acquisition.policy import MOST_MODALITIES
 from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import fold, source_of, spellings, text
 from alma_lightning.files.tables import expand
 from alma_lightning.modalities import Modality
+from alma_lightning.predictors.masks import MOST_MODALITIES
 
 MOST_CLASSES = 1000
 _RARE = 10  # rows

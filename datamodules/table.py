@@ -72,6 +72,7 @@ class TableDataModule(LightningDataModule):
         )
         require_positive(initial_labels=initial_labels)
         self._source: Cases | None = None
+        self._seed = 0
         self.cases: Cases
 
     def _read(self) -> pd.DataFrame:
@@ -79,7 +80,9 @@ class TableDataModule(LightningDataModule):
         columns = [name for modality in self.modalities for name in modality.columns]
         table = read_table(self.path, [name for name in (self.id, self.label, self.group, *columns) if name])
         if self.fasta:
-            fasta = Fasta(Path(self.fasta), self.id, [m.columns[0] for m in self.modalities if m.kind == "dna"])
+            fasta = Fasta(
+                Path(self.fasta), self.id, [m.columns[0] for m in self.modalities if m.encoder_class.takes_fasta]
+            )
             table = fasta.fill(table)
             fasta.warn_of_unmatched()
         return table
@@ -92,62 +95,70 @@ class TableDataModule(LightningDataModule):
 
     def prepare_data(self) -> None:
         """Lightning calls this on one rank, before the others read what it has written to the cache."""
-        self._load()
+        self.read_cases()
 
     def setup(self, stage: str) -> None:
         self._seed = seeds.global_seed()
         if stage == TrainerFn.FITTING:
-            checks.check_classes(self._load())
-            self._deal(torch.zeros(0, dtype=torch.long))
+            checks.check_classes(self.read_cases())
+            self.draw_split(torch.zeros(0, dtype=torch.long))
 
-    def _deal(self, queried: torch.Tensor) -> None:
+    def draw_split(self, queried: torch.Tensor) -> None:
         """Cases that a query strategy once chose are no random sample, so they are never held out."""
-        source = self._load()
+        source = self.read_cases()
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
         self._assign(source, self._draw(source, splits.keys(self._group_names(source), self._seed), fair))
 
     def train_dataloader(self) -> Epochs:
         assert self.trainer
-        return Epochs(self.trainer.lightning_module._batches)  # type: ignore[arg-type]
+        return Epochs(self.trainer.lightning_module.batches)  # type: ignore[arg-type]
 
     def test_dataloader(self) -> Epochs:
         return Epochs(lambda: [()])  # one step scores all the test rows, on every rank, so none is padded or repeated
 
-    def _remember(self) -> dict[str, Any]:
+    def describe_split(self) -> dict[str, Any]:
         """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""
         cases = self.cases
         rows = {"keys": torch.tensor(splits.keys(cases.ids)), "groups": cases.groups, "split": self._split}
         return rows | {
             "file": self.path.name,
-            "classes": cases.classes,
             "labels": self._fingerprint(len(cases.ids)),
             "seed": self._seed,
         }
 
-    def _recall(self, memory: dict[str, Any], newcomers: Split) -> Cases:
-        """The cases as a model knows them: its rows keep their split."""
-        source, testing = self._load(), newcomers == Split.TEST
-        places = pd.Index(memory["keys"].numpy()).get_indexer(splits.keys(source.ids))
-        same = self.id or memory["labels"] == self._fingerprint(len(memory["split"]))
-        require(same or testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart.")
-        old, classes, self._seed = memory["split"].numpy(), memory["classes"], memory["seed"]
-        split = np.where((places >= 0) & bool(same), old[places], splits.UNASSIGNED)
-        # The checkpoint's rows count too, since a file to test on may hold none of them.
-        known = slice(None if same else 0)
-        joined = np.concatenate([split, old[known]]), np.concatenate([source.groups, memory["groups"][known]])
-        split = splits.extend(*joined, newcomers)[: len(split)]
+    def restore_split(self, saved: dict[str, Any], classes: list[str], newcomers: Split) -> Cases:
+        """The cases as a model knows them: its rows keep their split, and its classes their numbers."""
+        source, testing = self.read_cases(), newcomers == Split.TEST
         places = positions(pd.Series(source.classes), classes)
         unknown = some(np.array(source.classes)[places < 0])
         require(not unknown, f"{self.path} has classes that the checkpoint lacks: {unknown}. Fit with --restart.")
-        labels = torch.tensor([*places, UNLABELLED])[source.labels]
-        self._assign(replace(source, classes=classes, labels=labels), split)
-        if testing and not same:
-            self.cases.notes.append("This table has no ids, so any of its rows that the fit has used are tested too.")
-        elif testing and self.path.name != memory["file"] and (used := int((split != Split.TEST).sum())):
+        source = replace(source, classes=classes, labels=torch.tensor([*places, UNLABELLED])[source.labels])
+
+        traceable = bool(saved) and bool(self.id or saved["labels"] == self._fingerprint(len(saved["split"])))
+        require(
+            traceable or testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart."
+        )
+        self._seed = saved.get("seed", self._seed)
+        if not traceable:
+            self._assign(source, np.full(len(source.ids), newcomers, np.int8))
+            lacking = "This table" if saved else "An exported checkpoint"
+            self.cases.notes.append(f"{lacking} has no ids, so any rows that the fit has used are tested too.")
+            return self.cases
+
+        old_rows, old_split = (
+            pd.Index(saved["keys"].numpy()).get_indexer(splits.keys(source.ids)),
+            saved["split"].numpy(),
+        )
+        split = np.where(old_rows >= 0, old_split[old_rows], splits.UNASSIGNED)
+        # The checkpoint's rows count too, since a file to test on may hold none of them.
+        joined = np.concatenate([split, old_split]), np.concatenate([source.groups, saved["groups"]])
+        split = splits.extend(*joined, newcomers)[: len(split)]
+        self._assign(source, split)
+        if testing and self.path.name != saved["file"] and (used := int((split != Split.TEST).sum())):
             self.cases.notes.append(f"{used:,} rows are left out, because the fit has used their ids or groups.")
         return self.cases
 
-    def _load(self) -> Cases:
+    def read_cases(self) -> Cases:
         """The cases before any split, read once."""
         if self._source is None:
             table = self._read()
@@ -158,15 +169,17 @@ class TableDataModule(LightningDataModule):
             ids = checks.ids(table, self.id)
             classes, labels = checks.classes(table, self.label)
             with naming_cases(table, self.id):
-                present = {modality.name: modality.present_in(table) for modality in modalities}
+                present = {
+                    modality.name: modality.encoder_class.present_in(table[modality.columns]) for modality in modalities
+                }
             nothing = torch.full_like(labels, UNLABELLED)
             cases = Cases(table, self.id, ids, modalities, classes, labels, nothing, nothing, nothing, present)
             cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
             for modality in modalities:
-                if modality.kind == "image":
-                    from .shards import attach_images  # webdataset is slow to import
-
-                    attach_images(cases, modality, self.cache, self.workers)
+                if (
+                    stream := modality.encoder_class.open_stream(modality, cases, self.cache, self.workers)
+                ) is not None:
+                    cases.streams[modality.name] = stream
                 require(present[modality.name].any(), f"No row of {source_of(table)} has {quote(modality.name)}.")
             self._source = cases
         return self._source
@@ -190,7 +203,7 @@ class TableDataModule(LightningDataModule):
 
     def _fingerprint(self, rows: int) -> int:
         """Without ids, the labels tell whether a table still begins with the same rows."""
-        return seeds.derive(self._load().labels[:rows].numpy().tobytes().hex())
+        return seeds.derive(self.read_cases().labels[:rows].numpy().tobytes().hex())
 
 
 def _usable(cases: Cases) -> np.ndarray:

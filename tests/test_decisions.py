@@ -51,7 +51,11 @@ def test_a_stage_runs_only_on_the_rows_that_reach_it(model, monkeypatch):
     counts, predict = [], Estimator.predict
     monkeypatch.setattr(Estimator, "predict", lambda self, x, m: counts.append((self, len(x))) or predict(self, x, m))
     decided = model.decide(NEW)
-    assert sum(n for own, n in counts if own is model._stages.estimators[2]) == (decided.stage == "lab").sum() < 200
+    assert (
+        sum(n for own, n in counts if own is model.fitted.predictor.estimators[2])
+        == (decided.stage == "lab").sum()
+        < 200
+    )
 
 
 def test_unneeded_cells_never_change_a_decision(model):
@@ -63,7 +67,7 @@ def test_unneeded_cells_never_change_a_decision(model):
 def test_row_order_and_batch_size_never_change_a_decision(model, monkeypatch):
     decided = model.decide(NEW)
     assert model.decide(NEW.iloc[[7]]).equals(decided.iloc[[7]])
-    monkeypatch.setattr("alma_lightning.decisions._CHUNK_NUMBERS", 1)
+    monkeypatch.setattr("alma_lightning.inference.deciding._CHUNK_NUMBERS", 1)
     assert model.decide(NEW.sample(frac=1, random_state=0)).sort_index().equals(decided)
 
 
@@ -130,7 +134,7 @@ def test_reorder_puts_a_dear_and_useless_modality_last():
     table = specimens().assign(noise=np.random.default_rng(0).random(400))
     useless = {"name": "noise", "cost": 50, "columns": ["noise"]}
     fit(source(table, modalities=[useless, *MODALITIES]), reorder=True)
-    assert Cascade.load_from_checkpoint("out/alma.ckpt")._stages.names[-1] == "noise"
+    assert Cascade.load_from_checkpoint("out/alma.ckpt").fitted.names[-1] == "noise"
 
 
 def test_marks_that_are_results_are_not_gaps():

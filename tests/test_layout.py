@@ -10,16 +10,17 @@ LAYERS = [
     "cli",
     "study",
     "datamodules single_case",
-    "controller",
-    "job",
-    "cascade report",
-    "evaluation decisions",
-    "encoded",
-    "stages",
-    "acquisition",
+    "controller cascade",
+    "labelling",
+    "training",
+    "report",
+    "inference",
+    "policy",
+    "predictors",
     "estimators",
     "cases modalities",
-    "checkpoint drift conformal uncertainty",
+    "checkpoint",
+    "drift conformal uncertainty upstream",
     "files",
     "errors seeds",
 ]
@@ -41,3 +42,9 @@ def test_every_public_name_exists_and_is_in_the_reference():
     reference = (ROOT / "docs" / "reference.md").read_text()
     for name in alma_lightning.__all__:
         assert getattr(alma_lightning, name).__name__ == name and re.search(rf"`{name}\b", reference)
+
+
+def test_only_a_kinds_own_file_asks_for_that_kind():
+    asking = re.compile(r"modality\.kind *(==|!=|in\b)|kinds\.\w+ import \w*Encoder")
+    sources = [*(ROOT / "alma_lightning").rglob("*.py"), *(ROOT / "datamodules").glob("*.py")]
+    assert [file.name for file in sources if asking.search(file.read_text())] == []

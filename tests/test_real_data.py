@@ -8,6 +8,7 @@ from alma_lightning import TableDataModule, WineDataModule
 from alma_lightning.report.summary import summarise
 from alma_lightning.study.cell import run_cell
 from alma_lightning.study.plan import Method, Study
+from alma_lightning.training.features import FeatureStore
 from tests.support import fit
 
 
@@ -32,12 +33,11 @@ def test_thyroid_classwise_protects_what_cascade_neglects(real):
     data = real.thyroid()
     model = fit(data, estimator="DeepEnsemble")
     assert "badly covered" in summarise(model.metrics)
-    from alma_lightning.encoded import Encoded
     from benchmarks.common import on_test
 
-    end, labels = on_test(model, Encoded(data.cases, model._stages.encoders), guarantee="classwise")
+    end, labels = on_test(model, FeatureStore(data.cases, model.fitted.encoders), guarantee="classwise")
     assert (labels.bincount(end.covered.double()) / labels.bincount()).min() > 0.88
-    assert end.cost.mean() < 0.65 * model._stages.costs.sum()
+    assert end.cost.mean() < 0.65 * model.fitted.prices.costs.sum()
 
 
 def test_barcodes_latitude_then_dna(real):

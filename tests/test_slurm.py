@@ -18,8 +18,8 @@ pytestmark = pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid(), r
 HOLD = """
 import os, pathlib, time
 import lightning.pytorch as pl
-import alma_lightning.job.runner
-alma_lightning.job.runner.SAVE_EVERY = 0
+import alma_lightning.training.job
+alma_lightning.training.job.SAVE_EVERY = 0
 class Hold(pl.Callback):
     def on_before_optimizer_step(self, trainer, model, optimizer):
         if trainer.global_step == 105 and "SLURM_RESTART_COUNT" not in os.environ:

@@ -22,6 +22,14 @@ def add_import_option(parser: ArgumentParser) -> None:
     parser.add_argument("--import", metavar="MODULE", help="A module to import first, for an estimator of your own.")
 
 
+def checkpoint_parser(command: str, output: str) -> ArgumentParser:
+    parser = ArgumentParser(**parser_settings(command))
+    parser.add_argument("--ckpt_path", type=Path, required=True, help="The alma.ckpt that `fit` wrote.")
+    parser.add_argument("--output", type=Path, required=True, help=output)
+    add_import_option(parser)
+    return parser
+
+
 def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     """Do what `--import` asks, and spell out the names of bundled configs."""
     result = [

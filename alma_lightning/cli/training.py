@@ -1,5 +1,6 @@
 """fit, test and prepare, on LightningCLI."""
 
+import argparse
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import source_of
-from alma_lightning.job.folder import CONFIG, LAST, Folder
+from alma_lightning.training.folder import CONFIG, LAST, Folder
 
 _FOR_ONE_CALL = ("ckpt_path", "restart")
+_DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
 class _CLI(LightningCLI):
@@ -68,9 +70,14 @@ class _CLI(LightningCLI):
         folder = Path(self.trainer.default_root_dir)
         if self.config.restart or not ((folder / LAST).exists() and (folder / CONFIG).exists()):
             return None
-        earlier: dict[str, Any] = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
-        same = all(earlier.get(key) == self.saved[key] for key in ("seed_everything", "data", "model"))
-        return folder / LAST if same else None
+        earlier = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
+        try:
+            # Parsed anew, so that a setting which an earlier release did not have gets its default.
+            parsed = self.parser.parse_object({key: earlier.get(key) for key in _DEFINE_A_JOB})
+        except argparse.ArgumentError:  # it names a class that is gone
+            return None
+        earlier = yaml.safe_load(self.parser.dump(parsed, skip_none=False))
+        return folder / LAST if all(earlier[key] == self.saved[key] for key in _DEFINE_A_JOB) else None
 
 
 def fit(arguments: list[str]) -> None:
@@ -92,9 +99,6 @@ def test(arguments: list[str]) -> None:
 def prepare(arguments: list[str]) -> None:
     data = _CLI("prepare", arguments).datamodule
     for modality in data.modalities:
-        if modality.kind == "image":
-            from alma_lightning.modalities.image import create_backbone
-
-            create_backbone(modality, pretrained=modality.training != "scratch")
-    cases = data._load()
+        modality.encoder_class.download(modality)
+    cases = data.read_cases()
     print("\n".join([f"{len(cases.ids):,} cases are ready, from {source_of(cases.table)}", *cases.notes]))

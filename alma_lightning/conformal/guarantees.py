@@ -1,120 +1,158 @@
 """Thresholds that keep a promise about a whole cascade.
 
-A case's route is the stages that it would visit if no set ever held a single class. Routes do not depend on the
+A case's route is the steps that it would take if no set ever held a single class. Routes do not depend on the
 thresholds, which only say where along its route a case stops. That is what lets one score stand for a row.
+A class is in a step's set while its score, plus the step's offset, is at most the threshold.
 """
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Literal, Self
 
 import torch
-from scipy.stats import binom
 from torch import Tensor
 
 from alma_lightning.conformal.scores import aps, lac, rows_needed, threshold
 
 Guarantee = Literal["cascade", "classwise", "answers", "stage"]
 
+NOTHING = -1  # in place of a modality
+_HIGHEST_SCORE = 15  # makes a probability of 0 finite, tied with all that rounding cannot tell from it
+_CANDIDATE_THRESHOLDS = 100
+
 
 def class_scores(probabilities: Tensor, guarantee: Guarantee) -> Tensor:
-    """The guarantee's score as -log(1 - score): the same order, on a scale where stages differ by an offset."""
+    """The guarantee's score as -log(1 - score): the same order, on a scale where steps differ by an offset."""
     scores = (lac if guarantee == "classwise" else aps)(probabilities)
-    # The cap makes a probability of 0 finite, tied with all that rounding cannot tell from it. The likeliest class
-    # scores minus infinity, so that it is in the set whatever the offset.
-    return (-(-scores).log1p()).clamp_max(15).masked_fill(scores == 0, -math.inf)
+    # The likeliest class scores minus infinity, so that it is in the set whatever the offset.
+    return (-(-scores).log1p()).clamp_max(_HIGHEST_SCORE).masked_fill(scores == 0, -math.inf)
+
+
+def runner_up(scores: Tensor) -> Tensor:
+    """The second lowest score of the last dimension. Under any lower threshold, the set holds one class."""
+    return scores.topk(2, largest=False).values[..., 1]
 
 
 @dataclass
 class Routes:
-    """Labelled rows, scored at every stage of their routes."""
+    """Labelled rows, scored at every step of their routes. Past a route's end, scores are minus infinity."""
 
-    scores: Tensor  # (stages, rows, classes)
-    visited: Tensor  # (stages, rows)
     labels: Tensor  # (rows,)
+    groups: Tensor  # (rows,)
+    modality: Tensor  # (steps, rows) what each step buys; NOTHING past the route's end
+    spent: Tensor  # (steps, rows) up to and with that step
+    offsets: Tensor  # (steps, rows)
+    scores: Tensor  # (steps, rows, classes)
+    label_score: Tensor  # (steps, rows)
+    runner_up: Tensor  # (steps, rows)
 
-    @cached_property
-    def label_score(self) -> Tensor:
-        """(stages, rows)"""
-        return self.scores[:, torch.arange(len(self.labels)), self.labels].masked_fill(~self.visited, -math.inf)
+    @classmethod
+    def of(
+        cls, labels: Tensor, groups: Tensor, modality: Tensor, spent: Tensor, offsets: Tensor, scores: Tensor
+    ) -> Self:
+        scores = scores.masked_fill(modality[..., None] == NOTHING, -math.inf)
+        label_score = scores[:, torch.arange(len(labels)), labels]
+        return cls(labels, groups, modality, spent, offsets, scores, label_score, runner_up(scores))
 
-    @cached_property
-    def confidence(self) -> Tensor:
-        """The runner-up's score (stages, rows): under any lower threshold, the set holds one class."""
-        return self.scores.topk(2, largest=False).values[..., 1].masked_fill(~self.visited, -math.inf)
+    def take(self, rows: Tensor) -> "Routes":
+        by_step = [getattr(self, field.name)[:, rows] for field in fields(self)[2:]]
+        return Routes(self.labels[rows], self.groups[rows], *by_step)
 
-    @cached_property
+    @property
+    def visited(self) -> Tensor:
+        """(steps, rows)"""
+        return self.modality != NOTHING
+
+    @property
     def last(self) -> Tensor:
-        """Where each route ends (stages, rows)."""
-        return self.visited & (self.visited.flip(0).cumsum(0).flip(0) == 1)
+        """Where each route ends (steps, rows)."""
+        return torch.arange(len(self.modality))[:, None] == self.visited.sum(0) - 1
+
+    @property
+    def confidence(self) -> Tensor:
+        """(steps, rows) A step answers under any threshold below this."""
+        return self.runner_up + self.offsets
 
     def stop(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
-        """The stage (rows,) at which each row stops under (stages, classes) thresholds, and its set (rows, classes)."""
-        sets = self.scores <= thresholds[:, None]
-        stage = (self.visited & (sets.sum(-1) == 1) | self.last).byte().argmax(0)
-        return stage, sets[stage, torch.arange(len(stage))]
+        """The step (rows,) at which each row stops, and its set (rows, classes).
+
+        `thresholds` is (modalities, classes), by the modality last bought; or (modalities, 1), for all classes.
+        """
+        limits = thresholds[self.modality]  # (steps, rows, classes or 1)
+        if limits.shape[2] == 1:
+            answers = self.confidence > limits[..., 0]
+        else:
+            answers = (self.scores + self.offsets[..., None] <= limits).sum(2) == 1
+        step = (answers | self.last).byte().argmax(0)
+        there = step, torch.arange(len(step))
+        return step, self.scores[there] + self.offsets[there][:, None] <= limits[there]
 
 
-def cascade_scores(routes: Routes, offsets: Tensor) -> Tensor:
-    """For each row, the largest common threshold under which the cascade would still miss its label."""
-    confidence = routes.confidence + offsets[:, None]
-    best_before = confidence.cummax(0).values.roll(1, 0)
-    best_before[0] = -math.inf
-    # A stage ends the case only under thresholds below its confidence; the last one ends it under any.
-    missed_below = routes.label_score + offsets[:, None]
+def cascade_scores(routes: Routes) -> Tensor:
+    """For each row, the largest threshold under which the cascade would still miss its label."""
+    confidence = routes.confidence
+    # A step ends the case only under thresholds below its confidence; the last one ends it under any.
+    missed_below = routes.label_score + routes.offsets
     missed_below = torch.where(routes.last, missed_below, missed_below.minimum(confidence))
-    return missed_below.masked_fill(missed_below <= best_before, -math.inf).amax(0)
+    never_reached = missed_below <= _best_before(confidence)
+    return missed_below.masked_fill(never_reached, -math.inf).amax(0)
 
 
-def cascade_threshold(routes: Routes, offsets: Tensor, alpha: float) -> float:
+def cascade_threshold(routes: Routes, alpha: float) -> float:
     """The set that a case ends with holds its class with probability at least 1 - alpha."""
-    return threshold(cascade_scores(routes, offsets), alpha)
+    return threshold(cascade_scores(routes), alpha)
 
 
-def classwise_thresholds(routes: Routes, offsets: Tensor, alphas: list[float]) -> Tensor:
-    """The same promise for each class (classes,). A row scores as at its worst stage, whatever other classes do."""
-    worst = (routes.label_score + offsets[:, None]).amax(0)
+def classwise_thresholds(routes: Routes, alphas: list[float]) -> Tensor:
+    """The same promise for each class (classes,). A row scores as at its worst step, whatever other classes do."""
+    worst = (routes.label_score + routes.offsets).amax(0)
     return worst.new_tensor([threshold(worst[routes.labels == label], alpha) for label, alpha in enumerate(alphas)])
 
 
-def stage_thresholds(routes: Routes, alpha: float) -> Tensor:
-    """Each stage calibrated alone (stages,), as in the paper. Nothing follows for the cascade."""
-    scores = routes.label_score
-    return scores.new_tensor([threshold(own[seen], alpha) for own, seen in zip(scores, routes.visited, strict=True)])
+def stage_thresholds(routes: Routes, modalities: int, alpha: float) -> Tensor:
+    """Each stage calibrated alone (modalities,), as in the paper. Nothing follows for the cascade."""
+    scores = routes.label_score + routes.offsets
+    return scores.new_tensor([threshold(scores[routes.modality == stage], alpha) for stage in range(modalities)])
 
 
-def answers_threshold(routes: Routes, validation: Routes, offsets: Tensor, alpha: float, delta: float) -> float:
+def answers_threshold(routes: Routes, tuning: Routes, alpha: float, delta: float) -> float:
     """With probability 1 - delta, at most alpha of the answers are wrong (Learn then Test).
 
-    The candidates and their order come from the validation rows: from the surest to pass, to ever cheaper ones.
+    The candidates and their order come from the tuning rows: from the surest to pass, to ever cheaper ones.
     The rows of `routes` must be independent.
     """
-    confidence = (validation.confidence + offsets[:, None]).flatten()
-    confidence = confidence[confidence.isfinite()].sort(descending=True).values
-    evenly = confidence[:: max(len(confidence) // 100, 1)].unique().flip(0) - 1e-6
-    candidates = torch.cat([evenly, evenly.new_tensor([-1e9])])
-    candidates = candidates[_p_values(validation, offsets, candidates, alpha).argmin() :]
-    passed = int((_p_values(routes, offsets, candidates, alpha) <= delta).cumprod(0).sum())
+    confidence = tuning.confidence[tuning.confidence.isfinite()].sort(descending=True).values
+    evenly = confidence[:: max(len(confidence) // _CANDIDATE_THRESHOLDS, 1)].unique().flip(0) - 1e-6
+    answer_at_once = evenly.new_tensor([-1e9])
+    candidates = torch.cat([evenly, answer_at_once])
+    candidates = candidates[_p_values(tuning, candidates, alpha).argmin() :]
+    passed = int((_p_values(routes, candidates, alpha) <= delta).cumprod(0).sum())
     return candidates[passed - 1].item() if passed else math.inf
-
-
-def _p_values(routes: Routes, offsets: Tensor, candidates: Tensor, alpha: float) -> Tensor:
-    """For each candidate, the chance of so few wrong answers if alpha of all answers were wrong."""
-    confident = (routes.confidence + offsets[:, None]).cummax(0).values  # (stages, rows)
-    before = confident.roll(1, 0)
-    before[0] = -math.inf
-
-    def answers_among(chosen: Tensor) -> Tensor:
-        """A stage answers under the thresholds from the best confidence before it up to its own."""
-        began, ended = (
-            torch.searchsorted(v[chosen].sort().values, candidates, right=True) for v in (before, confident)
-        )
-        return began - ended
-
-    wrong = answers_among(routes.label_score > -math.inf)
-    return torch.from_numpy(binom.cdf(wrong.numpy(), answers_among(routes.visited).numpy(), alpha))
 
 
 def calibration_rows_needed(guarantee: Guarantee, alpha: float, delta: float) -> int:
     return math.ceil(math.log(delta) / math.log1p(-alpha)) if guarantee == "answers" else rows_needed(alpha)
+
+
+def _best_before(confidence: Tensor) -> Tensor:
+    """(steps, rows) Under any lower threshold, an earlier step has answered."""
+    best = confidence.cummax(0).values.roll(1, 0)
+    best[0] = -math.inf
+    return best
+
+
+def _p_values(routes: Routes, candidates: Tensor, alpha: float) -> Tensor:
+    """For each candidate, the chance of so few wrong answers if alpha of all answers were wrong."""
+    from scipy.stats import binom  # slow to import
+
+    # A step answers under the thresholds from the best confidence before it up to its own.
+    lowest = _best_before(routes.confidence)
+    highest = lowest.maximum(routes.confidence)
+
+    def answers_among(steps: Tensor) -> Tensor:
+        began = torch.searchsorted(lowest[steps].sort().values, candidates, right=True)
+        ended = torch.searchsorted(highest[steps].sort().values, candidates, right=True)
+        return began - ended
+
+    wrong, answers = answers_among(routes.label_score > -math.inf), answers_among(routes.visited)
+    return torch.from_numpy(binom.cdf(wrong.numpy(), answers.numpy(), alpha))

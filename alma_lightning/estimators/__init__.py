@@ -1,10 +1,25 @@
-"""A stage's model. Each is a LightningModule that a plain Trainer can fit alone."""
+"""Estimators: features to class probabilities, with aleatoric and epistemic uncertainty.
 
-from alma_lightning.estimators.base import Belief, Estimator, Rows
-from alma_lightning.estimators.duq import DUQ
-from alma_lightning.estimators.ensemble import DeepEnsemble
-from alma_lightning.estimators.forest import RandomForest
-from alma_lightning.estimators.laplace import LaplaceNetwork
-from alma_lightning.estimators.neighbours import EvidentialKNN
+Each method has two classes. The one in `plain/` predicts, and needs only torch. The public one here inherits from it,
+and is the LightningModule that trains it. They stand in two files so that loading a model imports no Lightning.
+"""
 
-__all__ = ["DUQ", "Belief", "DeepEnsemble", "Estimator", "EvidentialKNN", "LaplaceNetwork", "RandomForest", "Rows"]
+from importlib import import_module
+from typing import Any
+
+_HOMES = {
+    "Belief": "plain.base",
+    "Rows": "plain.base",
+    "Estimator": "base",
+    "DeepEnsemble": "ensemble",
+    "DUQ": "duq",
+    "EvidentialKNN": "neighbours",
+    "LaplaceNetwork": "laplace",
+    "RandomForest": "forest",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,31 +1,16 @@
-"""What every estimator shares."""
+"""What the training of every estimator shares."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningModule
-from torch import Tensor, nn
+from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.errors import require
-from alma_lightning.uncertainty import Measure, entropy
-
-
-class Rows(NamedTuple):
-    """Labelled features."""
-
-    features: Tensor  # (cases, width)
-    labels: Tensor  # (cases,)
-
-
-class Belief(NamedTuple):
-    """What an estimator makes of some cases, in float64."""
-
-    probabilities: Tensor  # (cases, classes)
-    aleatoric: Tensor  # (cases,)
-    epistemic: Tensor  # (cases,)
+from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
+from alma_lightning.upstream import LeanModule, early_train_dataloader
 
 
 class Epochs:
@@ -38,90 +23,40 @@ class Epochs:
         return iter(self.batches())
 
 
-class LeanModule(LightningModule):
-    """Lightning notes the running hook on the module some forty times a step, which tells when steps are small."""
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
-
-
-class Estimator(LeanModule):
+class Estimator(PlainEstimator, LeanModule):
     """Subclass this and write `build`, `finish` and `forward`. Keep what is learnt in buffers or parameters.
 
     The constructor's arguments are saved in checkpoints, so they must be numbers, text or lists of them.
     """
 
-    own_measure: ClassVar[bool] = False
-    settings: dict[str, Any]
-
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        self = super().__new__(cls)
-        given = inspect.signature(cls.__init__).bind_partial(self, *args, **kwargs)
-        given.apply_defaults()
-        parameters = list(given.signature.parameters.values())[1:]
-        named = {
-            p.name: given.arguments[p.name]
-            for p in parameters
-            if p.name in given.arguments and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-        }
-        self.__dict__["settings"] = named | kwargs
-        return self
+        estimator = super().__new__(cls)
+        given = inspect.signature(cls.__init__).bind_partial(estimator, *args, **kwargs).arguments
+        named = {name: value for name, value in given.items() if name in _named_parameters(cls)}
+        estimator.__dict__["settings"] = cls.default_settings() | named | kwargs
+        return estimator
 
     def __init__(self) -> None:
         super().__init__()
-        self.anchor = nn.Parameter(torch.zeros(()))  # DDP and optimisers want a parameter, even where none is trained
-        self.width = self.classes = self.seed = 0
+        self.seed = 0
         self.rows: Rows | None = None
         self.progress: dict[str, Any] = {}
-        self.register_load_state_dict_pre_hook(_resize_buffers)
 
-    def build(self, width: int, classes: int) -> None:
-        """Register parameters and buffers. A buffer may change its shape later."""
+    @classmethod
+    def from_settings(cls, settings: dict[str, Any]) -> Self:
+        return cls(**settings)
+
+    @classmethod
+    def default_settings(cls) -> dict[str, Any]:
+        """With those that a built-in constructor passes on, so that a checkpoint depends on no default."""
+        constructors = [kind for kind in cls.__mro__ if issubclass(kind, Estimator) and "__init__" in vars(kind)]
+        if not constructors[0].__module__.startswith(f"{__package__}."):
+            del constructors[1:]  # a user's constructor may pass on anything
+        parameters = [each for kind in constructors for each in _named_parameters(kind).values()]
+        return {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def finish(self, rows: Rows) -> None:
         """Learn from the training rows in closed form, after any gradient descent. Draw from `self.seed`."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        """Members' probabilities (members, cases, classes) for float64 features (cases, width)."""
-        raise NotImplementedError
-
-    def believe(self, features: Tensor, measure: Measure) -> Belief:
-        """An estimator that has its own measure overrides this."""
-        members = self(features)
-        return Belief(members.mean(0), *measure(members))
-
-    @property
-    def chunk_rows(self) -> int:
-        return 1024
-
-    def predict(self, features: Tensor, measure: Measure = entropy) -> Belief:
-        """Beliefs on the CPU, in bounded memory. Float64 keeps rounding from tying a case to its batch."""
-        return self._predict(features, measure, torch.float64)
-
-    def _screen(self, features: Tensor, measure: Measure = entropy) -> Belief:
-        """For ranking a pool, where the last digits do not matter."""
-        return self.predict(features, measure)
-
-    @torch.no_grad()
-    def _predict(self, features: Tensor, measure: Measure, precision: torch.dtype) -> Belief:
-        belief = Belief(*(torch.empty(len(features), *more, dtype=torch.float64) for more in ([self.classes], [], [])))
-        device, training = self.anchor.device, self.training
-        self.eval().to("cpu" if device.type == "mps" else device)  # Apple's GPUs lack float64
-        for first in range(0, len(features), self.chunk_rows):
-            chunk = features[first : first + self.chunk_rows].to(self.anchor.device, precision)
-            for whole, part in zip(belief, self.believe(chunk, measure), strict=True):
-                whole[first : first + len(chunk)] = part
-        self.train(training).to(device)
-        require(belief.probabilities.sum().isfinite(), f"{type(self).__name__} gave probabilities that are not finite.")
-        return belief
-
-    def shape(self, width: int, classes: int) -> Self:
-        self.width, self.classes = width, classes
-        self.build(width, classes)
-        return self
 
     def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
         """Take the rows for one training. `Trainer.fit` then needs no loader."""
@@ -152,8 +87,7 @@ class Estimator(LeanModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.rows is None:
-            self.trainer.fit_loop.setup_data()
-            features, labels = zip(*self.trainer.train_dataloader or (), strict=True)
+            features, labels = zip(*early_train_dataloader(self.trainer), strict=True)
             self.begin(Rows(torch.cat(features), torch.cat(labels)), seed=seeds.global_seed())
 
     def train_dataloader(self) -> Epochs:
@@ -177,8 +111,6 @@ class Estimator(LeanModule):
             self.shape(*checkpoint["shape"])
 
 
-def _resize_buffers(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for name, buffer in module.named_buffers():
-        saved = state.get(prefix + name, buffer)
-        if (saved.shape, saved.dtype) != (buffer.shape, buffer.dtype):
-            buffer.data = torch.empty_like(saved, device=buffer.device)
+def _named_parameters(kind: type[Estimator]) -> dict[str, inspect.Parameter]:
+    _, *parameters = inspect.signature(kind.__init__).parameters.values()
+    return {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}

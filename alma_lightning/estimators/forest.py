@@ -1,21 +1,15 @@
-"""Random forests (Breiman, 2001), fitted by scikit-learn and kept as tensors, so that no checkpoint holds a pickle."""
-
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+"""Random forests (Breiman, 2001), fitted by scikit-learn."""
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import embedding_bag
 
-from alma_lightning.errors import require, require_positive
-from alma_lightning.estimators.base import Belief, Estimator, Rows
-from alma_lightning.uncertainty import Measure, entropy, variance
-
-_FIELDS = {"left": "left_child", "right": "right_child", "feature": "feature", "threshold": "threshold"}
+from alma_lightning.errors import require_positive
+from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.plain import Rows
+from alma_lightning.estimators.plain.forest import NODE_FIELDS, PlainForest
 
 
-class RandomForest(Estimator):
+class RandomForest(PlainForest, Estimator):
     """Each tree is a member. Good on small tables, and on skewed or mixed columns.
 
     Args:
@@ -24,21 +18,10 @@ class RandomForest(Estimator):
         min_leaf: The fewest training rows in a leaf. At 1, leaves are pure and all uncertainty looks epistemic.
     """
 
-    sizes: Tensor  # (trees,) their numbers of nodes
-    values: Tensor  # (nodes, classes)
-
     def __init__(self, trees: int = 100, max_depth: int | None = None, min_leaf: int = 3) -> None:
         super().__init__()
         require_positive(trees=trees, max_depth=max_depth, min_leaf=min_leaf)
         self.trees, self.max_depth, self.min_leaf = trees, max_depth, min_leaf
-        for name in ("sizes", "values", *_FIELDS):
-            self.register_buffer(name, torch.empty(0))
-        self._derived: dict[Any, Any] = {}
-        self.register_load_state_dict_post_hook(_forget)
-
-    @property
-    def chunk_rows(self) -> int:
-        return 16384
 
     def finish(self, rows: Rows) -> None:
         from sklearn.ensemble import RandomForestClassifier  # slow to import
@@ -50,71 +33,10 @@ class RandomForest(Estimator):
         nodes = np.concatenate([tree.__getstate__()["nodes"] for tree in trees])
         values = np.zeros((len(nodes), self.classes), np.float32)
         values[:, forest.classes_] = np.concatenate([tree.value[:, 0] for tree in trees])
-        arrays = {name: nodes[field].copy() for name, field in _FIELDS.items()}
+        arrays = {name: nodes[field].copy() for name, field in NODE_FIELDS.items()}
         # Features are float32, so a threshold rounded down to that splits them alike. Apple's GPUs lack float64.
         single = arrays["threshold"].astype(np.float32)
         arrays["threshold"] = np.where(single > arrays["threshold"], np.nextafter(single, np.float32("-inf")), single)
         for name, array in (arrays | {"values": values, "sizes": [tree.node_count for tree in trees]}).items():
             setattr(self, name, torch.as_tensor(array, device=self.anchor.device))
-        _forget(self)
-
-    def forward(self, features: Tensor) -> Tensor:
-        return _normalised(self.values[self._leaves(features).T])
-
-    def believe(self, features: Tensor, measure: Measure) -> Belief:
-        if measure not in (entropy, variance):
-            parts = [Estimator.believe(self, chunk, measure) for chunk in features.split(256)]
-            return Belief(*map(torch.cat, zip(*parts, strict=True)))
-        # For an additive split, a leaf's AU is known in advance and the members never need to be laid out.
-        if measure not in self._derived:
-            values = _normalised(self.values)
-            self._derived[measure] = torch.cat([values, measure(values[None]).aleatoric[:, None]], 1).float()
-        # Float32 has the fast kernel, and each row's sum has one order whatever its batch.
-        sums = embedding_bag(self._leaves(features), self._derived[measure].to(features.device), mode="sum")
-        probabilities, aleatoric = _normalised(sums[:, :-1]), sums[:, -1].double() / self.trees
-        return Belief(probabilities, aleatoric, (measure(probabilities[None]).aleatoric - aleatoric).clamp_min(0))
-
-    def _leaves(self, features: Tensor) -> Tensor:
-        """(cases, trees), from scikit-learn's compiled descent."""
-        if "trees" not in self._derived:
-            columns = (getattr(self, name).cpu().split(self.sizes.tolist()) for name in _FIELDS)
-            self._derived["trees"] = [self._tree(*(part.numpy() for part in own)) for own in zip(*columns, strict=True)]
-        rows = features.float().cpu().numpy()
-        leaves, starts = np.empty((self.trees, len(rows)), np.int32), (self.sizes.cumsum(0) - self.sizes).tolist()
-
-        def descend(number: int) -> None:
-            np.add(self._derived["trees"][number].apply(rows), starts[number], out=leaves[number], casting="unsafe")
-
-        with ThreadPoolExecutor(torch.get_num_threads() if len(rows) > 500 else 1) as threads:
-            list(threads.map(descend, range(self.trees)))
-        return torch.from_numpy(np.ascontiguousarray(leaves.T)).to(features.device)
-
-    def _tree(self, left: np.ndarray, right: np.ndarray, feature: np.ndarray, threshold: np.ndarray) -> Any:
-        from sklearn.tree._tree import NODE_DTYPE, Tree
-
-        # The compiled code checks no index, and these come from a file.
-        own = np.arange(len(left))
-        sound = (
-            (own < left)
-            & (own < right)
-            & (np.maximum(left, right) < len(own))
-            & (feature >= 0)
-            & (feature < self.width)
-        )
-        require(len(own) and (sound | (left == -1)).all(), "The checkpoint's forest is damaged. Fit it again.")
-        nodes = np.zeros(len(own), NODE_DTYPE)
-        for field, column in zip(_FIELDS.values(), (left, right, feature, threshold), strict=True):
-            nodes[field] = column
-        tree = Tree(self.width, np.ones(1, np.intp), 1)
-        tree.__setstate__(
-            {"max_depth": 0, "node_count": len(own), "nodes": nodes, "values": np.zeros((len(own), 1, 1))}
-        )
-        return tree
-
-
-def _normalised(values: Tensor) -> Tensor:
-    return values.double() / values.double().sum(-1, keepdim=True)
-
-
-def _forget(forest: Any, *_: Any) -> None:
-    forest._derived = {}
+        self._forget_derived()

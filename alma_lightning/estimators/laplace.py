@@ -4,17 +4,17 @@ import warnings
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from alma_lightning import seeds
 from alma_lightning.errors import InputError, require_choice, require_positive
-from alma_lightning.estimators.base import Rows
-from alma_lightning.estimators.layers import StackedLinear
 from alma_lightning.estimators.network import Network
+from alma_lightning.estimators.plain import Rows
+from alma_lightning.estimators.plain.laplace import PlainLaplace
 
 
-class LaplaceNetwork(Network):
+class LaplaceNetwork(PlainLaplace, Network):
     """One network and a Gaussian over its weights. The members are draws through the linearised network.
 
     The draws are made once and kept, so a case's result depends on no other row, and predicting needs no Jacobians.
@@ -24,8 +24,6 @@ class LaplaceNetwork(Network):
         samples: How many draws.
         prior_precision: Null chooses it by marginal likelihood.
     """
-
-    draws: Tensor  # (samples, uncertain weights): departures from the trained weights
 
     def __init__(
         self,
@@ -38,12 +36,6 @@ class LaplaceNetwork(Network):
         require_choice("weights", weights, ("last_layer", "all"))
         require_positive(samples=samples, prior_precision=prior_precision)
         self.weights, self.samples, self.prior_precision = weights, samples, prior_precision
-        self.register_buffer("draws", torch.empty(0))
-
-    @property
-    def chunk_rows(self) -> int:
-        widest = max(self.classes, *(self.hidden if self.weights == "all" else [0]))
-        return max(250_000 // (self.samples * widest), 16)
 
     def plain_network(self) -> nn.Sequential:
         """The trained network in ordinary layers, as laplace-torch wants it."""
@@ -76,20 +68,3 @@ class LaplaceNetwork(Network):
                     "The Hessian of LaplaceNetwork is singular. Give it a larger prior_precision."
                 ) from error
         self.draws = draws.detach().float().to(self.anchor.device)
-
-    def forward(self, features: Tensor) -> Tensor:
-        layers, draws = self._layers(), self.draws.double()
-        hidden, shift = features.T, None  # (width, cases), and each draw's first-order change to it
-        for layer in layers:
-            outputs = layer(hidden[None])[0]
-            if self.weights == "all" or layer is layers[-1]:
-                width, inputs = layer.weight.shape[1:]
-                weight, bias, draws = draws.tensor_split([inputs * width, (inputs + 1) * width], 1)
-                own = torch.addmm(bias.reshape(-1, 1), weight.reshape(-1, inputs), hidden).unflatten(0, (-1, width))
-                shift = own if shift is None else own + layer.weight[0].double() @ (shift * (hidden > 0))
-            hidden = outputs.relu()
-        assert shift is not None
-        return shift.add_(outputs).softmax(1).mT
-
-    def _layers(self) -> list[StackedLinear]:
-        return [layer for layer in self.net.children() if isinstance(layer, StackedLinear)]

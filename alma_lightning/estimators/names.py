@@ -1,27 +1,51 @@
-"""Estimators by name. Only classes that are already imported are found, so a checkpoint cannot make code run."""
+"""Estimators by name. A user's class is found only if it is already imported, so a checkpoint cannot make code run."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from alma_lightning import estimators
+from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, suggest
-from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator
 
 
-def name_of(kind: type[Estimator]) -> str:
-    ours = kind.__module__.startswith("alma_lightning.")
-    return kind.__name__ if ours else f"{kind.__module__}.{kind.__qualname__}"
+def name_of(kind: type[PlainEstimator]) -> str:
+    if _is_ours(kind):
+        return next(name for name, plain in BUILT_IN.items() if issubclass(kind, plain))
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def find(name: str) -> type[Estimator]:
-    kinds = [kind for kind in _descendants(Estimator) if kind.forward is not Estimator.forward]
+def find(name: str) -> Any:
+    """The class that can be trained. For a built-in one, this imports Lightning."""
+    if name in BUILT_IN:
+        return getattr(estimators, name)
+    kinds = [kind for kind in _descendants(PlainEstimator) if not _is_ours(kind)]
     # A class that was defined in a script when it was fitted may live in a module now.
     known = {kind.__name__: kind for kind in kinds} | {name_of(kind): kind for kind in kinds}
     if found := known.get(name) or known.get(name.removeprefix("__main__.")):
         return found
-    remedy = suggest(name, known) or " If it is your own, import its module first (`--import MODULE`)."
+    remedy = suggest(name, [*BUILT_IN, *known]) or " If it is your own, import its module first (`--import MODULE`)."
     raise InputError(f"There is no estimator {quote(name)}.{remedy}")
 
 
-def _descendants(kind: type[Estimator]) -> Iterator[type[Estimator]]:
+def describe_estimator(estimator: PlainEstimator) -> dict[str, Any]:
+    return {"name": name_of(type(estimator)), "settings": plain_data(estimator.settings)}
+
+
+def rebuild_estimator(description: dict[str, Any], trainable: bool) -> PlainEstimator:
+    """`inherited` holds the defaults of an older format. Those that the class takes stand in for today's."""
+    name, inherited = description["name"], description.get("inherited", {})
+    kind: Any = BUILT_IN[name] if name in BUILT_IN and not trainable else find(name)
+    if name not in BUILT_IN:
+        inherited = {key: value for key, value in inherited.items() if key in kind.default_settings()}
+    return kind.from_settings(inherited | description["settings"])
+
+
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("alma_lightning.")
+
+
+def _descendants(kind: type[PlainEstimator]) -> Iterator[type[PlainEstimator]]:
     for child in kind.__subclasses__():
         yield child
         yield from _descendants(child)

@@ -5,23 +5,22 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from alma_lightning import seeds
+from alma_lightning.checkpoint.format1 import NETWORK_DEFAULTS
 from alma_lightning.errors import require, require_positive
-from alma_lightning.estimators.base import Estimator, Rows
-from alma_lightning.estimators.layers import MeanCrossEntropy, StackedLinear, stacked_mlp
+from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.plain import Rows
+from alma_lightning.estimators.plain.layers import MeanCrossEntropy, StackedLinear
+from alma_lightning.estimators.plain.network import PlainNetwork
+from alma_lightning.upstream import LeanAdamW
 
 _FEWEST_STEPS = 10  # in one of Lightning's epochs, which has a fixed cost; a small table makes several passes
 _MOST_VALIDATION_ROWS = 5000
 
 
-class _AdamW(torch.optim.AdamW):
-    def _accelerator_graph_capture_health_check(self) -> None:
-        """Nothing here captures graphs, and without a GPU this check looks for a driver at every step."""
-
-
-class Network(Estimator):
+class Network(PlainNetwork, Estimator):
     """Every tensor of `net` has the members in its first dimension.
 
     Args:
@@ -32,8 +31,6 @@ class Network(Estimator):
         weight_decay: AdamW's. A plain L2 penalty drives idle weights to denormal numbers, which are slow.
         patience: A member stops after this many checks without a 1% better validation loss. Null never stops early.
     """
-
-    members = 1
 
     def __init__(
         self,
@@ -55,7 +52,7 @@ class Network(Estimator):
         self.seeds: list[int] = []
 
     def build(self, width: int, classes: int) -> None:
-        self.net: nn.Module = stacked_mlp(self.members, [width, *self.hidden, classes])
+        super().build(width, classes)
         self._weights = list(self.net.parameters())
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
@@ -81,7 +78,7 @@ class Network(Estimator):
                     layer.reset(member, generator)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return _AdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
+        return LeanAdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         features, labels = self._source("train")
@@ -121,6 +118,13 @@ class Network(Estimator):
         self.net.zero_grad()
         self.sources = {}
         super().conclude()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint.get("hyper_parameters", self.settings)
+        for name in (NETWORK_DEFAULTS.keys() & self.settings.keys()) - stored.keys():
+            self.settings[name] = NETWORK_DEFAULTS[name]
+            setattr(self, name, NETWORK_DEFAULTS[name])
+        super().on_load_checkpoint(checkpoint)
 
     def _stalled(self) -> bool:
         features, labels = self._source("validation")

@@ -1,14 +1,6 @@
-"""Raw cells to tensors. What an encoder has fitted is plain data, and goes in the checkpoint."""
+"""Raw cells to features. Each kind of modality is one file in `kinds/`, and nothing else knows one from another."""
 
-from importlib import import_module
+from alma_lightning.modalities.encoder import Encoder, Learner
+from alma_lightning.modalities.modality import Modality
 
-from alma_lightning.modalities.base import Encoder, Modality
-
-__all__ = ["Encoder", "Modality", "encoder_class"]
-
-_ENCODERS = {"table": "TableEncoder", "geo": "GeoEncoder", "dna": "DnaEncoder", "image": "ImageEncoder"}
-
-
-def encoder_class(modality: Modality) -> type[Encoder]:
-    """Imported on demand, so that a job without images never pays for timm."""
-    return getattr(import_module(f"{__name__}.{modality.kind}"), _ENCODERS[modality.kind])
+__all__ = ["Encoder", "Learner", "Modality"]

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from alma_lightning.cascade import Cascade
 from alma_lightning.errors import InputError, quote, require, require_positive
-from alma_lightning.estimators import Estimator
+from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find, name_of
 from alma_lightning.seeds import digest
 
@@ -63,7 +63,7 @@ class Study:
         require_positive(repeats=repeats, sizes=min(sizes))
         self.methods, self.sizes, self.repeats, self.alpha = methods, sorted(set(sizes)), repeats, alpha
         for method in methods:
-            estimator = self.cascade(method)._templates[0]
+            estimator = self.cascade(method).plan.templates[0]
             fewest = getattr(estimator, "neighbours", 1)
             require(fewest <= min(sizes), f"Method {quote(method.name)} needs sizes of {fewest} or more.")
 
@@ -74,9 +74,8 @@ class Study:
         trainings: dict[str, list[Method]] = {}
         for method in self.methods:
             estimator = method.create()
-            trainings.setdefault(repr((name_of(type(estimator)), sorted(estimator.settings.items()))), []).append(
-                method
-            )
+            training = repr((name_of(type(estimator)), sorted(estimator.settings.items())))
+            trainings.setdefault(training, []).append(method)
         step = max(_STACKED_ROWS // rows, 1)
         blocks = [range(first, min(first + step, self.repeats)) for first in range(0, self.repeats, step)]
         grid = [(methods, size, block) for methods in trainings.values() for size in self.sizes for block in blocks]

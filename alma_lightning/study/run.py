@@ -28,8 +28,8 @@ def run(study: Study, data: Any, config: dict[str, Any], folder: Path, turn: sli
     seed, data.initial_labels = config["seed_everything"], None
     seed_everything(seed, verbose=False)
     data.setup("fit")
-    encoded = study.cascade(study.methods[0])._build(data.cases, torch.device("cpu"))
-    labels, notes = len(encoded.labelled(range(0))), data.cases.notes
+    _, store = study.cascade(study.methods[0]).plan.build(data.cases, torch.device("cpu"))
+    labels, notes = int(store.labelled.sum()), data.cases.notes
     require(
         max(study.sizes) <= labels, f"The size {max(study.sizes):,} exceeds the {labels:,} training labels at hand."
     )

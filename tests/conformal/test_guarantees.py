@@ -8,13 +8,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from alma_lightning.acquisition.calibration import Sample, certify
-from alma_lightning.acquisition.economy import choose_policy
-from alma_lightning.acquisition.policy import Policy, Terms, outcome
-from alma_lightning.conformal.guarantees import Routes, cascade_scores, class_scores
+from alma_lightning import Modality
+from alma_lightning.conformal.guarantees import NOTHING, Routes, cascade_scores, class_scores
 from alma_lightning.estimators import Belief
+from alma_lightning.policy.backtest import Backtest, outcome
+from alma_lightning.policy.calibration import certify
+from alma_lightning.policy.listed import ListedPolicy
+from alma_lightning.policy.listed_search import choose_listed_policy
+from alma_lightning.policy.prices import Prices
+from alma_lightning.policy.terms import Terms
 
-COSTS = torch.tensor([1.0, 20.0, 5.0], dtype=torch.float64)
+MODALITIES = [Modality(name, cost, [name]) for name, cost in {"a": 1, "b": 20, "c": 5}.items()]
 PRIOR = torch.tensor([0.8, 0.14, 0.06])
 
 
@@ -25,22 +29,22 @@ def sample(rows, tied=False, repeated=1):
     evidence = strength * (strength * torch.eye(3)[labels] + torch.randn(3, rows, 3))
     labels, evidence = labels.repeat(repeated), evidence.repeat(1, repeated, 1)
 
-    def believe(stage, rows, bought):
-        probabilities = (PRIOR.log() + sum(evidence[m, rows] for m in range(3) if bought >> m & 1)).double().softmax(1)
+    def believe(rows, bought):
+        probabilities = (PRIOR.log() + (evidence[:, rows] * bought.T[..., None]).sum(0)).double().softmax(1)
         if tied:
             probabilities = (probabilities * 10).round() / (probabilities * 10).round().sum(1, keepdim=True)
         return Belief(probabilities, probabilities[:, 0], probabilities[:, 0])
 
-    return Sample(believe, labels, torch.arange(rows).repeat(repeated))
+    return Backtest(believe, labels, torch.arange(rows).repeat(repeated), 3)
 
 
 def trials(guarantee, rows, tied=False, splits=150, max_cost=None, repeated=1):
     terms = Terms(0.1 if guarantee != "answers" else 0.05, guarantee, 0.1, max_cost, None, True)
     validation, test = sample(1000, tied), sample(10_000, tied)
-    policy = choose_policy(terms, COSTS, 3, validation)
+    policy = choose_listed_policy(terms, Prices(MODALITIES, max_cost), validation)
     routes = test.routes(policy)
-    limits = [certify(policy, terms, validation, sample(rows, tied, repeated)).thresholds for _ in range(splits)]
-    return policy, [outcome(routes, each, COSTS) for each in limits], test.labels
+    limits = [certify(policy, terms, validation, sample(rows, tied, repeated)) for _ in range(splits)]
+    return policy, [outcome(routes, each) for each in limits], test.labels
 
 
 def covered(ends, rows=slice(None)):
@@ -81,9 +85,9 @@ def test_answers_fails_in_at_most_delta_of_the_splits(tied, repeated):
 
 
 def test_the_control_for_answers_fails_about_half_the_time():
-    terms, policy = Terms(0.05, "cascade", 0.1, None, None, False), Policy.plain("cascade", COSTS, 3)
+    terms, policy = Terms(0.05, "cascade", 0.1, None, None, False), ListedPolicy.plain("cascade", Prices(MODALITIES), 3)
     routes = sample(10_000).routes(policy)
-    ends = [outcome(routes, certify(policy, terms, None, sample(300)).thresholds, COSTS) for _ in range(60)]
+    ends = [outcome(routes, certify(policy, terms, None, sample(300))) for _ in range(60)]
     assert np.mean([(end.answered & ~end.covered).sum() / end.answered.sum() > 0.05 for end in ends]) > 0.25
 
 
@@ -91,9 +95,10 @@ def test_the_control_for_answers_fails_about_half_the_time():
 def test_a_row_whose_score_is_within_the_threshold_is_covered(seed, common):
     torch.manual_seed(seed)
     counts = torch.randint(4, (4, 50, 3)).double() + torch.tensor([1e-9, 0, 0])
-    visited, offsets = torch.rand(4, 50) < 0.7, torch.randn(4).double()
-    visited[0] = True
-    routes = Routes(class_scores(counts / counts.sum(2, keepdim=True), "cascade"), visited, torch.randint(3, (50,)))
-    end = outcome(routes, (common - offsets)[:, None].expand(4, 3), torch.ones(4))
-    assert end.covered[cascade_scores(routes, offsets) <= common - 1e-9].all()
+    modality = torch.arange(4)[:, None].where(torch.arange(4)[:, None] <= torch.randint(4, (50,)), NOTHING)
+    scores, offsets = class_scores(counts / counts.sum(2, keepdim=True), "cascade"), torch.randn(4, 50).double()
+    routes = Routes.of(torch.randint(3, (50,)), torch.arange(50), modality, offsets.abs(), offsets, scores)
+    end = outcome(routes, torch.full((4, 1), common, dtype=torch.float64))
+    assert end.covered[cascade_scores(routes) <= common - 1e-9].all()
+    assert torch.equal(end.sets, outcome(routes, torch.full((4, 3), common, dtype=torch.float64)).sets)
     assert end.sets.any(1).all()

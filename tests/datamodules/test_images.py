@@ -15,10 +15,10 @@ from PIL import Image
 from alma_lightning import ALMAController, BioscanDataModule, Cascade, InputError
 from alma_lightning.cases import Split
 from alma_lightning.datamodules.bioscan import METADATA
-from alma_lightning.modalities.image import ImageEncoder
-from tests.job.test_resume import AtStep, Killed, die
+from alma_lightning.modalities.kinds.image import ImageEncoder
 from tests.support import CLASSES, MODALITIES, config, fit, program, refusal, source, specimens, succeeds, trainer
 from tests.test_checkpoint import Bomb
+from tests.training.test_resume import AtStep, Killed, die
 
 PHOTO = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "test_resnet", "size": 32}
 SCRATCH = PHOTO | {"training": "scratch", "epochs": 4}
@@ -32,7 +32,7 @@ def paint(path, shade, random):
 
 @pytest.fixture
 def table(monkeypatch):
-    monkeypatch.setattr("alma_lightning.datamodules.shards.SHARD_IMAGES", 64)
+    monkeypatch.setattr("alma_lightning.files.shards.SHARD_IMAGES", 64)
     table, random = specimens(200).assign(file=[f"photos/a.{n}.png" for n in range(200)]), np.random.default_rng(0)
     for file, kind in zip(table.file, table.kind, strict=True):
         paint(file, CLASSES.index(kind), random)
@@ -46,7 +46,7 @@ def frozen():
 
 
 def stream(table, **settings):
-    return source(table, modalities=[PHOTO], **settings)._load().images["photo"]
+    return source(table, modalities=[PHOTO], **settings).read_cases().streams["photo"]
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader")
@@ -108,7 +108,7 @@ def test_frozen_features_are_computed_once_and_bad_files_are_named(table, frozen
 
 
 def test_a_backbone_learns_from_scratch_and_resumes_mid_training(table, monkeypatch):
-    monkeypatch.setattr("alma_lightning.job.runner.SAVE_EVERY", 0)
+    monkeypatch.setattr("alma_lightning.training.job.SAVE_EVERY", 0)
 
     def job(folder, **settings):
         data = source(table, modalities=[SCRATCH, MODALITIES[2]], initial_labels=60)
@@ -129,7 +129,7 @@ def test_fine_tuning_in_mixed_precision(table, frozen, accelerator):
     mixed = trainer(callbacks=[ALMAController()], accelerator=accelerator, devices=1, precision="bf16-mixed")
     mixed.fit(model, source(table, modalities=[tuned]))
     loaded = Cascade.load_from_checkpoint("out/alma.ckpt")
-    before, after = torch.load("weights.pth")["conv1.0.weight"], loaded._stages.encoders[0].backbone.conv1[0].weight
+    before, after = torch.load("weights.pth")["conv1.0.weight"], loaded.fitted.encoders[0].backbone.conv1[0].weight
     assert 0 < (after - before).norm() < 0.5 * before.norm()
     assert loaded.decide(table).label.equals(model.decide(table).label)
     fitted = model.metrics["test"]
@@ -142,7 +142,7 @@ def test_two_processes_agree_and_one_writes(table):
         "import torch, lightning.pytorch as pl\n"
         "class Spy(pl.Callback):\n"
         "    def on_train_end(self, trainer, model):\n"
-        "        seen = model.state_dict(), model._policy.thresholds, sorted(model._ledger)\n"
+        "        seen = model.state_dict(), model.fitted.calibrated.thresholds, sorted(model.record.ledger)\n"
         "        torch.save(seen, f'rank{trainer.global_rank}.pt')\n"
     )
     job = config(

@@ -18,7 +18,7 @@ def hosp(real):
 
 
 def stays(hosp, **settings):
-    return MimicDataModule(hosp, cache="cache", **settings)._load().table.set_index("hadm_id")
+    return MimicDataModule(hosp, cache="cache", **settings).read_cases().table.set_index("hadm_id")
 
 
 def raw(hosp, name):

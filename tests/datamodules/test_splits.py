@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from alma_lightning.cases import Split
 from alma_lightning.datamodules import splits
-from alma_lightning.evaluation import interval
+from alma_lightning.inference.evaluation import interval
 from tests.support import source, specimens
 
 
@@ -38,9 +38,9 @@ def test_the_hash_that_checkpoints_rely_on_is_stable():
 def test_new_rows_never_bring_a_held_out_group_into_training():
     table = specimens().assign(tray=np.arange(400) // 4)
     data = source(table, group="tray")
-    before, memory = split_of(data), data._remember()
+    before, memory = split_of(data), data.describe_split()
     added = specimens(120, 1).assign(tray=np.arange(120))
-    cases = source(pd.concat([added, table]), group="tray")._recall(memory, Split.TRAIN)
+    cases = source(pd.concat([added, table]), group="tray").restore_split(memory, data.cases.classes, Split.TRAIN)
     after = pd.Series(cases.split, cases.ids)
     assert after[before.index].equals(before)
     assert (after == Split.TRAIN).groupby(cases.groups.numpy()).nunique().max() == 1

@@ -7,8 +7,8 @@ from sklearn.neighbors import NearestNeighbors
 from torch.utils.data import DataLoader, TensorDataset
 
 from alma_lightning import DUQ, Cascade, DeepEnsemble, EvidentialKNN, InputError, LaplaceNetwork, RandomForest, Rows
-from alma_lightning.estimators.neighbours import nearest_rows
-from alma_lightning.estimators.together import fit_together
+from alma_lightning.estimators.plain.neighbours import nearest_rows
+from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
 from tests.estimators.test_conformance import blobs, trained
 

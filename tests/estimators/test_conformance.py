@@ -15,7 +15,7 @@ from alma_lightning import (
     RandomForest,
     Rows,
 )
-from alma_lightning.estimators.together import fit_together
+from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
 from tests.support import source, specimens, trainer
 

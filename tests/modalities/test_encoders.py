@@ -12,14 +12,13 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from alma_lightning import InputError, Modality
 from alma_lightning.files import pictures
-from alma_lightning.modalities import encoder_class
-from alma_lightning.modalities.dna import count_kmers
-from alma_lightning.modalities.imputer import fit_factors, impute
+from alma_lightning.modalities.kinds.dna import count_kmers
+from alma_lightning.predictors.imputer import fit_factors, impute
 
 
 def encoder(table, kind="table", **settings):
     modality = Modality("m", 1, list(table), kind, **settings)
-    return encoder_class(modality).fit(modality, table)
+    return modality.encoder_class.fit(modality, table)
 
 
 @pytest.mark.parametrize("encoding", ["rank", "standard"])

@@ -10,7 +10,8 @@ import pytest
 import torch
 from PIL import Image
 
-from alma_lightning import DeepEnsemble, TableDataModule
+from alma_lightning import Cascade, DeepEnsemble, TableDataModule
+from alma_lightning.estimators.network import Network
 from tests.support import ROOT, succeeds
 
 FORMAT_1 = ROOT / "tests" / "format-1"
@@ -73,7 +74,7 @@ def test_a_shard_is_read_as_it_is():
     photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "size": 32}
 
     def stream():
-        return TableDataModule("cases.csv", "kind", [photo], id="specimen", cache="cache")._load().images["photo"]
+        return TableDataModule("cases.csv", "kind", [photo], id="specimen", cache="cache").read_cases().streams["photo"]
 
     (shard,) = stream().shards  # its name depends on where the photos are
     shutil.copy("shard.tar", shard)
@@ -83,3 +84,14 @@ def test_a_shard_is_read_as_it_is():
     colours = [np.asarray(Image.open(f"photos/{number}.png"))[0, 0] for number in range(16)]
     np.testing.assert_allclose(images.float().mean((2, 3)), colours, atol=2)
     assert shard.stat().st_mtime_ns == copied
+
+
+@pytest.mark.parametrize("name", ["default-ensemble", "inherited-defaults", "own-estimator"])
+def test_a_changed_default_changes_no_old_model(name, monkeypatch):
+    monkeypatch.setattr(Network.__init__, "__defaults__", ((7,), 1, 2, 0.5, 0.5, None))
+    unpack(name)
+    shutil.copy(FORMAT_1 / "own_estimators.py", ".")
+    decides_as_the_release("alma.ckpt")
+    stages = Cascade.load_from_checkpoint("alma.ckpt").fitted.predictor.estimators
+    assert {(*each.hidden, each.batch_size) for each in stages if isinstance(each, Network)} == {(200, 50, 256)}
+    test_an_estimator_saved_alone_believes_as_it_did()

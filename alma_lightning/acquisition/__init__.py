@@ -1,1 +1,0 @@
-"""What to buy: the next modality for a case, and the next labels for the model."""

@@ -1,0 +1,1 @@
+"""Reading and writing checkpoints, with one file for each old format."""

@@ -1,0 +1,19 @@
+"""The half of each estimator that predicts. Nothing here imports Lightning."""
+
+from alma_lightning.estimators.plain.base import Belief, PlainEstimator, Rows
+from alma_lightning.estimators.plain.duq import PlainDUQ
+from alma_lightning.estimators.plain.ensemble import PlainEnsemble
+from alma_lightning.estimators.plain.forest import PlainForest
+from alma_lightning.estimators.plain.laplace import PlainLaplace
+from alma_lightning.estimators.plain.neighbours import PlainNeighbours
+
+__all__ = ["BUILT_IN", "Belief", "PlainEstimator", "Rows"]
+
+# By the public name, which is the one that checkpoints store.
+BUILT_IN: dict[str, type[PlainEstimator]] = {
+    "DeepEnsemble": PlainEnsemble,
+    "DUQ": PlainDUQ,
+    "EvidentialKNN": PlainNeighbours,
+    "LaplaceNetwork": PlainLaplace,
+    "RandomForest": PlainForest,
+}

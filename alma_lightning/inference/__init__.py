@@ -1,0 +1,1 @@
+"""The fitted model, and deciding with it. Nothing here imports Lightning."""

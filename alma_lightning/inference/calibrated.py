@@ -1,0 +1,28 @@
+"""All that calibration adds to a trained model."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor
+
+from alma_lightning.policy.base import Policy
+from alma_lightning.policy.orders import POLICIES
+from alma_lightning.policy.prices import Prices
+
+
+@dataclass
+class Calibrated:
+    policy: Policy
+    thresholds: Tensor  # (modalities, classes or 1)
+    first_modality: int  # every case buys it, so new cases can be checked for drift there
+    profile: Tensor  # of the calibration rows in that modality
+    forecast: dict[str, Any] | None
+
+    def describe(self) -> dict[str, Any]:
+        return vars(self) | {"policy": {"name": type(self.policy).__name__} | self.policy.describe()}
+
+    @classmethod
+    def rebuild(cls, saved: dict[str, Any], prices: Prices) -> Self:
+        settings = dict(saved["policy"])
+        policy: Any = POLICIES[settings.pop("name")](prices=prices, **settings)
+        return cls(**saved | {"policy": policy})

@@ -1,0 +1,33 @@
+"""A fitted model from its checkpoint, and a checkpoint to hand to others."""
+
+from pathlib import Path
+from typing import Any
+
+from alma_lightning.checkpoint import storage
+from alma_lightning.inference.model import FittedModel
+
+_WEIGHTS_PREFIX = "fitted."  # where a Cascade keeps its model
+
+
+def load(path: str | Path) -> FittedModel:
+    """The fitted model in a checkpoint, ready to `decide`. It runs no code from the file and needs no network."""
+    return model_in(storage.load(Path(path)), Path(path))
+
+
+def model_in(checkpoint: dict[str, Any], path: Path) -> FittedModel:
+    with storage.reading(path):
+        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable=False)
+        weights = {name.removeprefix(_WEIGHTS_PREFIX): tensor for name, tensor in checkpoint["state_dict"].items()}
+        model.load_state_dict(weights)
+    return model.eval()
+
+
+def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
+    """What it takes to decide alike. Parts are named one by one, so that nothing private comes along unseen."""
+    model.forecast()  # while its rows are at hand
+    record = {"history": checkpoint["alma"]["record"]["history"], "split": {}, "ledger": {}}
+    return {
+        "alma": {"format": storage.FORMAT, "model": model.describe() | {"held_out": None}, "record": record},
+        "state_dict": checkpoint["state_dict"],
+        "pytorch-lightning_version": checkpoint["pytorch-lightning_version"],
+    }

@@ -1,0 +1,85 @@
+"""The cells of some new cases, read and encoded only when a case's route asks for them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.errors import InputError, quote
+from alma_lightning.files.cells import source_of
+from alma_lightning.files.tables import align, expand, select_columns
+from alma_lightning.modalities import Encoder
+from alma_lightning.policy.walk import Reading
+
+Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
+_UNREAD = -1
+
+
+class Measurements:
+    """`cases` is the user's table, and `table` its columns under the names that the model knows."""
+
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        cases: pd.DataFrame,
+        table: pd.DataFrame,
+        id_column: str | None,
+        acquire: Acquire,
+    ) -> None:
+        self.encoders, self.cases, self.table = encoders, cases, table
+        self.id_column, self.acquire = id_column, acquire
+        self.features = [torch.zeros(len(table), encoder.width) for encoder in encoders]
+        self._readings = torch.full((len(table), len(encoders)), _UNREAD)
+        self._acquirable = torch.tensor([encoder.modality.name in acquire for encoder in encoders])
+
+    def read(self, rows: Tensor, modalities: Tensor) -> Tensor:
+        """Each row's Reading of the modality that it asks for."""
+        unread = self._readings[rows, modalities] == _UNREAD
+        for modality in modalities[unread].unique().tolist():
+            own = rows[unread & (modalities == modality)]
+            self._readings[own, modality] = self._encode(modality, self.table, own, own)
+        readings = self._readings[rows, modalities]
+        to_acquire = (readings == Reading.ABSENT) & self._acquirable[modalities]
+        # A function is called only once no row can go on without one, so that it gets its cases in few batches.
+        if to_acquire.all():
+            first = int(modalities.min())
+            self._acquire(first, rows[modalities == first])
+        return readings.masked_fill(to_acquire, Reading.LATER)
+
+    def _encode(self, modality: int, table: pd.DataFrame, places: Tensor, rows: Tensor) -> Tensor:
+        """Encode the cells at these `places` of the table as the features of these `rows`. Returns their Readings."""
+        encoder = self.encoders[modality]
+        columns = encoder.modality.columns
+        cells = table[[name for name in columns if name in table]]
+        if len(places) < len(table):
+            cells = cells.take(places.numpy())
+        empty, failed = map(torch.from_numpy, encoder.gaps(cells))
+        present = ~empty & ~failed
+        if present.any():
+            for name in columns:
+                expand(table, name, f"modality {quote(encoder.modality.name)}")
+            encoded = encoder(cells if present.all() else cells[present.numpy()])
+            self.features[modality][rows[present]] = encoded
+            failed[present] = encoded[:, 0].isnan()
+        return torch.where(failed, Reading.FAILED, torch.where(empty, Reading.ABSENT, Reading.PRESENT))
+
+    def _acquire(self, modality: int, rows: Tensor) -> None:
+        name, columns = self.encoders[modality].modality.name, self.encoders[modality].modality.columns
+        asked = self.cases.take(rows.numpy())
+        values = self.acquire[name](asked)
+        if isinstance(values, pd.Series):
+            values = values.to_frame(columns[0])
+        try:
+            if not isinstance(values, pd.DataFrame):
+                values = pd.DataFrame(values, columns=columns)
+            measured = align(values, asked, self.id_column)
+        except (ValueError, TypeError) as error:
+            shape = f"a row for each of its {len(asked)} cases, with {len(columns)} columns"
+            raise InputError(f"The function for {quote(name)} must return {shape}.") from error
+        measured.attrs = {"source": source_of(self.cases)}
+        measured = select_columns(measured, columns)
+        expand(measured, columns[0], f"from the function for {quote(name)}")
+        readings = self._encode(modality, measured, torch.arange(len(rows)), rows)
+        self._readings[rows, modality] = readings.masked_fill(readings == Reading.ABSENT, Reading.FAILED)

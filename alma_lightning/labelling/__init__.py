@@ -1,0 +1,1 @@
+"""Which labels to buy, from whom, and the ledger of what was bought."""

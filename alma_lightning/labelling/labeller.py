@@ -1,0 +1,135 @@
+"""One round's purchase of labels: which cases, at what price, from whom."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning import seeds
+from alma_lightning.cases import UNLABELLED, Split
+from alma_lightning.errors import require
+from alma_lightning.files.cells import text
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.labelling import oracles
+from alma_lightning.labelling.ledger import Ledger
+from alma_lightning.labelling.oracles import Reply, Request
+from alma_lightning.labelling.queries import STRATEGIES, Pool
+from alma_lightning.labelling.routing import apportion
+from alma_lightning.labelling.sheets import Sheets
+from alma_lightning.training.features import FeatureStore
+
+
+class Labeller:
+    def __init__(
+        self, model: FittedModel, store: FeatureStore, oracle: Callable[..., Any] | None, folder: Path | None
+    ) -> None:
+        self.model, self.store, self.oracle, self.cases = model, store, oracle, store.cases
+        self.simulated = oracle is None and bool((self.cases.hidden != UNLABELLED).any())
+        self.sheets = Sheets(folder, self.cases) if folder and oracle is None and not self.simulated else None
+        self._asked = torch.zeros(len(store.labels), dtype=torch.bool)
+
+    def apply(self, ledger: Ledger) -> None:
+        """Bring the cases up to date with the ledger. A label in the user's table comes first."""
+        cases = self.cases
+        measured: dict[str, dict[int, str]] = {}
+        for row, entry in zip(pd.Index(cases.ids).get_indexer(list(ledger)).tolist(), ledger.values(), strict=True):
+            if row >= 0:
+                self._asked[row] = True
+                if cases.labels[row] == UNLABELLED and cases.split[row] == Split.TRAIN:
+                    self.store.labels[row] = entry.get("label", UNLABELLED)
+                for column, cell in entry.get("cells", {}).items():
+                    measured.setdefault(column, {})[row] = cell
+        for encoder in self.model.encoders:
+            name, columns = encoder.modality.name, encoder.modality.columns
+            for column in measured.keys() & set(columns):
+                cells = text(cases.table[column]).copy()
+                cells.iloc[list(measured[column])] = list(measured[column].values())
+                cases.table[column] = cells
+            if measured.keys() & set(columns):
+                cases.present[name] = encoder.present_in(cases.table[columns])
+                self.store.forget(name)
+
+    def pool(self) -> Tensor:
+        """(cases,) those that can still be asked about."""
+        pool = (self.cases.split == Split.TRAIN) & (self.store.labels == UNLABELLED) & ~self._asked
+        answerable = (self.cases.hidden != UNLABELLED) | (not self.simulated)
+        return pool & answerable & self.store.present[:, 0]
+
+    def pool_for(self, stage: int, rows: Tensor, unresolved: Tensor, generator: torch.Generator) -> Pool:
+        """These rows of the pool as the stage sees them, beside the inputs of the cases that it left open."""
+        predictor, features, present = self.model.predictor, self.store.features, self.store.present
+
+        def inputs(positions: Tensor) -> Tensor:
+            own = rows[positions]
+            return predictor.stage_inputs(stage, [each[own] for each in features], present[own])
+
+        return Pool(len(rows), inputs, partial(predictor.believe_roughly, stage), unresolved, generator)
+
+    def choose(
+        self, query: str, count: int, wants: list[float], unresolved: Tensor, seed: int
+    ) -> tuple[Request, Tensor]:
+        """The cases to label, and the price of the modalities that each lacks for the stage that asks."""
+        predictor, pool, present = self.model.predictor, self.pool(), self.store.present
+        tuning = predictor.tuning_rows(self.store.training_data())
+        chosen, lacks = [torch.zeros(0, dtype=torch.long)], [present[:0]]
+        for stage, share in enumerate(apportion(count, wants)):
+            needed = predictor.needs(stage)
+            # A simulation cannot measure anything.
+            rows = (pool & present[:, needed].all(1) if self.simulated else pool).nonzero()[:, 0]
+            if share := min(share, len(rows)):
+                open_features = [features[unresolved[stage]] for features in tuning.features]
+                open_cases = predictor.stage_inputs(stage, open_features, needed.expand(len(open_features[0]), -1))
+                picks = rows[
+                    STRATEGIES[query](self.pool_for(stage, rows, open_cases, seeds.generator(seed, stage)), share)
+                ]
+                pool[picks] = False
+                chosen.append(picks)
+                lacks.append(~present[picks] & needed)
+        lacking = torch.cat(lacks)  # (cases, modalities)
+        measure = [", ".join(compress(self.model.names, row)) for row in lacking.tolist()]
+        return Request(torch.cat(chosen), measure), self.model.prices.total(lacking)
+
+    def ask(self, request: Request, prices: Tensor, ledger: Ledger) -> None:
+        """Raises Waiting when the oracle is a person."""
+        entries = {case: {"price": price} for case, price in zip(self._ids(request.rows), prices.tolist(), strict=True)}
+        if self.sheets:
+            require(self.cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
+            sheet = self.sheets.write(request)
+            ledger.update(entries)
+            raise self.sheets.waiting(sheet)
+        reply = oracles.call(self.oracle, self.cases, request) if self.oracle else oracles.hidden(self.cases, request)
+        ledger.update(entries)
+        self._enter(reply, ledger)
+
+    def collect(self, ledger: Ledger, price: float) -> tuple[bool, Path | None]:
+        """Take what people have written. Returns whether anything is new, and the sheet that nobody has begun."""
+        if not self.sheets:
+            return False, None
+        reply, listed, untouched = self.sheets.read()
+        for case in self._ids(listed):
+            ledger.setdefault(case, {"price": price})
+        return self._enter(reply, ledger), untouched
+
+    def _enter(self, reply: Reply, ledger: Ledger) -> bool:
+        entries = [ledger[case] for case in self._ids(reply.rows)]
+        news = any(entry.get("label") != label for entry, label in zip(entries, reply.labels.tolist(), strict=True))
+        for entry, label in zip(entries, reply.labels.tolist(), strict=True):
+            entry["label"] = label
+        if reply.cells is None:
+            return news
+        for modality in self.model.modalities:
+            if modality.name in self.cases.streams:  # its files were prepared before the job began
+                continue
+            lacking = ~self.cases.present[modality.name][reply.rows]
+            for column in set(reply.cells) & set(modality.columns):
+                for entry, cell in compress(zip(entries, text(reply.cells[column]), strict=True), lacking):
+                    entry.setdefault("cells", {})[column] = cell
+        return news
+
+    def _ids(self, rows: Tensor) -> list[str]:
+        return self.cases.ids.iloc[rows.numpy()].tolist()

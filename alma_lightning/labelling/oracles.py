@@ -1,0 +1,57 @@
+"""Where labels come from: a hidden column or a function."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.cases import UNLABELLED, Cases
+from alma_lightning.errors import quote, require, some, warn
+from alma_lightning.files.cells import NO_VALUE, fold, positions, text
+from alma_lightning.files.tables import align
+
+_CANNOT_TELL = {"cant tell", "cannot tell", "can not tell", "dont know", "unknown", "unsure", "skip", "??", *NO_VALUE}
+
+
+class Request(NamedTuple):
+    rows: Tensor  # (cases,)
+    measure: list[str]  # for each case, the modalities that it lacks and the asking stage needs
+
+    def first(self, count: int) -> "Request":
+        return Request(self.rows[:count], self.measure[:count])
+
+
+class Reply(NamedTuple):
+    rows: Tensor  # (cases,)
+    labels: Tensor  # (cases,) UNLABELLED where the oracle cannot tell
+    cells: pd.DataFrame | None = None  # what it measured, a row for each case
+
+
+def hidden(cases: Cases, request: Request) -> Reply:
+    return Reply(request.rows, cases.hidden[request.rows])
+
+
+def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> Reply:
+    """The function returns a label for each row, or a table with `label` and the cells that it has measured."""
+    asked = cases.table.iloc[request.rows.numpy()].assign(measure=request.measure)
+    table = function(asked)
+    if not isinstance(table, pd.DataFrame):
+        table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
+    require("label" in table, "The oracle's table needs a column `label`.")
+    require(len(table) == len(asked), f"The oracle gave {len(table)} labels for {len(asked)} cases.")
+    table = align(table, asked, cases.id_column)
+    labels, unknown = read_classes(text(table["label"]), cases.classes)
+    require(len(unknown) < len(labels), f"None of the oracle's labels is a class: {some(unknown.unique())}.")
+    for row, name in unknown.items():  # the rest of the batch is paid for, so the job goes on
+        warn(f"The oracle's label {quote(name)} for case {quote(cases.ids[row])} is not a class, and is not used.")
+    return Reply(request.rows, torch.from_numpy(labels), table.drop(columns="label"))
+
+
+def read_classes(names: pd.Series, classes: list[str]) -> tuple[np.ndarray, pd.Series]:
+    """Each name's class, and the names that are neither a class nor a way to say "can't tell"."""
+    labels = positions(names, classes)
+    plain = names.map(fold).astype("str").str.replace("['\u2019]", "", regex=True)
+    return labels, names[(labels == UNLABELLED) & ~plain.isin(_CANNOT_TELL).to_numpy()]

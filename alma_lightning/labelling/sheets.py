@@ -1,0 +1,101 @@
+"""People as the oracle: the sheets that they are given, and what they write on them."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.cases import UNLABELLED, Cases
+from alma_lightning.errors import InputError, quote, some, suggest
+from alma_lightning.files.cells import fold, text
+from alma_lightning.files.sheets import unguard, write_table
+from alma_lightning.files.tables import EXCEL, expand, read_table
+from alma_lightning.labelling.oracles import Reply, Request, read_classes
+
+
+class Waiting(Exception):
+    """A person has the sheet. The message says what to do."""
+
+
+class Sheets:
+    """One spreadsheet a round. ALMA never rewrites or removes one, so nothing typed into it can be lost."""
+
+    def __init__(self, folder: Path, cases: Cases) -> None:
+        self.folder, self.cases = folder, cases
+
+    def read(self) -> tuple[Reply, Tensor, Path | None]:
+        """Every answer so far, every row on a sheet, and the latest sheet if nobody has begun it."""
+        files = [file for file in sorted(self.folder.glob("[!.~]*")) if file.suffix.lower() in (*EXCEL, ".csv", ".tsv")]
+        if not self.count():
+            return Reply(*torch.empty(2, 0, dtype=torch.long)), torch.empty(0, dtype=torch.long), None
+        listed = pd.concat(map(self._read, files))
+        answers = listed[listed.filled].sort_values("label", ascending=False)
+        self._require_agreement(answers[answers.label != UNLABELLED])
+        answers = answers.drop_duplicates("case")
+        latest = max(self.folder.glob("round-???.xlsx"), default=None)
+        begun = latest is None or listed.case[listed.file == str(latest)].isin(answers.case).any()
+        reply = Reply(torch.tensor(answers.case.to_numpy()), torch.tensor(answers.label.to_numpy()))
+        return reply, torch.tensor(listed.case.unique()), None if begun else latest
+
+    def count(self) -> int:
+        return max((int(file.name[6:9]) for file in self.folder.glob("round-[0-9][0-9][0-9]*")), default=0)
+
+    def write(self, request: Request) -> Path:
+        cases, rows = self.cases, request.rows.numpy()
+        context = cases.table[cases.modalities[0].columns[:20]].iloc[rows].apply(text).reset_index(drop=True)
+        sheet = pd.DataFrame({"id": cases.ids.iloc[rows].to_numpy(), "label": ""})
+        if any(request.measure):
+            sheet["measure"] = request.measure
+        path = self.folder / f"round-{self.count() + 1:03}.xlsx"
+        write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({cases.modalities[0].name})"))])
+        return path
+
+    def waiting(self, sheet: Path) -> Waiting:
+        return Waiting(
+            f"Waiting for labels. Open {sheet}, fill in the column `label` and save it.\n"
+            f'Write one of {some(self.cases.classes, 20)}, or "can\'t tell". Rows left empty can be filled in later.\n'
+            "If it has a column `measure`, add those measurements to your table. Then run the same command again."
+        )
+
+    def _read(self, file: Path) -> pd.DataFrame:
+        table = read_table(file, ["id", "label"])
+        ids, names = (unguard(text(table[expand(table, name, "a label sheet")[0]])) for name in ("id", "label"))
+        rows = self._rows(ids)
+        unknown = (rows < 0) & (names != "").to_numpy()
+        if unknown.any():
+            where = f"{file}, row {ids.index[unknown][0]}"
+            raise InputError(
+                f"{where}: no case has the id {quote(ids[unknown].iloc[0])}. Correct it or clear its label."
+            )
+        labels, strange = read_classes(names, self.cases.classes)
+        for line, name in strange.items():
+            raise InputError(
+                f"{file}, row {line}: {quote(name)} is not a class.{suggest(name, self.cases.classes)} Correct it or "
+                'write "can\'t tell". For a new class, label some cases in the table and fit with --restart.'
+            )
+        labels = np.where(labels == UNLABELLED, self.cases.labels.numpy()[rows], labels)  # or typed into the table
+        filled = (names != "").to_numpy() | (labels != UNLABELLED)
+        read = {"case": rows, "label": labels, "filled": filled, "file": str(file), "line": ids.index}
+        return pd.DataFrame(read)[rows >= 0]
+
+    def _rows(self, ids: pd.Series) -> np.ndarray:
+        rows = pd.Index(self.cases.ids).get_indexer(ids)
+        if (rows < 0).any():  # a spreadsheet drops leading zeros
+            loose = self.cases.ids.reset_index(drop=True).map(fold).str.lstrip("0").drop_duplicates(keep=False)
+            found = ids.map(fold).str.lstrip("0").map(pd.Series(loose.index, loose.to_numpy())).where(ids != "")
+            rows = np.where(rows < 0, found.fillna(-1).to_numpy(np.int64), rows)
+        return rows
+
+    def _require_agreement(self, answers: pd.DataFrame) -> None:
+        in_table = self.cases.labels.numpy()[answers.case]
+        first = answers.groupby("case").label.transform("first").to_numpy()
+        other = np.where(in_table == UNLABELLED, first, in_table)
+        for answer, rival in zip(answers.itertuples(), other, strict=True):
+            if answer.label != rival:
+                case, classes = quote(self.cases.ids.iloc[answer.case]), self.cases.classes
+                raise InputError(
+                    f"{answer.file}, row {answer.line}: case {case} is {quote(classes[answer.label])} here and "
+                    f"{quote(classes[rival])} in the table or in another row of the sheets. Keep one."
+                )

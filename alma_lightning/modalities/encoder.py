@@ -1,0 +1,119 @@
+"""The interface between a kind of modality and the rest of ALMA."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from alma_lightning.files.cells import empty_and_failed
+
+if TYPE_CHECKING:
+    from alma_lightning.cases import Cases
+    from alma_lightning.modalities.modality import Modality
+
+_CHUNK_NUMBERS = 20_000_000  # features made in one call
+
+
+class Learner(Protocol):
+    """What a job trains, an epoch at a time: an estimator, or an encoder under a head of its own."""
+
+    progress: dict[str, Any]  # plain data, from which an interrupted training goes on
+
+    def configure_optimizers(self) -> torch.optim.Optimizer: ...
+
+    def batches(self) -> Iterable[Any]: ...
+
+    def training_step(self, batch: Any, batch_index: int) -> Tensor: ...
+
+    def end_epoch(self) -> bool:
+        """Is the training over?"""
+
+    def conclude(self) -> None: ...
+
+
+@dataclass
+class NoOptions:
+    pass
+
+
+class Encoder(nn.Module):
+    """Turns one modality's cells into features. A new kind writes `fit` and `forward`; the rest has defaults.
+
+    A checkpoint rebuilds an encoder as `cls(modality, fitted)` and then loads its parameters. So `fitted` holds only
+    numbers, text, lists, dicts and tensors, and it must have the key `width`: the number of features.
+    """
+
+    Options: ClassVar[type] = NoOptions  # a dataclass of the kind's settings, which checks them in `__post_init__`
+    most_columns: ClassVar[int | None] = None
+    takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
+
+    def __init__(self, modality: "Modality", fitted: dict[str, Any]) -> None:
+        super().__init__()
+        self.modality, self.fitted = modality, fitted
+        self.options: Any = modality.kind_options()
+
+    @classmethod
+    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+        """Learn what is needed from the cells of the training rows that have this modality."""
+        raise NotImplementedError
+
+    def forward(self, cells: pd.DataFrame) -> Tensor:
+        """Float32 features (cases, width), on a scale of about 1. A row of NaN is a failed measurement."""
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        return self.fitted["width"]
+
+    # Which rows are present.
+
+    @classmethod
+    def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
+        """For each column, the marks of an empty or failed cell that are real results there, such as "-" beside "+"."""
+        return {}
+
+    @classmethod
+    def present_in(cls, cells: pd.DataFrame) -> Tensor:
+        """(rows,) of a table that is about to be fitted."""
+        empty, failed = empty_and_failed(cells, cls.results_among_marks(cells))
+        return torch.from_numpy(~(empty | failed))
+
+    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        """Which new rows are empty, and which failed, with marks read as they were in training."""
+        return empty_and_failed(cells, self.fitted["results"])
+
+    # For a kind whose cells name files that are too large for memory.
+
+    @classmethod
+    def download(cls, modality: "Modality") -> None:
+        """Fetch what `fit` will need from a network."""
+
+    @classmethod
+    def open_stream(cls, modality: "Modality", cases: "Cases", cache: Path, workers: int) -> Any:
+        """Prepare the files in the cache. What this returns is kept in `cases.streams`, unless it is None."""
+
+    def encode_cases(self, cases: "Cases") -> Tensor:
+        """Features (cases, width) of a whole data set; zero where the modality is absent."""
+        features = torch.zeros(len(cases.ids), self.width)
+        rows = cases.present[self.modality.name].nonzero()[:, 0]
+        for chunk in rows.split(max(_CHUNK_NUMBERS // self.width, 1)):
+            features[chunk] = self(cases.cells(self.modality, chunk))
+        return features
+
+    # For a kind that learns from labels.
+
+    @property
+    def trainable(self) -> bool:
+        return False
+
+    def add_head(self, classes: int) -> None:
+        """Register the parameters that only training needs. Called on a trainable encoder, before any is loaded."""
+
+    def begin(self, cases: "Cases", rows: Tensor, labels: Tensor, seed: int) -> Learner:
+        """Set up one training on these `rows`. `labels` is (cases,)."""
+        raise NotImplementedError

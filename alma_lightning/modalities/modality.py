@@ -1,0 +1,85 @@
+"""A measurement with a price, as the user describes it."""
+
+import math
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal
+
+from alma_lightning.errors import InputError, quote, require, require_choice, suggest
+from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.modalities.kinds import encoder_class, known_kinds
+from alma_lightning.modalities.kinds.dna import DnaOptions
+from alma_lightning.modalities.kinds.image import ImageOptions
+from alma_lightning.modalities.kinds.table import TableOptions
+
+if TYPE_CHECKING:
+    Name = str
+else:
+    Name = str | int  # YAML reads a column named 2020 as a number
+
+
+@dataclass
+class Modality:
+    """One measurement with a price.
+
+    Args:
+        name: What to call it in decisions and reports.
+        cost: Its price for one case, in any unit.
+        columns: The table's columns that hold it. `pix_*` stands for all that start with `pix_`.
+        kind: What the cells hold: table, image, geo or dna.
+        alone: Its stage sees this modality alone, not the ones bought before.
+        categorical: Columns of a table whose numbers are codes, not amounts.
+        encoding: For a table's numbers: ranks with flags for empty cells, or z-scores with the mean in empty cells.
+        k: The length of DNA's k-mers.
+        backbone: The timm model for images.
+        training: Keep the backbone's pretrained weights, fine-tune them, or start from none.
+        weights: A local file with the backbone's pretrained weights.
+        size: The side of an image, in pixels, as the backbone sees it.
+        epochs: Passes over the labelled images, unless the backbone is frozen.
+        options: Those settings of its kind that have no field above.
+    """
+
+    name: Name
+    cost: float
+    columns: list[Name]
+    kind: str = "table"
+    alone: bool = False
+    categorical: list[Name] = field(default_factory=list)
+    # The first kinds' options are fields here too, since programs pass them by position. Each kind checks its own.
+    encoding: Literal["rank", "standard"] = TableOptions.encoding
+    k: int = DnaOptions.k
+    backbone: str = ImageOptions.backbone
+    training: Literal["frozen", "finetune", "scratch"] = ImageOptions.training
+    weights: str | None = ImageOptions.weights
+    size: int = ImageOptions.size
+    epochs: int = ImageOptions.epochs
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        own = f"Modality {quote(self.name)}"
+        require(0 <= self.cost < math.inf, f"{own} costs {self.cost}. A cost is a finite number, 0 or more.")
+        require(self.columns and not isinstance(self.columns, str), f"{own} needs a list of columns.")
+        require_choice(f"{own}: kind", self.kind, known_kinds())
+        most = self.encoder_class.most_columns or math.inf
+        require(len(self.columns) <= most, f"{own} takes {'one column' if most == 1 else f'up to {most} columns'}.")
+        self.name, self.cost = str(self.name), float(self.cost)
+        self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
+        try:
+            self.kind_options()
+        except InputError as error:
+            raise InputError(f"{own}: {error}") from None
+
+    @classmethod
+    def of(cls, given: "Modality | dict[str, Any]") -> "Modality":
+        return given if isinstance(given, Modality) else cls(**given)
+
+    @property
+    def encoder_class(self) -> type[Encoder]:
+        return encoder_class(self.kind)
+
+    def kind_options(self) -> Any:
+        """Its kind's `Options`, from the fields of the same names and from `options`."""
+        kind = self.encoder_class.Options
+        names = [option.name for option in fields(kind)]
+        for name in self.options:
+            require(name in names, f"the kind {self.kind} has no option {quote(name)}.{suggest(name, names)}")
+        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name)} | self.options)

@@ -1,0 +1,36 @@
+"""The interface between an order of buying and the walk that follows it."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from alma_lightning.conformal.guarantees import Guarantee, class_scores
+from alma_lightning.policy.prices import Prices
+
+
+class Advice(NamedTuple):
+    modality: Tensor  # (rows,) what to buy next; NOTHING ends the route
+    offset: Tensor  # (rows,) the log of the price of going on, up to a constant. The higher, the readier to answer
+
+
+@dataclass
+class Policy:
+    """What to buy next. A policy never sees the thresholds, so one calibration covers whatever it does.
+
+    A subclass is a dataclass whose further fields are numbers and tensors: they are what a checkpoint stores.
+    """
+
+    guarantee: Guarantee
+    prices: Prices
+
+    def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
+        """From beliefs (rows, classes) and masks (rows, modalities). Before the first purchase, beliefs are even."""
+        raise NotImplementedError
+
+    def scores(self, probabilities: Tensor) -> Tensor:
+        """(rows, classes) The lower a class's score, the sooner it is in the set."""
+        return class_scores(probabilities, self.guarantee)
+
+    def describe(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "prices"}

@@ -1,0 +1,106 @@
+"""The one walk. Deciding, calibrating and testing all take it, so what is calibrated is what runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from alma_lightning.conformal.guarantees import NOTHING, Routes
+from alma_lightning.estimators.plain import Belief
+from alma_lightning.policy.base import Policy
+
+
+class Reading(IntEnum):
+    """What became of a row's request for a modality."""
+
+    PRESENT = 0
+    ABSENT = 1  # not measured yet: the case waits
+    FAILED = 2  # cannot be had: the case goes on without it
+    LATER = 3  # the walk should ask again, once the other rows have caught up
+
+
+Believe = Callable[[Tensor, Tensor], Belief]  # rows, and what they have bought (rows, modalities)
+Read = Callable[[Tensor, Tensor], Tensor]  # rows, and the modality that each asks for -> each one's Reading
+
+
+@dataclass
+class Steps:
+    """What each row bought at each step, and what was then believed of it."""
+
+    modality: Tensor  # (steps, rows); NOTHING after the row has stopped
+    spent: Tensor  # (steps, rows)
+    offsets: Tensor  # (steps, rows)
+    aleatoric: Tensor  # (steps, rows)
+    epistemic: Tensor  # (steps, rows)
+    probabilities: Tensor  # (steps, rows, classes)
+    scores: Tensor  # (steps, rows, classes)
+    awaiting: Tensor  # (rows,) the modality that is still to be measured, or NOTHING
+    failed: Tensor  # (rows, modalities) those that a row asked for and could not have
+
+    @property
+    def final(self) -> tuple[Tensor, Tensor]:
+        """The index of each row's last step. A row that took none gets the blank first one."""
+        taken = (self.modality != NOTHING).sum(0)
+        return (taken - 1).clamp_min(0), torch.arange(len(taken))
+
+    def routes(self, labels: Tensor, groups: Tensor) -> Routes:
+        return Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores)
+
+
+def walk(
+    policy: Policy,
+    count: int,
+    classes: int,
+    believe: Believe,
+    thresholds: Tensor | None = None,
+    read: Read | None = None,
+) -> Steps:
+    """Take `count` rows along their routes, each until its set holds one class.
+
+    Without `thresholds` (modalities, classes or 1), every row goes to the end of its route.
+    Without `read`, every modality is present.
+    """
+    steps = _blank_steps(len(policy.prices), count, classes)
+    bought, taken = torch.zeros_like(steps.failed), torch.zeros(count, dtype=torch.long)
+    latest = torch.full((count, classes), 1 / classes, dtype=torch.float64)
+    heading = policy.advise(latest, bought, steps.failed).modality
+
+    def wait(rows: Tensor) -> None:
+        steps.awaiting[rows] = heading[rows]
+        heading[rows] = NOTHING
+
+    def go_without(rows: Tensor) -> None:
+        steps.failed[rows, heading[rows]] = True
+        heading[rows] = policy.advise(latest[rows], bought[rows], steps.failed[rows]).modality
+
+    def buy(rows: Tensor) -> None:
+        modality, here = heading[rows], (taken[rows], rows)
+        bought[rows, modality] = True
+        belief = believe(rows, bought[rows])
+        advice = policy.advise(belief.probabilities, bought[rows], steps.failed[rows])
+        scores = policy.scores(belief.probabilities)
+        steps.modality[here], steps.spent[here] = modality, policy.prices.total(bought[rows])
+        steps.probabilities[here], steps.aleatoric[here], steps.epistemic[here] = belief
+        steps.scores[here], steps.offsets[here] = scores, advice.offset
+        latest[rows], heading[rows] = belief.probabilities, advice.modality
+        taken[rows] += 1
+        if thresholds is not None:
+            sets = scores + advice.offset[:, None] <= thresholds[modality]
+            heading[rows[sets.sum(1) == 1]] = NOTHING
+
+    while len(rows := (heading != NOTHING).nonzero()[:, 0]):
+        readings = read(rows, heading[rows]) if read else torch.full_like(rows, Reading.PRESENT)
+        for reading, act in ((Reading.ABSENT, wait), (Reading.FAILED, go_without), (Reading.PRESENT, buy)):
+            if len(concerned := rows[readings == reading]):
+                act(concerned)
+    return steps
+
+
+def _blank_steps(modalities: int, count: int, classes: int) -> Steps:
+    spent, offsets, aleatoric, epistemic = torch.zeros(4, modalities, count, dtype=torch.float64)
+    probabilities, scores = torch.zeros(2, modalities, count, classes, dtype=torch.float64)
+    modality, awaiting = torch.full((modalities, count), NOTHING), torch.full((count,), NOTHING)
+    failed = torch.zeros(count, modalities, dtype=torch.bool)
+    return Steps(modality, spent, offsets, aleatoric, epistemic, probabilities, scores, awaiting, failed)

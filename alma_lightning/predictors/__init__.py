@@ -1,0 +1,1 @@
+"""Beliefs for a case from whichever modalities it has bought. A predictor is made of estimators."""

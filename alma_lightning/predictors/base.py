@@ -1,0 +1,83 @@
+"""The interface between the estimators and the policy."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from alma_lightning.estimators.plain import Belief, PlainEstimator
+from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.uncertainty import MEASURES
+
+
+class CompleteRows(NamedTuple):
+    """Labelled rows that have every modality, encoded."""
+
+    features: list[Tensor]  # for each modality, (rows, width)
+    labels: Tensor  # (rows,)
+    groups: Tensor  # (rows,)
+
+
+class TrainingData(NamedTuple):
+    """All cases, encoded, and which of them a predictor may learn from."""
+
+    features: list[Tensor]  # for each modality, (cases, width); zero where it is absent
+    present: Tensor  # (cases, modalities)
+    labels: Tensor  # (cases,)
+    groups: Tensor  # (cases,)
+    training: Tensor  # (cases,) the training split, with its unlabelled pool
+    labelled: Tensor  # (cases,) those of them that have a label
+    validation: Tensor  # the validation rows' positions, in random order
+
+    def complete_rows(self, rows: Tensor) -> CompleteRows:
+        return CompleteRows([features[rows] for features in self.features], self.labels[rows], self.groups[rows])
+
+
+class Predictor(nn.Module):
+    """`features` is a tensor (rows, width) for each modality, and `bought` a mask (rows, modalities).
+
+    A checkpoint rebuilds a predictor from its constructor's arguments, so `fitted` holds only plain data and tensors.
+    """
+
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        estimators: Sequence[PlainEstimator],
+        classes: int,
+        measure: str,
+        fitted: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.names = [encoder.modality.name for encoder in encoders]
+        self.widths = [encoder.width for encoder in encoders]
+        self.estimators: Any = nn.ModuleList(estimators)
+        self.classes, self.measure, self.fitted = classes, measure, fitted
+
+    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
+        """The features of a modality that a row has not bought never matter."""
+        raise NotImplementedError
+
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+        """Set up the training of one of its estimators. With `skipping`, cases may pass over modalities."""
+        raise NotImplementedError
+
+    def prepare(self, data: TrainingData) -> None:
+        """Fit what the estimators' training rests on. Called before the first of them begins, in every round."""
+
+    def tuning_rows(self, data: TrainingData) -> CompleteRows:
+        """The rows on which a policy is chosen."""
+        return data.complete_rows(data.validation)
+
+    # Labels are chosen for one stage at a time: a modality, with those listed before it.
+
+    def needs(self, stage: int) -> Tensor:
+        """The modalities (modalities,) that a labelled row must have to teach this stage."""
+        return torch.arange(len(self.widths)) <= stage
+
+    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
+        """The rows as that stage sees them (rows, width), whatever they lack."""
+        raise NotImplementedError
+
+    def believe_roughly(self, stage: int, inputs: Tensor) -> Belief:
+        return self.estimators[stage].predict_roughly(inputs, MEASURES[self.measure])

@@ -1,0 +1,106 @@
+"""Lightning's hooks, passed on to the job."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from alma_lightning import upstream
+from alma_lightning.errors import InputError, warn
+from alma_lightning.report.summary import summarise
+from alma_lightning.training.folder import METRICS, REPORT, Folder
+from alma_lightning.training.job import Job
+from alma_lightning.training.module import JobModule
+from alma_lightning.training.trainer import on_first_rank, take_over
+
+
+class JobCallback(Callback):
+    """A subclass says what happens before the first round and between rounds."""
+
+    job: Job
+
+    def __init__(self, rounds: int, warm_start: bool) -> None:
+        self.rounds, self.warm_start = rounds, warm_start
+        self.config = ""  # the command line's, to keep beside the results
+        self._folder: Folder | None = None  # while it is claimed
+        self._fitting = self._shown = False
+
+    def before_building(self, data: Any, folder: Path) -> None:
+        """The split can still change."""
+
+    def before_rounds(self, job: Job) -> None:
+        """The model and the cases are in place, fresh or restored."""
+
+    def between_rounds(self, job: Job) -> None:
+        """Must end in `job.next_round`, `job.pause` or `self.finish`."""
+        raise NotImplementedError
+
+    def finish(self, job: Job) -> None:
+        job.calibrate()
+        on_first_rank(job.trainer, lambda: self._report(job.module))
+        on_first_rank(job.trainer, job.folder.drop_resume_points)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        data = upstream.datamodule_of(trainer)
+        if not (isinstance(pl_module, JobModule) and hasattr(data, "restore_split")):
+            raise InputError("ALMAController needs a Cascade and `datamodule=`, such as a TableDataModule.")
+        self._shown, self._folder = take_over(trainer), Folder(Path(trainer.default_root_dir))
+        on_first_rank(trainer, self._folder.claim)
+        if stage == "fit":
+            self.before_building(data, self._folder.path)
+            self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.job.open()
+        self.before_rounds(self.job)
+        if not self.job.start(self.rounds, self.config, self._shown):
+            self.between_rounds(self.job)
+        pl_module.train()
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.job.resumed:
+            self.job.save()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.should_stop or trainer.global_step == trainer.max_steps:
+            return  # one of the Trainer's limits cut the epoch short
+        if self.job.end_epoch():
+            self.between_rounds(self.job)
+        self.job.save_if_due()
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.job.module.learner:
+            warn("The Trainer stopped the job early, so nothing is calibrated. Resume it from last.ckpt.")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        assert self._folder and isinstance(pl_module, JobModule)
+        if trainer.is_global_zero:
+            self._folder.set_aside(METRICS, REPORT, keep=True)
+        on_first_rank(trainer, lambda: self._report(pl_module))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._fitting:
+            self.job.close()
+        if self._folder:
+            self._folder.release()
+        self._folder, self._fitting = None, False
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.job.state_dict() if hasattr(self, "job") else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._fitting:
+            self.job.load_state_dict(state_dict)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if hasattr(self, "job"):
+            self.job.amend(checkpoint, running=self._fitting)
+
+    def _report(self, module: JobModule) -> None:
+        assert self._folder
+        self._folder.write_results(module.metrics, self.config)
+        if self._shown:
+            print(f"{summarise(module.metrics)}\n\nThe report is {self._folder.path / REPORT}")

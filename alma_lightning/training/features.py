@@ -1,0 +1,67 @@
+"""A data module's cases as features, computed once and shared by every estimator and round."""
+
+from collections.abc import Sequence
+from warnings import catch_warnings
+
+import torch
+from torch import Tensor
+
+from alma_lightning import seeds
+from alma_lightning.cases import UNLABELLED, Cases, Split
+from alma_lightning.errors import AlmaWarning, quote, require
+from alma_lightning.files.cells import naming_cases, source_of
+from alma_lightning.modalities import Encoder
+from alma_lightning.predictors.base import CompleteRows, TrainingData
+
+_MOST_HELD_OUT = {Split.VALIDATION: 3000, Split.CALIBRATION: 50_000}  # rows that the checkpoint keeps
+
+
+class FeatureStore:
+    def __init__(self, cases: Cases, encoders: Sequence[Encoder]) -> None:
+        self.cases, self.encoders = cases, list(encoders)
+        self.labels = cases.labels.clone()  # with those that the job has bought
+        self._features: dict[str, Tensor] = {}
+        for encoder in encoders:
+            missing = [name for name in encoder.modality.columns if name not in cases.table]
+            known = not missing and encoder.modality.name in cases.present
+            require(known, f"{source_of(cases.table)} lacks {quote(encoder.modality.name)} as the checkpoint has it.")
+
+    @property
+    def features(self) -> list[Tensor]:
+        """For each modality, (cases, width); zero where it is absent."""
+        return list(map(self.features_of, self.encoders))
+
+    @property
+    def present(self) -> Tensor:
+        """(cases, modalities)"""
+        return torch.stack([self.cases.present[encoder.modality.name] for encoder in self.encoders], 1)
+
+    @property
+    def labelled(self) -> Tensor:
+        """(cases,) the training rows that have a label."""
+        return (self.cases.split == Split.TRAIN) & (self.labels != UNLABELLED)
+
+    def features_of(self, encoder: Encoder) -> Tensor:
+        name, cases = encoder.modality.name, self.cases
+        if name not in self._features:
+            # Held-out rows with an unseen category are nothing to warn of: the promise is calibrated on them.
+            with naming_cases(cases.table, cases.id_column), catch_warnings(action="ignore", category=AlmaWarning):
+                self._features[name] = encoder.encode_cases(cases)
+        return self._features[name]
+
+    def forget(self, name: str) -> None:
+        """A modality's cells or its encoder have changed."""
+        self._features.pop(name, None)
+
+    def held_out(self, split: Split) -> Tensor:
+        """A split's rows in a random order, so that any first part of them is a fair sample."""
+        rows = self.cases.rows(split)
+        return rows[torch.randperm(len(rows), generator=seeds.generator(split.name))[: _MOST_HELD_OUT.get(split)]]
+
+    def training_data(self) -> TrainingData:
+        training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
+        groups = self.cases.groups
+        return TrainingData(self.features, self.present, self.labels, groups, training, self.labelled, validation)
+
+    def complete_rows(self, split: Split) -> CompleteRows:
+        return self.training_data().complete_rows(self.held_out(split))

@@ -1,0 +1,81 @@
+"""A job's output folder: one writer at a time, and nothing earlier is destroyed."""
+
+import json
+import shutil
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from alma_lightning.errors import InputError, warn
+from alma_lightning.files.atomic import write_text, writing
+from alma_lightning.report.page import render
+
+FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
+LABELS = "labels"
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = FileLock(path / ".lock", blocking=False, is_singleton=True)
+
+    def claim(self) -> None:
+        """The system lifts the lock when a process dies, so a killed job leaves none."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except Timeout as error:
+                raise InputError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from error
+            for draft in self.path.glob(".*.draft.*"):
+                draft.unlink()
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def set_aside(self, *names: str, keep: bool = False) -> None:
+        """Move, or with `keep` copy, an earlier run's files to earlier/N, with a copy of its config."""
+        if files := [self.path / name for name in names if (self.path / name).exists()]:
+            shelf = next(shelf for n in count(1) if not (shelf := self.path / "earlier" / str(n)).exists())
+            with writing(shelf):
+                shelf.mkdir(parents=True)
+                if (self.path / CONFIG).exists():
+                    shutil.copy(self.path / CONFIG, shelf)
+                for file in files:
+                    (shutil.copy if keep else shutil.move)(file, shelf)
+            warn(f"{self.path} held an earlier run's files. They are now in {shelf}.")
+
+    def make_room(self, resumed_from: Path | None, config: str) -> None:
+        """For a job that starts, or that goes on from this checkpoint."""
+        if resumed_from is None:
+            self.set_aside(FINAL, LAST, METRICS, REPORT)
+            self.drop_resume_points()
+        else:
+            source = resumed_from.resolve()
+            same_job = source.parent == self.path.resolve() and source.name != FINAL
+            self.set_aside(FINAL, METRICS, REPORT, *([] if same_job else [LAST]), keep=True)
+        if config:
+            self._keep_config(config)
+
+    def _keep_config(self, config: str) -> None:
+        """The file there may be the user's own."""
+        file = self.path / CONFIG
+        safe = [config.encode(), *(copy.read_bytes() for copy in self.path.glob(f"earlier/*/{CONFIG}"))]
+        if file.exists() and file.read_bytes() not in safe:
+            self.set_aside(CONFIG, keep=True)
+        write_text(file, config)
+
+    def write_results(self, metrics: dict[str, Any], config: str) -> None:
+        write_text(self.path / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False))
+        write_text(self.path / REPORT, render(metrics, config))
+
+    def drop_slurm_copies(self) -> None:
+        """Under SLURM, Lightning resumes unasked from these copies of an earlier last.ckpt."""
+        for file in self.path.glob("hpc_ckpt_*.ckpt"):
+            file.unlink(missing_ok=True)
+
+    def drop_resume_points(self) -> None:
+        self.drop_slurm_copies()
+        (self.path / LAST).unlink(missing_ok=True)

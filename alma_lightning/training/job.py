@@ -1,0 +1,201 @@
+"""One job within one `Trainer.fit`: a queue of trainings for each round, and then the calibration.
+
+A job is consistent between epochs, and is saved only there.
+"""
+
+import time
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Trainer
+from tqdm.auto import tqdm
+
+from alma_lightning import drift, seeds, upstream
+from alma_lightning.cases import Split
+from alma_lightning.checkpoint import storage
+from alma_lightning.errors import require
+from alma_lightning.estimators.names import describe_estimator
+from alma_lightning.inference.evaluation import scalars
+from alma_lightning.inference.model import FittedModel, HeldOut
+from alma_lightning.training import tasks
+from alma_lightning.training.features import FeatureStore
+from alma_lightning.training.folder import FINAL, LAST, Folder
+from alma_lightning.training.module import JobModule
+from alma_lightning.training.tasks import Part, Task
+from alma_lightning.training.trainer import on_first_rank
+
+SAVE_EVERY = 10.0  # seconds
+
+
+@dataclass
+class Position:
+    """Where a job stands, as plain data."""
+
+    seed: int
+    round: int = 0
+    earlier_rounds: int = 0  # that an earlier job in this folder has paid for
+    queue: list[list[Any]] | None = None  # the round's unfinished tasks; None before the first round
+    epochs: int = 0  # of the first task
+    progress: dict[str, Any] | None = None  # of its learner
+
+
+class Job:
+    def __init__(self, trainer: Trainer, module: JobModule, folder: Folder, warm_start: bool) -> None:
+        """Builds a new model. If the job resumes, Lightning puts the checkpoint's in its place before `open`."""
+        self.trainer, self.module, self.folder, self.warm_start = trainer, module, folder, warm_start
+        self.data, self.position, self.resumed = upstream.datamodule_of(trainer), Position(seeds.global_seed()), False
+        self._most_epochs = upstream.lift_epoch_limit(trainer)  # it caps each training, not the job
+        self._asked_for, self.store = module.plan.build(self.data.cases, trainer.strategy.root_device)
+        self._bar, self._saving, self._saved_at = tqdm(disable=True), False, time.monotonic()
+        module.start(self._asked_for)
+
+    @property
+    def model(self) -> FittedModel:
+        return self.module.require_fitted()
+
+    def state_dict(self) -> dict[str, Any]:
+        learner = self.module.learner
+        return vars(self.position) | {"progress": learner.progress if learner else None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.position, self.resumed = Position(**state), True
+
+    def open(self) -> None:
+        """Bring the model and the cases together, now that any checkpoint is loaded."""
+        model = self.model
+        if self.resumed:
+            same = _trained_parts(model) == _trained_parts(self._asked_for)
+            require(same, "The checkpoint has other modalities or estimators. Fit without it.")
+            model.reprice(self._asked_for.modalities, self._asked_for.terms)
+            model.predictor.measure = self._asked_for.predictor.measure
+            cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
+            self.store = FeatureStore(cases, model.encoders)
+        else:
+            require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")
+        self.module.record.split = self.data.describe_split()
+
+    def start(self, rounds: int, config: str, shown: bool) -> bool:
+        """Returns whether there is something to train. If not, the job was saved between two rounds."""
+        for encoder in self.model.encoders:
+            if not encoder.trainable:
+                self.store.features_of(encoder)  # a bad cell stops the job before anything is written
+        self._warn_of_biased_calibration()
+        source = Path(str(self.trainer.ckpt_path)) if self.resumed else None
+        on_first_rank(self.trainer, lambda: self.folder.make_room(source, config))
+        self.model.adopt(None)
+        self.model.held_out = None
+        total = len(tasks.round_of(self.model)) * (max(rounds, self.position.round) + 1)
+        self._bar = tqdm(total=total, disable=not shown or None, leave=False, bar_format="{desc} {bar} {elapsed}")
+        self._saved_at = time.monotonic()
+        if self.position.queue is None:
+            self._fill_queue()
+        elif self.position.queue:
+            self._begin_task(self.position.progress)
+        return bool(self.position.queue)
+
+    def end_epoch(self) -> bool:
+        """Go on to the next task if this one is over. Returns whether the round is."""
+        learner, position = self.module.learner, self.position
+        assert learner and position.queue
+        position.epochs += 1
+        if self.trainer.strategy.broadcast(learner.end_epoch() or position.epochs == self._most_epochs):
+            learner.conclude()
+            position.queue.pop(0)
+            self.module.train_next(None)
+            if position.queue:
+                self._begin_task()
+        return not position.queue
+
+    def next_round(self) -> None:
+        self.position.round += 1
+        self._fill_queue()
+
+    def pause(self, message: str) -> None:
+        self.save()
+        self.close()
+        self.trainer.print(message)
+        self.trainer.should_stop = True
+
+    def calibrate(self) -> None:
+        """Once, at the end. Every rank takes the first one's result."""
+        model, store = self.model, self.store
+        self._bar.set_description_str("Calibrating")
+        tuning = model.predictor.tuning_rows(store.training_data())
+        model.calibrate(HeldOut(tuning, store.complete_rows(Split.CALIBRATION)))
+        model.adopt(self.trainer.strategy.broadcast(model.calibrated))
+        self.module.evaluate(store)
+        self.log(scalars(self.module.metrics))
+        self.save(FINAL)
+        self.close()
+        self.trainer.should_stop = True
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def log(self, figures: dict[str, float]) -> None:
+        for logger in self.trainer.loggers:
+            logger.log_metrics(figures, step=self.position.round)
+            logger.save()
+
+    def save(self, name: str = LAST) -> None:
+        self._saving = True
+        try:
+            self.trainer.save_checkpoint(self.folder.path / name, weights_only=False)
+        finally:
+            self._saving, self._saved_at = False, time.monotonic()
+
+    def save_if_due(self) -> None:
+        due = self.trainer.strategy.broadcast(time.monotonic() - self._saved_at >= SAVE_EVERY)
+        if due and not self.trainer.should_stop:
+            self.save()
+
+    def amend(self, checkpoint: dict[str, Any], running: bool) -> None:
+        """Make what Lightning is about to save a point from which the job can go on."""
+        if running and not self._saving and (self.folder.path / LAST).exists():
+            # Someone else is saving, perhaps from a signal handler in the middle of a step.
+            checkpoint.clear()
+            checkpoint.update(storage.load(self.folder.path / LAST))
+            return
+        del checkpoint["loops"]  # the job counts for itself
+        if not self.module.learner:
+            checkpoint["optimizer_states"] = []
+
+    def _fill_queue(self) -> None:
+        self.position.queue = [[task.part.value, task.number] for task in tasks.round_of(self.model)]
+        self._begin_task()
+
+    def _begin_task(self, progress: dict[str, Any] | None = None) -> None:
+        """Set the first of the queue to train, from its start or from where a checkpoint left it."""
+        position = self.position
+        assert position.queue
+        part, number = position.queue[0]
+        self._bar.n = (position.round + 1) * len(tasks.round_of(self.model)) - len(position.queue)
+        self._bar.set_description_str(f"Round {position.round}, training {part} {number + 1}")
+        seed = seeds.derive(position.seed, part, number, position.round)
+        warm = progress is not None or (self.warm_start and position.round > 0)
+        learner = tasks.begin(Task(Part(part), number), self.model, self.store, seed, warm)
+        if progress is None:
+            position.epochs = 0
+        else:
+            learner.progress = progress
+        self.module.train_next(learner)
+        self.trainer.strategy.setup_optimizers(self.trainer)
+
+    def _warn_of_biased_calibration(self) -> None:
+        present, first = self.store.present, self.store.encoders[0]
+        complete = present.all(1)
+        partial = present[:, 0] & ~complete
+        if partial.any() and not first.trainable:
+            features = self.store.features_of(first)
+            if drift.look_unlike(drift.profile(features[complete]), drift.profile(features[partial])):
+                self.store.cases.notes.append(
+                    "The rows with every modality look unlike the rest. The promise covers only cases like those rows."
+                )
+
+
+def _trained_parts(model: FittedModel) -> object:
+    """What cannot change once training has begun. Prices can, and so can the file that first gave a backbone."""
+    modalities = {each.name: asdict(replace(each, cost=0, weights=None)) for each in model.modalities}
+    estimators = dict(zip(model.names, map(describe_estimator, model.predictor.estimators), strict=False))
+    return model.order, modalities, estimators

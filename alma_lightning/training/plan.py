@@ -1,0 +1,100 @@
+"""From a cascade's settings and some cases to a model that is ready to be trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from alma_lightning import seeds
+from alma_lightning.cases import Cases, Split
+from alma_lightning.errors import quote, require, require_choice
+from alma_lightning.estimators.names import describe_estimator
+from alma_lightning.estimators.plain import PlainEstimator
+from alma_lightning.files.cells import naming_cases
+from alma_lightning.inference.model import FittedModel, require_affordable
+from alma_lightning.modalities import Encoder
+from alma_lightning.policy.calibration import require_enough_rows
+from alma_lightning.policy.orders import ORDERS
+from alma_lightning.policy.prices import Prices
+from alma_lightning.policy.reordering import cheapest_order
+from alma_lightning.policy.terms import Terms
+from alma_lightning.training.features import FeatureStore
+from alma_lightning.uncertainty import MEASURES
+
+MOST_FEATURE_BYTES = 16 * 2**30
+
+
+@dataclass
+class Plan:
+    terms: Terms
+    templates: Sequence[PlainEstimator]  # never trained: each stage gets a copy. One for all, or one for each
+    measure: str
+    reorder: bool
+    stage_names: Sequence[str] = ()  # whose each template is, where that is known
+
+    def __post_init__(self) -> None:
+        require_choice("measure", self.measure, MEASURES)
+        names = " and ".join({type(template).__name__ for template in self.templates})
+        require(
+            self.measure == "entropy" or not all(template.own_measure for template in self.templates),
+            f"The {self.measure} measure needs members, and {names} brings its own measure. "
+            "Leave `measure` out, or use DeepEnsemble, LaplaceNetwork or RandomForest.",
+        )
+
+    @classmethod
+    def behind(cls, model: FittedModel, reorder: bool) -> Self:
+        """The plan that would fit such a model again."""
+        templates = [_untrained(estimator) for estimator in model.predictor.estimators]
+        if all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates):
+            return cls(model.terms, templates[:1], model.predictor.measure, reorder)
+        return cls(model.terms, templates, model.predictor.measure, reorder, model.names)
+
+    def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
+        """The encoders are fitted, and the estimators have their shapes."""
+        templates = self._template_of_each([modality.name for modality in cases.modalities])
+        require_enough_rows(self.terms, cases.groups[cases.rows(Split.CALIBRATION)])
+        with seeds.seeded(seeds.global_seed(), "build"):
+            store = FeatureStore(cases, [encoder.to(device) for encoder in _fit_encoders(cases)])
+            if self.reorder:
+                store.encoders = [store.encoders[place] for place in self._cheapest_order(store)]
+            require_affordable(Prices([encoder.modality for encoder in store.encoders], self.terms.max_cost))
+            estimators = [_untrained(templates[encoder.modality.name]) for encoder in store.encoders]
+            predictor = ORDERS["listed"].predictor(store.encoders, estimators, len(cases.classes), self.measure, {})
+            return FittedModel("listed", store.encoders, predictor, cases.classes, self.terms, cases.id_column), store
+
+    def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
+        count = len(self.templates)
+        if count == 1:
+            return dict.fromkeys(names, self.templates[0])
+        require(count == len(names), f"There are {count} estimators for {len(names)} modalities.")
+        owners = self.stage_names if set(self.stage_names) == set(names) else names
+        return dict(zip(owners, self.templates, strict=True))
+
+    def _cheapest_order(self, store: FeatureStore) -> list[int]:
+        data = store.training_data()
+        rows = (data.labelled & data.present.all(1)).nonzero()[:, 0]
+        train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
+        return cheapest_order([each.modality.cost for each in store.encoders], self.terms.alpha, train, validation)
+
+
+def _untrained(estimator: PlainEstimator) -> PlainEstimator:
+    return type(estimator).from_settings(estimator.settings)
+
+
+def _fit_encoders(cases: Cases) -> list[Encoder]:
+    """On the training rows and the pool alone."""
+    encoders = []
+    for modality in cases.modalities:
+        rows = ((cases.split == Split.TRAIN) & cases.present[modality.name]).nonzero()[:, 0]
+        require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
+        with naming_cases(cases.table, cases.id_column):
+            encoder = modality.encoder_class.fit(modality, cases.cells(modality, rows))
+        encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
+        encoders.append(encoder)
+    width = sum(encoder.width for encoder in encoders)
+    require(
+        4 * width * len(cases.table) <= MOST_FEATURE_BYTES,
+        f"{len(cases.table):,} rows of {width:,} features pass the limit of 16 GiB. Use fewer rows or columns.",
+    )
+    return encoders

@@ -1,0 +1,41 @@
+"""The trainings that make up a round. A job, the study and `trace_case` all set them up here."""
+
+from enum import StrEnum
+from typing import NamedTuple
+
+from alma_lightning.errors import quote, require
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.modalities import Learner
+from alma_lightning.training.features import FeatureStore
+
+
+class Part(StrEnum):
+    """The words are stored in checkpoints, and seeds derive from them."""
+
+    ENCODER = "backbone"
+    ESTIMATOR = "stage"
+
+
+class Task(NamedTuple):
+    part: Part
+    number: int  # of the encoder or the estimator
+
+
+def round_of(model: FittedModel) -> list[Task]:
+    """Encoders come first, since the estimators learn from their features."""
+    encoders = [Task(Part.ENCODER, number) for number, encoder in enumerate(model.encoders) if encoder.trainable]
+    return encoders + [Task(Part.ESTIMATOR, number) for number in range(len(model.predictor.estimators))]
+
+
+def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: bool = False) -> Learner:
+    """Give the task's learner its rows. With `warm`, an estimator goes on from the weights that it has."""
+    if task.part == Part.ENCODER:
+        encoder = model.encoders[task.number]
+        rows = (store.labelled & store.present[:, task.number]).nonzero()[:, 0]
+        require(len(rows), f"No labelled training row has {quote(encoder.modality.name)}. Label more rows.")
+        store.forget(encoder.modality.name)
+        return encoder.begin(store.cases, rows, store.labels, seed)
+    data = store.training_data()
+    if task.number == 0:
+        model.predictor.prepare(data)
+    return model.predictor.begin(task.number, data, seed, warm, model.terms.skipping)

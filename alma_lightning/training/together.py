@@ -1,0 +1,69 @@
+"""Fitting estimators outside a cascade's job: networks of one shape train as a single stack."""
+
+import copy
+import logging
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+
+from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.network import Network
+from alma_lightning.estimators.plain import Rows
+
+
+def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
+    """Fit estimators that have begun. Each ends as it would alone."""
+    alike: dict[str, list[Network]] = defaultdict(list)
+    for estimator in estimators:
+        if isinstance(estimator, Network):
+            shapes = [rows.features.shape for rows in estimator.sources.values()]
+            alike[repr((type(estimator), estimator.settings, estimator.classes, shapes))].append(estimator)
+        elif type(estimator).training_step is Estimator.training_step:
+            estimator.conclude()
+        else:
+            _fit(estimator, accelerator)
+    for networks in alike.values():
+        stack = _stack(networks)
+        _fit(stack, accelerator)
+        for number, network in enumerate(networks):
+            own = {name: tensor.chunk(len(networks))[number] for name, tensor in stack.net.state_dict().items()}
+            network.net.load_state_dict(own)
+            network.conclude()
+
+
+def _stack(networks: list[Network]) -> Network:
+    stack = copy.deepcopy(networks[0])
+    states = [network.net.state_dict() for network in networks]
+    for name, tensor in stack.net.state_dict(keep_vars=True).items():
+        tensor.data = torch.cat([state[name] for state in states])
+    for name in stack.sources:
+        stack.sources[name] = Rows(*map(torch.cat, zip(*(network.sources[name] for network in networks), strict=True)))
+    stack.seeds = [seed for network in networks for seed in network.seeds]
+    stack.finish = lambda rows: None  # type: ignore[method-assign]  # each network finishes on its own rows
+    return stack
+
+
+def quiet_trainer(accelerator: str) -> dict[str, Any]:
+    """Settings for one device. In SLURM's environment, each task of an array would take itself for a rank."""
+    silent = {
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": False,
+    }
+    return silent | {"accelerator": accelerator, "devices": 1, "max_epochs": -1, "plugins": LightningEnvironment()}
+
+
+def _fit(estimator: Estimator, accelerator: str) -> None:
+    log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    log.disabled, before = True, log.disabled
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            Trainer(**quiet_trainer(accelerator)).fit(estimator)
+    finally:
+        log.disabled = before

@@ -1,0 +1,124 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+from lightning.pytorch import Callback
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+
+from alma_lightning import DUQ, ALMAController, Cascade, DeepEnsemble, InputError, LaplaceNetwork
+from tests.support import QUICK, config, fit, refusal, source, specimens, succeeds, trainer
+
+NEW = specimens(200, 1)
+SMALL = {"hidden": [8], "epochs": 30}
+
+
+class Killed(BaseException):
+    pass
+
+
+class AtStep(Callback):
+    def __init__(self, step, act):
+        self.step, self.act = step, act
+
+    def on_before_optimizer_step(self, trainer, model, optimizer):
+        if trainer.global_step == self.step:
+            self.act()
+
+
+def die():
+    raise Killed
+
+
+def job(folder, **settings):
+    estimators = [DeepEnsemble(**QUICK), DUQ(**SMALL), LaplaceNetwork(prior_precision=1, **SMALL)]
+    controller = ALMAController(rounds=2, labels_per_round=20, label_cost=0)
+    return fit(source(specimens(), initial_labels=40), folder, controller, estimator=estimators, **settings)
+
+
+@pytest.fixture(autouse=True)
+def save_often(monkeypatch):
+    monkeypatch.setattr("alma_lightning.training.job.SAVE_EVERY", 0)
+
+
+def test_killed_again_and_again_it_ends_with_the_unbroken_runs_decisions():
+    unbroken, resume = job("unbroken"), None
+    for step in (3, 14, 37, 33, 51, 68):
+        with pytest.raises(Killed):
+            job("broken", resume=resume, callbacks=[AtStep(step, die)])
+        resume = "broken/last.ckpt"
+    resumed = job("broken", resume=resume, seed=99)
+    assert resumed.decide(NEW).equals(unbroken.decide(NEW)) and resumed.metrics == unbroken.metrics
+    assert sorted(file.name for file in Path("broken").glob("[!.]*")) == ["alma.ckpt", "metrics.json", "report.html"]
+
+
+def test_slurms_signal_in_the_middle_of_a_step(monkeypatch):
+    unbroken, requeued = fit(source(specimens()), "unbroken"), []
+    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", requeued.append)
+    for name, value in {"JOB_ID": "7", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert SLURMEnvironment.detect()
+    with pytest.raises(Killed):
+        fit(source(specimens()), callbacks=[AtStep(45, lambda: os.kill(os.getpid(), signal.SIGUSR1)), AtStep(47, die)])
+    assert requeued == [["scontrol", "requeue", "7"]] and Path("out/hpc_ckpt_1.ckpt").exists()
+    controller = ALMAController()
+    resumed = fit(source(specimens()), controller=controller)
+    assert controller.job.resumed and resumed.decide(NEW).equals(unbroken.decide(NEW))
+
+
+def test_a_trainers_own_limit_leaves_a_job_that_resumes():
+    model = Cascade(estimator=DeepEnsemble(**QUICK))
+    with pytest.warns(UserWarning, match="stopped the job early"):
+        trainer(callbacks=[ALMAController()], max_steps=45).fit(model, source(specimens()))
+    with pytest.raises(InputError, match="not calibrated"):
+        Cascade.load_from_checkpoint("out/last.ckpt").decide(NEW)
+    assert (
+        fit(source(specimens()), resume="out/last.ckpt")
+        .decide(NEW)
+        .equals(fit(source(specimens()), "whole").decide(NEW))
+    )
+
+
+def test_a_second_fit_keeps_the_first():
+    succeeds("fit", "--config", config())
+    first = {
+        name: Path("out", name).read_bytes() for name in ("alma.ckpt", "config.yaml", "metrics.json", "report.html")
+    }
+    assert "earlier/1" in succeeds("fit", "--config", "job.yaml", "--model.alpha", 0.1).err
+    assert first == {name: Path("out/earlier/1", name).read_bytes() for name in first}
+
+
+def test_two_runs_cannot_share_a_folder():
+    with FileLock("out/.lock"):
+        assert "Another run is using out" in refusal("fit", "--config", config())
+
+
+def test_a_full_disk_and_an_unwritable_folder_lose_nothing(monkeypatch):
+    succeeds("fit", "--config", config())
+    weights = torch.load("out/alma.ckpt")["state_dict"]
+    assert "Cannot write" in refusal("fit", "--config", "job.yaml", "--trainer.default_root_dir", "job.yaml/out")
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert "No space left" in refusal("fit", "--config", "job.yaml")
+    (kept,) = Path("out").rglob("alma.ckpt")
+    torch.testing.assert_close(torch.load(kept)["state_dict"], weights)
+    assert not list(Path("out").rglob("*.draft.*"))
+
+
+def test_resuming_takes_new_terms_and_refuses_a_new_estimator():
+    succeeds("fit", "--config", config())
+    again = ["fit", "--config", "job.yaml", "--ckpt_path", "out/alma.ckpt"]
+    assert "at least 80%" in succeeds(*again, "--model.alpha", 0.2).out
+    assert "other modalities or estimators" in refusal(*again, "--model.estimator", "RandomForest")
+
+
+def test_a_users_own_config_in_the_folder_is_kept():
+    own = "# mine\n" + Path(config()).read_text()
+    Path("config.yaml").write_text(own)
+    succeeds("fit", "--config", "config.yaml", "--trainer.default_root_dir", ".")
+    assert Path("earlier/1/config.yaml").read_text() == own
