@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from torch import Tensor
 
+from alma_lightning.files.cells import blanked
+from alma_lightning.files.columns import ColumnType
 from alma_lightning.modalities import Modality
 
 UNLABELLED = -1
@@ -22,12 +24,22 @@ class Split(IntEnum):
     UNUSED = 4  # incomplete or unlabelled, in a group that is held out
 
 
+class Layout(NamedTuple):
+    """What a model must know of its table to read later ones."""
+
+    id_column: str | None
+    empty: list[str]  # the user's own spellings of an empty cell
+
+    def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
+        return blanked(table, self.empty, spared=[self.id_column or "id"])
+
+
 @dataclass
 class Cases:
     """A table as read, with each row's label and split."""
 
     table: pd.DataFrame
-    id_column: str | None
+    layout: Layout
     ids: pd.Series
     modalities: list[Modality]
     classes: list[str]
@@ -36,8 +48,13 @@ class Cases:
     groups: Tensor  # (cases,)
     split: Tensor  # (cases,)
     present: dict[str, Tensor]  # modality -> (cases,)
+    column_types: dict[str, ColumnType] = field(default_factory=dict)  # of the columns that have one
     streams: dict[str, Any] = field(default_factory=dict)  # modality -> what its encoder reads files through
     notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
+
+    @property
+    def id_column(self) -> str | None:
+        return self.layout.id_column
 
     def rows(self, split: Split) -> Tensor:
         return (self.split == split).nonzero()[:, 0]

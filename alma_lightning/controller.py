@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
+import torch
 from torch import Tensor
 
 from alma_lightning import seeds
@@ -13,6 +14,7 @@ from alma_lightning.errors import require, require_choice, require_positive
 from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.ledger import Ledger, committed, spent
 from alma_lightning.labelling.queries import Query
+from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import Routing, assess, payoff, training_accuracy
 from alma_lightning.labelling.sheets import Sheets, Waiting
 from alma_lightning.training.callback import JobCallback
@@ -64,7 +66,8 @@ class ALMAController(JobCallback):
 
     def before_building(self, data: Any, folder: Path) -> None:
         _, queried, _ = Sheets(folder / LABELS, data.cases).read()
-        if len(queried):
+        paid_for = data.cases.ids.isin(list(Receipts(folder / LABELS, data.cases).read()))
+        if len(queried := torch.cat([queried, torch.tensor(paid_for.to_numpy()).nonzero()[:, 0]])):
             data.draw_split(queried)
 
     def before_rounds(self, job: Job) -> None:
@@ -95,11 +98,10 @@ class ALMAController(JobCallback):
                 job.save()
 
     def _earlier_labels(self) -> tuple[int, Ledger]:
-        """What people gave an earlier run in this folder is used, and counts towards the rounds and the budget."""
+        """What an earlier job in this folder has paid for is used, and counts towards the rounds and the budget."""
         ledger: Ledger = {}
         _, untouched = self._labeller.collect(ledger, self._price)
-        sheets = self._labeller.sheets
-        return sheets.count() - bool(untouched) if sheets else 0, ledger
+        return self._labeller.rounds_in_folder() - bool(untouched), ledger
 
     def _assess(self, job: Job) -> Tensor | None:
         """Record the round, and return the tuning rows (stages, rows) that ask for labels."""

@@ -14,8 +14,8 @@ from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import aps, threshold
 from alma_lightning.errors import quote, require, require_positive
-from alma_lightning.files.cells import naming_cases
-from alma_lightning.files.tables import expand, select_columns
+from alma_lightning.files.headers import expand, select_columns
+from alma_lightning.files.problems import naming_cases
 from alma_lightning.inference.evaluation import set_names
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.labelling.labeller import Labeller
@@ -53,7 +53,8 @@ def trace_case(
     require(oracle or labeller.simulated, "trace_case needs an `oracle`, or data that hides labels.")
     labeller.apply(ledger)
 
-    case = select_columns(case, [name for modality in fitted.modalities for name in modality.columns])
+    columns = [name for modality in fitted.modalities for name in modality.columns]
+    case = fitted.layout.blanked(select_columns(case, columns))
     features = [torch.zeros(1, encoder.width) for encoder in fitted.encoders]
     steps, stage, labels = [], 0, 0
     while True:

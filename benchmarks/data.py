@@ -69,5 +69,12 @@ def barcodes(place=False, k=3, **settings):
     return TableDataModule(barcodes_table(), "order", modalities, id="bin", group="pair", **settings)
 
 
+def families(**settings):
+    """All the barcodes, of which few have a family: a long tail of classes."""
+    modalities = barcodes(place=True, k=4).modalities
+    path = folder() / "barcodes" / "barcodes.csv.gz"
+    return TableDataModule(path, "family", modalities, id="bin", group="pair", **settings)
+
+
 def wine(**settings):
     return WineDataModule(**settings)

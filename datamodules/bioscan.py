@@ -9,7 +9,8 @@ import pandas as pd
 
 from alma_lightning.cases import Cases, Split
 from alma_lightning.errors import require, require_choice, require_positive, some
-from alma_lightning.files.tables import require_file, select_columns
+from alma_lightning.files.headers import select_columns
+from alma_lightning.files.tables import require_file
 from alma_lightning.modalities import Modality
 
 from .sql import database, viewing

@@ -1,20 +1,24 @@
 """What a table must be before it becomes cases."""
 
 from dataclasses import replace
+from itertools import islice
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning.cases import UNLABELLED, Cases
+from alma_lightning.cases import UNLABELLED, Cases, Layout
 from alma_lightning.errors import InputError, quote, require, some, warn
-from alma_lightning.files.cells import fold, source_of, spellings, text
-from alma_lightning.files.tables import expand
+from alma_lightning.files.cells import fold, spellings, text
+from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.headers import expand
+from alma_lightning.files.problems import Problems, naming_cases, rows_named, source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
 MOST_CLASSES = 1000
 _RARE = 10  # rows
+_MOST_REPEATS_NAMED = 5
 
 
 def check_modalities(modalities: list[Modality]) -> None:
@@ -23,20 +27,45 @@ def check_modalities(modalities: list[Modality]) -> None:
     require(names.is_unique, f"Two modalities are named {some(names[names.duplicated()])}. Rename one.")
 
 
-def resolve_columns(
-    table: pd.DataFrame, modalities: list[Modality], label: str, others: list[str | None]
-) -> list[Modality]:
+def resolve_columns(table: pd.DataFrame, modalities: list[Modality], roles: dict[str, str | None]) -> list[Modality]:
     """The modalities with their patterns spelled out. A pattern never takes the label, the id or the group."""
-    resolved = []
+    of_modalities = [(f"modality {quote(each.name)}", [*each.columns, *each.categorical]) for each in modalities]
+    with Problems() as problems:
+        for role, names in [*((role, [name]) for role, name in roles.items() if name), *of_modalities]:
+            for name in names:
+                with problems.noting():
+                    expand(table, name, role)
+
+    def spelled_out(patterns: list[str]) -> list[str]:
+        found = [(pattern, name) for pattern in patterns for name in expand(table, pattern, "")]
+        return list(dict.fromkeys(name for pattern, name in found if name == pattern or name not in roles.values()))
+
     for modality in modalities:
-        role = f"modality {quote(modality.name)}"
+        label, role = roles["the label"], f"modality {quote(modality.name)}"
         require(label not in modality.columns, f"The label {quote(label)} is a column of {role}. Remove it there.")
-        lists = {}
-        for field in ("columns", "categorical"):
-            found = [(pattern, name) for pattern in getattr(modality, field) for name in expand(table, pattern, role)]
-            lists[field] = list(dict.fromkeys(n for pattern, n in found if n == pattern or n not in (label, *others)))
-        resolved.append(replace(modality, **lists))  # type: ignore[arg-type]
-    return resolved
+    return [
+        replace(each, columns=spelled_out(each.columns), categorical=spelled_out(each.categorical))
+        for each in modalities
+    ]
+
+
+def blanked_with_warning(table: pd.DataFrame, layout: Layout, label: str) -> pd.DataFrame:
+    blanked = layout.blanked(table)
+    if len(lost := table[label][blanked[label].isna() & table[label].notna()]):
+        warn(f"{len(lost):,} rows have no label, because {some(lost.unique())} is listed under `empty`.")
+    return blanked
+
+
+def column_types(
+    table: pd.DataFrame, modalities: list[Modality], present: dict[str, Tensor], id_column: str | None
+) -> dict[str, ColumnType]:
+    types: dict[str, ColumnType] = {}
+    with naming_cases(table, id_column), Problems() as problems:
+        for modality in modalities:
+            with problems.noting():
+                cells = table[modality.columns][present[modality.name].numpy()]
+                types |= modality.encoder_class.column_types(modality, cells)
+    return types
 
 
 def ids(table: pd.DataFrame, column: str | None) -> pd.Series:
@@ -44,14 +73,18 @@ def ids(table: pd.DataFrame, column: str | None) -> pd.Series:
     if column is None:
         return pd.Series(range(1, len(table) + 1), table.index).astype("str")
     names = text(table[column])
-    if (names == "").any():
-        raise InputError(f"{source_of(table)}, row {(names == '').idxmax()} has no {quote(column)}. Give it an id.")
-    if not names.is_unique:
-        twice = names[names.duplicated()].iloc[0]
-        first, second, *_ = names.index[names == twice]
-        raise InputError(
-            f"{source_of(table)}, rows {first} and {second} share the id {quote(twice)}. Keep or rename one."
-        )
+    with Problems() as problems:
+        with problems.noting():
+            nameless = names.index[names == ""]
+            require(
+                nameless.empty, f"{source_of(table)} has no {quote(column)} in {rows_named(nameless)}. Give each an id."
+            )
+        repeated = names[names.duplicated(keep=False) & (names != "")]
+        for name, own in islice(repeated.groupby(repeated, sort=False), _MOST_REPEATS_NAMED):
+            rows = " and ".join(map(str, own.index[:3]))
+            problems.errors.append(
+                InputError(f"{source_of(table)}, rows {rows} share the id {quote(name)}. Keep or rename one.")
+            )
     return names
 
 

@@ -18,7 +18,7 @@ from alma_lightning.seeds import digest
 from .mimic_stays import CHART, TABLES, Diagnosis, Recipe, build
 from .table import TableDataModule
 
-_RECIPE_VERSION = 1  # raise it when the same sources and settings would give another table
+_RECIPE_VERSION = 2  # raise it when the same sources and settings would give another table
 _FEWEST_STAYS = 2000
 
 
@@ -33,7 +33,7 @@ class MimicDataModule(TableDataModule):
         diagnoses: The classes, most severe first: a stay with several gets the first.
         laboratory: A name and the `itemid` of each laboratory variable.
         tests: Microbiology tests, by `test_name`.
-        organisms: Organisms, by the start of `org_name`.
+        organisms: Organisms, by words that `org_name` has.
         antibiotics: Susceptibility tests, by `ab_name`.
         costs: The prices of the chart, the laboratory and microbiology.
         encoding: Ranks with flags for missing results, or the paper's z-scores with mean imputation.

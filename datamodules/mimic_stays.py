@@ -24,7 +24,7 @@ TABLES = {
     "labevents": _EVENT | {"labevent_id": _ID, "itemid": _ID, "valuenum": "DOUBLE"},
     "microbiologyevents": _EVENT
     | {"microevent_id": _ID, "micro_specimen_id": _ID, "chartdate": _TIME, "storedate": _TIME}
-    | dict.fromkeys(["test_name", "org_name", "ab_name", "interpretation"], _TEXT),
+    | dict.fromkeys(["test_name", "org_name", "ab_name", "interpretation", "comments"], _TEXT),
 }
 # The start of `result_name`, the part of a value such as 120/80, and the range outside which it is a slip.
 _VITALS = {
@@ -93,28 +93,47 @@ _LABORATORY = """
       AND coalesce(source.hadm_id = stays.hadm_id, charttime BETWEEN arrival AND dischtime)
     GROUP BY ALL
 """
+# A row with no `org_name` has its result in `comments`, if anywhere: a Gram stain always, and mixed flora mostly.
+_FINDINGS = r"""
+    SELECT *, replace(upper(coalesce(comments, '')), 'NO POLYMORPHONUCLEAR', 'no white cells') AS said,
+        CASE WHEN upper(org_name) LIKE 'CANDIDA%' THEN upper(org_name) || ' YEAST'
+             WHEN org_name IS NOT NULL THEN upper(org_name)
+             WHEN regexp_matches(said, 'MIXED BACTERIAL (FLORA|TYPES)') THEN 'MIXED BACTERIAL FLORA'
+             ELSE nullif(array_to_string(regexp_extract_all(
+                 said, 'FIELD\): +((GRAM (POSITIVE|NEGATIVE)|[A-Z ]*YEAST|MULTIPLE ORGANISMS)[A-Z ]*)', 1), ' '), '')
+        END AS organism,
+        CASE WHEN organism = 'CANCELLED' THEN 'cancelled'
+             WHEN organism IS NULL AND regexp_matches(said, 'TEST (CANCELLED|NOT PERFORMED)') THEN 'cancelled'
+             WHEN organism IS NOT NULL OR starts_with(said, 'POSITIVE') THEN 'positive'
+             WHEN regexp_matches(said, '(^|\. +)(NO |NEGATIVE)|^< ?10,000|COMMENSAL') THEN 'negative'
+             ELSE 'unclear' END AS finding
+    FROM source
+"""
 # Of each test, the first specimen with a result; failing that, the first that is still pending.
-_CULTURES = """
+_CULTURES = f"""
     CREATE TABLE cultures AS
     SELECT stay, upper(trim(test_name)) AS test, microevent_id, micro_specimen_id AS specimen,
-           coalesce(charttime, chartdate) AS taken, org_name, ab_name, interpretation,
+           coalesce(charttime, chartdate) AS taken, finding, ab_name, interpretation,
+           regexp_replace(replace(organism, '/', ' '), ' NOT .*', '') AS organism,
            coalesce(coalesce(storetime, storedate + INTERVAL 1 DAY) <= decision, false) AS known
-    FROM source JOIN stays USING (subject_id)
-    WHERE taken <= decision AND NOT (known AND coalesce(org_name = 'CANCELLED', false))
+    FROM ({_FINDINGS}) AS source JOIN stays USING (subject_id)
+    WHERE taken <= decision AND NOT (known AND finding = 'cancelled')
       AND coalesce(source.hadm_id = stays.hadm_id, charttime BETWEEN arrival AND dischtime,
                    chartdate BETWEEN date_trunc('day', arrival) AND dischtime)
     QUALIFY rank() OVER (PARTITION BY stay, test ORDER BY known DESC, taken, specimen) = 1
 """
 _MICROBIOLOGY = {
     "tests": (
-        ["not ordered", "pending", "negative", "positive"],
-        """SELECT stay, slot, max(CASE WHEN NOT known THEN 1 WHEN org_name IS NULL THEN 2 ELSE 3 END) AS value
+        ["not ordered", "pending", "unclear", "negative", "positive"],
+        """SELECT stay, slot, max(CASE WHEN known THEN 1 + list_position(['unclear', 'negative', 'positive'], finding)
+                                       ELSE 1 END) AS value
            FROM cultures JOIN names ON test = name GROUP BY ALL""",
     ),
     "organisms": (
         ["no result", "not found", "found"],
-        """SELECT stay, slot, max(CASE WHEN starts_with(upper(org_name), name) THEN 2 ELSE 1 END) AS value
-           FROM cultures, names WHERE known GROUP BY ALL""",
+        """SELECT stay, slot, max(CASE WHEN contains(' ' || organism, ' ' || replace(name, '/', ' ')) THEN 2
+                                       ELSE 1 END) AS value
+           FROM cultures, names WHERE known AND finding != 'unclear' GROUP BY ALL""",
     ),
     "antibiotics": (
         ["not tested", "susceptible", "intermediate", "resistant"],

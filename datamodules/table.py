@@ -12,15 +12,17 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 
 from alma_lightning import seeds
-from alma_lightning.cases import UNLABELLED, Cases, Split
+from alma_lightning.cases import UNLABELLED, Cases, Layout, Split
 from alma_lightning.errors import quote, require, require_positive, some
 from alma_lightning.estimators.base import Epochs
-from alma_lightning.files.cells import naming_cases, positions, source_of, text
+from alma_lightning.files.cells import positions, text
 from alma_lightning.files.fasta import Fasta
-from alma_lightning.files.tables import expand, read_table
+from alma_lightning.files.problems import Problems, source_of
+from alma_lightning.files.tables import read_table
 from alma_lightning.modalities import Modality
 
 from . import checks, splits
+from .fingerprints import changed_columns, fingerprints
 
 
 class TableDataModule(LightningDataModule):
@@ -39,6 +41,9 @@ class TableDataModule(LightningDataModule):
         initial_labels: To simulate labelling: show this many training labels, and hide the rest for the oracle.
         cache: The folder for shards and prepared tables.
         workers: Processes that decode images, for each device.
+        empty: More spellings of an empty cell, such as UNK or -999.
+        sheet: The sheet of a workbook that has several tables.
+        charset: Of a text file that is not UTF-8, such as cp1252.
     """
 
     def __init__(
@@ -55,10 +60,15 @@ class TableDataModule(LightningDataModule):
         initial_labels: int | None = None,
         cache: str | Path = "~/.cache/alma",
         workers: int = 0,
+        empty: Sequence[str | int | float] = (),
+        sheet: str | int | None = None,
+        charset: str | None = None,
     ) -> None:
         super().__init__()
         self.path, self.cache = Path(path).expanduser(), Path(cache).expanduser()
         self.label, self.id, self.group, self.fasta = label, id, group, fasta
+        self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
+        self.sheet, self.charset = None if sheet is None else str(sheet), charset
         self.modalities = [Modality.of(each) for each in modalities]
         self.sizes, self.initial_labels, self.workers = (
             splits.Sizes(test, calibration, validation),
@@ -78,7 +88,8 @@ class TableDataModule(LightningDataModule):
     def _read(self) -> pd.DataFrame:
         """Subclasses make their table here."""
         columns = [name for modality in self.modalities for name in modality.columns]
-        table = read_table(self.path, [name for name in (self.id, self.label, self.group, *columns) if name])
+        wanted = [name for name in (self.id, self.label, self.group, *columns) if name]
+        table = read_table(self.path, wanted, self.sheet, self.charset)
         if self.fasta:
             fasta = Fasta(
                 Path(self.fasta), self.id, [m.columns[0] for m in self.modalities if m.encoder_class.takes_fasta]
@@ -122,9 +133,24 @@ class TableDataModule(LightningDataModule):
         rows = {"keys": torch.tensor(splits.keys(cases.ids)), "groups": cases.groups, "split": self._split}
         return rows | {
             "file": self.path.name,
-            "labels": self._fingerprint(len(cases.ids)),
+            "labels": self._labels_digest(len(cases.ids)),
             "seed": self._seed,
+            "cells": fingerprints(self.read_cases(), rows["keys"].numpy(), self._other_columns()),
         }
+
+    def require_unchanged(self, saved: dict[str, Any]) -> None:
+        """What is trained already would not fit other values, and the promise would fail in silence."""
+        source = self.read_cases()
+        old = saved.get("cells", {}), saved["keys"].numpy()  # format 1 kept no fingerprints
+        changed = changed_columns(*old, source, splits.keys(source.ids), self._other_columns())
+        require(
+            not changed,
+            f"{self.path} has other values in {some(changed)} than when this job began. Undo the change, or fit with "
+            "--restart, which keeps the labels that were paid for. Adding rows and filling empty cells is fine.",
+        )
+
+    def _other_columns(self) -> list[str]:
+        return [name for name in (self.label, self.group) if name]
 
     def restore_split(self, saved: dict[str, Any], classes: list[str], newcomers: Split) -> Cases:
         """The cases as a model knows them: its rows keep their split, and its classes their numbers."""
@@ -134,7 +160,7 @@ class TableDataModule(LightningDataModule):
         require(not unknown, f"{self.path} has classes that the checkpoint lacks: {unknown}. Fit with --restart.")
         source = replace(source, classes=classes, labels=torch.tensor([*places, UNLABELLED])[source.labels])
 
-        traceable = bool(saved) and bool(self.id or saved["labels"] == self._fingerprint(len(saved["split"])))
+        traceable = bool(saved) and bool(self.id or saved["labels"] == self._labels_digest(len(saved["split"])))
         require(
             traceable or testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart."
         )
@@ -161,28 +187,29 @@ class TableDataModule(LightningDataModule):
     def read_cases(self) -> Cases:
         """The cases before any split, read once."""
         if self._source is None:
-            table = self._read()
-            for role, name in {"the id": self.id, "the label": self.label, "the group": self.group}.items():
-                if name:
-                    expand(table, name, role)
-            modalities = checks.resolve_columns(table, self.modalities, self.label, [self.id, self.group])
-            ids = checks.ids(table, self.id)
-            classes, labels = checks.classes(table, self.label)
-            with naming_cases(table, self.id):
-                present = {
-                    modality.name: modality.encoder_class.present_in(table[modality.columns]) for modality in modalities
-                }
-            nothing = torch.full_like(labels, UNLABELLED)
-            cases = Cases(table, self.id, ids, modalities, classes, labels, nothing, nothing, nothing, present)
-            cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
-            for modality in modalities:
-                if (
-                    stream := modality.encoder_class.open_stream(modality, cases, self.cache, self.workers)
-                ) is not None:
-                    cases.streams[modality.name] = stream
-                require(present[modality.name].any(), f"No row of {source_of(table)} has {quote(modality.name)}.")
-            self._source = cases
+            self._source = self._checked(self._read())
         return self._source
+
+    def _checked(self, table: pd.DataFrame) -> Cases:
+        roles = {"the id": self.id, "the label": self.label, "the group": self.group}
+        modalities, layout = checks.resolve_columns(table, self.modalities, roles), Layout(self.id, self.empty)
+        table = checks.blanked_with_warning(table, layout, self.label)
+        present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}
+        with Problems() as problems:
+            with problems.noting():
+                ids = checks.ids(table, self.id)
+            with problems.noting():
+                classes, labels = checks.classes(table, self.label)
+            with problems.noting():
+                types = checks.column_types(table, modalities, present, self.id)
+        nothing = torch.full_like(labels, UNLABELLED)
+        cases = Cases(table, layout, ids, modalities, classes, labels, nothing, nothing, nothing, present, types)
+        cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
+        for modality in modalities:
+            if (stream := modality.encoder_class.open_stream(modality, cases, self.cache, self.workers)) is not None:
+                cases.streams[modality.name] = stream
+            require(present[modality.name].any(), f"No row of {source_of(table)} has {quote(modality.name)}.")
+        return cases
 
     def _assign(self, source: Cases, split: np.ndarray) -> None:
         self._split = torch.tensor(split)
@@ -201,7 +228,7 @@ class TableDataModule(LightningDataModule):
         groups = text(cases.table[self.group]) if self.group else None
         return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
 
-    def _fingerprint(self, rows: int) -> int:
+    def _labels_digest(self, rows: int) -> int:
         """Without ids, the labels tell whether a table still begins with the same rows."""
         return seeds.derive(self.read_cases().labels[:rows].numpy().tobytes().hex())
 

@@ -8,12 +8,16 @@ from tests.support import CLASSES, MODALITIES, fit, source, specimens
 
 NEW = specimens(300, 1)
 COLUMNS = {modality["name"]: modality["columns"] for modality in MODALITIES}
+PRICES = {modality["name"]: modality["cost"] for modality in MODALITIES}
 CHEAP = NEW[["specimen", *COLUMNS["look"]]]
 
 
 def test_the_output_keeps_the_contract(model):
     decided = model.decide(NEW)
-    assert list(decided) == "id decision label set stage next_modality cost aleatoric epistemic reason".split()  # noqa: SIM905
+    released = "id decision label set stage next_modality cost aleatoric epistemic reason"
+    assert " ".join(decided) == f"{released} probability bought promised"
+    assert set(decided.promised) == {"yes"} and decided.probability.between(1 / 3, 1).all()
+    assert decided.bought.map(lambda names: sum(PRICES[name] for name in names.split("|"))).eq(decided.cost).all()
     assert decided.id.tolist() == NEW.specimen.tolist()
     answered = decided[decided.decision == "answer"]
     assert (
@@ -74,7 +78,7 @@ def test_row_order_and_batch_size_never_change_a_decision(model, monkeypatch):
 def test_a_case_goes_on_without_a_failed_modality(model):
     model.recalibrate(economise=False)
     decided = model.decide(NEW.assign(weight="Failed"))
-    assert set(decided.cost) == {1, 11}
+    assert set(zip(decided.cost, decided.promised, strict=True)) == {(1, "yes"), (11, "no")}
     assert (decided.label == NEW.kind)[(decided.stage == "lab") & (decided.decision == "answer")].mean() > 0.85
     nothing = lambda rows: pd.DataFrame(np.nan, rows.index, ["weight", "gene_a", "gene_b"])  # noqa: E731
     stuck = model.decide(CHEAP, acquire={"scale": nothing, "lab": nothing})
@@ -156,3 +160,46 @@ def test_dates_keep_the_order_that_training_proved():
 def test_numpy_settings_leave_a_checkpoint_that_loads():
     model = fit(source(specimens()), alpha=np.float64(0.1), max_cost=np.int64(11), estimator=EvidentialKNN(np.int64(5)))
     assert Cascade.load_from_checkpoint("out/alma.ckpt").decide(NEW).equals(model.decide(NEW))
+
+
+def test_stage_promises_nothing_and_says_so(model):
+    assert set(model.recalibrate(guarantee="stage").decide(NEW).promised) == {"no"}
+
+
+RETURNS = {
+    'returned "10299", which it was not asked for, and left out': lambda rows: rows.assign(
+        specimen=["10299", *rows.specimen[1:]]
+    ),
+    "which it was not asked for": lambda rows: rows.set_index(rows.specimen + "x").drop(columns="specimen"),
+    "twice": lambda rows: rows.iloc[[0, *range(len(rows) - 1)]],
+    "left out": lambda rows: rows.weight.iloc[1:],
+}
+
+
+@pytest.mark.parametrize("message", RETURNS)
+def test_a_function_that_returns_other_cases_is_refused(model, message):
+    model.recalibrate(economise=False)
+    with pytest.raises(InputError, match=f'function for "scale" .*{message}'):
+        model.decide(CHEAP[:200], acquire={"scale": lambda rows: RETURNS[message](NEW.loc[rows.index])})
+
+
+@pytest.mark.parametrize("by", ["id column", "id as index", "index", "position"])
+def test_a_functions_rows_find_their_cases(model, by):
+    def measure(rows):
+        backwards = NEW.loc[rows.index[::-1]]
+        return {
+            "id column": backwards.reset_index(drop=True).rename(columns={"specimen": "Specimen"}),
+            "id as index": backwards.set_index("specimen"),
+            "index": backwards.drop(columns="specimen"),
+            "position": backwards[::-1].drop(columns="specimen").reset_index(drop=True),
+        }[by]
+
+    assert model.decide(CHEAP, acquire={"scale": measure, "lab": measure}).equals(model.decide(NEW))
+
+
+def test_all_bad_cells_are_named_at_once_and_nothing_more_is_bought(model):
+    model.recalibrate(economise=False)
+    spoilt = NEW.astype(object)
+    spoilt.loc[model.decide(NEW).stage == "lab", ["gene_a", "gene_b"]] = "high", "low"
+    with pytest.raises(InputError, match=r'"gene_a": "high" is not a number.* Also: .*"gene_b": "low"'):
+        model.decide(spoilt)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from alma_lightning import TableDataModule, WineDataModule
+from alma_lightning.cases import Split
 from alma_lightning.report.summary import summarise
 from alma_lightning.study.cell import run_cell
 from alma_lightning.study.plan import Method, Study
@@ -63,3 +64,17 @@ def test_mfeat_pictures_beside_another_view(real, tmp_path):
         "stages"
     ]
     assert stages[1]["accuracy"] > max(0.8, stages[0]["accuracy"])
+
+
+def test_barcodes_families_answer_the_easy_cases(real):
+    test = fit(real.families(), estimator="DeepEnsemble").metrics["test"]
+    assert test["answered"] > 0.5 and test["coverage_interval"][1] > 0.95
+
+
+def test_thyroid_without_tsh_loses_answers_and_gains_no_errors(real):
+    data = real.thyroid(test=0.3)
+    model = fit(data, estimator="DeepEnsemble")
+    sick = data.cases.table.iloc[data.cases.rows(Split.TEST).numpy()].query("`class` != '3'")
+    measured, failed = model.decide(sick), model.decide(sick.assign(TSH="failed"))
+    assert (failed.label == "3").sum() <= (measured.label == "3").sum() + 0.08 * len(sick)
+    assert (failed.promised == "no").equals(measured.bought.str.contains("TSH"))

@@ -33,7 +33,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         "order": "listed",
         "terms": old["terms"],
         "classes": stages["classes"],
-        "id_column": old["id_column"],
+        "layout": {"id_column": old["id_column"], "empty": []},
         "modalities": stages["modalities"],
         "encoders": stages["encoders"],
         "estimators": estimators,
@@ -52,6 +52,7 @@ def _calibrated(policy: dict[str, Any], evidence: list[dict[str, Any]]) -> dict[
     return {
         "policy": {"name": "ListedPolicy"} | {key: policy[key] for key in ("guarantee", "following", "offsets")},
         "thresholds": policy["thresholds"] + policy["offsets"][:, None],  # they were stored less the offsets
+        "margins": torch.zeros_like(policy["offsets"]),
         "first_modality": 0,
         "profile": profile(torch.as_tensor(calibration["features"][0])),
         "forecast": None,

@@ -35,7 +35,7 @@ def calibrate(arguments: list[str]) -> None:
     storage.save(checkpoint, given.output)
     metrics: dict[str, Any] = model.forecast() | {"test": {"rows": 0}, "classes": []}
     print(promise(metrics))
-    for point in (point for point in metrics["frontier"] if point["alpha"] == metrics["terms"]["alpha"]):
+    if point := metrics["expected"]:
         print(f"On validation rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
     for caution in cautions(metrics):
         warn(caution)

@@ -14,7 +14,7 @@ from alma_lightning.cli.options import add_import_option, import_own, parser_set
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import InputError, require
-from alma_lightning.files.cells import source_of
+from alma_lightning.files.problems import source_of
 from alma_lightning.training.folder import CONFIG, LAST, Folder
 
 _FOR_ONE_CALL = ("ckpt_path", "restart")

@@ -6,13 +6,13 @@ A class is in a step's set while its score, plus the step's offset, is at most t
 """
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.scores import aps, lac, rows_needed, threshold
+from alma_lightning.conformal.scores import aps, group_weights, lac, rows_needed, threshold
 
 Guarantee = Literal["cascade", "classwise", "answers", "stage"]
 
@@ -33,18 +33,27 @@ def runner_up(scores: Tensor) -> Tensor:
     return scores.topk(2, largest=False).values[..., 1]
 
 
+def final_sets(scores: Tensor, offsets: Tensor, limits: Tensor, widening: Tensor | float) -> Tensor:
+    """The sets (rows, classes) that cases end with. One that is no answer is widened."""
+    shifted = scores + offsets[:, None]
+    sets = shifted <= limits
+    return sets.where(sets.sum(1, keepdim=True) == 1, shifted - widening <= limits)
+
+
 @dataclass
 class Routes:
     """Labelled rows, scored at every step of their routes. Past a route's end, scores are minus infinity."""
 
     labels: Tensor  # (rows,)
-    groups: Tensor  # (rows,)
+    weights: Tensor  # (rows,) one over the size of the row's group
+    weights_in_class: Tensor  # (rows,) the same, among the rows of its class
     modality: Tensor  # (steps, rows) what each step buys; NOTHING past the route's end
     spent: Tensor  # (steps, rows) up to and with that step
     offsets: Tensor  # (steps, rows)
     scores: Tensor  # (steps, rows, classes)
     label_score: Tensor  # (steps, rows)
     runner_up: Tensor  # (steps, rows)
+    widening: float = 0  # taken off the scores of a case that ends without an answer
 
     @classmethod
     def of(
@@ -52,11 +61,9 @@ class Routes:
     ) -> Self:
         scores = scores.masked_fill(modality[..., None] == NOTHING, -math.inf)
         label_score = scores[:, torch.arange(len(labels)), labels]
-        return cls(labels, groups, modality, spent, offsets, scores, label_score, runner_up(scores))
-
-    def take(self, rows: Tensor) -> "Routes":
-        by_step = [getattr(self, field.name)[:, rows] for field in fields(self)[2:]]
-        return Routes(self.labels[rows], self.groups[rows], *by_step)
+        group_and_class = groups.unique(return_inverse=True)[1] * scores.shape[2] + labels
+        weights = group_weights(groups), group_weights(group_and_class)
+        return cls(labels, *weights, modality, spent, offsets, scores, label_score, runner_up(scores))
 
     @property
     def visited(self) -> Tensor:
@@ -85,28 +92,33 @@ class Routes:
             answers = (self.scores + self.offsets[..., None] <= limits).sum(2) == 1
         step = (answers | self.last).byte().argmax(0)
         there = step, torch.arange(len(step))
-        return step, self.scores[there] + self.offsets[there][:, None] <= limits[there]
+        return step, final_sets(self.scores[there], self.offsets[there], limits[there], self.widening)
 
 
 def cascade_scores(routes: Routes) -> Tensor:
     """For each row, the largest threshold under which the cascade would still miss its label."""
     confidence = routes.confidence
-    # A step ends the case only under thresholds below its confidence; the last one ends it under any.
-    missed_below = routes.label_score + routes.offsets
-    missed_below = torch.where(routes.last, missed_below, missed_below.minimum(confidence))
+    left_out_below = routes.label_score + routes.offsets
+    # A step answers only under thresholds below its confidence. The last one ends the case under any, with a set.
+    wrong_below = left_out_below.minimum(confidence)
+    missed_below = torch.where(routes.last, wrong_below.maximum(left_out_below - routes.widening), wrong_below)
     never_reached = missed_below <= _best_before(confidence)
     return missed_below.masked_fill(never_reached, -math.inf).amax(0)
 
 
 def cascade_threshold(routes: Routes, alpha: float) -> float:
     """The set that a case ends with holds its class with probability at least 1 - alpha."""
-    return threshold(cascade_scores(routes), alpha)
+    return threshold(cascade_scores(routes), alpha, routes.weights)
 
 
 def classwise_thresholds(routes: Routes, alphas: list[float]) -> Tensor:
     """The same promise for each class (classes,). A row scores as at its worst step, whatever other classes do."""
     worst = (routes.label_score + routes.offsets).amax(0)
-    return worst.new_tensor([threshold(worst[routes.labels == label], alpha) for label, alpha in enumerate(alphas)])
+    of_class = (routes.labels == label for label in range(len(alphas)))
+    weights = routes.weights_in_class
+    return worst.new_tensor(
+        [threshold(worst[own], alpha, weights[own]) for own, alpha in zip(of_class, alphas, strict=True)]
+    )
 
 
 def stage_thresholds(routes: Routes, modalities: int, alpha: float) -> Tensor:

@@ -6,6 +6,8 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+_SUM_ROUNDING = 1e-8
+
 
 def aps(probabilities: Tensor) -> Tensor:
     """For each class, the probability of the classes ranked strictly above it. Tied classes score alike."""
@@ -22,10 +24,26 @@ def lac(probabilities: Tensor) -> Tensor:
     return (1 - probabilities).masked_fill_(probabilities == probabilities.amax(-1, keepdim=True), 0)
 
 
-def threshold(scores: Tensor, alpha: float) -> float:
-    """The ceil((n + 1)(1 - alpha))-th smallest of n scores; infinite if there are too few."""
-    rank = math.ceil((len(scores) + 1) * (1 - _exact(alpha)))
-    return scores.kthvalue(rank).values.item() if rank <= len(scores) else math.inf
+def threshold(scores: Tensor, alpha: float, weights: Tensor | None = None) -> float:
+    """The ceil((n + 1)(1 - alpha))-th smallest of n scores; infinite if there are too few.
+
+    With `weights` from `group_weights`, n counts groups, and the promise is about a random row of a new group (Lee,
+    Barber and Willett, 2023).
+    """
+    count = len(scores) if weights is None else round(weights.sum().item())
+    needed = (count + 1) * (1 - _exact(alpha))
+    if not 0 < needed <= count:
+        return math.inf if needed > 0 else -math.inf
+    if weights is None or count == len(scores):
+        return scores.kthvalue(math.ceil(needed)).values.item()
+    ranked, order = scores.sort()
+    return ranked[torch.searchsorted(weights[order].cumsum(0), float(needed) - _SUM_ROUNDING)].item()
+
+
+def group_weights(groups: Tensor) -> Tensor:
+    """One over the size of each row's group (rows,), so that every group counts once."""
+    _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
+    return 1 / sizes[group].double()
 
 
 def rows_needed(alpha: float) -> int:

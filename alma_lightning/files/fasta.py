@@ -9,11 +9,12 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import text
-from alma_lightning.files.tables import expand, require_file
+from alma_lightning.files.headers import expand
+from alma_lightning.files.tables import require_file
 
 
 class Fasta:
-    """A record belongs to the case whose id is its header, or the header's part before the first space or bar."""
+    """A record belongs to the case whose id starts its header, or failing that is one of the header's fields."""
 
     def __init__(self, path: Path, id_column: str | None, columns: list[str]) -> None:
         require(id_column and len(columns) == 1, "A FASTA file needs an `id` column and one modality of kind dna.")
@@ -28,14 +29,16 @@ class Fasta:
         require(records, f'{path} has no FASTA record: no line starts with ">".')
         self.path = path
         self._reads: dict[str, set[str]] = {}
+        self._reads_by_other_names: dict[str, set[str]] = {}
         self._unmatched: dict[str, set[str]] = {}
         for record in records:
             header, _, lines = record.partition("\n")
             sequence = "".join(re.sub(r"(?m)^(;|```).*", "", lines).split()).upper()
-            names = {header.strip(), re.split(r"[\s|]", header.strip())[0], header.split("|")[0].strip()}
-            self._unmatched[header.strip()] = names
-            for name in names:
-                self._reads.setdefault(name, set()).add(sequence)
+            leading, others = _names(header.strip())
+            self._unmatched[header.strip()] = leading | others
+            for names, reads in ((leading, self._reads), (others, self._reads_by_other_names)):
+                for name in names:
+                    reads.setdefault(name, set()).add(sequence)
         self._seen: set[str] = set()
 
     def fill(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -52,6 +55,14 @@ class Fasta:
             warn(f"{self.path}: {len(unmatched):,} records match no case's id and were not used: {some(unmatched)}.")
 
     def _read(self, case: str) -> str:
-        reads = self._reads.get(case, {""})
+        reads = self._reads.get(case) or self._reads_by_other_names.get(case, {""})
         require(len(reads) == 1, f"{self.path} has different sequences for case {quote(case)}. Keep one.")
         return next(iter(reads))
+
+
+def _names(header: str) -> tuple[set[str], set[str]]:
+    """The ids that a header starts with, and those in its other fields, as in gb|MN123456.1| or id;size=42;"""
+    leading = {header, re.split(r"[\s|]", header)[0], header.split("|")[0].strip(), re.split(r"[\s|;]", header)[0]}
+    fields = {field.strip() for field in header.split("|")} | leading
+    without_version = {re.sub(r"(?<=\d{5})\.\d+$", "", field) for field in fields}  # GenBank's accessions have one
+    return leading - {""}, (fields | without_version) - leading - {""}

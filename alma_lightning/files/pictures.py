@@ -51,8 +51,17 @@ def stack(images: Iterable[np.ndarray]) -> Tensor:
 
 
 def _rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them
-        picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
+        values = np.nan_to_num(np.asarray(picture))
+        picture = Image.fromarray((values / _white(values) * 255).round().clip(0, 255).astype(np.uint8))
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
+
+
+def _white(values: np.ndarray) -> float:
+    """A file of floats or 32-bit integers does not say what white is. It is the first usual scale that fits."""
+    if values.dtype.itemsize == 2:
+        return 65535
+    brightest = float(values.max())
+    return next((white for white in (1, 255, 65535) if brightest <= 1.1 * white), brightest)

@@ -48,7 +48,9 @@ def write_shards(
 
 
 def _identity(file: Path) -> tuple[object, ...]:
-    return str(file.absolute()), *((file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else ())
+    stamp = (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else ()
+    # Format 1 packed TIFFs of floats as nearly black, so its shards of TIFFs are not taken.
+    return str(file.absolute()), *stamp, *(["scaled"] if file.suffix.lower() in (".tif", ".tiff") else [])
 
 
 def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[str, str]:

@@ -14,6 +14,7 @@ from alma_lightning.policy.prices import Prices
 class Calibrated:
     policy: Policy
     thresholds: Tensor  # (modalities, classes or 1)
+    margins: Tensor  # (modalities,) how much surer a case must be once that modality has failed
     first_modality: int  # every case buys it, so new cases can be checked for drift there
     profile: Tensor  # of the calibration rows in that modality
     forecast: dict[str, Any] | None

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from alma_lightning import drift
-from alma_lightning.conformal.guarantees import NOTHING
+from alma_lightning.cases import Layout
+from alma_lightning.conformal.guarantees import NOTHING, final_sets
 from alma_lightning.errors import quote, warn
 from alma_lightning.estimators.plain import Belief
-from alma_lightning.files.cells import naming_cases
-from alma_lightning.files.tables import select_columns
+from alma_lightning.files.headers import probably_renamed, select_columns
+from alma_lightning.files.problems import naming_cases, source_of
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.modalities import Encoder
@@ -49,14 +50,15 @@ class Decider:
         predictor: Predictor,
         calibrated: Calibrated,
         classes: list[str],
-        id_column: str | None,
+        layout: Layout,
         acquire: Acquire | None,
     ) -> None:
         self.encoders, self.predictor, self.calibrated = encoders, predictor, calibrated
-        self.classes, self.id_column, self.acquire = classes, id_column, acquire or {}
+        self.classes, self.layout, self.acquire = classes, layout, acquire or {}
         self.names = [encoder.modality.name for encoder in encoders]
-        self.columns = [name for encoder in encoders for name in encoder.modality.columns] + [id_column or "id"]
+        self.columns = [name for encoder in encoders for name in encoder.modality.columns] + [layout.id_column or "id"]
         self._decided = 0
+        self._hinted: set[int] = set()
         self._sampled: list[Tensor] = []
 
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
@@ -74,16 +76,16 @@ class Decider:
             warn(f"These cases look unlike the calibration rows in {name}, so the promise may not hold for them.")
 
     def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
-        table, calibrated = select_columns(cases, self.columns), self.calibrated
-        measured = Measurements(self.encoders, cases, table, self.id_column, self.acquire)
+        table, calibrated = self.layout.blanked(select_columns(cases, self.columns)), self.calibrated
+        measured = Measurements(self.encoders, cases, table, self.layout, self.acquire)
 
         def believe(rows: Tensor, bought: Tensor) -> Belief:
             return self.predictor.believe([features[rows] for features in measured.features], bought)
 
-        with naming_cases(table, self.id_column):
-            steps = walk(
-                calibrated.policy, len(table), len(self.classes), believe, calibrated.thresholds, measured.read
-            )
+        with naming_cases(table, self.layout.id_column), measured.problems:
+            policy, thresholds, margins = calibrated.policy, calibrated.thresholds, calibrated.margins
+            steps = walk(policy, len(table), len(self.classes), believe, thresholds, measured.read, margins)
+        self._hint_at_renamed_columns(table, steps.awaiting)
         if len(self._sampled) < _DRIFT_CHUNKS:
             first = measured.features[calibrated.first_modality][steps.modality[0] == calibrated.first_modality]
             self._sampled.append(first[:: len(table) // _DRIFT_ROWS_A_CHUNK + 1].clone())
@@ -91,25 +93,40 @@ class Decider:
         self._decided += len(table)
         return pd.DataFrame({"id": ids.array, **self._output(steps)}, index=cases.index)
 
+    def _hint_at_renamed_columns(self, table: pd.DataFrame, awaiting: Tensor) -> None:
+        """Rather than have a measurement bought twice."""
+        for modality in set(awaiting.unique().tolist()) - {NOTHING} - self._hinted:
+            self._hinted.add(modality)
+            for name in self.encoders[modality].modality.columns:
+                if name not in table and (other := probably_renamed(table, name)):
+                    lacking = f"{source_of(table)} has no column {quote(name)}"
+                    warn(f"{lacking}, but has {quote(other)}. If that is it, rename it.")
+                    break
+
     def _output(self, steps: Steps) -> dict[str, Any]:
         final = steps.final
         stage, waiting = steps.modality[final], steps.awaiting != NOTHING
         begun = stage != NOTHING
-        sets = steps.scores[final] + steps.offsets[final][:, None] <= self.calibrated.thresholds[stage]
+        widening = torch.where(waiting, 0, steps.widening)[:, None]
+        sets = final_sets(steps.scores[final], steps.offsets[final], self.calibrated.thresholds[stage], widening)
         answered = begun & (sets.sum(1) == 1)
         decision = torch.where(answered, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
 
         ranked = steps.probabilities[final].argsort(dim=1, descending=True, stable=True)
         members = ranked.where(sets.gather(1, ranked) & begun[:, None], _BLANK)
+        lowest_score = steps.scores[final].argmin(1)
+        label = torch.where(answered, lowest_score, ranked[:, 0])
+        probability = steps.probabilities[(*final, label)].where(begun, torch.nan)
         aleatoric = steps.aleatoric[final].where(begun, torch.nan)
         epistemic = steps.epistemic[final].where(begun, torch.nan)
 
         missing = ~begun | (steps.failed.any(1) & ~waiting)
         reason = torch.where(epistemic >= aleatoric, Reason.EPISTEMIC, Reason.ALEATORIC)
         reason = reason.masked_fill(missing, Reason.MISSING).masked_fill(answered, _BLANK)
+        promised = ~steps.failed.any(1) & (self.calibrated.policy.guarantee != "stage")
         return {
             "decision": _spell([each.name.lower() for each in Decision], decision),
-            "label": _spell(self.classes, ranked[:, 0].where(answered, _BLANK)),
+            "label": _spell(self.classes, label.where(answered, _BLANK)),
             "set": _spell_lists(self.classes, members),
             "stage": _spell(self.names, stage),
             "next_modality": _spell(self.names, steps.awaiting),
@@ -117,6 +134,9 @@ class Decider:
             "aleatoric": aleatoric.numpy().round(6),
             "epistemic": epistemic.numpy().round(6),
             "reason": _spell([each.name.lower() for each in Reason], reason),
+            "probability": probability.numpy().round(6),
+            "bought": _spell_lists(self.names, steps.modality.T),
+            "promised": _spell(["no", "yes"], promised.long()),
         }
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchmetrics.functional.classification import multiclass_accuracy, multiclass_confusion_matrix, multiclass_recall
 
 from alma_lightning.conformal.guarantees import NOTHING
+from alma_lightning.conformal.scores import group_weights
 from alma_lightning.estimators.plain import Belief
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.policy.backtest import Outcome, outcome
@@ -30,13 +31,13 @@ def evaluate(model: FittedModel, rows: CompleteRows, ids: pd.Series) -> dict[str
         "test": _totals(end, test.groups) | {"full_cost": model.prices.full},
         "stages": [_stage(model, stage, steps, belief, end, test.labels) for stage, belief in enumerate(in_full)],
         "classes": [
-            {"name": name} | _totals(Outcome(*(part[test.labels == k] for part in end)), test.groups[test.labels == k])
+            {"name": name} | _totals(end.take(test.labels == k), test.groups[test.labels == k])
             for k, name in enumerate(model.classes)
         ],
         "confused": _confused(model.classes, answers[end.answered], test.labels[end.answered]),
         "traces": [
             {"kind": kind, "id": ids.iloc[row], "class": model.classes[test.labels[row]]}
-            | {"steps": _trace(model, steps, row)}
+            | {"steps": _trace(model, steps, end, row)}
             for kind, row in _telling(end).items()
         ],
     }
@@ -55,13 +56,14 @@ def scalars(metrics: dict[str, Any]) -> dict[str, float]:
     }
 
 
-def interval(hits: Tensor, groups: Tensor) -> list[float] | None:
+def interval(hits: Tensor, groups: Tensor, weights: Tensor | None = None) -> list[float] | None:
     """Clopper and Pearson's 95% interval for a share, with the rows discounted for how alike a group's rows are."""
     if not len(hits):
         return None
-    share, members = hits.double().mean().item(), groups.unique(return_inverse=True)[1]
-    residuals = members.bincount(hits.double() - share)
-    variance = residuals.square().sum().item() / len(hits) ** 2
+    weights = group_weights(groups) if weights is None else weights
+    share, members = _weighted_mean(hits, weights) or 0.0, groups.unique(return_inverse=True)[1]
+    residuals = members.bincount((hits.double() - share) * weights / weights.sum())
+    variance = residuals.square().sum().item()
     rows = min(share * (1 - share) / variance, len(hits)) if variance > 1e-18 else len(residuals)
     low = betaincinv(share * rows, (1 - share) * rows + 1, 0.025) if share > 0 else 0
     high = betaincinv(share * rows + 1, (1 - share) * rows, 0.975) if share < 1 else 1
@@ -72,17 +74,24 @@ def _mean(values: Tensor) -> float | None:
     return values.double().mean().item() if len(values) else None
 
 
+def _weighted_mean(hits: Tensor, weights: Tensor) -> float | None:
+    return (weights[hits].sum() / weights.sum()).item() if len(hits) else None
+
+
 def _totals(end: Outcome, groups: Tensor) -> dict[str, Any]:
-    wrong = ~end.covered[end.answered]
+    """What is promised is about a random row of a new group, so there each group counts once."""
+    wrong, weights = ~end.covered[end.answered], group_weights(groups)
     return {
         "rows": len(groups),
-        "coverage": _mean(end.covered),
+        "groups": len(groups.unique()),
+        "coverage": _weighted_mean(end.covered, weights),
         "coverage_interval": interval(end.covered, groups),
         "answered": _mean(end.answered),
         "wrong": int(wrong.sum()),
-        "error_among_answered": _mean(wrong) or 0.0,
-        "error_interval": interval(wrong, groups[end.answered]),
+        "error_among_answered": _weighted_mean(wrong, weights[end.answered]) or 0.0,
+        "error_interval": interval(wrong, groups[end.answered], weights[end.answered]),
         "mean_cost": _mean(end.cost),
+        "unanswered_set_size": _mean(end.sets.sum(1)[~end.answered]),
     }
 
 
@@ -128,11 +137,12 @@ def _telling(end: Outcome) -> dict[str, int]:
     return {kind: int(fit.argmax()) for kind, fit in kinds.items() if fit.max().isfinite()}
 
 
-def _trace(model: FittedModel, steps: Steps, row: int) -> list[dict[str, Any]]:
+def _trace(model: FittedModel, steps: Steps, end: Outcome, row: int) -> list[dict[str, Any]]:
     trace = []
     for step, stage in enumerate(steps.modality[:, row].tolist()):
         if stage != NOTHING:
             within = steps.scores[step, row] + steps.offsets[step, row] <= model.calibrated.thresholds[stage]
+            within = end.sets[row] if step == end.step[row] else within
             names = set_names(model.classes, steps.probabilities[step, row], within)
             uncertainty = {name: getattr(steps, name)[step, row].item() for name in ("aleatoric", "epistemic")}
             trace.append({"stage": model.names[stage], "set": names} | uncertainty)

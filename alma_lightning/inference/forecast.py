@@ -3,37 +3,45 @@
 from dataclasses import asdict
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from alma_lightning.checkpoint.storage import plain_data
-from alma_lightning.policy.backtest import Backtest
+from alma_lightning.policy.backtest import Backtest, Outcome, outcome
 from alma_lightning.policy.base import Policy
-from alma_lightning.policy.calibration import self_calibrated
+from alma_lightning.policy.calibration import answers_thresholds, self_calibrated
 from alma_lightning.policy.terms import Terms
 
 _ALPHAS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
 
 
 def forecast(
-    policy: Policy, terms: Terms, classes: list[str], tuning: Backtest, calibration: Backtest
+    policy: Policy, thresholds: Tensor, terms: Terms, classes: list[str], tuning: Backtest, calibration: Backtest
 ) -> dict[str, Any]:
-    counts = calibration.labels.bincount(minlength=len(classes)).tolist()
-    return {
+    rows = calibration.labels.bincount(minlength=len(classes))
+    group_and_class = torch.stack([calibration.groups, calibration.labels]).unique(dim=1)
+    figures: dict[str, Any] = {
         "terms": plain_data(asdict(terms)),
-        "calibration_rows": dict(zip(classes, counts, strict=True)),
+        "calibration_rows": dict(zip(classes, rows.tolist(), strict=True)),
         "calibration_groups": len(calibration.groups.unique()),
+        "class_groups": dict(zip(classes, group_and_class[1].bincount(minlength=len(classes)).tolist(), strict=True)),
         "validation_rows": len(tuning),
-        "frontier": _frontier(policy, terms, tuning),
     }
-
-
-def _frontier(policy: Policy, terms: Terms, tuning: Backtest) -> list[dict[str, Any]]:
-    """Cost against error on tuning rows, so that choosing alpha from it spends no calibration or test row."""
     if not len(tuning):
-        return []
-    routes, points = tuning.routes(policy), []
-    for alpha in sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)}):
-        end = self_calibrated(policy, routes, alpha)
-        figures = {"error": ~end.covered, "answered": end.answered, "mean_cost": end.cost}
-        points.append(
-            {"alpha": float(alpha)} | {name: values.double().mean().item() for name, values in figures.items()}
-        )
-    return points
+        return figures | {"frontier": [], "expected": None}
+    routes = tuning.routes(policy)
+    expected = _point(terms.alpha, outcome(routes, thresholds))
+    alphas = sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)})
+    # The frontier is drawn from tuning rows, so that choosing alpha from it spends no calibration or test row.
+    if terms.guarantee == "answers":
+        independent = tuning.one_of_each_group().routes(policy)
+        limits = {alpha: answers_thresholds(policy, independent, routes, alpha, terms.delta) for alpha in alphas}
+        frontier = [_point(alpha, outcome(routes, own)) for alpha, own in (limits | {terms.alpha: thresholds}).items()]
+    else:
+        frontier = [_point(alpha, self_calibrated(policy, routes, alpha)) for alpha in alphas]
+    return figures | {"frontier": frontier, "expected": expected}
+
+
+def _point(alpha: float, end: Outcome) -> dict[str, float]:
+    figures = {"error": ~end.covered, "answered": end.answered, "mean_cost": end.cost}
+    return {"alpha": float(alpha)} | {name: values.double().mean().item() for name, values in figures.items()}

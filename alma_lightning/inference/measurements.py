@@ -7,9 +7,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.cases import Layout
 from alma_lightning.errors import InputError, quote
-from alma_lightning.files.cells import source_of
-from alma_lightning.files.tables import align, expand, select_columns
+from alma_lightning.files.aligning import align
+from alma_lightning.files.headers import expand, select_columns
+from alma_lightning.files.problems import Problems, source_of
 from alma_lightning.modalities import Encoder
 from alma_lightning.policy.walk import Reading
 
@@ -25,11 +27,12 @@ class Measurements:
         encoders: Sequence[Encoder],
         cases: pd.DataFrame,
         table: pd.DataFrame,
-        id_column: str | None,
+        layout: Layout,
         acquire: Acquire,
     ) -> None:
         self.encoders, self.cases, self.table = encoders, cases, table
-        self.id_column, self.acquire = id_column, acquire
+        self.layout, self.acquire = layout, acquire
+        self.problems = Problems()
         self.features = [torch.zeros(len(table), encoder.width) for encoder in encoders]
         self._readings = torch.full((len(table), len(encoders)), _UNREAD)
         self._acquirable = torch.tensor([encoder.modality.name in acquire for encoder in encoders])
@@ -39,9 +42,11 @@ class Measurements:
         unread = self._readings[rows, modalities] == _UNREAD
         for modality in modalities[unread].unique().tolist():
             own = rows[unread & (modalities == modality)]
-            self._readings[own, modality] = self._encode(modality, self.table, own, own)
+            self._readings[own, modality] = Reading.ABSENT  # after a bad cell, the other rows go on to find theirs
+            with self.problems.noting():
+                self._readings[own, modality] = self._encode(modality, self.table, own, own)
         readings = self._readings[rows, modalities]
-        to_acquire = (readings == Reading.ABSENT) & self._acquirable[modalities]
+        to_acquire = (readings == Reading.ABSENT) & self._acquirable[modalities] & (not self.problems.errors)
         # A function is called only once no row can go on without one, so that it gets its cases in few batches.
         if to_acquire.all():
             first = int(modalities.min())
@@ -74,12 +79,12 @@ class Measurements:
         try:
             if not isinstance(values, pd.DataFrame):
                 values = pd.DataFrame(values, columns=columns)
-            measured = align(values, asked, self.id_column)
         except (ValueError, TypeError) as error:
             shape = f"a row for each of its {len(asked)} cases, with {len(columns)} columns"
             raise InputError(f"The function for {quote(name)} must return {shape}.") from error
+        measured = align(values, asked, self.layout.id_column, f"The function for {quote(name)}")
         measured.attrs = {"source": source_of(self.cases)}
-        measured = select_columns(measured, columns)
+        measured = self.layout.blanked(select_columns(measured, columns))
         expand(measured, columns[0], f"from the function for {quote(name)}")
         readings = self._encode(modality, measured, torch.arange(len(rows)), rows)
         self._readings[rows, modality] = readings.masked_fill(readings == Reading.ABSENT, Reading.FAILED)

@@ -8,6 +8,7 @@ import pandas as pd
 from torch import nn
 
 from alma_lightning import drift
+from alma_lightning.cases import Layout
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
@@ -17,6 +18,7 @@ from alma_lightning.inference.forecast import forecast
 from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.calibration import certify
+from alma_lightning.policy.failures import failure_margins
 from alma_lightning.policy.orders import ORDERS
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
@@ -40,10 +42,10 @@ class FittedModel(nn.Module):
         predictor: Predictor,
         classes: list[str],
         terms: Terms,
-        id_column: str | None,
+        layout: Layout,
     ) -> None:
         super().__init__()
-        self.order, self.classes, self.terms, self.id_column = order, classes, terms, id_column
+        self.order, self.classes, self.terms, self.layout = order, classes, terms, layout
         self.encoders: Any = nn.ModuleList(encoders)
         self.predictor = predictor
         self.held_out: HeldOut | None = None
@@ -65,7 +67,7 @@ class FittedModel(nn.Module):
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         self._require_known(acquire or {})
-        return Decider(list(self.encoders), self.predictor, self.calibrated, self.classes, self.id_column, acquire)
+        return Decider(list(self.encoders), self.predictor, self.calibrated, self.classes, self.layout, acquire)
 
     @property
     def modalities(self) -> list[Modality]:
@@ -119,7 +121,8 @@ class FittedModel(nn.Module):
         if self.calibrated.forecast is None:  # format 1 did not store it
             assert self.held_out
             tuning, calibration = map(self.backtest, self.held_out)
-            self.calibrated.forecast = forecast(self.calibrated.policy, self.terms, self.classes, tuning, calibration)
+            policy, thresholds = self.calibrated.policy, self.calibrated.thresholds
+            self.calibrated.forecast = forecast(policy, thresholds, self.terms, self.classes, tuning, calibration)
         return self.calibrated.forecast
 
     def describe(self) -> dict[str, Any]:
@@ -128,7 +131,7 @@ class FittedModel(nn.Module):
             "order": self.order,
             "terms": plain_data(asdict(self.terms)),
             "classes": self.classes,
-            "id_column": self.id_column,
+            "layout": self.layout._asdict(),
             "modalities": plain_data(list(map(asdict, self.modalities))),
             "encoders": [encoder.fitted for encoder in self.encoders],
             "estimators": list(map(describe_estimator, self.predictor.estimators)),
@@ -146,7 +149,7 @@ class FittedModel(nn.Module):
         estimators = [rebuild_estimator(each, trainable) for each in saved["estimators"]]
         kind = ORDERS[saved["order"]].predictor
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
-        model = cls(saved["order"], encoders, predictor, classes, Terms(**saved["terms"]), saved["id_column"])
+        model = cls(saved["order"], encoders, predictor, classes, Terms(**saved["terms"]), Layout(**saved["layout"]))
         if saved["calibrated"]:
             model.adopt(Calibrated.rebuild(saved["calibrated"], model.prices))
         if saved["held_out"]:
@@ -158,8 +161,9 @@ class FittedModel(nn.Module):
         tuning, calibration = map(self.backtest, held_out)
         policy = ORDERS[self.order].choose_policy(terms, prices, tuning)
         thresholds = certify(policy, terms, tuning, calibration)
-        expected = forecast(policy, terms, self.classes, tuning, calibration)
-        return Calibrated(policy, thresholds, 0, drift.profile(held_out.calibration.features[0]), expected)
+        margins = failure_margins(policy, thresholds, calibration)
+        expected = forecast(policy, thresholds, terms, self.classes, tuning, calibration)
+        return Calibrated(policy, thresholds, margins, 0, drift.profile(held_out.calibration.features[0]), expected)
 
     def _require_known(self, names: Iterable[str]) -> None:
         for name in names:

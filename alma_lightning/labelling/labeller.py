@@ -19,6 +19,7 @@ from alma_lightning.labelling import oracles
 from alma_lightning.labelling.ledger import Ledger
 from alma_lightning.labelling.oracles import Reply, Request
 from alma_lightning.labelling.queries import STRATEGIES, Pool
+from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import apportion
 from alma_lightning.labelling.sheets import Sheets
 from alma_lightning.training.features import FeatureStore
@@ -31,6 +32,7 @@ class Labeller:
         self.model, self.store, self.oracle, self.cases = model, store, oracle, store.cases
         self.simulated = oracle is None and bool((self.cases.hidden != UNLABELLED).any())
         self.sheets = Sheets(folder, self.cases) if folder and oracle is None and not self.simulated else None
+        self.receipts = Receipts(folder, self.cases) if folder and not self.simulated else None
         self._asked = torch.zeros(len(store.labels), dtype=torch.bool)
 
     def apply(self, ledger: Ledger) -> None:
@@ -103,17 +105,25 @@ class Labeller:
             ledger.update(entries)
             raise self.sheets.waiting(sheet)
         reply = oracles.call(self.oracle, self.cases, request) if self.oracle else oracles.hidden(self.cases, request)
+        self._enter(reply, entries)
+        if self.receipts:
+            self.receipts.write(entries)
         ledger.update(entries)
-        self._enter(reply, ledger)
 
     def collect(self, ledger: Ledger, price: float) -> tuple[bool, Path | None]:
-        """Take what people have written. Returns whether anything is new, and the sheet that nobody has begun."""
+        """Take the labels in the job's folder. Returns whether any is new, and the sheet that nobody has begun."""
+        paid_for = self.receipts.read() if self.receipts else {}
+        news = bool(paid_for.keys() - ledger.keys())
+        ledger.update({case: entry for case, entry in paid_for.items() if case not in ledger})
         if not self.sheets:
-            return False, None
+            return news, None
         reply, listed, untouched = self.sheets.read()
         for case in self._ids(listed):
             ledger.setdefault(case, {"price": price})
-        return self._enter(reply, ledger), untouched
+        return self._enter(reply, ledger) or news, untouched
+
+    def rounds_in_folder(self) -> int:
+        return sum(kept.count() for kept in (self.sheets, self.receipts) if kept)
 
     def _enter(self, reply: Reply, ledger: Ledger) -> bool:
         entries = [ledger[case] for case in self._ids(reply.rows)]

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import quote, require, some, warn
+from alma_lightning.files.aligning import align
 from alma_lightning.files.cells import NO_VALUE, fold, positions, text
-from alma_lightning.files.tables import align
 
 _CANNOT_TELL = {"cant tell", "cannot tell", "can not tell", "dont know", "unknown", "unsure", "skip", "??", *NO_VALUE}
 
@@ -41,8 +41,7 @@ def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request
     if not isinstance(table, pd.DataFrame):
         table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
     require("label" in table, "The oracle's table needs a column `label`.")
-    require(len(table) == len(asked), f"The oracle gave {len(table)} labels for {len(asked)} cases.")
-    table = align(table, asked, cases.id_column)
+    table = cases.layout.blanked(align(table, asked, cases.id_column, "The oracle"))
     labels, unknown = read_classes(text(table["label"]), cases.classes)
     require(len(unknown) < len(labels), f"None of the oracle's labels is a class: {some(unknown.unique())}.")
     for row, name in unknown.items():  # the rest of the batch is paid for, so the job goes on

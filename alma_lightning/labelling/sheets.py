@@ -10,8 +10,10 @@ from torch import Tensor
 from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import InputError, quote, some, suggest
 from alma_lightning.files.cells import fold, text
+from alma_lightning.files.headers import expand
+from alma_lightning.files.problems import Problems
 from alma_lightning.files.sheets import unguard, write_table
-from alma_lightning.files.tables import EXCEL, expand, read_table
+from alma_lightning.files.tables import EXCEL, read_table
 from alma_lightning.labelling.oracles import Reply, Request, read_classes
 
 
@@ -63,18 +65,16 @@ class Sheets:
         table = read_table(file, ["id", "label"])
         ids, names = (unguard(text(table[expand(table, name, "a label sheet")[0]])) for name in ("id", "label"))
         rows = self._rows(ids)
-        unknown = (rows < 0) & (names != "").to_numpy()
-        if unknown.any():
-            where = f"{file}, row {ids.index[unknown][0]}"
-            raise InputError(
-                f"{where}: no case has the id {quote(ids[unknown].iloc[0])}. Correct it or clear its label."
-            )
         labels, strange = read_classes(names, self.cases.classes)
-        for line, name in strange.items():
-            raise InputError(
-                f"{file}, row {line}: {quote(name)} is not a class.{suggest(name, self.cases.classes)} Correct it or "
-                'write "can\'t tell". For a new class, label some cases in the table and fit with --restart.'
-            )
+        with Problems() as problems:
+            for line, case in ids[(rows < 0) & (names != "").to_numpy()].items():
+                remedy = "Correct it or clear its label."
+                problems.errors.append(InputError(f"{file}, row {line}: no case has the id {quote(case)}. {remedy}"))
+            for line, name in strange.items():
+                remedy = 'Correct it or write "can\'t tell". '
+                remedy += "For a new class, label some cases in the table and fit with --restart."
+                hint = suggest(name, self.cases.classes)
+                problems.errors.append(InputError(f"{file}, row {line}: {quote(name)} is not a class.{hint} {remedy}"))
         labels = np.where(labels == UNLABELLED, self.cases.labels.numpy()[rows], labels)  # or typed into the table
         filled = (names != "").to_numpy() | (labels != UNLABELLED)
         read = {"case": rows, "label": labels, "filled": filled, "file": str(file), "line": ids.index}

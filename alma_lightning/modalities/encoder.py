@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from alma_lightning.files.cells import empty_and_failed
+from alma_lightning.files.columns import ColumnType
 
 if TYPE_CHECKING:
     from alma_lightning.cases import Cases
@@ -69,6 +70,22 @@ class Encoder(nn.Module):
     @property
     def width(self) -> int:
         return self.fitted["width"]
+
+    # For a kind whose columns can be of several types.
+
+    @classmethod
+    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+        """Decided once, from all rows that have the modality, and kept in `cases.column_types`. Names bad cells."""
+        return {}
+
+    @classmethod
+    def fit_cases(cls, modality: "Modality", cases: "Cases", rows: Tensor) -> Self:
+        """`fit` on these rows of a data set."""
+        return cls.fit(modality, cases.cells(modality, rows))
+
+    def describe_columns(self) -> dict[str, str]:
+        """How each column is read, in a few words for the summary."""
+        return {}
 
     # Which rows are present.
 

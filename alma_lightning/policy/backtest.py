@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,9 @@ class Outcome(NamedTuple):
     answered: Tensor  # (rows,)
     covered: Tensor  # (rows,)
     cost: Tensor  # (rows,)
+
+    def take(self, rows: Tensor) -> "Outcome":
+        return Outcome(*(part[rows] for part in self))
 
 
 def outcome(routes: Routes, thresholds: Tensor) -> Outcome:
@@ -49,6 +53,18 @@ class Backtest:
 
     def __len__(self) -> int:
         return len(self.labels)
+
+    def take(self, chosen: Tensor) -> "Backtest":
+        """These rows, by position. One may be taken twice."""
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            return self.believe(chosen[rows], bought)
+
+        return Backtest(believe, self.labels[chosen], self.groups[chosen], self.classes)
+
+    def one_of_each_group(self) -> "Backtest":
+        """The rows come in random order, so a group's first is a random one."""
+        return self.take(torch.from_numpy(np.unique(self.groups.numpy(), return_index=True)[1]))
 
     def walk(self, policy: Policy, thresholds: Tensor | None = None) -> Steps:
         return walk(policy, len(self), self.classes, self.believe, thresholds)

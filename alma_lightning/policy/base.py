@@ -1,6 +1,6 @@
 """The interface between an order of buying and the walk that follows it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +23,7 @@ class Policy:
 
     guarantee: Guarantee
     prices: Prices
+    widening: float = field(default=0.0, kw_only=True)  # of the set of a case that abstains
 
     def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
         """From beliefs (rows, classes) and masks (rows, modalities). Before the first purchase, beliefs are even."""
@@ -33,4 +34,4 @@ class Policy:
         return class_scores(probabilities, self.guarantee)
 
     def describe(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "prices"}
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "prices"}

@@ -14,6 +14,7 @@ from alma_lightning.policy.calibration import self_calibrated
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
+from alma_lightning.policy.widening import widened
 from alma_lightning.predictors.prefix import LONGEST_SKIP
 
 FEWEST_TUNING_ROWS = 50
@@ -33,7 +34,7 @@ def choose_listed_policy(terms: Terms, prices: Prices, tuning: Backtest) -> List
     if len(tuning) < FEWEST_TUNING_ROWS:
         return replace(plain, offsets=starts[0])
     tuning = tuning.remembering()
-    routes = tuning.routes(plain)
+    plain, routes = widened(terms, plain, tuning.routes(plain))
     candidates = [_with_offsets(plain, routes, offsets) for offsets in starts]
     search = _Search(terms, *min(candidates, key=lambda candidate: bills(terms, *candidate).mean()))
     search.nudge_offsets()

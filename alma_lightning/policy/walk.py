@@ -1,7 +1,7 @@
 """The one walk. Deciding, calibrating and testing all take it, so what is calibrated is what runs."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -38,6 +38,7 @@ class Steps:
     scores: Tensor  # (steps, rows, classes)
     awaiting: Tensor  # (rows,) the modality that is still to be measured, or NOTHING
     failed: Tensor  # (rows, modalities) those that a row asked for and could not have
+    widening: float  # the policy's
 
     @property
     def final(self) -> tuple[Tensor, Tensor]:
@@ -46,7 +47,8 @@ class Steps:
         return (taken - 1).clamp_min(0), torch.arange(len(taken))
 
     def routes(self, labels: Tensor, groups: Tensor) -> Routes:
-        return Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores)
+        routes = Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores)
+        return replace(routes, widening=self.widening)
 
 
 def walk(
@@ -56,13 +58,15 @@ def walk(
     believe: Believe,
     thresholds: Tensor | None = None,
     read: Read | None = None,
+    margins: Tensor | None = None,
 ) -> Steps:
     """Take `count` rows along their routes, each until its set holds one class.
 
     Without `thresholds` (modalities, classes or 1), every row goes to the end of its route.
     Without `read`, every modality is present.
+    After a failure, a row's offsets are lowered by the largest of its failed modalities' `margins` (modalities,).
     """
-    steps = _blank_steps(len(policy.prices), count, classes)
+    steps = _blank_steps(policy, count, classes)
     bought, taken = torch.zeros_like(steps.failed), torch.zeros(count, dtype=torch.long)
     latest = torch.full((count, classes), 1 / classes, dtype=torch.float64)
     heading = policy.advise(latest, bought, steps.failed).modality
@@ -80,14 +84,16 @@ def walk(
         bought[rows, modality] = True
         belief = believe(rows, bought[rows])
         advice = policy.advise(belief.probabilities, bought[rows], steps.failed[rows])
-        scores = policy.scores(belief.probabilities)
+        scores, offset = policy.scores(belief.probabilities), advice.offset
+        if margins is not None:
+            offset = offset - margins.where(steps.failed[rows], 0).amax(1)
         steps.modality[here], steps.spent[here] = modality, policy.prices.total(bought[rows])
         steps.probabilities[here], steps.aleatoric[here], steps.epistemic[here] = belief
-        steps.scores[here], steps.offsets[here] = scores, advice.offset
+        steps.scores[here], steps.offsets[here] = scores, offset
         latest[rows], heading[rows] = belief.probabilities, advice.modality
         taken[rows] += 1
         if thresholds is not None:
-            sets = scores + advice.offset[:, None] <= thresholds[modality]
+            sets = scores + offset[:, None] <= thresholds[modality]
             heading[rows[sets.sum(1) == 1]] = NOTHING
 
     while len(rows := (heading != NOTHING).nonzero()[:, 0]):
@@ -98,9 +104,12 @@ def walk(
     return steps
 
 
-def _blank_steps(modalities: int, count: int, classes: int) -> Steps:
+def _blank_steps(policy: Policy, count: int, classes: int) -> Steps:
+    modalities = len(policy.prices)
     spent, offsets, aleatoric, epistemic = torch.zeros(4, modalities, count, dtype=torch.float64)
     probabilities, scores = torch.zeros(2, modalities, count, classes, dtype=torch.float64)
     modality, awaiting = torch.full((modalities, count), NOTHING), torch.full((count,), NOTHING)
     failed = torch.zeros(count, modalities, dtype=torch.bool)
-    return Steps(modality, spent, offsets, aleatoric, epistemic, probabilities, scores, awaiting, failed)
+    return Steps(
+        modality, spent, offsets, aleatoric, epistemic, probabilities, scores, awaiting, failed, policy.widening
+    )

@@ -37,6 +37,8 @@ def verdict(metrics: Metrics) -> str:
     else:
         low, high = test["coverage_interval"]
         seen = f"It held for {share(test['coverage'])} of {test['rows']:,} test cases"
+        if test["groups"] < test["rows"]:
+            seen += f", with each of their {test['groups']:,} groups counted once"
         short = high < 1 - alpha or (guarantee == "classwise" and bool(_badly_covered(metrics)))
     judgement = "That falls short, by more than test noise." if short else "That is in line with the promise."
     return f"{seen} (95% interval {share(low)} to {share(high)}).{'' if guarantee == 'stage' else ' ' + judgement}"
@@ -51,10 +53,14 @@ def cautions(metrics: Metrics) -> list[str]:
     terms, found = metrics["terms"], list(metrics.get("notes", []))
     needed = rows_needed(terms["alpha"])
     if terms["guarantee"] == "classwise":
-        if scarce := [name for name, rows in metrics["calibration_rows"].items() if rows < needed]:
+        if scarce := [
+            f"{quote(name)} has {count}" for name, count in metrics["class_groups"].items() if count < needed
+        ]:
+            unit = "rows" if metrics["class_groups"] == metrics["calibration_rows"] else "groups"
+            rest = f", and {len(scarce) - 10:,} more fall short" if scarce[10:] else ""
             found.append(
-                f"Each class needs {needed} calibration rows, and {some(scarce)} fall short. Such a class is in every "
-                "set and blocks every other answer. Label more of it, merge it with another, or raise alpha."
+                f"Each class needs {needed} calibration {unit}, but {', '.join(scarce[:10])}{rest}. Such a class is in "
+                "every set and blocks every other answer. Label more of it, merge it with another, or raise alpha."
             )
     elif poor := _badly_covered(metrics):
         listed = ", ".join(f"{quote(each['name'])} {share(each['coverage'])}" for each in poor[:5])
@@ -66,8 +72,13 @@ def cautions(metrics: Metrics) -> list[str]:
     if metrics["calibration_groups"] < needed:
         groups = metrics["calibration_groups"]
         found.append(f"The calibration rows come from only {groups} groups. The promise may not hold for other groups.")
-    if terms["guarantee"] == "answers" and metrics["test"].get("answered") == 0:
+    answered = (metrics["test"] if metrics["test"]["rows"] else metrics["expected"] or {}).get("answered")
+    if answered == 0 and terms["guarantee"] == "answers":
         found.append("No threshold could be certified. Add calibration rows, or raise alpha or delta.")
+    elif answered == 0 and terms["guarantee"] == "cascade":
+        found.append(
+            "No case is answered: the model is too seldom sure enough. Add labels or modalities, or raise alpha."
+        )
     return found
 
 
@@ -77,6 +88,21 @@ def labelling(metrics: Metrics) -> str:
         return f"Trained on the {last['labels']:,} labels at hand."
     bought = f"{last['labels'] - first['labels']:,} bought for {money(last['spent'])} in {last['round']} rounds"
     return f"{first['labels']:,} at hand and {bought}. Rounds ended because {metrics['stopped']}."
+
+
+def columns(metrics: Metrics) -> str:
+    """How each column was read."""
+    by_type: dict[str, list[str]] = {}
+    for name, words in metrics["columns"].items():
+        by_type.setdefault(words, []).append(name)
+    # The usual type is only counted, so that an unexpected one stands out.
+    listed = {words: some(names, 3 if words == "numbers" else 12) for words, names in by_type.items()}
+    return " ".join(f"{plain(words[0].upper() + words[1:])}: {names}." for words, names in listed.items())
+
+
+def _sets(metrics: Metrics) -> str:
+    size, classes = metrics["test"]["unanswered_set_size"], len(metrics["classes"])
+    return f" The rest end with {size:.1f} of {classes:,} classes on average." if size and classes > 2 else ""
 
 
 def summarise(metrics: Metrics) -> str:
@@ -92,9 +118,11 @@ def summarise(metrics: Metrics) -> str:
         answered = round(test["answered"] * rows)
         lines = [*table, "", *lines, f"         {verdict(metrics)}"]
         lines += [
-            f"Answers  {answered:,} of {rows:,} test cases, {test['wrong']:,} of them wrong.",
+            f"Answers  {answered:,} of {rows:,} test cases, {test['wrong']:,} of them wrong.{_sets(metrics)}",
             f"Bill     {bill(metrics)}",
         ]
+    if metrics["columns"]:
+        lines.append(f"Columns  {columns(metrics)}")
     lines.append(f"Labels   {labelling(metrics)}")
     return "\n".join([*lines, *(f"Warning  {caution}" for caution in cautions(metrics))])
 

@@ -11,7 +11,7 @@ from alma_lightning.report.summary import summarise
 from alma_lightning.training.folder import METRICS, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.trainer import on_first_rank, take_over
+from alma_lightning.training.trainer import mark_as_terminated, on_first_rank, take_over
 
 
 class JobCallback(Callback):
@@ -86,6 +86,7 @@ class JobCallback(Callback):
         self._folder, self._fitting = None, False
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        mark_as_terminated(exception)
         self.teardown(trainer, pl_module, "fit")
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import AlmaWarning, quote, require
-from alma_lightning.files.cells import naming_cases, source_of
+from alma_lightning.files.problems import naming_cases, source_of
 from alma_lightning.modalities import Encoder
 from alma_lightning.predictors.base import CompleteRows, TrainingData
 

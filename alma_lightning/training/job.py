@@ -70,6 +70,8 @@ class Job:
             model.reprice(self._asked_for.modalities, self._asked_for.terms)
             model.predictor.measure = self._asked_for.predictor.measure
             cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
+            self.data.require_unchanged(self.module.record.split)
+            model.layout = cases.layout
             self.store = FeatureStore(cases, model.encoders)
         else:
             require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")

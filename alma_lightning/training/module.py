@@ -55,7 +55,10 @@ class JobModule(LeanModule):
     def evaluate(self, store: FeatureStore) -> None:
         model, ids = self.require_fitted(), store.cases.ids.iloc[store.held_out(Split.TEST).numpy()]
         tested = evaluate(model, store.complete_rows(Split.TEST), ids)
-        self.metrics = self.record.history | model.forecast() | tested | {"notes": store.cases.notes}
+        columns = {name: words for encoder in model.encoders for name, words in encoder.describe_columns().items()}
+        self.metrics = (
+            self.record.history | model.forecast() | tested | {"notes": store.cases.notes, "columns": columns}
+        )
 
     def setup(self, stage: str) -> None:
         driven = stage != "fit" or self.fitted is not None

@@ -11,7 +11,7 @@ from alma_lightning.cases import Cases, Split
 from alma_lightning.errors import quote, require, require_choice
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
-from alma_lightning.files.cells import naming_cases
+from alma_lightning.files.problems import naming_cases
 from alma_lightning.inference.model import FittedModel, require_affordable
 from alma_lightning.modalities import Encoder
 from alma_lightning.policy.calibration import require_enough_rows
@@ -61,7 +61,7 @@ class Plan:
             require_affordable(Prices([encoder.modality for encoder in store.encoders], self.terms.max_cost))
             estimators = [_untrained(templates[encoder.modality.name]) for encoder in store.encoders]
             predictor = ORDERS["listed"].predictor(store.encoders, estimators, len(cases.classes), self.measure, {})
-            return FittedModel("listed", store.encoders, predictor, cases.classes, self.terms, cases.id_column), store
+            return FittedModel("listed", store.encoders, predictor, cases.classes, self.terms, cases.layout), store
 
     def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
         count = len(self.templates)
@@ -89,7 +89,7 @@ def _fit_encoders(cases: Cases) -> list[Encoder]:
         rows = ((cases.split == Split.TRAIN) & cases.present[modality.name]).nonzero()[:, 0]
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with naming_cases(cases.table, cases.id_column):
-            encoder = modality.encoder_class.fit(modality, cases.cells(modality, rows))
+            encoder = modality.encoder_class.fit_cases(modality, cases, rows)
         encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
         encoders.append(encoder)
     width = sum(encoder.width for encoder in encoders)

@@ -14,6 +14,7 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.network import Network
 from alma_lightning.estimators.plain import Rows
+from alma_lightning.training.trainer import mark_as_terminated
 
 
 def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
@@ -65,5 +66,8 @@ def _fit(estimator: Estimator, accelerator: str) -> None:
     try:
         with warnings.catch_warnings(action="ignore"):
             Trainer(**quiet_trainer(accelerator)).fit(estimator)
+    except SystemExit as stop:
+        mark_as_terminated(stop)
+        raise
     finally:
         log.disabled = before

@@ -1,5 +1,6 @@
 """What a job needs of the Trainer, so that a user's plain one will do."""
 
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from alma_lightning import upstream
 from alma_lightning.checkpoint import storage
@@ -54,6 +56,12 @@ def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
     if isinstance(result, InputError):
         raise result
     return result
+
+
+def mark_as_terminated(exception: BaseException) -> None:
+    """After SIGTERM Lightning exits with 0, and a pipeline would take the job for finished."""
+    if isinstance(exception, SIGTERMException):
+        exception.code = 128 + signal.SIGTERM
 
 
 def _counts_epochs(callback: Callback) -> bool:

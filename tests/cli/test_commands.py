@@ -7,8 +7,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 import yaml
 
+from alma_lightning import load
+from alma_lightning.cases import Split
 from tests.support import MODALITIES, ROOT, config, refusal, specimens, succeeds
 
 TABLE = specimens()
@@ -42,6 +45,9 @@ BAD = {
     "2 estimators for 3 modalities": {"model": {"estimator": ["DUQ", "DUQ"]}},
     "max_cost must cover the first": {"model": {"max_cost": 0.5}},
     "over the limit of 1,000": {"table": specimens(1500).assign(kind=range(1500))},
+    "needs at least 19 calibration groups and has 2": {"table": TABLE.assign(tray=TABLE.index // 50), "group": "tray"},
+    'no column "knid" (the label). Did you mean "kind"? Also: ': {"label": "knid"} | with_modality(columns=["lenght"]),
+    'There is no charset "ansi-ish"': {"charset": "ansi-ish"},
     "a header and no rows": {"table": TABLE.head(0)},
 }
 
@@ -163,10 +169,18 @@ def test_a_setting_out_of_range_is_named(option):
     assert option.split("=")[0].strip("-").split(".")[-1] in refusal("fit", "--config", config(), option)
 
 
-def test_merged_spellings_and_few_groups_are_pointed_out():
-    table = TABLE.assign(tray=TABLE.index // 50, kind=TABLE.kind.mask(TABLE.index < 3, "Bee"))
-    result = succeeds("fit", "--config", config(table, group="tray"))
-    assert '"Bee" are read as "bee"' in result.err and "come from only 2 groups" in result.out
+def test_merged_spellings_are_pointed_out():
+    table = TABLE.assign(kind=TABLE.kind.mask(TABLE.index < 3, "Bee"))
+    assert '"Bee" are read as "bee"' in succeeds("fit", "--config", config(table)).err
+
+
+def test_calibrate_forecasts_with_the_certified_thresholds():
+    succeeds("fit", "--config", config(specimens(3000), validation=900, calibration=500))
+    terms = ["--guarantee", "answers", "--alpha", 0.02]
+    out = succeeds("calibrate", "--ckpt_path", "out/alma.ckpt", *terms, "--output", "new.ckpt").out
+    split = torch.load("new.ckpt")["alma"]["record"]["split"]["split"]
+    decided = load("new.ckpt").decide(specimens(3000)[split.numpy() == Split.VALIDATION])
+    assert f"about {(decided.decision == 'answer').mean():.0%} are answered, at {decided.cost.mean():.2f} a case" in out
 
 
 def test_rows_added_to_a_table_without_ids_do_not_put_training_rows_in_the_test():

@@ -91,14 +91,58 @@ def test_the_control_for_answers_fails_about_half_the_time():
     assert np.mean([(end.answered & ~end.covered).sum() / end.answered.sum() > 0.05 for end in ends]) > 0.25
 
 
-@given(st.integers(0, 10**6), st.floats(-2, 8))
-def test_a_row_whose_score_is_within_the_threshold_is_covered(seed, common):
+@given(st.integers(0, 10**6), st.floats(-2, 8), st.sampled_from([0, 1.5, math.inf]))
+def test_a_row_whose_score_is_within_the_threshold_is_covered(seed, common, widening):
     torch.manual_seed(seed)
     counts = torch.randint(4, (4, 50, 3)).double() + torch.tensor([1e-9, 0, 0])
     modality = torch.arange(4)[:, None].where(torch.arange(4)[:, None] <= torch.randint(4, (50,)), NOTHING)
     scores, offsets = class_scores(counts / counts.sum(2, keepdim=True), "cascade"), torch.randn(4, 50).double()
     routes = Routes.of(torch.randint(3, (50,)), torch.arange(50), modality, offsets.abs(), offsets, scores)
+    routes.widening = widening
     end = outcome(routes, torch.full((4, 1), common, dtype=torch.float64))
     assert end.covered[cascade_scores(routes) <= common - 1e-9].all()
     assert torch.equal(end.sets, outcome(routes, torch.full((4, 3), common, dtype=torch.float64)).sets)
     assert end.sets.any(1).all()
+
+
+@pytest.mark.parametrize("guarantee", ["cascade", "classwise"])
+def test_groups_of_equal_rows_count_once(guarantee):
+    """With 25 groups of ten, the control that counts 250 rows takes the 24th score of 25, and covers 24/26."""
+    terms = Terms(0.05, guarantee, 0.1, None, None, False)
+    policy = ListedPolicy.plain(guarantee, Prices(MODALITIES[:1]), 2)
+
+    def one_class(groups, repeated):
+        chances = torch.rand(groups).double().repeat(repeated) / 2
+
+        def believe(rows, bought):
+            return Belief(torch.stack([chances, 1 - chances], 1)[rows], chances[rows], chances[rows])
+
+        return Backtest(believe, torch.zeros(groups * repeated).long(), torch.arange(groups).repeat(repeated), 2)
+
+    routes, grouped, control = one_class(5000, 1).routes(policy), [], []
+    for _ in range(400):
+        calibration = one_class(25, 10)
+        grouped.append(outcome(routes, certify(policy, terms, None, calibration)))
+        calibration.groups = torch.arange(250)
+        control.append(outcome(routes, certify(policy, terms, None, calibration)))
+    assert covered(grouped) == pytest.approx(25 / 26, abs=0.008)
+    if guarantee == "cascade":
+        assert covered(control) == pytest.approx(24 / 26, abs=0.01)
+
+
+def test_with_a_long_tail_the_error_is_spent_on_answers():
+    """Six cases in ten are easy. The rest are lost among forty classes, with a wrong one well ahead."""
+
+    def long_tail(rows):
+        labels, easy = torch.randint(40, (rows,)), torch.rand(rows, 1) < 0.6
+        ahead = torch.eye(40)[labels].where(easy, torch.eye(40)[torch.randint(40, (rows,))])
+        chances = (ahead * (5 + easy) + torch.eye(40)[labels] + torch.randn(rows, 40) / 2).double().softmax(1)
+        return Backtest(lambda own, _: Belief(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
+
+    terms, tuning, test = Terms(0.05, "cascade", 0.1, None, None, True), long_tail(1000), long_tail(4000)
+    policy = choose_listed_policy(terms, Prices(MODALITIES[:1]), tuning)
+    routes = test.routes(policy)
+    ends = [outcome(routes, certify(policy, terms, tuning, long_tail(300))) for _ in range(60)]
+    assert 0.94 < covered(ends) < 0.96 and np.mean([end.answered.double().mean() for end in ends]) > 0.55
+    policy.widening = 0
+    assert outcome(test.routes(policy), certify(policy, terms, tuning, long_tail(3000))).answered.double().mean() < 0.45

@@ -7,7 +7,7 @@ from mapie.classification import SplitConformalClassifier
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 
-from alma_lightning.conformal.scores import aps, lac, rows_needed, threshold
+from alma_lightning.conformal.scores import aps, group_weights, lac, rows_needed, threshold
 
 
 def test_aps_counts_only_the_classes_strictly_above():
@@ -36,3 +36,10 @@ def test_sets_against_mapie():
     # MAPIE's quantile is up to one rank more cautious than the exact one.
     looser = (test <= calibration[range(499), labels[500:999]].kthvalue(451).values).numpy()
     assert (ours <= theirs).all() and (theirs <= looser).all()
+
+
+def test_threshold_over_groups_by_hand():
+    """Three groups weigh 1/4 each, and so does infinity. The group of 1, 2 and 9 gives each of its rows 1/12."""
+    scores, groups = torch.tensor([1.0, 2, 9, 3, 4, 5]), torch.tensor([0, 0, 0, 1, 2, 2])
+    found = [threshold(scores, alpha, group_weights(groups)) for alpha in (0.9, 0.5, 0.4, 0.25, 0.24)]
+    assert found == [2, 4, 5, 9, math.inf]

@@ -26,12 +26,69 @@ def raw(hosp, name):
     return table.assign(**{c: pd.to_datetime(table[c]) for c in table if c.endswith(("time", "date"))})
 
 
+VITALS = {"weight": ("Weight", 40, 1000), "height": ("Height", 36, 96), "bmi": ("BMI", 8, 120)}
+VITALS["systolic"] = ("Blood Pressure", 40, 300)
+# The demo's names that do not start with the variable's.
+ALSO = {
+    "streptococcus": [f"BETA STREPTOCOCCUS GROUP {group}" for group in "ABG"],
+    "staph aureus": ["POSITIVE FOR METHICILLIN RESISTANT STAPH AUREUS"],
+    "yeast": ["CANDIDA ALBICANS"],
+}
+
+
+def finding(event):
+    """What one row says, and the organism. The phrases are those of the demo's comments."""
+    said = event.comments if isinstance(event.comments, str) else ""
+    if event.org_name == "CANCELLED" or (pd.isna(event.org_name) and said.startswith(("TEST CANC", "TEST NOT"))):
+        return "cancelled", ""
+    if isinstance(event.org_name, str):
+        return "positive", event.org_name
+    if "mixed bacterial" in said.lower():
+        return "positive", "MIXED BACTERIAL FLORA"
+    if "GRAM POSITIVE" in said or "GRAM NEGATIVE ROD(S)" in said:
+        return "positive", ""
+    unclear = said.strip() in ("", "___") or "results are invalid" in said or said.startswith("UNABLE")
+    return "unclear" if unclear else "negative", ""
+
+
+def microbiology(cultures, decision, recipe):
+    states, results = {}, []
+    for test, own in cultures.groupby(cultures.test_name.str.lower().str.strip()):
+        stored = own.storetime.fillna(own.storedate + pd.Timedelta(days=1)) <= decision
+        cancelled = np.array([finding(event)[0] == "cancelled" for event in own.itertuples()])
+        known = own[stored & ~cancelled].sort_values(["charttime", "micro_specimen_id", "microevent_id"])
+        first = list(known[known.micro_specimen_id == known.micro_specimen_id.head(1).max()].itertuples())
+        found = {finding(event)[0] for event in first} | ({"pending"} if not stored.all() else set())
+        states[test] = next((word for word in ("positive", "negative", "unclear", "pending") if word in found), None)
+        results += [event for event in first if finding(event)[0] != "unclear"]
+    expected = {f"micro test {name}": states.get(name) or "not ordered" for name in map(str.lower, recipe.tests)}
+    for name in map(str.lower, recipe.organisms):
+        grown = any(finding(event)[1].startswith((name.upper(), *ALSO.get(name, []))) for event in results)
+        expected[f"micro organism {name}"] = "found" if grown else "not found" if results else "no result"
+    for name in map(str.lower, recipe.antibiotics):
+        tested = [event for event in results if event.ab_name == name.upper() and isinstance(event.interpretation, str)]
+        letter = min(tested, key=lambda event: (event.charttime, event.microevent_id)).interpretation if tested else ""
+        words = {"S": "susceptible", "I": "intermediate", "R": "resistant", "": "not tested"}
+        expected[f"micro antibiotic {name}"] = words[letter]
+    return expected
+
+
+def test_results_that_stand_only_in_comments_are_counted(hosp):
+    events = pd.DataFrame(
+        map(finding, raw(hosp, "microbiologyevents").query("test_name == 'URINE CULTURE'").itertuples())
+    )
+    assert (events[1] == "MIXED BACTERIAL FLORA").sum() >= 45
+    table = stays(hosp, hours=None)
+    assert {"positive", "negative", "unclear"} <= set(table["micro test gram stain"])
+    assert (table["micro organism mixed bacterial flora"] == "found").sum() > 10
+
+
 @pytest.mark.parametrize("hours", [6, 72, None])
 def test_every_stay_against_the_raw_rows(hosp, hours):
     table, recipe = stays(hosp, hours=hours), MimicDataModule(hosp).recipe
     names = ("admissions", "patients", "diagnoses_icd", "labevents", "omr", "microbiologyevents")
     admissions, patients, codes, labs, omr, micro = (raw(hosp, name) for name in names)
-    labs, from_emergency = labs[labs.itemid == 50912].dropna(subset="valuenum"), 0
+    labs, from_emergency = labs.dropna(subset="valuenum"), 0
     for stay in admissions.itertuples():
         own = codes[codes.hadm_id == stay.hadm_id]
         starts = lambda d, v: tuple(code.replace(".", "") for code in (d.icd9 if v == 9 else d.icd10))  # noqa: E731
@@ -57,8 +114,11 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
             )
             return events[(events.hadm_id == stay.hadm_id) | near]
 
-        first = during(labs).query("storetime <= @decision").sort_values(["charttime", "labevent_id"]).head(1)
-        np.testing.assert_equal(row["lab creatinine"], first.valuenum.max())
+        first = during(labs).query("storetime <= @decision").sort_values(["charttime", "labevent_id"])
+        first = first.drop_duplicates("itemid").set_index("itemid")
+        expected = first.valuenum.reindex(recipe.laboratory.values())
+        np.testing.assert_array_equal(row[[f"lab {name}" for name in recipe.laboratory]].astype(float), expected)
+        assert row["lab results known"] == expected.notna().sum()
         from_emergency += first.hadm_id.isna().sum()
         pressure = omr[(omr.subject_id == stay.subject_id) & omr.result_name.str.startswith("Blood Pressure")]
         pressure = pressure[pressure.chartdate < decision.normalize()].sort_values(["chartdate", "seq_num"]).tail(1)
@@ -66,14 +126,14 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
             row.diastolic, float(pressure.result_value.iloc[0].split("/")[1]) if len(pressure) else np.nan
         )
         undated = micro.chartdate.mask(micro.chartdate == arrival.normalize(), arrival)  # some have a day and no time
-        urine = during(micro.assign(charttime=micro.charttime.fillna(undated))).query(
-            "test_name == 'URINE CULTURE' and charttime <= @decision"
-        )
-        urine = urine[~((urine.org_name == "CANCELLED") & (urine.storetime <= decision))]
-        known = urine[urine.storetime <= decision].sort_values(["charttime", "micro_specimen_id"])
-        grown = known.org_name[known.micro_specimen_id == known.micro_specimen_id.head(1).max()].notna().any()
-        state = "positive" if grown else "negative" if len(known) else "pending" if len(urine) else "not ordered"
-        assert row["micro test urine culture"] == state
+        cultures = during(micro.assign(charttime=micro.charttime.fillna(undated))).query("charttime <= @decision")
+        for name, state in microbiology(cultures, decision, recipe).items():
+            assert row[name] == state, (stay.hadm_id, name)
+        earlier = omr[(omr.subject_id == stay.subject_id) & (omr.chartdate < decision.normalize())]
+        for name, (start, low, high) in VITALS.items():
+            own = earlier[earlier.result_name.str.startswith(start)].sort_values(["chartdate", "seq_num"])
+            values = own.result_value.str.split("/").str[0].astype(float)
+            np.testing.assert_equal(row[name], values[values.between(low, high)].tail(1).max())
     assert from_emergency and table.bmi.max() < 120 and table.height.min() > 36
 
 
@@ -131,3 +191,8 @@ def test_a_bad_source_gets_one_line_without_patient_values_and_leaves_no_cache(h
         (labs.assign(itemid="secret") if "row" in message else labs.drop(columns="storetime")).to_csv(file, index=False)
     error = refusal("prepare", "--config", "mimic-demo", "--data.path", hosp, "--data.cache", "cache", *options)
     assert message in error and "secret" not in error and not list(Path("cache").rglob("*.*"))
+
+
+def test_the_recommended_config_runs_on_the_demo(hosp):
+    out = succeeds("fit", "--config", "mimic", "--data.path", ".", "--data.cache", "cache").out
+    assert "Each class needs 4 calibration groups" in out

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alma_lightning import InputError
-from alma_lightning.files.cells import days, numbers
+from alma_lightning.files.dates import days
 from alma_lightning.files.fasta import Fasta
+from alma_lightning.files.numbers import numbers
 from alma_lightning.files.sheets import unguard, write_table
 from alma_lightning.files.tables import read_table
 
@@ -71,6 +72,12 @@ def test_fasta_records_find_their_cases():
     assert fasta.fill(pd.DataFrame({"id": ["b", "c", "a"]})).dna.tolist() == ["GG", "", "ACGTT"]
     with pytest.warns(UserWarning, match='"z"'):
         fasta.warn_of_unmatched()
+
+
+@pytest.mark.parametrize("header", ["MN123456.1", "gb|MN123456.1|", "MN123456;size=42;", "MN123456.2 Apis mellifera"])
+def test_fasta_headers_as_databases_write_them(header):
+    Path("r.fa").write_text(f">{header}\nACGT\n>MN1234567.1\nGG\n")
+    assert Fasta(Path("r.fa"), "id", ["dna"]).fill(pd.DataFrame({"id": ["MN123456"]})).dna.tolist() == ["ACGT"]
 
 
 def test_another_column_never_multiplies_a_value_by_a_thousand():

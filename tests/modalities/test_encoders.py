@@ -82,7 +82,19 @@ def test_every_kind_of_image_file_shows_the_same_picture():
     exif = Image.Exif()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(grey)).save("turned.jpg", exif=exif, quality=98)
-    for name in ("grey.jpg", "deep.png", "deep.tif", "transparent.png", "turned.jpg"):
+    Image.fromarray(grey.astype(np.float32) / 255).save("float.tif")
+    Image.fromarray(grey.astype(np.float32)).save("float-255.tif")
+    Image.fromarray(grey.astype(np.int32)).save("int.tif")
+    for name in (
+        "float.tif",
+        "float-255.tif",
+        "int.tif",
+        "grey.jpg",
+        "deep.png",
+        "deep.tif",
+        "transparent.png",
+        "turned.jpg",
+    ):
         assert np.abs(seen(name) - seen("colour.png")).max() <= 4, name
 
 
@@ -96,3 +108,12 @@ def test_a_huge_image_is_refused_from_its_header(side):
     Path("huge.png").write_bytes(png)
     with pytest.raises(InputError, match="pixels"):
         seen("huge.png")
+
+
+@pytest.mark.parametrize("form", ["[{0}, {1}]", "{0}, {1}", "({0};{1})", "POINT ({1} {0})"])
+def test_a_place_in_one_cell_is_its_latitude_and_longitude(form):
+    apart = pd.DataFrame({"lat": [48.09, -3.5, np.nan], "lon": [11.29, -120, np.nan]})
+    joined = pd.DataFrame({"coord": [form.format(48.09, 11.29), form.format(-3.5, -120), ""]})
+    assert torch.equal(encoder(joined, "geo")(joined), encoder(apart, "geo")(apart))
+    with pytest.raises(InputError, match="is no place"):
+        encoder(joined, "geo")(pd.DataFrame({"coord": [form.format(120, 3)]}))

@@ -2,6 +2,7 @@ import os
 import signal
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from filelock import FileLock
@@ -9,7 +10,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from alma_lightning import DUQ, ALMAController, Cascade, DeepEnsemble, InputError, LaplaceNetwork
-from tests.support import QUICK, config, fit, refusal, source, specimens, succeeds, trainer
+from tests.support import QUICK, config, fit, program, refusal, source, specimens, succeeds, trainer
 
 NEW = specimens(200, 1)
 SMALL = {"hidden": [8], "epochs": 30}
@@ -122,3 +123,63 @@ def test_a_users_own_config_in_the_folder_is_kept():
     Path("config.yaml").write_text(own)
     succeeds("fit", "--config", "config.yaml", "--trainer.default_root_dir", ".")
     assert Path("earlier/1/config.yaml").read_text() == own
+
+
+def killed_job(table):
+    with pytest.raises(Killed):
+        fit(source(table), callbacks=[AtStep(45, die)])
+
+
+@pytest.mark.parametrize(
+    ("column", "change"),
+    [
+        ("weight", lambda cells: cells * 1000),
+        ("gene_b", lambda cells: cells.mask(cells.index == 7, 0.123)),
+        ("length", lambda cells: cells.mask(cells.index == 7)),
+        ("colour", lambda cells: cells.replace("red", "crimson")),
+        ("kind", lambda cells: cells.iloc[::-1].to_numpy()),
+    ],
+)
+def test_a_changed_cell_is_refused_with_its_columns_name(column, change):
+    killed_job(table := specimens())
+    with pytest.raises(InputError, match=f'other values in "{column}" than'):
+        fit(source(table.assign(**{column: change(table[column])})[20:]), resume="out/last.ckpt")
+    assert Path("out/last.ckpt").exists()
+
+
+def test_new_rows_filled_cells_and_other_spellings_are_no_change():
+    table = specimens()
+    killed_job(table.assign(weight=table.weight.mask(table.index < 30), kind=table.kind.mask(table.index > 380)))
+    later = pd.concat([specimens(9, 1), table[::-1]]).assign(colour=lambda table: table.colour.str.upper())
+    data = source(later)
+    later.to_csv(data.path, sep=";", decimal=",", float_format="%.4f", index=False)
+    assert fit(data, resume="out/last.ckpt").metrics["test"]["rows"]
+
+
+@pytest.mark.parametrize("id_column", ["specimen", None])
+@pytest.mark.parametrize("resume", ["out/last.ckpt", None])
+def test_a_label_that_was_paid_for_is_never_asked_for_again(monkeypatch, id_column, resume):
+    truth, asked = specimens(), []
+    data = lambda: source(truth.assign(kind=truth.kind.where(truth.index < 200)), id=id_column)  # noqa: E731
+
+    def run(folder, resume=None):
+        oracle = lambda cases: asked.extend(cases.specimen) or truth.kind[cases.index - 2].tolist()  # noqa: E731
+        return fit(data(), folder, ALMAController(2, 20, oracle=oracle), resume=resume)
+
+    with monkeypatch.context() as patched, pytest.raises(Killed):
+        patched.setattr("alma_lightning.training.job.Job.next_round", lambda job: die())
+        run("out")
+    assert len(asked) == 20
+    last = run("out", resume).metrics["rounds"][-1]
+    assert len(asked) == len(set(asked)) == 40 and (last["labels"], last["spent"]) == (140, 40 * 14)
+
+
+def test_after_sigterm_the_command_does_not_exit_with_0():
+    Path("terminate.py").write_text(
+        "import os, signal, lightning.pytorch as pl\n"
+        "class Soon(pl.Callback):\n"
+        "    def on_train_batch_start(self, trainer, *_):\n"
+        "        if trainer.global_step == 15: os.kill(os.getpid(), signal.SIGTERM)\n"
+    )
+    assert program("fit", "--config", config(), "--trainer.callbacks", "terminate.Soon").returncode == 143
+    assert not Path("out/alma.ckpt").exists() and Path("out/last.ckpt").exists()

@@ -176,3 +176,13 @@ def test_nothing_is_measured_for_a_stage_beyond_the_cap():
     controller = ALMAController(rounds=1, oracle=lambda cases: asked.extend(cases.measure) or ["bee"] * len(cases))
     fit(source(table), controller=controller, max_cost=1)
     assert asked == [""] * 50
+
+
+def test_an_oracle_that_returns_other_cases_is_refused():
+    def oracle(cases):
+        return specimens().set_index("specimen").kind.rename("label")[: len(cases)].reset_index()
+
+    with pytest.raises(
+        InputError, match=r'The oracle returned "0000\d", .* which it was not asked for, and left out "0'
+    ):
+        fit(source(specimens(), initial_labels=40), controller=ALMAController(rounds=1, oracle=oracle))

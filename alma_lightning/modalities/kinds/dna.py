@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from alma_lightning.errors import require
-from alma_lightning.files.cells import CellError, text
+from alma_lightning.files.cells import text
+from alma_lightning.files.problems import CellError
 from alma_lightning.modalities.encoder import Encoder
 
 if TYPE_CHECKING:

@@ -9,15 +9,24 @@ import torch
 from torch import Tensor
 
 from alma_lightning.errors import quote, require
-from alma_lightning.files.cells import CellError, fold, kind_of, numbers, results_among_marks
+from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
+from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, results_among_marks
+from alma_lightning.files.numbers import numbers
+from alma_lightning.files.problems import CellError, Problems
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.kinds.table import fit_categories, one_hot
 
 if TYPE_CHECKING:
+    from alma_lightning.cases import Cases
     from alma_lightning.modalities.modality import Modality
 
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
 _AXES = {"latitude": (r"lat(itude)?", 90), "longitude": (r"lon(g|gitude)?|lng", 180)}
+_LATITUDE, _LONGITUDE = (rf"(?P<{axis}>[-+]?\d+(\.\d+)?)" for axis in _AXES)
+_POINTS = [  # a whole place in one cell. A bare 48,09 is a number with a decimal comma
+    re.compile(rf"(?![-+]?\d+,\d+$)[(\[]? ?{_LATITUDE}( ?[,;] ?| ){_LONGITUDE} ?[)\]]?"),
+    re.compile(rf"(?i)point ?\({_LONGITUDE} {_LATITUDE}\)"),
+]
 
 
 class GeoEncoder(Encoder):
@@ -28,20 +37,74 @@ class GeoEncoder(Encoder):
         return results_among_marks(cells, place=True)
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
-        axes = {name: axis for name in cells if (axis := _axis(name))}
-        places = {name: fit_categories(cells[name]) for name in cells if name not in axes}
-        for name in places:
-            amounts = name not in modality.categorical and kind_of(cells[name]) == "number"
-            remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
-            require(not amounts or not places[name]["names"], f"Column {quote(name)} is no coordinate. {remedy}")
-        width = len(axes) * (2 * len(_WAVES) + 1) + sum(place["width"] for place in places.values())
-        return cls(modality, {"axes": axes, "places": places, "width": width})
+    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+        types: dict[str, ColumnType] = {}
+        with Problems() as problems:
+            for name, column in cells.items():
+                with problems.noting():
+                    types[name] = _column_type(column, name in modality.categorical)
+        return types
+
+    @classmethod
+    def fit_cases(cls, modality: "Modality", cases: "Cases", rows: Tensor) -> Self:
+        return cls.fit(modality, cases.cells(modality, rows), cases.column_types)
+
+    @classmethod
+    def fit(cls, modality: "Modality", cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
+        types = types or cls.column_types(modality, cells)
+        axes = {name: _axis(name) for name in cells if types[name]["kind"] == "number"}
+        points = [name for name in cells if types[name]["kind"] == "point"]
+        places = {name: fit_categories(cells[name]) for name in cells if types[name] == CATEGORY}
+        coordinates = len(axes) + 2 * len(points)
+        width = coordinates * (2 * len(_WAVES) + 1) + sum(place["width"] for place in places.values())
+        return cls(modality, {"axes": axes, "points": points, "places": places, "width": width})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        blocks = [_waves(cells[name], axis) for name, axis in self.fitted["axes"].items()]
+        blocks = []
+        with Problems() as problems:
+            for name, axis in self.fitted["axes"].items():
+                with problems.noting():
+                    blocks.append(_waves(_degrees(cells[name], axis)))
+            for name in self.fitted.get("points", []):  # format 1 had none
+                with problems.noting():
+                    blocks += map(_waves, _points(cells[name]))
         blocks += [one_hot(cells[name], fitted) for name, fitted in self.fitted["places"].items()]
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
+
+    def describe_columns(self) -> dict[str, str]:
+        words = {name: f"{axis}s" for name, axis in self.fitted["axes"].items()}
+        words |= dict.fromkeys(self.fitted.get("points", []), "latitudes with longitudes")
+        return words | dict.fromkeys(self.fitted["places"], "place names")
+
+
+def _column_type(column: pd.Series, categorical: bool) -> ColumnType:
+    filled = [cell for cell in distinct(strings(column))[0] if cell.lower() not in NO_VALUE]
+    if not categorical and sum(bool(_point(cell)) for cell in filled) > len(filled) / 2:
+        _points(column)
+        return {"kind": "point"}
+    if axis := _axis(str(column.name)):
+        _degrees(column, axis)
+        return {"kind": "number"}
+    amounts = filled and not categorical and column_type(column)["kind"] == "number"
+    remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
+    require(not amounts, f"Column {quote(column.name)} is no coordinate. {remedy}")
+    return CATEGORY
+
+
+def _point(cell: str) -> tuple[float, float] | None:
+    found = next((found for form in _POINTS if (found := form.fullmatch(cell))), None)
+    return (float(found["latitude"]), float(found["longitude"])) if found else None
+
+
+def _points(column: pd.Series) -> np.ndarray:
+    """Latitudes and longitudes (2, cases)."""
+    spelled, which = distinct(strings(column))
+    degrees = np.array([_point(cell) or (np.nan, np.nan) for cell in spelled]).reshape(-1, 2)
+    filled = np.array([cell.lower() not in (*NO_VALUE, "[]") for cell in spelled], bool)
+    impossible = filled & ~(np.abs(degrees) <= [90, 180]).all(1)
+    if impossible.any():
+        raise CellError(column, impossible[which], "is no place. Give latitude and longitude, as in 48.09, 11.29.")
+    return degrees[which].T
 
 
 def _axis(name: str) -> str | None:
@@ -49,10 +112,15 @@ def _axis(name: str) -> str | None:
     return next((axis for axis, (word, _) in _AXES.items() if any(re.fullmatch(word, w) for w in words)), None)
 
 
-def _waves(column: pd.Series, axis: str) -> np.ndarray:
-    degrees, limit = numbers(column), _AXES[axis][1]
+def _degrees(column: pd.Series, axis: str) -> np.ndarray:
+    limit = _AXES[axis][1]
+    degrees = numbers(column, "°", known_range=(-limit, limit))
     impossible = np.abs(degrees) > limit
     if impossible.any():
         raise CellError(column, impossible, f"is no {axis}. Give decimal degrees from -{limit} to {limit}.")
+    return degrees
+
+
+def _waves(degrees: np.ndarray) -> np.ndarray:
     angles = _WAVES * np.radians(degrees)
     return np.nan_to_num(np.concatenate([np.sin(angles), np.cos(angles), np.isnan(degrees)[None]]))

@@ -6,24 +6,16 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 import pandas as pd
 import torch
-from scipy.special import ndtri
 from torch import Tensor
 
 from alma_lightning.errors import quote, require_choice, warn
-from alma_lightning.files.cells import (
-    NO_VALUE,
-    days,
-    has_day_first,
-    kind_of,
-    numbers,
-    positions,
-    results_among_marks,
-    spellings,
-    text,
-)
+from alma_lightning.files.cells import NO_VALUE, positions, spellings, text
+from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
+from alma_lightning.files.problems import Problems
 from alma_lightning.modalities.encoder import Encoder
 
 if TYPE_CHECKING:
+    from alma_lightning.cases import Cases
     from alma_lightning.modalities.modality import Modality
 
 MOST_CATEGORIES = 100
@@ -49,19 +41,39 @@ class TableEncoder(Encoder):
         return results_among_marks(cells, place=False)
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
-        columns, encoding = {}, modality.kind_options().encoding
-        for name, column in cells.items():
-            kind = "category" if name in modality.categorical else kind_of(column)
-            columns[name] = fit_categories(column) if kind == "category" else _fit_scale(column, kind, encoding)
+    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+        types = {}
+        with Problems() as problems:
+            for name, column in cells.items():
+                types[name] = CATEGORY if name in modality.categorical else column_type(column)
+                if types[name] != CATEGORY:
+                    with problems.noting():
+                        read_values(column, types[name])
+        return types
+
+    @classmethod
+    def fit_cases(cls, modality: "Modality", cases: "Cases", rows: Tensor) -> Self:
+        return cls.fit(modality, cases.cells(modality, rows), cases.column_types)
+
+    @classmethod
+    def fit(cls, modality: "Modality", cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
+        types, encoding = types or cls.column_types(modality, cells), modality.kind_options().encoding
+        columns = {
+            name: fit_categories(column) if types[name] == CATEGORY else _fit_scale(column, types[name], encoding)
+            for name, column in cells.items()
+        }
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        blocks = [
-            (one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted)
-            for name, fitted in self.fitted["columns"].items()
-        ]
+        blocks = []
+        with Problems() as problems:
+            for name, fitted in self.fitted["columns"].items():
+                with problems.noting():
+                    blocks.append((one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted))
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
+
+    def describe_columns(self) -> dict[str, str]:
+        return {name: describe(fitted) for name, fitted in self.fitted["columns"].items()}
 
 
 def fit_categories(column: pd.Series) -> dict[str, Any]:
@@ -81,12 +93,12 @@ def fit_categories(column: pd.Series) -> dict[str, Any]:
 
 def one_hot(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
     """(width, cases). An empty cell and an unseen category are all zeros."""
-    names = text(column)
-    places = positions(names, fitted["names"])
-    others = names[places < 0].drop_duplicates()
-    if fitted["whole"] and len(unseen := others[_filled(others)]):
-        where = f"Column {quote(column.name)}, row {unseen.index[0]}"  # not the value, which may be a patient's
-        warn(f"{where} has a value that training never saw. Any such value counts as empty.")
+    places = positions(column, fitted["names"])
+    if fitted["whole"] and (places < 0).any():
+        others = text(column[places < 0])
+        if len(unseen := others[_filled(others)]):
+            where = f"Column {quote(column.name)}, row {unseen.index[0]}"  # not the value, which may be a patient's
+            warn(f"{where} has a value that training never saw. Any such value counts as empty.")
     return places == np.arange(fitted["width"])[:, None]
 
 
@@ -94,14 +106,11 @@ def _filled(names: pd.Series) -> pd.Series:
     return ~names.str.lower().isin(set(NO_VALUE) - {"na", "-"})  # Namibia, and a negative test
 
 
-def _values(column: pd.Series, form: dict[str, Any]) -> np.ndarray:
-    return days(column, form["day_first"]) if form["kind"] == "date" else numbers(column)
-
-
-def _fit_scale(column: pd.Series, kind: str, encoding: str) -> dict[str, Any]:
+def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[str, Any]:
     """A piecewise linear map from values to scores."""
-    form = {"kind": kind, "day_first": has_day_first(column) if kind == "date" else None}
-    values = _values(column, form)
+    from scipy.special import ndtri  # slow to import, and predicting does without
+
+    values = read_values(column, own_type)
     known = np.sort(values[~np.isnan(values)])
     if not len(known) or known[0] == known[-1]:
         knots, scores = np.zeros(1), np.zeros(1)
@@ -115,10 +124,10 @@ def _fit_scale(column: pd.Series, kind: str, encoding: str) -> dict[str, Any]:
         knots = np.unique([known[0], *np.quantile(known, shares, method="nearest"), known[-1]])
         scores = ndtri((known.searchsorted(knots, "left") + known.searchsorted(knots, "right")) / (2 * len(known)))
     flagged = encoding == "rank" and len(known) < len(values)
-    return form | {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + flagged}
+    return own_type | {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + flagged}
 
 
 def _scale(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
-    values = _values(column, fitted)
+    values = read_values(column, fitted, known_range=(fitted["knots"][0], fitted["knots"][-1]))
     scores = np.nan_to_num(np.interp(values, fitted["knots"], fitted["scores"]))
     return np.stack([scores, np.isnan(values)][: fitted["width"]], dtype=np.float32)

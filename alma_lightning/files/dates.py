@@ -1,0 +1,92 @@
+"""Dates in any usual spelling, as days since 1970."""
+
+import math
+import re
+from datetime import UTC, datetime
+
+import numpy as np
+import pandas as pd
+
+from alma_lightning.files.cells import NO_VALUE, distinct, strings
+from alma_lightning.files.problems import Problems
+
+_TIME = r"(?P<time>[ T,]+\d.*)?"
+_YEAR_FIRST = re.compile(rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?){_TIME}")
+_YEAR_LAST = re.compile(
+    rf"(?!\d\.\d\d?\.\d\d$)(?P<first>\d\d?)(?P<mark>[-/.]) ?(?P<second>\d\d?)[-/.] ?(?P<year>\d{{4}}|\d\d){_TIME}"
+)
+_MONTH = r"(?P<month>(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec))[A-Za-z]*\.?"
+_DAY, _YEAR = r"(?P<day>\d\d?)(st|nd|rd|th|\.)?", r"(?P<year>\d{4}|\d\d)"
+_NAMED = [
+    re.compile(rf"{_DAY}[-/ ]?{_MONTH},?[-/ ]?{_YEAR}{_TIME}"),
+    re.compile(rf"{_MONTH}[- ]{_DAY},?[- ]{_YEAR}{_TIME}"),
+]
+_RANGE = re.compile(r"(?P<start>\d{4}-\d\d-\d\d[^/]*)/(?P<end>\d\d[-\dT:.+Z]*)")  # ISO 8601, as GBIF writes it
+_MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+_FIRST_SHORT_YEAR = 1930  # as Excel has it: 29 is 2029, and 30 is 1930
+_DAY_SECONDS = 86_400
+
+
+def looks_like_date(cell: str) -> bool:
+    return any(form.fullmatch(cell) for form in (_YEAR_FIRST, _YEAR_LAST, _RANGE, *_NAMED))
+
+
+def proven_orders(cells: list[str]) -> set[bool]:
+    """True if some date must have its day first, and False if some must have its month first."""
+    found = [each for cell in cells if (each := _YEAR_LAST.fullmatch(cell))]
+    return {part == "first" for each in found for part in ("first", "second") if int(each[part]) > 12}
+
+
+def days(column: pd.Series, usually_day_first: bool | None = None) -> np.ndarray:
+    """NaN where there is no date. A range stands for its middle."""
+    spelled, which = distinct(strings(column))
+    orders = proven_orders(spelled)
+    values, ambiguous, unreadable = np.full(len(spelled), np.nan), *np.zeros((2, len(spelled)), bool)
+    for place, cell in enumerate(spelled):
+        if cell.lower() in NO_VALUE:
+            continue
+        try:
+            values[place] = _days(cell, orders, usually_day_first)
+            ambiguous[place] = math.isnan(values[place])
+        except ValueError:
+            unreadable[place] = True
+    with Problems() as problems:
+        problems.check(column, ambiguous[which], "may have its day or its month first. Write dates as 2024-12-31.")
+        remedy = "Write dates as 2024-12-31. If it means that there is none, list it under `empty`."
+        problems.check(column, unreadable[which], f"is not a date. {remedy}")
+    return values[which]
+
+
+def _days(cell: str, orders: set[bool], usually_day_first: bool | None) -> float:
+    """NaN if the day cannot be told from the month."""
+    if found := _RANGE.fullmatch(cell):
+        start, end = found["start"], found["end"]
+        end = start[: 10 - len(end)] + end if len(end) < 10 else end  # 2014-06-01/08 leaves out what repeats
+        return (_days(start, set(), None) + _days(end, set(), None)) / 2
+    if found := _YEAR_FIRST.fullmatch(cell):
+        return _moment(found, int(found["month"]), int(found["day"]))
+    if found := _YEAR_LAST.fullmatch(cell):
+        first, second = int(found["first"]), int(found["second"])
+        if first == second or max(first, second) > 12:
+            day_first: bool | None = first > 12
+        elif orders:
+            day_first = next(iter(orders)) if len(orders) == 1 else None
+        else:
+            day_first = found["mark"] == "." or usually_day_first  # nobody writes the month first with dots
+        if day_first is None:
+            return math.nan
+        return _moment(found, second, first) if day_first else _moment(found, first, second)
+    for form in _NAMED:
+        if found := form.fullmatch(cell):
+            return _moment(found, _MONTHS.index(found["month"].lower()) + 1, int(found["day"]))
+    raise ValueError(cell)
+
+
+def _moment(found: re.Match[str], month: int, day: int) -> float:
+    year = int(found["year"])
+    if len(found["year"]) == 2:
+        year = _FIRST_SHORT_YEAR + (year - _FIRST_SHORT_YEAR) % 100
+    moment = datetime(year, month, day, tzinfo=UTC)
+    if found["time"]:
+        moment = pd.Timestamp(f"{moment.date()} {found['time'].lstrip(' T,')}")  # without a zone, it counts as UTC
+    return moment.timestamp() / _DAY_SECONDS

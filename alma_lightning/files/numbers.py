@@ -1,0 +1,161 @@
+"""Numbers as people and instruments write them: any regional spelling, a unit or currency, a detection limit."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from pandas.api.types import is_numeric_dtype
+
+from alma_lightning.errors import quote
+from alma_lightning.files.cells import NO_VALUE, distinct, is_among, strings
+from alma_lightning.files.problems import Problems
+
+UNSURE = "?"  # as a file's decimal mark: nothing proves one, and its semicolons hint at a comma
+
+_AMOUNT = re.compile(
+    r"(?P<bound>[<>]=?|[≤≥])? ?(?P<open>\()?(?P<sign>[-+])?(?P<currency>[A-Z]{0,2}[$€£¥₹])? ?(?P<inner_sign>-)?"
+    r"(?P<digits>[.,]\d+|\d+([.,]\d+|[ '\u2019]\d{3}(?!\d))*\.?)(?P<exponent>[eE][-+]?\d+)?"
+    r"(?P<minus>-$)? ?(?P<unit>([^\W\d_]|[%‰°$€£¥₹]|/[^\W\d]|10[\^*]).{0,20}?)?(?(open)\))"
+)
+_WITH_DECIMAL = {  # each mark's well-formed numbers
+    ".": re.compile(r"(\d*|[1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?"),
+    ",": re.compile(r"(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?"),
+}
+_BEYOND_A_LIMIT = 1e-6  # "<5" is this share below 5: it ranks below 5, and above all that is clearly less
+_PLAUSIBLE_WITHIN = 10  # times the training values
+_NOT_A_NUMBER = (
+    "is not a number. Correct or empty the cell; or, before fitting, list the word under `empty` if it means that "
+    "there is no value, or the column under `categorical`."
+)
+
+
+class Amount(NamedTuple):
+    readings: dict[str, float]  # its value under each decimal mark that explains it
+    unit: str
+
+    @property
+    def ambiguous(self) -> bool:
+        """Such as 1.234 or 1,234."""
+        return len(set(self.readings.values())) > 1
+
+
+def amount(cell: str) -> Amount | None:
+    found = _AMOUNT.fullmatch(unicodedata.normalize("NFKC", cell).replace("\u2212", "-"))
+    if not found:
+        return None
+    digits, readings = re.sub(r"[ '\u2019]", "", found["digits"]), {}
+    negative = found["sign"] == "-" or found["inner_sign"] or found["open"] or found["minus"]
+    nudge = {"<": -_BEYOND_A_LIMIT, "≤": -_BEYOND_A_LIMIT, ">": _BEYOND_A_LIMIT, "≥": _BEYOND_A_LIMIT}
+    for mark, grouping in (".,", ",."):
+        if _WITH_DECIMAL[mark].fullmatch(digits) and not (found["exponent"] and grouping in digits):
+            value = float(digits.replace(grouping, "").replace(mark, ".") + (found["exponent"] or ""))
+            value = -value if negative else value
+            readings[mark] = value + nudge[found["bound"][0]] * (abs(value) or 1) if found["bound"] else value
+    unit = ((found["currency"] or "") + (found["unit"] or "")).replace(" ", "")
+    return Amount(readings, unit) if readings else None
+
+
+def proven_marks(amounts: Iterable[Amount | None]) -> set[str]:
+    """The decimal marks that are the only explanation of some cell."""
+    return {mark for each in amounts if each and len(each.readings) == 1 for mark in each.readings}
+
+
+def numbers(column: pd.Series, unit: str = "", known_range: Sequence[float] | None = None) -> np.ndarray:
+    """The values, NaN where there is none. `unit` and `known_range` are what training saw in this column."""
+    with Problems() as problems:
+        if is_numeric_dtype(column) and unit != "%":
+            values = column.to_numpy(np.float64, na_value=np.nan)
+        else:
+            cells, file_mark = strings(column), column.attrs.get("decimal")
+            plain = plain_numbers(cells, file_mark) if unit != "%" else None
+            if plain is None or _may_hide_thousands(plain, file_mark, known_range):
+                values = _read_one_by_one(column, cells, unit, known_range, problems)
+            else:
+                values = plain
+        problems.check(column, np.isinf(values), "is not finite. Correct or empty the cell.")
+    return values
+
+
+def plain_numbers(cells: pa.Array, file_mark: str | None) -> np.ndarray | None:
+    """The usual column, at Arrow's speed. None if any cell needs a closer look."""
+    if file_mark == ",":
+        if pc.any(pc.match_substring(cells, ".")).as_py():
+            return None
+        cells = pc.replace_substring(cells, ",", ".")
+    with suppress(pa.ArrowInvalid):
+        return cells.cast(pa.float64()).to_numpy()
+    with suppress(pa.ArrowInvalid):
+        return pc.if_else(is_among(cells, NO_VALUE), None, cells).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    return None
+
+
+def _plausible(values: np.ndarray, known_range: Sequence[float]) -> np.ndarray:
+    low, high = known_range
+    smallest = 0 if low <= 0 <= high else min(abs(low), abs(high))
+    return (abs(values) >= smallest / _PLAUSIBLE_WITHIN) & (abs(values) <= max(-low, high) * _PLAUSIBLE_WITHIN)
+
+
+def _may_hide_thousands(values: np.ndarray, file_mark: str | None, known_range: Sequence[float] | None) -> bool:
+    if file_mark == UNSURE or (file_mark is None and known_range is None):
+        return True
+    return known_range is not None and bool(
+        (~_plausible(values, known_range) & _plausible(1000 * values, known_range)).any()
+    )
+
+
+def _read_one_by_one(
+    column: pd.Series, cells: pa.Array, unit: str, known_range: Sequence[float] | None, problems: Problems
+) -> np.ndarray:
+    spelled, which = distinct(cells)
+    amounts = list(map(amount, spelled))
+    marks, file_mark = proven_marks(amounts), column.attrs.get("decimal")
+    if not marks and file_mark is None and _whole_hundreds_beside_thousands(amounts):
+        file_mark = UNSURE
+    values, faults = np.full(len(spelled), np.nan), np.full(len(spelled), "", object)
+    for place, (cell, own) in enumerate(zip(spelled, amounts, strict=True)):
+        if own is None:
+            values[place] = math.inf if cell.lower().lstrip("+-") in ("inf", "infinity") else math.nan
+            faults[place] = "" if cell.lower() in NO_VALUE or values[place] == math.inf else _NOT_A_NUMBER
+        elif own.unit.casefold() != unit.casefold() and (own.unit or unit == "%"):  # a bare 0.12 may be 12%
+            expected = f"is not in {quote(unit)}, the column's unit" if unit else "has a unit, and the column has none"
+            faults[place] = f"{expected}. Write all of its cells in one unit and one way."
+        elif not own.ambiguous:
+            values[place] = next(iter(own.readings.values()))
+        elif mark := _settle(cell, own, marks, file_mark, known_range):
+            values[place] = own.readings[mark]
+        elif "," in cell:
+            faults[place] = "has a comma that may mark decimals or thousands. Use a decimal point, or drop the comma."
+        else:
+            faults[place] = "may have a thousands point. Drop it if so; if it is a decimal point, add a closing 0."
+    for fault in dict.fromkeys(faults[faults != ""]):
+        problems.check(column, (faults == fault)[which], fault)
+    return values[which]
+
+
+def _whole_hundreds_beside_thousands(amounts: list[Amount | None]) -> bool:
+    """950 beside 1.200, and never a decimal place more or less, is how a column with thousands points looks."""
+    return any(each and not each.ambiguous and 100 <= abs(each.readings["."]) < 1000 for each in amounts)
+
+
+def _settle(
+    cell: str, own: Amount, column_marks: set[str], file_mark: str | None, known_range: Sequence[float] | None
+) -> str | None:
+    """The decimal mark of a cell such as 1.234 or 1,234. None means that the user must say."""
+    if len(column_marks) == 1:
+        return next(iter(column_marks))
+    plausible = [
+        mark for mark, value in own.readings.items() if known_range and _plausible(np.array(value), known_range)
+    ]
+    by_size = plausible[0] if len(plausible) == 1 else None
+    if "," not in cell:  # a point never multiplies a value by a thousand on the word of other columns
+        usual = file_mark in (".", None) and not column_marks
+        return "." if by_size == "." or (usual and by_size is None) else None
+    by_file = file_mark if file_mark in own.readings and not column_marks else None
+    return None if by_size and by_file and by_size != by_file else by_size or by_file

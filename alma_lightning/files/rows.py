@@ -1,0 +1,88 @@
+"""Rows of a sheet that are not cases. Each is named as it is left out, unless it is blank."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import pandas as pd
+
+from alma_lightning.errors import warn
+from alma_lightning.files.cells import FAILED, NO_VALUE
+from alma_lightning.files.dates import looks_like_date
+from alma_lightning.files.numbers import amount
+from alma_lightning.files.problems import rows_named
+
+_SUMMARY = re.compile(r"(?i)((grand )?totals?|sum(me)?|average|avg|mean|median|gesamt|mittelwert|moyenne)[.: ]*")
+_BESIDE_A_SUMMARY = re.compile(r"(?i)(min(imum)?|max(imum)?|count|n|sd|std|st\.? ?dev|standard deviation)[.: ]*")
+_UNIT = re.compile(
+    r"(?i)[(\[].*[)\]]|:?-{3,}:?|\D*[^\W\d]/[^\W\d].*|[%°$€£].?|units?|[kmcnpµμd]?(g|m|l|s|mol|pa|hz)|mmhg|bpm|ppm|lbs?"
+    r"|in|h|min|days?|weeks?|months?|years?|yrs?|deg(rees)?|[dmy]+([-./][dmy]+)+"
+)
+_ROWS_COMPARED = 20
+_MOST_SUMMARY_ROWS = 10
+
+
+def without_other_rows(chunks: Iterator[pd.DataFrame], path: Path) -> Iterator[pd.DataFrame]:
+    """`chunks` hold stripped text."""
+    current = _without_units(_without_blanks_and_headers(next(chunks), path), path)
+    for following in chunks:
+        following = _without_blanks_and_headers(following, path)
+        if len(following) <= _MOST_SUMMARY_ROWS:
+            current = pd.concat([current, following])
+        else:
+            yield current
+            current = following
+    yield _without_summary(current, path)
+
+
+def _rows_equal_to(table: pd.DataFrame, cells: list[str]) -> pd.Index:
+    for position, cell in enumerate(cells):
+        table = table[table.iloc[:, position] == cell]
+        if table.empty:
+            break
+    return table.index
+
+
+def _without_blanks_and_headers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    blank = _rows_equal_to(table, [""] * table.shape[1])
+    headers = _rows_equal_to(table, [name.strip() for name in table.columns]).difference(blank)
+    if len(headers):
+        warn(f"{path}, {rows_named(headers)}: the header once more is no case, and was left out.")
+    return table.drop(index=blank.union(headers)) if len(blank) or len(headers) else table
+
+
+def _is_measured(cell: str) -> bool:
+    return bool(amount(cell)) or looks_like_date(cell)
+
+
+def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """A first row that has units where the rows below have numbers."""
+    if len(table) < 2:
+        return table
+    first, *below = table.head(_ROWS_COMPARED).to_numpy().tolist()
+    filled = {place: cell for place, cell in enumerate(first) if cell.lower() not in (*NO_VALUE, FAILED)}
+    units = [place for place, cell in filled.items() if _UNIT.fullmatch(cell)]
+    above_numbers = [place for place in units if any(_is_measured(row[place]) for row in below)]
+    mostly_units = len(units) > len(filled) / 2
+    if above_numbers and mostly_units and not any(map(_is_measured, filled.values())):
+        warn(f"{path}, row {table.index[0]} holds units, not a case, and was left out.")
+        return table.iloc[1:]
+    return table
+
+
+def _without_summary(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    """Closing rows that start with a word such as Total, which no other row has in that column."""
+    words: dict[int, str] = {}
+    for row in table.index[:0:-1][:_MOST_SUMMARY_ROWS]:
+        place, word = next((place, cell) for place, cell in enumerate(table.loc[row]) if cell)
+        if (
+            not (_SUMMARY.fullmatch(word) or _BESIDE_A_SUMMARY.fullmatch(word))
+            or (table.iloc[:, place] == word).sum() > 1
+        ):
+            break
+        words[row] = word
+    if not any(map(_SUMMARY.fullmatch, words.values())):  # Max may be a name
+        return table
+    for row in sorted(words):
+        warn(f"{path}, row {row} sums up the others ({words[row]}). It is no case, and was left out.")
+    return table.drop(index=list(words))

@@ -1,0 +1,66 @@
+"""Has a table's content changed since its job began? Rows may be added, and empty cells filled.
+
+Each column keeps which cells were filled, and sums of their hashes in buckets of rows. A bucket that has lost a row
+cannot be checked. Values are hashed as they are read, so another spelling of the same number is no change.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.cases import Cases
+from alma_lightning.errors import warn
+from alma_lightning.files.cells import FAILED, NO_VALUE, distinct, fold, is_among, strings
+from alma_lightning.files.columns import read_values
+from alma_lightning.files.problems import source_of
+
+_BUCKETS = 256
+
+
+def fingerprints(cases: Cases, keys: np.ndarray, others: list[str]) -> dict[str, list[Tensor]]:
+    """Of the modalities' columns and these `others`. `keys` (cases,) are the hashed ids."""
+    return {
+        name: [torch.from_numpy(np.packbits(filled)), _sums(hashes[filled], keys[filled])]
+        for name, filled, hashes in _columns(cases, others)
+    }
+
+
+def changed_columns(
+    saved: dict[str, list[Tensor]], old_keys: np.ndarray, cases: Cases, keys: np.ndarray, others: list[str]
+) -> list[str]:
+    rows = pd.Index(keys).get_indexer(old_keys)
+    checkable = ~np.isin(np.arange(_BUCKETS), old_keys[rows < 0] % _BUCKETS)
+    if not checkable.any():
+        warn(f"{source_of(cases.table)} has lost too many rows to check that the others are unchanged.")
+    changed = []
+    for name, _, hashes in _columns(cases, others):
+        if name in saved:
+            was_filled, sums = saved[name]
+            own = rows[np.unpackbits(was_filled.numpy(), count=len(rows)).astype(bool) & (rows >= 0)]
+            if (_sums(hashes[own], keys[own]) != sums).numpy()[checkable].any():
+                changed.append(name)
+    return changed
+
+
+def _columns(cases: Cases, others: list[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Each column's name, which of its cells are filled, and their hashes."""
+    for name in dict.fromkeys([*(name for modality in cases.modalities for name in modality.columns), *others]):
+        column, own_type = cases.table[name], cases.column_types.get(name, {})
+        if own_type.get("kind") in ("number", "date"):
+            readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), [FAILED]))
+            values = read_values(readable, own_type).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
+            yield name, ~np.isnan(values), pd.util.hash_array(values)
+        else:
+            cells = strings(column)
+            spelled, which = distinct(cells)
+            hashes = pd.util.hash_array(np.array(list(map(fold, spelled)), object), categorize=False)
+            yield name, ~is_among(cells, [*NO_VALUE, FAILED]), hashes[which]
+
+
+def _sums(hashes: np.ndarray, keys: np.ndarray) -> Tensor:
+    sums = np.zeros(_BUCKETS, np.uint32)
+    np.add.at(sums, keys % _BUCKETS, pd.util.hash_array(hashes ^ keys.view(np.uint64)).astype(np.uint32))
+    return torch.from_numpy(sums.view(np.int32))
