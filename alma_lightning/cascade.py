@@ -18,7 +18,7 @@ from alma_lightning.training.plan import Plan
 
 
 class Cascade(JobModule):
-    """Stages that buy one modality after another, until a conformal set holds one class.
+    """Buys one modality after another for each case, until a conformal set holds one class.
 
     Args:
         alpha: The error that the promise allows.
@@ -31,6 +31,7 @@ class Cascade(JobModule):
         abstention_cost: What an unanswered case costs you. Null means twice the price of all modalities.
         economise: Let validation rows choose per-stage thresholds, skipped modalities and early abstention.
         reorder: Let validation rows choose the order of the modalities.
+        order: listed buys the modalities in the order of their list. adaptive chooses each case's next one.
     """
 
     def __init__(
@@ -44,11 +45,12 @@ class Cascade(JobModule):
         abstention_cost: float | None = None,
         economise: bool = True,
         reorder: bool = False,
+        order: Literal["listed", "adaptive"] = "listed",
     ) -> None:
         terms = Terms(alpha, guarantee, delta, max_cost, abstention_cost, economise)
         given = estimator if isinstance(estimator, list) else [estimator]
         templates = [find(each)() if isinstance(each, str) else each for each in given]
-        super().__init__(Plan(terms, templates, measure, reorder))
+        super().__init__(Plan(terms, templates, measure, reorder, order))
 
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
         """One decision for each row: answer, acquire or abstain.

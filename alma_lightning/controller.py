@@ -71,7 +71,7 @@ class ALMAController(JobCallback):
             data.draw_split(queried)
 
     def before_rounds(self, job: Job) -> None:
-        steerable = len(job.store.cases.rows(Split.VALIDATION))
+        steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed"
         require(steerable or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
         self._price = job.model.prices.full if self.label_cost is None else float(self.label_cost)
         self._labeller, record = (
@@ -112,9 +112,9 @@ class ALMAController(JobCallback):
             "spent": spent(record.ledger),
             "training_accuracy": training_accuracy(model.predictor, data),
         }
-        tuning, asking = model.backtest(model.predictor.tuning_rows(data)), None
-        if len(tuning):
-            assessment = assess(model.terms, model.prices, tuning)
+        tuning, asking = model.predictor.tuning_rows(data), None
+        if len(tuning.labels):
+            assessment = assess(model.terms, model.prices, model.backtest_tuning(tuning), model.backtest(tuning))
             figures |= assessment.figures
             asking = assessment.epistemic if self.routing == "paper" else assessment.unresolved
             logged = {name: figures[name] for name in ("labels", "spent", "bill")}

@@ -22,6 +22,7 @@ from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.oracles import Request
 from alma_lightning.labelling.queries import neighbours
 from alma_lightning.modalities import Encoder
+from alma_lightning.policy.orders import only_listed
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.tasks import Part, Task
@@ -47,6 +48,7 @@ def trace_case(
     require(
         fitted.calibrated and model.record.split, "trace_case needs the checkpoint that `fit` wrote, not an export."
     )
+    require(fitted.order == "listed", only_listed("trace_case"))
     fitted.terms = replace(fitted.terms, guarantee="stage")
     store = FeatureStore(datamodule.restore_split(model.record.split, fitted.classes, Split.TRAIN), fitted.encoders)
     labeller = Labeller(fitted, store, oracle, None)

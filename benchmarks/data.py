@@ -78,3 +78,42 @@ def families(**settings):
 
 def wine(**settings):
     return WineDataModule(**settings)
+
+
+def _priced(path, label, priced, **settings):
+    modalities = [{"name": name, "cost": cost, "columns": columns} for name, (cost, columns) in priced.items()]
+    return TableDataModule(path, label, modalities, **settings)
+
+
+def spam(**settings):
+    path = folder() / "spam" / "spam.csv.gz"
+    columns = pd.read_csv(path, nrows=0).columns.drop("Outcome")
+    return _priced(path, "Outcome", {name: (1, [name]) for name in columns}, **settings)
+
+
+def heart(**settings):
+    draw = {"fees": {"blood draw": 2.10}}
+    modalities = [
+        {"name": "history", "cost": 4, "columns": ["age", "sex", "cp", "trestbps"], "categorical": ["cp"]},
+        {"name": "chol", "cost": 5.17, "columns": ["chol"]} | draw,
+        {"name": "fbs", "cost": 3.10, "columns": ["fbs"]} | draw,
+        {"name": "restecg", "cost": 15.5, "columns": ["restecg"], "categorical": ["restecg"]},
+        {"name": "exercise", "cost": 89.3, "columns": ["exang", "oldpeak", "slope"], "categorical": ["slope"]},
+        {"name": "fluoroscopy", "cost": 100.9, "columns": ["ca"]},
+        {"name": "thallium", "cost": 103.9, "columns": ["thalach", "thal"], "categorical": ["thal"]},
+    ]
+    return TableDataModule(folder() / "heart" / "heart.csv", "disease", modalities, **settings)
+
+
+def nhanes(**settings):
+    tests = {
+        "Sedimentation rate": 3.00,
+        "Red blood cells": 3.35,
+        "Serum Protein": 4.07,
+        "Serum Albumin": 5.50,
+        "White blood cells": 7.18,
+        "Serum Cholesterol": 14.88,
+    }
+    priced = {"visit": (0, ["Age", "Sex", "Systolic BP", "Pulse pressure", "BMI"])}
+    priced |= {name: (cost, [name]) for name, cost in tests.items()}
+    return _priced(folder() / "nhanes" / "nhanes.csv.gz", "died_in_10_years", priced, **settings)

@@ -35,8 +35,8 @@ class DUQ(PlainDUQ, Network):
         self.centroid_size, self.gradient_penalty = centroid_size, gradient_penalty
         self.length_scale, self.paper = length_scale, paper
 
-    def reset(self) -> None:
-        super().reset()
+    def reset(self, seed: int) -> None:
+        super().reset(seed)
         self.net.reset()
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:

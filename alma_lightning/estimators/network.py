@@ -68,11 +68,11 @@ class Network(PlainNetwork, Estimator):
         self.seeds = [seed + member for member in range(self.members)]
         self.progress = {"seen": 0}
         if not warm:
-            self.reset()
+            self.reset(seed)
 
-    def reset(self) -> None:
-        for member, seed in enumerate(self.seeds):
-            generator = seeds.generator(seed, "start")
+    def reset(self, seed: int) -> None:
+        for member in range(self.members):
+            generator = seeds.generator(seed + member, "start")
             for layer in self.net.modules():
                 if isinstance(layer, StackedLinear):
                     layer.reset(member, generator)

@@ -17,11 +17,13 @@ from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.forecast import forecast
 from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.policy.backtest import Backtest
+from alma_lightning.policy.base import Policy
 from alma_lightning.policy.calibration import certify
 from alma_lightning.policy.failures import failure_margins
 from alma_lightning.policy.orders import ORDERS
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
+from alma_lightning.policy.walk import first_modality
 from alma_lightning.predictors.base import CompleteRows, Predictor
 
 
@@ -94,9 +96,12 @@ class FittedModel(nn.Module):
     def backtest(self, rows: CompleteRows) -> Backtest:
         return Backtest.of(self.predictor, rows)
 
+    def backtest_tuning(self, rows: CompleteRows) -> Backtest:
+        return Backtest.of_tuning(self.predictor, rows)
+
     def calibrate(self, held_out: HeldOut) -> None:
         """Choose the policy on the tuning rows, and then set its thresholds on the calibration rows."""
-        self._calibrated, self.held_out = self._calibration(held_out, self.terms, self.prices), held_out
+        self._calibrated, self.held_out = self._calibration(held_out, self.terms, self.modalities), held_out
 
     def recalibrate(self, costs: Mapping[str, float], changes: Mapping[str, Any]) -> None:
         """Under other prices or terms. If they are refused, nothing changes."""
@@ -106,14 +111,14 @@ class FittedModel(nn.Module):
         self._require_known(costs)
         modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in self.modalities]
         terms = replace(self.terms, **changes)
-        self._calibrated = self._calibration(self.held_out, terms, Prices(modalities, terms.max_cost))
+        self._calibrated = self._calibration(self.held_out, terms, modalities)
         self.reprice(modalities, terms)
 
     def reprice(self, modalities: Sequence[Modality], terms: Terms) -> None:
         """Take these terms, and the prices of these modalities."""
-        costs = {modality.name: modality.cost for modality in modalities}
+        by_name = {modality.name: modality for modality in modalities}
         for encoder in self.encoders:
-            encoder.modality = replace(encoder.modality, cost=costs[encoder.modality.name])
+            encoder.modality = encoder.modality.priced_as(by_name[encoder.modality.name])
         self.terms = terms
 
     def forecast(self) -> dict[str, Any]:
@@ -156,19 +161,22 @@ class FittedModel(nn.Module):
             model.held_out = HeldOut(*(CompleteRows(**rows) for rows in saved["held_out"]))
         return model
 
-    def _calibration(self, held_out: HeldOut, terms: Terms, prices: Prices) -> Calibrated:
-        require_affordable(prices)
-        tuning, calibration = map(self.backtest, held_out)
-        policy = ORDERS[self.order].choose_policy(terms, prices, tuning)
+    def _calibration(self, held_out: HeldOut, terms: Terms, modalities: list[Modality]) -> Calibrated:
+        ORDERS[self.order].check(terms, modalities)
+        tuning, calibration = self.backtest_tuning(held_out.tuning), self.backtest(held_out.calibration)
+        policy = ORDERS[self.order].choose_policy(terms, Prices(modalities, terms.max_cost), tuning)
         thresholds = certify(policy, terms, tuning, calibration)
         margins = failure_margins(policy, thresholds, calibration)
         expected = forecast(policy, thresholds, terms, self.classes, tuning, calibration)
-        return Calibrated(policy, thresholds, margins, 0, drift.profile(held_out.calibration.features[0]), expected)
+        expected["order"], expected["chosen"] = self.order, self._choice(policy)
+        first = first_modality(policy, len(self.classes))
+        profile = drift.profile(held_out.calibration.features[first])
+        return Calibrated(policy, thresholds, margins, first, profile, expected)
+
+    def _choice(self, policy: Policy) -> dict[str, Any]:
+        chosen: dict[str, Any] = policy.describe_choice() | {"predictor": self.predictor.describe_choice()}
+        return chosen | {"modalities": [self.names[modality] for modality in chosen["modalities"]]}
 
     def _require_known(self, names: Iterable[str]) -> None:
         for name in names:
             require(name in self.names, f"There is no modality {quote(name)}.{suggest(name, self.names)}")
-
-
-def require_affordable(prices: Prices) -> None:
-    require(prices.max_cost >= prices.costs[0], f"max_cost must cover the first modality: {prices.costs[0]:g}.")

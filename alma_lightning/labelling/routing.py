@@ -18,6 +18,7 @@ Routing = Literal["payoff", "paper"]
 Round = dict[str, Any]
 _WINDOW = 2  # rounds; one round's saving is mostly noise
 _MOST_TRAINING_ROWS = 1000
+_MOST_OPEN_ROWS = 3000
 
 
 class Assessment(NamedTuple):
@@ -26,8 +27,11 @@ class Assessment(NamedTuple):
     epistemic: Tensor  # (stages, rows) those among them with EU >= AU
 
 
-def assess(terms: Terms, prices: Prices, tuning: Backtest) -> Assessment:
-    """Every modality in turn, so that one round compares with the next whatever policy is chosen in the end."""
+def assess(terms: Terms, prices: Prices, tuning: Backtest, as_in_use: Backtest) -> Assessment:
+    """Every modality in turn, so that one round compares with the next whatever policy is chosen in the end.
+
+    `as_in_use` has the same rows under the whole predictor, since one fold alone has no epistemic uncertainty.
+    """
     stages, tuning = torch.arange(len(prices)), tuning.remembering()
     policy = ListedPolicy.plain(terms.guarantee, prices, tuning.classes)
     routes = tuning.routes(policy)
@@ -35,7 +39,12 @@ def assess(terms: Terms, prices: Prices, tuning: Backtest) -> Assessment:
     on_route = (routes.modality == stages[:, None, None]).any(1)
     unresolved = on_route & ((end.stage > stages[:, None]) | ~end.answered)
     beliefs = [tuning.believe_all(stages <= stage) for stage in stages]
-    epistemic = unresolved & torch.stack([belief.epistemic >= belief.aleatoric for belief in beliefs])
+    epistemic = unresolved.clone()
+    for stage in stages:
+        rows = unresolved[stage].nonzero()[:_MOST_OPEN_ROWS, 0]
+        belief = as_in_use.take(rows).believe_all(stages <= stage)
+        epistemic[stage] = False
+        epistemic[stage, rows] = belief.epistemic >= belief.aleatoric
     figures = {
         "bill": bills(terms, policy, routes).mean().item(),
         "accuracy": [(each.probabilities.argmax(1) == tuning.labels).double().mean().item() for each in beliefs],

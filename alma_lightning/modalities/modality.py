@@ -1,7 +1,7 @@
 """A measurement with a price, as the user describes it."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from alma_lightning.errors import InputError, quote, require, require_choice, suggest
@@ -36,6 +36,9 @@ class Modality:
         size: The side of an image, in pixels, as the backbone sees it.
         epochs: Passes over the labelled images, unless the backbone is frozen.
         options: Those settings of its kind that have no field above.
+        given: Every case comes with it, so every route starts from it.
+        after: Modalities that a case must have bought, or tried to, before this one.
+        fees: Charges that it shares with other modalities, such as a blood draw. A case pays each once.
     """
 
     name: Name
@@ -53,6 +56,9 @@ class Modality:
     size: int = ImageOptions.size
     epochs: int = ImageOptions.epochs
     options: dict[str, Any] = field(default_factory=dict)
+    given: bool = False
+    after: list[Name] = field(default_factory=list)
+    fees: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         own = f"Modality {quote(self.name)}"
@@ -63,6 +69,9 @@ class Modality:
         require(len(self.columns) <= most, f"{own} takes {'one column' if most == 1 else f'up to {most} columns'}.")
         self.name, self.cost = str(self.name), float(self.cost)
         self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
+        self.after = [self.after] if isinstance(self.after, str) else list(map(str, self.after))
+        self.fees = {str(name): float(price) for name, price in self.fees.items()}
+        require(all(0 <= price < math.inf for price in self.fees.values()), f"{own} has a fee that is not 0 or more.")
         try:
             self.kind_options()
         except InputError as error:
@@ -71,6 +80,10 @@ class Modality:
     @classmethod
     def of(cls, given: "Modality | dict[str, Any]") -> "Modality":
         return given if isinstance(given, Modality) else cls(**given)
+
+    def priced_as(self, other: "Modality") -> "Modality":
+        """With all that can change without retraining taken from the other."""
+        return replace(self, cost=other.cost, fees=other.fees, after=other.after)
 
     @property
     def encoder_class(self) -> type[Encoder]:

@@ -13,7 +13,7 @@ from alma_lightning.estimators.plain import Belief
 from alma_lightning.policy.base import Policy
 from alma_lightning.policy.walk import Believe, Steps, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
-from alma_lightning.predictors.masks import by_subset
+from alma_lightning.predictors.masks import by_subset, codes_of, subsets_of
 
 
 class Outcome(NamedTuple):
@@ -48,6 +48,15 @@ class Backtest:
     def of(cls, predictor: Predictor, known: CompleteRows) -> Self:
         def believe(rows: Tensor, bought: Tensor) -> Belief:
             return predictor.believe([features[rows] for features in known.features], bought)
+
+        return cls(believe, known.labels, known.groups, predictor.classes)
+
+    @classmethod
+    def of_tuning(cls, predictor: Predictor, known: CompleteRows) -> Self:
+        """For the predictor's own tuning rows, from some of which it may have learnt."""
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            return predictor.believe_tuning([features[rows] for features in known.features], bought, known.groups[rows])
 
         return cls(believe, known.labels, known.groups, predictor.classes)
 
@@ -88,5 +97,16 @@ class Backtest:
             for subset, alike in by_subset(bought):
                 belief.put(alike, of_all(tuple(subset.tolist())).take(rows[alike]))
             return belief
+
+        return replace(self, believe=believe)
+
+    def tabulated(self, modalities: int) -> Self:
+        """For a search that asks about every subset of a few modalities."""
+        beliefs = [self.believe_all(subset) for subset in subsets_of(torch.arange(1, 2**modalities), modalities)]
+        table = [torch.stack(parts) for parts in zip(*beliefs, strict=True)]
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            subsets = codes_of(bought) - 1
+            return Belief(*(part[subsets, rows] for part in table))
 
         return replace(self, believe=believe)

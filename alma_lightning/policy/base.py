@@ -1,5 +1,6 @@
 """The interface between an order of buying and the walk that follows it."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ class Policy:
     guarantee: Guarantee
     prices: Prices
     widening: float = field(default=0.0, kw_only=True)  # of the set of a case that abstains
+    floor: float = field(default=-math.inf, kw_only=True)  # of confidence; below it, the set is every class
+    weights: Tensor | None = field(default=None, kw_only=True)  # (classes,) how much an error on each counts
 
     def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
         """From beliefs (rows, classes) and masks (rows, modalities). Before the first purchase, beliefs are even."""
@@ -31,7 +34,15 @@ class Policy:
 
     def scores(self, probabilities: Tensor) -> Tensor:
         """(rows, classes) The lower a class's score, the sooner it is in the set."""
-        return class_scores(probabilities, self.guarantee)
+        if self.weights is None:
+            return class_scores(probabilities, self.guarantee)
+        weighted = probabilities * self.weights
+        total = weighted.sum(1, keepdim=True)
+        return class_scores(weighted / total, self.guarantee) - total.log()
+
+    def describe_choice(self) -> dict[str, object]:
+        """For the summary: the kind of `policy`, and the `modalities` that define it."""
+        return {"policy": "listed", "modalities": list(range(len(self.prices)))}
 
     def describe(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "prices"}

@@ -56,7 +56,8 @@ def onward_prices(terms: Terms, prices: Prices) -> Tensor:
 
 def _with_offsets(policy: ListedPolicy, routes: Routes, offsets: Tensor) -> tuple[ListedPolicy, Routes]:
     """Offsets change no route, so the rows need not walk again."""
-    return replace(policy, offsets=offsets), replace(routes, offsets=offsets[routes.modality])
+    own = offsets[routes.modality].where(routes.offsets.isfinite(), routes.offsets)
+    return replace(policy, offsets=offsets), replace(routes, offsets=own)
 
 
 class _Search:

@@ -1,22 +1,56 @@
-"""Each order of buying: the predictor that it trains, the policy that it follows, and how it chooses that policy."""
+"""Each order of buying: the predictor that it trains, how it chooses its policy, and what it refuses."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from alma_lightning.errors import quote, require, some
+from alma_lightning.modalities import Modality
+from alma_lightning.policy.adaptive_search import choose_adaptive_policy
 from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.base import Policy
+from alma_lightning.policy.fixed import FixedPolicy
+from alma_lightning.policy.learnt import LearntPolicy
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.listed_search import choose_listed_policy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
 from alma_lightning.predictors.base import Predictor
 from alma_lightning.predictors.prefix import PrefixPredictor
+from alma_lightning.predictors.subset import SubsetPredictor
 
 
 class Order(NamedTuple):
     predictor: type[Predictor]
     choose_policy: Callable[[Terms, Prices, Backtest], Policy]
+    check: Callable[[Terms, Sequence[Modality]], None]  # before any training, and before calibrating anew
 
 
-ORDERS = {"listed": Order(PrefixPredictor, choose_listed_policy)}
-POLICIES = {policy.__name__: policy for policy in (ListedPolicy,)}  # by the name that a checkpoint stores
+def only_listed(setting: str) -> str:
+    return f"{setting} has a meaning only for a list of modalities. Remove it, or use `order: listed`."
+
+
+def _check_listed(terms: Terms, modalities: Sequence[Modality]) -> None:
+    prices, names = Prices(modalities, terms.max_cost), [modality.name for modality in modalities]
+    first = modalities[0].cost + sum(modalities[0].fees.values())
+    require(prices.max_cost >= first, f"max_cost must cover the first modality: {first:g}.")
+    prices.require_a_start()
+    for place, modality in enumerate(modalities):
+        own, remedy = f"Modality {quote(modality.name)}", "or use `order: adaptive`."
+        later = some(name for name in modality.after if name not in names[:place])
+        require(not later, f"{own} comes after {later}. List it so, {remedy}")
+        require(prices.given[: place + 1].all() or not modality.given, f"{own} is `given`. List it first, {remedy}")
+
+
+def _check_adaptive(terms: Terms, modalities: Sequence[Modality]) -> None:
+    Prices(modalities, terms.max_cost).require_a_start()
+    require(terms.guarantee != "stage", only_listed("`guarantee: stage`"))
+    require(terms.economise, only_listed("`economise: false`"))
+    for modality in modalities:
+        require(not modality.alone, only_listed(f"`alone`, on modality {quote(modality.name)},"))
+
+
+ORDERS = {
+    "listed": Order(PrefixPredictor, choose_listed_policy, _check_listed),
+    "adaptive": Order(SubsetPredictor, choose_adaptive_policy, _check_adaptive),
+}
+POLICIES = {policy.__name__: policy for policy in (ListedPolicy, FixedPolicy, LearntPolicy)}  # as checkpoints name them

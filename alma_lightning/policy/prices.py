@@ -2,10 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
+from graphlib import CycleError, TopologicalSorter
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from alma_lightning.conformal.guarantees import NOTHING
+from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.modalities import Modality
 
 _ROUNDING = 1e-9
@@ -15,26 +20,97 @@ class Prices:
     """`bought` and `failed` are masks (rows, modalities)."""
 
     def __init__(self, modalities: Sequence[Modality], max_cost: float | None = None) -> None:
+        _require_sound_prerequisites(modalities)
+        fees = _fees(modalities)
         self.costs = torch.tensor([modality.cost for modality in modalities], dtype=torch.float64)
+        self.given = torch.tensor([modality.given for modality in modalities])
         self.max_cost = float(max_cost or math.inf)
+        self._fees = torch.tensor(list(fees.values()), dtype=torch.float64)
+        self._charges = torch.tensor([[fee in each.fees for fee in fees] for each in modalities]).double()
+        self._needs = torch.tensor([[other.name in each.after for each in modalities] for other in modalities]).double()
+        self._any_given, self._any_needed = bool(self.given.any()), bool(self._needs.any())
+        self.full = self.costs.sum().item() + self._fees.sum().item()  # the price of buying everything
+        self.negligible = self.full / 10_000 or 1e-6  # stands in for a price of 0, where its logarithm is needed
 
     def __len__(self) -> int:
         return len(self.costs)
 
-    @property
-    def full(self) -> float:
-        """The price of buying everything."""
-        return self.costs.sum().item()
+    def without_cap(self) -> Self:
+        prices = copy(self)
+        prices.max_cost = math.inf
+        return prices
 
     def total(self, bought: Tensor) -> Tensor:
         """(rows,)"""
-        return bought.double() @ self.costs
+        own = bought.double() @ self.costs
+        return own + self._paid(bought).double() @ self._fees if len(self._fees) else own
 
     def marginal(self, bought: Tensor) -> Tensor:
         """What each modality would add to the bill (rows, modalities)."""
-        return self.costs.expand_as(bought)
+        if not len(self._fees):
+            return self.costs.expand_as(bought)
+        return self.costs + (~self._paid(bought) * self._fees) @ self._charges.T
 
     def allowed(self, bought: Tensor, failed: Tensor) -> Tensor:
         """What each row may buy next (rows, modalities)."""
-        affordable = self.total(bought)[:, None] + self.marginal(bought) <= self.max_cost + _ROUNDING
-        return affordable & ~bought & ~failed
+        allowed = untried = ~(bought | failed)
+        if self.max_cost < math.inf:
+            allowed = allowed & (self.total(bought)[:, None] + self.marginal(bought) <= self.max_cost + _ROUNDING)
+        if self._any_needed:
+            allowed = allowed & (untried.double() @ self._needs == 0)
+        if self._any_given:
+            allowed = allowed & (self.given | ~(untried & self.given).any(1, keepdim=True))
+        return allowed
+
+    def still_given(self, bought: Tensor, failed: Tensor) -> Tensor | None:
+        """(rows,) The next of the modalities that every case starts from, or NOTHING. None if there are no such."""
+        if not self._any_given:
+            return None
+        due = self.allowed(bought, failed) & self.given
+        return due.byte().argmax(1).where(due.any(1), NOTHING)
+
+    def can_buy(self, panels: Tensor) -> Tensor:
+        """(panels,) Is each something that a case could end with?"""
+        whole = (panels | ~self.given).all(1) & ~(panels & ((~panels).double() @ self._needs > 0)).any(1)
+        return panels.any(1) & whole & (self.total(panels) <= self.max_cost + _ROUNDING)
+
+    def require_a_start(self) -> None:
+        nothing = torch.zeros(1, len(self), dtype=torch.bool)
+        least, what = self.total(self.given[None]).item(), "what is `given`"
+        if not self._any_given:
+            possible = self.without_cap().allowed(nothing, nothing)
+            least, what = self.marginal(nothing)[possible].min().item(), "the cheapest modality to start from"
+        require(
+            least <= self.max_cost + _ROUNDING, f"max_cost is {self.max_cost:g}, but {what} costs {least:g}. Raise it."
+        )
+
+    def _paid(self, bought: Tensor) -> Tensor:
+        """(rows, fees)"""
+        return bought.double() @ self._charges > 0
+
+
+def _fees(modalities: Sequence[Modality]) -> dict[str, float]:
+    fees: dict[str, tuple[float, str]] = {}
+    for modality in modalities:
+        for fee, price in modality.fees.items():
+            first_price, first_owner = fees.setdefault(fee, (price, modality.name))
+            require(
+                price == first_price,
+                f"The fee {quote(fee)} is {first_price:g} for {quote(first_owner)} and {price:g} for "
+                f"{quote(modality.name)}. Give it one price, or two names.",
+            )
+    return {fee: price for fee, (price, _) in fees.items()}
+
+
+def _require_sound_prerequisites(modalities: Sequence[Modality]) -> None:
+    given = {modality.name: modality.given for modality in modalities}
+    for modality in modalities:
+        for name in modality.after:
+            own = f"Modality {quote(modality.name)} comes after {quote(name)}"
+            require(name in given, f"{own}, and there is no such modality.{suggest(name, given)}")
+            require(given[name] or not modality.given, f"{own}, yet is `given`. Make both given, or neither.")
+    try:
+        TopologicalSorter({modality.name: modality.after for modality in modalities}).prepare()
+    except CycleError as error:
+        circle = " after ".join(map(quote, reversed(error.args[1])))
+        raise InputError(f"`after` runs in a circle: {circle}. Remove one of these.") from None

@@ -7,23 +7,25 @@ from torch import Tensor
 
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import Rows
+from alma_lightning.policy.prices import Prices
 from alma_lightning.predictors.base import CompleteRows
 
 _MOST_ROWS = 5000
 
 
-def cheapest_order(costs: list[float], alpha: float, train: CompleteRows, validation: CompleteRows) -> list[int]:
+def cheapest_order(prices: Prices, alpha: float, train: CompleteRows, validation: CompleteRows) -> list[int]:
     """Greedy: next comes the modality that settles the most open cases for its price, under a quick linear model."""
     require(len(validation.labels), "`reorder` needs validation rows. Raise `validation`.")
     order: list[int] = []
     settled = 0.0
-    while left := [modality for modality in range(len(costs)) if modality not in order]:
-        shares = {}
+    bought, failed = torch.zeros(2, 1, len(prices), dtype=torch.bool)
+    while left := prices.allowed(bought, failed)[0].nonzero()[:, 0].tolist():
+        shares, costs = {}, prices.marginal(bought)[0].tolist()
         for modality in left:
             seen = [*order, modality]
             shares[modality] = _settled(*_joined(train, seen), *_joined(validation, seen), alpha)
         order.append(max(left, key=lambda m: max(shares[m] - settled, 1e-3) / max(costs[m], 1e-9)))
-        settled = max(settled, shares[order[-1]])
+        settled, bought[0, order[-1]] = max(settled, shares[order[-1]]), True
     return order
 
 

@@ -1,5 +1,6 @@
 """The one walk. Deciding, calibrating and testing all take it, so what is calibrated is what runs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -7,9 +8,9 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.guarantees import NOTHING, Routes
+from alma_lightning.conformal.guarantees import NOTHING, Routes, runner_up
 from alma_lightning.estimators.plain import Belief
-from alma_lightning.policy.base import Policy
+from alma_lightning.policy.base import Advice, Policy
 
 
 class Reading(IntEnum):
@@ -69,7 +70,7 @@ def walk(
     steps = _blank_steps(policy, count, classes)
     bought, taken = torch.zeros_like(steps.failed), torch.zeros(count, dtype=torch.long)
     latest = torch.full((count, classes), 1 / classes, dtype=torch.float64)
-    heading = policy.advise(latest, bought, steps.failed).modality
+    heading = _advice(policy, latest, bought, steps.failed).modality
 
     def wait(rows: Tensor) -> None:
         steps.awaiting[rows] = heading[rows]
@@ -77,23 +78,32 @@ def walk(
 
     def go_without(rows: Tensor) -> None:
         steps.failed[rows, heading[rows]] = True
-        heading[rows] = policy.advise(latest[rows], bought[rows], steps.failed[rows]).modality
+        look_ahead(rows)  # going on may now cost so much more that the case answers with what it has
 
     def buy(rows: Tensor) -> None:
         modality, here = heading[rows], (taken[rows], rows)
         bought[rows, modality] = True
         belief = believe(rows, bought[rows])
-        advice = policy.advise(belief.probabilities, bought[rows], steps.failed[rows])
-        scores, offset = policy.scores(belief.probabilities), advice.offset
-        if margins is not None:
-            offset = offset - margins.where(steps.failed[rows], 0).amax(1)
         steps.modality[here], steps.spent[here] = modality, policy.prices.total(bought[rows])
         steps.probabilities[here], steps.aleatoric[here], steps.epistemic[here] = belief
-        steps.scores[here], steps.offsets[here] = scores, offset
-        latest[rows], heading[rows] = belief.probabilities, advice.modality
+        steps.scores[here], steps.offsets[here] = policy.scores(belief.probabilities), -math.inf
+        latest[rows] = belief.probabilities
         taken[rows] += 1
+        look_ahead(rows)
+
+    def look_ahead(rows: Tensor) -> None:
+        heading[rows], offset = _advice(policy, latest[rows], bought[rows], steps.failed[rows])
+        if margins is not None:
+            offset = offset - margins.where(steps.failed[rows], 0).amax(1)
+        begun = taken[rows] > 0
+        rows, offset = rows[begun], offset[begun]
+        here = taken[rows] - 1, rows
+        scores = steps.scores[here]
+        if policy.floor > -math.inf:
+            offset = offset.masked_fill(runner_up(scores) + offset < policy.floor, -math.inf)
+        steps.offsets[here] = offset = offset.maximum(steps.offsets[here])
         if thresholds is not None:
-            sets = scores + offset[:, None] <= thresholds[modality]
+            sets = scores + offset[:, None] <= thresholds[steps.modality[here]]
             heading[rows[sets.sum(1) == 1]] = NOTHING
 
     while len(rows := (heading != NOTHING).nonzero()[:, 0]):
@@ -102,6 +112,20 @@ def walk(
             if len(concerned := rows[readings == reading]):
                 act(concerned)
     return steps
+
+
+def first_modality(policy: Policy, classes: int) -> int:
+    """What every case buys first."""
+    nothing = torch.zeros(1, len(policy.prices), dtype=torch.bool)
+    return int(_advice(policy, torch.full((1, classes), 1 / classes, dtype=torch.float64), nothing, nothing).modality)
+
+
+def _advice(policy: Policy, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
+    """Whatever the policy, a case reads all that is `given` before it answers or buys."""
+    advice, due = policy.advise(probabilities, bought, failed), policy.prices.still_given(bought, failed)
+    if due is None:
+        return advice
+    return Advice(advice.modality.where(due == NOTHING, due), advice.offset.masked_fill(due != NOTHING, -math.inf))
 
 
 def _blank_steps(policy: Policy, count: int, classes: int) -> Steps:

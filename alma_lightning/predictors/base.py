@@ -28,6 +28,7 @@ class TrainingData(NamedTuple):
     groups: Tensor  # (cases,)
     training: Tensor  # (cases,) the training split, with its unlabelled pool
     labelled: Tensor  # (cases,) those of them that have a label
+    queried: Tensor  # (cases,) those whose label a query strategy asked for
     validation: Tensor  # the validation rows' positions, in random order
 
     def complete_rows(self, rows: Tensor) -> CompleteRows:
@@ -54,9 +55,18 @@ class Predictor(nn.Module):
         self.estimators: Any = nn.ModuleList(estimators)
         self.classes, self.measure, self.fitted = classes, measure, fitted
 
+    @classmethod
+    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
+        """How many copies of an estimator it is made of."""
+        raise NotImplementedError
+
     def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
         """The features of a modality that a row has not bought never matter."""
         raise NotImplementedError
+
+    def believe_tuning(self, features: Sequence[Tensor], bought: Tensor, groups: Tensor) -> Belief:
+        """Of its `tuning_rows`, as if it had not learnt from them. Only the probabilities are needed."""
+        return self.believe(features, bought)
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
         """Set up the training of one of its estimators. With `skipping`, cases may pass over modalities."""
@@ -64,6 +74,13 @@ class Predictor(nn.Module):
 
     def prepare(self, data: TrainingData) -> None:
         """Fit what the estimators' training rests on. Called before the first of them begins, in every round."""
+
+    def conclude(self, data: TrainingData) -> None:
+        """Fit what rests on the trained estimators. Called after the last of them, in every round."""
+
+    def describe_choice(self) -> str:
+        """What the beliefs come from: estimator, linear or blend."""
+        return "estimator"
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         """The rows on which a policy is chosen."""

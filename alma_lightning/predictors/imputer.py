@@ -8,12 +8,12 @@ from alma_lightning import seeds
 _FACTORS = 48
 
 
-def fit_factors(features: Tensor) -> Tensor:
+def fit_factors(features: Tensor, count: int = _FACTORS) -> Tensor:
     """A low-rank Gaussian over all features: rows of mean, noise variance and loadings, (2 + factors, width)."""
     mean = features.mean(0)
     centred = features - mean
     with seeds.seeded("factors"):
-        _, values, directions = torch.svd_lowrank(centred, min(_FACTORS, *centred.shape), niter=4)
+        _, values, directions = torch.svd_lowrank(centred, min(count, *centred.shape), niter=4)
     loadings = (directions * values).T / len(features) ** 0.5  # (factors, width)
     variance = centred.square().mean(0)
     noise = (variance - loadings.square().sum(0)).clamp_min(0) + 0.1 * variance + 1e-3

@@ -34,6 +34,10 @@ class PrefixPredictor(Predictor):
         for stage, estimator in enumerate(estimators):
             estimator.shape(sum(self.widths[modality] for modality in self._seen_by(stage)), classes)
 
+    @classmethod
+    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
+        return modalities
+
     def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
         belief = Belief.blank(len(bought), self.classes)
         for subset, rows in by_subset(bought):

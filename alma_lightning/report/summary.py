@@ -100,6 +100,24 @@ def columns(metrics: Metrics) -> str:
     return " ".join(f"{plain(words[0].upper() + words[1:])}: {names}." for words, names in listed.items())
 
 
+def choice(metrics: Metrics) -> str:
+    """Which of the adaptive order's candidates won."""
+    chosen = metrics["chosen"]
+    names = some(chosen["modalities"], 8)
+    policy = {
+        "learnt": "Each case's next modality is chosen for it, which beat every fixed panel and order tried.",
+        "panel": f"Every case buys {names}: choosing case by case was not clearly cheaper.",
+        "listed": "Cases buy in the listed order until they are sure: choosing case by case was not clearly cheaper.",
+        "order": f"Cases buy {names} in turn until they are sure: choosing case by case was not clearly cheaper.",
+    }
+    predictor = {
+        "linear": "A linear model predicts as well as the estimator, and is used.",
+        "estimator": "The estimator predicts.",
+        "blend": "A blend of the estimator and a linear model predicts best.",
+    }
+    return f"{policy[chosen['policy']]} {predictor[chosen['predictor']]}"
+
+
 def _sets(metrics: Metrics) -> str:
     size, classes = metrics["test"]["unanswered_set_size"], len(metrics["classes"])
     return f" The rest end with {size:.1f} of {classes:,} classes on average." if size and classes > 2 else ""
@@ -121,6 +139,8 @@ def summarise(metrics: Metrics) -> str:
             f"Answers  {answered:,} of {rows:,} test cases, {test['wrong']:,} of them wrong.{_sets(metrics)}",
             f"Bill     {bill(metrics)}",
         ]
+    if metrics.get("order") == "adaptive":
+        lines.append(f"Plan     {choice(metrics)}")
     if metrics["columns"]:
         lines.append(f"Columns  {columns(metrics)}")
     lines.append(f"Labels   {labelling(metrics)}")

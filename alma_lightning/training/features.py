@@ -60,8 +60,10 @@ class FeatureStore:
 
     def training_data(self) -> TrainingData:
         training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
-        groups = self.cases.groups
-        return TrainingData(self.features, self.present, self.labels, groups, training, self.labelled, validation)
+        groups, queried = self.cases.groups, self.labels != self.cases.labels
+        return TrainingData(
+            self.features, self.present, self.labels, groups, training, self.labelled, queried, validation
+        )
 
     def complete_rows(self, split: Split) -> CompleteRows:
         return self.training_data().complete_rows(self.held_out(split))

@@ -107,6 +107,8 @@ class Job:
             self.module.train_next(None)
             if position.queue:
                 self._begin_task()
+            else:
+                self.model.predictor.conclude(self.store.training_data())
         return not position.queue
 
     def next_round(self) -> None:
@@ -198,6 +200,8 @@ class Job:
 
 def _trained_parts(model: FittedModel) -> object:
     """What cannot change once training has begun. Prices can, and so can the file that first gave a backbone."""
-    modalities = {each.name: asdict(replace(each, cost=0, weights=None)) for each in model.modalities}
+    modalities = {
+        each.name: asdict(replace(each, cost=0, fees={}, after=[], weights=None)) for each in model.modalities
+    }
     estimators = dict(zip(model.names, map(describe_estimator, model.predictor.estimators), strict=False))
     return model.order, modalities, estimators

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Self
 
 import torch
@@ -12,10 +13,10 @@ from alma_lightning.errors import quote, require, require_choice
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.files.problems import naming_cases
-from alma_lightning.inference.model import FittedModel, require_affordable
+from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Encoder
 from alma_lightning.policy.calibration import require_enough_rows
-from alma_lightning.policy.orders import ORDERS
+from alma_lightning.policy.orders import ORDERS, only_listed
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.reordering import cheapest_order
 from alma_lightning.policy.terms import Terms
@@ -31,10 +32,15 @@ class Plan:
     templates: Sequence[PlainEstimator]  # never trained: each stage gets a copy. One for all, or one for each
     measure: str
     reorder: bool
+    order: str
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
         require_choice("measure", self.measure, MEASURES)
+        require_choice("order", self.order, ORDERS)
+        if self.order != "listed":
+            require(not self.reorder, only_listed("`reorder`"))
+            require(len(self.templates) == 1, only_listed("An estimator for each stage"))
         names = " and ".join({type(template).__name__ for template in self.templates})
         require(
             self.measure == "entropy" or not all(template.own_measure for template in self.templates),
@@ -47,21 +53,26 @@ class Plan:
         """The plan that would fit such a model again."""
         templates = [_untrained(estimator) for estimator in model.predictor.estimators]
         if all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates):
-            return cls(model.terms, templates[:1], model.predictor.measure, reorder)
-        return cls(model.terms, templates, model.predictor.measure, reorder, model.names)
+            return cls(model.terms, templates[:1], model.predictor.measure, reorder, model.order)
+        return cls(model.terms, templates, model.predictor.measure, reorder, model.order, model.names)
 
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
+        order = ORDERS[self.order]
+        if not self.reorder:
+            order.check(self.terms, cases.modalities)
         require_enough_rows(self.terms, cases.groups[cases.rows(Split.CALIBRATION)])
         with seeds.seeded(seeds.global_seed(), "build"):
             store = FeatureStore(cases, [encoder.to(device) for encoder in _fit_encoders(cases)])
             if self.reorder:
                 store.encoders = [store.encoders[place] for place in self._cheapest_order(store)]
-            require_affordable(Prices([encoder.modality for encoder in store.encoders], self.terms.max_cost))
-            estimators = [_untrained(templates[encoder.modality.name]) for encoder in store.encoders]
-            predictor = ORDERS["listed"].predictor(store.encoders, estimators, len(cases.classes), self.measure, {})
-            return FittedModel("listed", store.encoders, predictor, cases.classes, self.terms, cases.layout), store
+                order.check(self.terms, [encoder.modality for encoder in store.encoders])
+            in_turn = cycle(templates[encoder.modality.name] for encoder in store.encoders)
+            count = order.predictor.estimator_count(self.templates[0], len(templates))
+            estimators = list(map(_untrained, islice(in_turn, count)))
+            predictor = order.predictor(store.encoders, estimators, len(cases.classes), self.measure, {})
+            return FittedModel(self.order, store.encoders, predictor, cases.classes, self.terms, cases.layout), store
 
     def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
         count = len(self.templates)
@@ -75,7 +86,7 @@ class Plan:
         data = store.training_data()
         rows = (data.labelled & data.present.all(1)).nonzero()[:, 0]
         train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
-        return cheapest_order([each.modality.cost for each in store.encoders], self.terms.alpha, train, validation)
+        return cheapest_order(Prices([each.modality for each in store.encoders]), self.terms.alpha, train, validation)
 
 
 def _untrained(estimator: PlainEstimator) -> PlainEstimator:

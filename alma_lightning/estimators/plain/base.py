@@ -67,6 +67,11 @@ class PlainEstimator(nn.Module):
         return Belief(members.mean(0), *measure(members))
 
     @property
+    def members_as_folds(self) -> int:
+        """How many of its members can each be trained on rows of their own. Such an estimator has `logits`."""
+        return 0
+
+    @property
     def chunk_rows(self) -> int:
         return 1024
 

@@ -30,9 +30,18 @@ class StackedLinear(nn.Module):
             parameter[member] = torch.empty(parameter.shape[1:]).uniform_(-bound, bound, generator=generator)
 
 
-def stacked_mlp(members: int, widths: Sequence[int]) -> nn.Sequential:
+class StackedMLP(nn.Sequential):
+    def of_members(self, inputs: Tensor, members: slice) -> Tensor:
+        """As `forward`, for some of the members, in the inputs' precision and on their device."""
+        for place, layer in enumerate(layer for layer in self if isinstance(layer, StackedLinear)):
+            weight, bias = (part[members].to(inputs) for part in (layer.weight, layer.bias))
+            inputs = torch.baddbmm(bias, weight, inputs.relu_() if place else inputs)
+        return inputs
+
+
+def stacked_mlp(members: int, widths: Sequence[int]) -> StackedMLP:
     layers = [part for sizes in pairwise(widths) for part in (StackedLinear(members, *sizes), nn.ReLU(inplace=True))]
-    return nn.Sequential(*layers[:-1])
+    return StackedMLP(*layers[:-1])
 
 
 class MeanCrossEntropy(torch.autograd.Function):

@@ -1,6 +1,6 @@
 """A stack of multi-layer perceptrons."""
 
-from torch import nn
+from typing import Any
 
 from alma_lightning.estimators.plain.base import PlainEstimator
 from alma_lightning.estimators.plain.layers import stacked_mlp
@@ -14,4 +14,4 @@ class PlainNetwork(PlainEstimator):
     hidden: list[int]
 
     def build(self, width: int, classes: int) -> None:
-        self.net: nn.Module = stacked_mlp(self.members, [width, *self.hidden, classes])
+        self.net: Any = stacked_mlp(self.members, [width, *self.hidden, classes])

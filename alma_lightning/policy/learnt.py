@@ -1,0 +1,61 @@
+"""A policy that picks each case's next modality by what it is expected to cost from there on.
+
+With an error priced at L, stopping costs L times the risk. Q(state, modality) is the modality's price, plus the
+expected least of stopping, abstaining and going on once it is bought. A case always heads for the lowest Q.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from alma_lightning.conformal.guarantees import NOTHING
+from alma_lightning.policy.base import Advice, Policy
+
+_MOST_NAMED_CLASSES = 32  # with more, the state has only the highest probabilities, in falling order
+_LIKELIEST = 8
+
+
+@dataclass
+class LearntPolicy(Policy):
+    layers: list[Tensor]  # each layer's weight, then its bias
+    error_price: float  # as a share of buying everything, as the network's outputs are
+    abstaining: float
+
+    def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
+        risk, unit = risk_of(probabilities, self.weights), self.prices.full or 1.0
+        outputs = perceptron(self.layers, state_of(probabilities, risk, bought))
+        onward = (outputs + log_scale(self.error_price * risk)[:, None]).exp()
+        bills = self.prices.marginal(bought) + self.prices.negligible + unit * onward
+        lowest, modality = bills.masked_fill(~self.prices.allowed(bought, failed), math.inf).min(1)
+        return Advice(modality.where(lowest.isfinite(), NOTHING), lowest.clamp_max(self.abstaining).log())
+
+    def describe_choice(self) -> dict[str, object]:
+        return {"policy": "learnt", "modalities": []}
+
+
+def risk_of(probabilities: Tensor, weights: Tensor | None) -> Tensor:
+    """(rows,) The weighted chance that the best answer is wrong."""
+    weighted = probabilities if weights is None else probabilities * weights
+    return (weighted.sum(1) - weighted.amax(1)).clamp_min(1e-7)
+
+
+def state_of(probabilities: Tensor, risk: Tensor, bought: Tensor) -> Tensor:
+    """(rows, width) on a scale of about 1."""
+    if probabilities.shape[1] > _MOST_NAMED_CLASSES:
+        probabilities = probabilities.topk(_LIKELIEST).values
+    logs = torch.cat([probabilities, risk[:, None]], 1).clamp_min(1e-6).log()
+    return torch.cat([bought, 2 * probabilities, logs / 4 + 0.5], 1)
+
+
+def log_scale(stopping: Tensor) -> Tensor:
+    """A first guess at the log of the bill from there on, which the network corrects. It is below that of stopping."""
+    return (stopping / (1 + 2 * stopping)).log()
+
+
+def perceptron(layers: list[Tensor], inputs: Tensor) -> Tensor:
+    for place in range(0, len(layers), 2):
+        inputs = linear(inputs.relu() if place else inputs, layers[place], layers[place + 1])
+    return inputs.clamp(-12, 6)

@@ -1,0 +1,146 @@
+"""Fitting Q on tuning rows, for a whole range of error prices at once.
+
+Simulated cases walk by the Q of the moment. At each state they try several modalities, and what was then believed is
+kept to learn from. The risk is the predictor's own and not the label's, which is far noisier.
+"""
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from alma_lightning import seeds
+from alma_lightning.conformal.guarantees import Guarantee
+from alma_lightning.policy.backtest import Backtest
+from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, risk_of, state_of
+from alma_lightning.policy.prices import Prices
+
+_HIDDEN = (64, 64)
+_WALKERS = 512
+_SWEEPS = 40
+_UPDATES_A_SWEEP = 20
+_BATCH = 256
+_MOST_TRIED = 8  # modalities, at each state
+_EXPLORING = 0.15
+_OVERSHOOT = 4  # walkers go on until stopping is this many times cheaper, since calibration may ask that of a case
+_LEARNING_RATE = 0.01
+
+
+class _States(NamedTuple):
+    """Any leading dimensions, then:"""
+
+    inputs: Tensor  # (width,)
+    risk: Tensor  # ()
+    prices: Tensor  # (modalities,) of what may be bought next, and infinite for the rest
+
+
+def learn_policies(
+    guarantee: Guarantee,
+    prices: Prices,
+    weights: Tensor | None,
+    abstaining: float,
+    error_prices: Tensor,
+    tuning: Backtest,
+) -> list[LearntPolicy]:
+    """One for each error price (heads,), which is a share of buying everything."""
+    with seeds.seeded("value iteration"), torch.inference_mode(False):
+        learner = _Learner(prices, weights, abstaining, error_prices, tuning)
+        learner.run()
+    *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
+    heads = zip(error_prices.tolist(), weight.split(len(prices)), bias.split(len(prices)), strict=True)
+    return [
+        LearntPolicy(guarantee, prices, [*shared, weight.clone(), bias.clone()], price, abstaining, weights=weights)
+        for price, weight, bias in heads
+    ]
+
+
+class _Learner:
+    def __init__(
+        self, prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Backtest
+    ) -> None:
+        self.prices, self.weights, self.tuning, self.error_prices = prices, weights, tuning, error_prices.float()
+        self.unit = prices.full or 1.0
+        self.abstaining = abstaining / self.unit
+        self.start = self._states(torch.zeros(1).long(), torch.zeros(1, len(prices), dtype=torch.bool))
+        self.layers: list[Tensor] = []
+        for inputs, outputs in pairwise([self.start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(prices)]):
+            self.layers += [torch.randn(outputs, inputs) / inputs**0.5, torch.zeros(outputs)]
+        self.layers[-2] *= 0.1
+
+    def run(self) -> None:
+        optimizer = torch.optim.Adam([layer.requires_grad_() for layer in self.layers], fused=True)
+        rows, heads = self._newcomers(_WALKERS)
+        bought = torch.zeros(_WALKERS, len(self.prices), dtype=torch.bool)
+        here, seen = self._states(rows, bought), []
+        for sweep in range(_SWEEPS):
+            with torch.no_grad():
+                tried = self._to_try(here, heads)  # (walkers, tries); the first is the one to take
+                after = bought[:, None].repeat(1, tried.shape[1], 1).scatter_(2, tried[..., None], True)
+                there = self._states(rows.repeat_interleave(tried.shape[1]), after.flatten(0, 1))
+                there = _States(*(part.unflatten(0, tried.shape) for part in there))
+                seen.append((*here, tried, *there))
+                here, bought = _States(*(part[:, 0].clone() for part in there)), after[:, 0]
+                going_on = self._bills(here)[torch.arange(_WALKERS), heads].amin(1)
+                done = going_on > _OVERSHOOT * self.error_prices[heads] * here.risk
+                rows[done], heads[done] = self._newcomers(int(done.sum()))
+                bought[done] = False
+                for part, at_start in zip(here, self.start, strict=True):
+                    part[done] = at_start
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 + math.cos(math.pi * sweep / _SWEEPS)) / 2
+            self._improve(optimizer, seen)
+
+    def _improve(self, optimizer: torch.optim.Optimizer, seen: list[tuple[Tensor, ...]]) -> None:
+        """Some steps towards targets that the Q of the moment gives, on a sample of all that was seen."""
+        share = min(_BATCH * _UPDATES_A_SWEEP // 2 // len(seen), _WALKERS)
+        picks = [torch.randperm(_WALKERS)[:share] for _ in seen]
+        parts = [
+            torch.cat([own[pick] for own, pick in zip(part, picks, strict=True)]) for part in zip(*seen, strict=True)
+        ]
+        here, tried, there = _States(*parts[:3]), parts[3], _States(*parts[4:])
+        with torch.no_grad():
+            stopping = there.risk[..., None] * self.error_prices  # (states, tries, heads)
+            targets = stopping.minimum(self._bills(there).amin(3)).clamp_max(self.abstaining).mT
+            allowed = here.prices.gather(1, tried).isfinite()[:, None]
+            importance = allowed / self.error_prices[:, None].clamp_max(1)
+        for batch in torch.randint(len(tried), (_UPDATES_A_SWEEP, _BATCH)):
+            with torch.enable_grad():
+                logs = self._log_onward(here.inputs[batch], here.risk[batch])
+                logs = logs.gather(2, tried[batch, None].expand(-1, len(self.error_prices), -1))
+                # Poisson's loss is least at the mean, and minds a relative error in a small bill.
+                loss = ((logs.exp() - targets[batch] * logs) * importance[batch]).mean()
+                optimizer.zero_grad()
+                loss.backward()
+            optimizer.step()
+
+    def _newcomers(self, count: int) -> tuple[Tensor, Tensor]:
+        """Rows, and the head that each follows."""
+        return torch.randint(len(self.tuning), (count,)), torch.randint(len(self.error_prices), (count,))
+
+    def _states(self, rows: Tensor, bought: Tensor) -> _States:
+        begun = bought.any(1)
+        probabilities = torch.full((len(rows), self.tuning.classes), 1 / self.tuning.classes, dtype=torch.float64)
+        if begun.any():
+            probabilities[begun] = self.tuning.believe(rows[begun], bought[begun]).probabilities
+        risk = risk_of(probabilities, self.weights)
+        prices = (self.prices.marginal(bought) + self.prices.negligible) / self.unit
+        prices = prices.masked_fill(~self.prices.allowed(bought, torch.zeros_like(bought)), math.inf)
+        return _States(state_of(probabilities, risk, bought).float(), risk.float(), prices.float())
+
+    def _log_onward(self, inputs: Tensor, risk: Tensor) -> Tensor:
+        """(..., heads, modalities)"""
+        outputs = perceptron(self.layers, inputs).unflatten(-1, (len(self.error_prices), -1))
+        return outputs + log_scale(risk[..., None] * self.error_prices)[..., None]
+
+    def _bills(self, states: _States) -> Tensor:
+        """Q (..., heads, modalities)."""
+        return self._log_onward(states.inputs, states.risk).exp_().add_(states.prices[..., None, :])
+
+    def _to_try(self, here: _States, heads: Tensor) -> Tensor:
+        """The most promising modalities, and as many drawn at random. An exploring walker's are all random."""
+        bills = self._bills(here)[torch.arange(len(heads)), heads]
+        rank, lots = bills.argsort(1).argsort(1), torch.rand(bills.shape)
+        promising = (rank < _MOST_TRIED // 2) & (torch.rand(len(heads), 1) > _EXPLORING)
+        turn = torch.where(promising, rank - _MOST_TRIED, lots).masked_fill(bills.isinf(), 2)
+        return turn.argsort(1)[:, :_MOST_TRIED]

@@ -1,0 +1,129 @@
+"""Training an ensemble whose members are folds, with new masks at every step."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import functional_call
+from torch.nn.functional import cross_entropy
+
+from alma_lightning import seeds
+from alma_lightning.errors import require
+
+STEPS_AN_EPOCH = 50
+_FEWEST_STEPS_A_PASS, _MOST_STEPS_A_PASS = 3, 10  # a masked row shows only a part of itself, so it is seen again
+_AVERAGING = 0.97  # of the weights, for each step
+_AVERAGE_EVERY = 5  # steps
+_CHECKED_ROWS = 800  # of each fold
+_NOISE_ROWS = 4096
+
+
+class MaskedRows(NamedTuple):
+    """What the members learn from."""
+
+    inputs: Tensor  # (rows, width) with nothing masked yet
+    ownership: Tensor  # (modalities, width) 1 where an input belongs to the modality
+    noise: Tensor  # (width,) the spread of what is added to each input in training
+    labels: Tensor  # (rows,)
+    folds: Tensor  # (rows,) the member that must not see the row
+    draw_masks: Callable[[Tensor, torch.Generator], Tensor]  # rows -> (rows, modalities)
+
+
+class FoldLearner:
+    """The estimator gives the network, the loss and the optimiser. The weights kept are a running average's, at the
+    epoch at which it did best out of fold.
+    """
+
+    def __init__(self, estimator: Any, rows: MaskedRows, seed: int, warm: bool) -> None:
+        self._estimator, self._seed, device = estimator, seed, estimator.anchor.device
+        self._rows = rows._replace(inputs=rows.inputs.to(device), ownership=rows.ownership.to(device))
+        members, generator = range(estimator.members), seeds.generator(seed, "checks")
+        self._own = [_or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
+        held_out = [_or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
+        self._checks = self._masked(_sample(held_out, _CHECKED_ROWS, generator), generator)
+        self._batch = min(estimator.batch_size, 16 * math.ceil(len(rows.labels) / 16))
+        noise = torch.randn(_NOISE_ROWS + len(members) * self._batch, len(rows.noise), generator=generator)
+        self._noise = (noise * rows.noise).to(device)
+        a_pass = min(max(len(rows.labels) / estimator.batch_size, _FEWEST_STEPS_A_PASS), _MOST_STEPS_A_PASS)
+        a_pass = max(a_pass, math.sqrt(len(rows.labels) / estimator.batch_size))
+        self._epochs = math.ceil(estimator.epochs * a_pass / STEPS_AN_EPOCH)
+        self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
+        self.validation_loss: float | None = None
+        if not warm:
+            estimator.reset(seed)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self._optimizer = self._estimator.configure_optimizers()
+        return self._optimizer
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        epoch = self.progress["epoch"]
+        generator = seeds.generator(self._seed, epoch)
+        share_left = (1 + math.cos(math.pi * epoch / self._epochs)) / 2
+        self._optimizer.param_groups[0]["lr"] = 2 * self._estimator.learning_rate * share_left
+        rows = _sample(self._own, STEPS_AN_EPOCH * self._batch, generator).view(-1, STEPS_AN_EPOCH, self._batch)
+        rows = rows.transpose(0, 1).flatten(1)  # (steps, members x batch)
+        device, shape = self._noise.device, (len(self._own), self._batch)
+        masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
+        labels, starts = (
+            self._rows.labels[rows].to(device),
+            torch.randint(_NOISE_ROWS, (len(rows),), generator=generator),
+        )
+        for own, mask, label, start in zip(rows.to(device), masks, labels, starts.tolist(), strict=True):
+            inputs = self._rows.inputs.index_select(0, own).add_(self._noise[start : start + len(own)])
+            yield inputs.mul_(mask @ self._rows.ownership).view(*shape, -1), label.view(shape)
+
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
+        if batch_index % _AVERAGE_EVERY == 0:
+            self._average()
+        return self._estimator.loss(*batch).sum()
+
+    @torch.no_grad()
+    def end_epoch(self) -> bool:
+        progress, estimator, (inputs, labels) = self.progress, self._estimator, self._checks
+        self._average()
+        estimator.eval()
+        logits = functional_call(estimator.net, progress["average"], inputs.mT)
+        estimator.train()
+        # At its best temperature, since one is fitted afterwards.
+        self.validation_loss = loss = min(cross_entropy(logits / heat, labels).item() for heat in (1, 1.3, 1.7))
+        require(math.isfinite(loss), f"The loss of {type(estimator).__name__} turned to NaN. Lower its learning_rate.")
+        progress["epoch"] += 1
+        progress["stale"] = 0 if loss < progress["lowest"] else progress["stale"] + 1
+        if loss < progress["lowest"] or not estimator.patience:
+            progress["lowest"], progress["best"] = loss, {n: each.clone() for n, each in progress["average"].items()}
+        return progress["epoch"] >= self._epochs or progress["stale"] >= (estimator.patience or math.inf)
+
+    def conclude(self) -> None:
+        self._estimator.net.load_state_dict(self.progress["best"], strict=False)
+        self._estimator.net.zero_grad()
+        self.progress = {}
+
+    @torch.no_grad()
+    def _average(self) -> None:
+        average = self.progress.setdefault("average", {})
+        weight = max(1 - _AVERAGING**_AVERAGE_EVERY, 0.5 if self.progress["epoch"] == 0 else 0)
+        for name, now in self._estimator.net.named_parameters():
+            average[name] = average[name].to(now.device).lerp(now, weight) if name in average else now.detach().clone()
+
+    def _masked(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
+        """Inputs (members, cases, width) and labels for rows (members, cases)."""
+        device = self._rows.inputs.device
+        masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
+        return self._rows.inputs[rows] * (masks @ self._rows.ownership), self._rows.labels[rows].to(device)
+
+
+def _sample(rows_of_each: list[Tensor], count: int, generator: torch.Generator) -> Tensor:
+    """(members, count), in whole shuffled passes."""
+    drawn = []
+    for rows in rows_of_each:
+        shuffles = torch.rand(math.ceil(count / len(rows)), len(rows), generator=generator).argsort(1)
+        drawn.append(rows[shuffles.flatten()[:count]])
+    return torch.stack(drawn)
+
+
+def _or_all(rows: Tensor, folds: Tensor) -> Tensor:
+    """With very few groups, a fold can be empty or hold them all."""
+    return rows if len(rows) else torch.arange(len(folds))

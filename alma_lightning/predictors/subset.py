@@ -1,0 +1,215 @@
+"""One predictor for any subset of modalities. Its input is the features, zero where not bought, and the mask.
+
+It is trained in folds, each of which leaves out some groups, so every labelled row has an out-of-fold belief. Those
+beliefs choose between the estimator and a linear model, fit their temperatures, and teach the policy.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from alma_lightning import seeds
+from alma_lightning.errors import require
+from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
+from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
+from alma_lightning.predictors.blending import choose_blend
+from alma_lightning.predictors.folds import FoldLearner, MaskedRows
+from alma_lightning.predictors.linear import Discriminant
+from alma_lightning.predictors.masks import random_masks
+from alma_lightning.predictors.ramps import find_cuts, ramp_count, ramps
+from alma_lightning.uncertainty import MEASURES
+
+FOLDS = 5
+_WIDEST_WITH_RAMPS = 32  # features of one modality
+_MOST_CLASSES_WITH_LINEAR = 100
+_MOST_NOISE = 0.4
+_MOST_TUNING_ROWS = 6000
+_BLENDING_ROWS = 8000
+_MASKED_ROWS = 6000  # for an estimator that sees its rows once; a larger table is not repeated
+_SMOOTHING = 1e-3  # trees and neighbours give probabilities of exactly 0
+_CHUNK_NUMBERS = 1_000_000
+
+
+class SubsetPredictor(Predictor):
+    """It has one estimator whose members are the folds, or else a whole estimator for each fold."""
+
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        estimators: Sequence[PlainEstimator],
+        classes: int,
+        measure: str,
+        fitted: dict[str, Any],
+    ) -> None:
+        super().__init__(encoders, estimators, classes, measure, fitted)
+        self._costs = torch.tensor([encoder.modality.cost for encoder in encoders])
+        self._given = torch.tensor([encoder.modality.given for encoder in encoders])
+        self._encoders_learn = any(encoder.trainable for encoder in encoders)
+        self._owners = torch.arange(len(encoders)).repeat_interleave(torch.tensor(self.widths))  # (width,)
+        self._narrow = (torch.tensor(self.widths)[self._owners] <= _WIDEST_WITH_RAMPS).nonzero()[:, 0]
+        self._stacked = len(estimators) == 1
+        self.folds = estimators[0].members_as_folds if self._stacked else len(estimators)
+        for estimator in estimators:
+            estimator.shape(len(self._owners) + ramp_count(len(self._narrow)) + len(encoders), classes)
+
+    @classmethod
+    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
+        return 1 if template.members_as_folds else FOLDS
+
+    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
+        belief, joined = Belief.blank(len(bought), self.classes), torch.cat(list(features), 1)
+        for rows in self._chunks(len(bought)):
+            inputs = self._inputs(joined[rows], bought[rows]).double()
+            belief.put(rows, self._believe(inputs))
+        return belief
+
+    def believe_tuning(self, features: Sequence[Tensor], bought: Tensor, groups: Tensor) -> Belief:
+        belief, joined = Belief.blank(len(bought), self.classes), torch.cat(list(features), 1)
+        for rows in self._chunks(len(bought)):
+            opinions = self._out_of_fold(joined[rows], bought[rows], groups[rows], self.fitted["blend"])
+            belief.probabilities[rows] = (opinions @ opinions.new_tensor(self.fitted["blend"])).softmax(1)
+        return belief
+
+    def prepare(self, data: TrainingData) -> None:
+        rows = _learning_rows(data)
+        features, present, labels = _joined(data, rows), data.present[rows], data.labels[rows]
+        columns, cuts = find_cuts(features[:, self._narrow], present[:, self._owners[self._narrow]], labels)
+        counts = labels.bincount(minlength=self.classes).double() + 0.5
+        self.fitted = {"ramp_columns": self._narrow[columns], "cuts": cuts, "log_prior": (counts / counts.sum()).log()}
+        self.fitted["linear"] = []
+        for fold in range(self.folds if self.classes <= _MOST_CLASSES_WITH_LINEAR else 0):
+            own = self._outside(fold, data.groups[rows])
+            model = Discriminant.fit(features[own], present[own], self._owners, labels[own], self.classes)
+            self.fitted["linear"].append(list(model))
+
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+        rows, estimator = _learning_rows(data), self.estimators[number]
+        features, present, labels = _joined(data, rows), data.present[rows], data.labels[rows]
+
+        def draw_masks(own: Tensor, generator: torch.Generator) -> Tensor:
+            return random_masks(present[own], self._costs, self._given, generator)
+
+        if self._stacked:
+            # Few rows for their width are learnt by heart, unless they are blurred. Ramps and masks stay sharp.
+            spread = min(math.sqrt(features.shape[1] / len(rows)), _MOST_NOISE)
+            noise = pad(torch.full((features.shape[1],), spread), (0, estimator.width - features.shape[1]))
+            ownership = one_hot(self._input_owners(), len(self.widths)).T.float()
+            folds = data.groups[rows] % self.folds
+            masked = MaskedRows(self._inputs(features, present), ownership, noise, labels, folds, draw_masks)
+            return FoldLearner(estimator, masked, seed, warm)
+
+        def masked_rows(own: Tensor, count: int) -> Rows:
+            own = own.repeat(max(min(count // max(len(own), 1), 2 ** len(self.widths) - 1), 1))
+            return Rows(self._inputs(features[own], draw_masks(own, seeds.generator(seed, count))), labels[own])
+
+        held_out = (data.groups[rows] % self.folds == number).nonzero()[:, 0]
+        train = masked_rows(self._outside(number, data.groups[rows]), _MASKED_ROWS)
+        estimator.begin(train, masked_rows(held_out, _MASKED_ROWS // self.folds), seed=seed, warm=warm)
+        return estimator
+
+    def conclude(self, data: TrainingData) -> None:
+        rows = self._honest_rows(data)
+        rows = rows[:_BLENDING_ROWS] if len(rows) else _learning_rows(data)
+        rows = rows.repeat(max(min(_BLENDING_ROWS // len(rows), 2 ** len(self.widths) - 1, 20), 1))
+        masks = random_masks(data.present[rows], self._costs, self._given, seeds.generator("blend"))
+        opinions = self._out_of_fold(_joined(data, rows), masks, data.groups[rows], [1, 1, 1])
+        self.fitted["chosen"], self.fitted["blend"] = choose_blend(opinions, data.labels[rows], data.groups[rows])
+
+    def describe_choice(self) -> str:
+        return self.fitted["chosen"]
+
+    def tuning_rows(self, data: TrainingData) -> CompleteRows:
+        rows = self._honest_rows(data)
+        return data.complete_rows(rows[data.present[rows].all(1)][:_MOST_TUNING_ROWS])
+
+    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
+        return self._inputs(torch.cat(list(features), 1), present & self.needs(stage))
+
+    def believe_roughly(self, stage: int, inputs: Tensor) -> Belief:
+        return self._believe(inputs)
+
+    def _honest_rows(self, data: TrainingData) -> Tensor:
+        """In random order. An encoder that learns has seen every training label, and queried rows are the hard ones."""
+        rows = data.validation
+        if not (self._encoders_learn and len(rows)):
+            rows = torch.cat([rows, (data.labelled & ~data.queried & data.present.any(1)).nonzero()[:, 0]])
+        return rows[torch.randperm(len(rows), generator=seeds.generator("tuning"))]
+
+    def _outside(self, fold: int, groups: Tensor) -> Tensor:
+        rows = (groups % self.folds != fold).nonzero()[:, 0]
+        return rows if len(rows) else torch.arange(len(groups))
+
+    def _chunks(self, count: int) -> list[slice]:
+        size = max(_CHUNK_NUMBERS // (self.estimators[0].width + 10 * self.classes), 1)
+        return [slice(first, first + size) for first in range(0, count, size)]
+
+    def _input_owners(self) -> Tensor:
+        """The modality that each input belongs to. The ramps that found no cut stay zero."""
+        of_ramps = self._owners[self.fitted["ramp_columns"]]
+        of_ramps = pad(of_ramps, (0, ramp_count(len(self._narrow)) - len(of_ramps)))
+        return torch.cat([self._owners, of_ramps, torch.arange(len(self.widths))])
+
+    def _inputs(self, features: Tensor, bought: Tensor) -> Tensor:
+        """(rows, width) Features, ramps and the mask."""
+        sharp = ramps(features, self.fitted["ramp_columns"], self.fitted["cuts"])
+        sharp = pad(sharp, (0, ramp_count(len(self._narrow)) - sharp.shape[1]))
+        return torch.cat([features, sharp, bought], 1).where(bought[:, self._input_owners()], 0)
+
+    def _linear(self, fold: int, inputs: Tensor) -> Tensor:
+        features, bought = inputs[:, : len(self._owners)], inputs[:, -len(self.widths) :].bool()
+        return Discriminant(*self.fitted["linear"][fold]).log_likelihoods(features, bought)
+
+    def _log_probabilities(self, belief: Belief) -> Tensor:
+        return (belief.probabilities + _SMOOTHING / self.classes).log()
+
+    def _believe(self, inputs: Tensor) -> Belief:
+        (of_estimator, of_linear, of_prior), measure = self.fitted["blend"], MEASURES[self.measure]
+        logits = (of_prior * self.fitted["log_prior"]).repeat(self.folds, len(inputs), 1)
+        if of_linear:
+            logits += of_linear * torch.stack([self._linear(fold, inputs) for fold in range(self.folds)])
+        beliefs = []
+        if of_estimator and self._stacked:
+            logits += of_estimator * self.estimators[0].logits(inputs)
+        elif of_estimator:
+            beliefs = [estimator.predict(inputs, measure) for estimator in self.estimators]
+            logits += of_estimator * torch.stack(list(map(self._log_probabilities, beliefs)))
+        folds = logits.softmax(2)
+        aleatoric, epistemic = measure(folds)
+        if beliefs:  # the disagreement within each fold's estimator adds to that between the folds
+            _, aleatoric, within = (torch.stack(parts).mean(0) for parts in zip(*beliefs, strict=True))
+            epistemic = within if self.estimators[0].own_measure else within + epistemic
+        return Belief(folds.mean(0), aleatoric, epistemic)
+
+    def _out_of_fold(self, features: Tensor, bought: Tensor, groups: Tensor, wanted: list[float]) -> Tensor:
+        """(rows, classes, 3) The estimator's, the linear model's and the prior's say, from the fold that lacks a row."""
+        inputs, opinions = (
+            self._inputs(features, bought),
+            torch.zeros(len(bought), self.classes, 3, dtype=torch.float64),
+        )
+        opinions[..., 2] = self.fitted["log_prior"]
+        for fold in range(self.folds):
+            if not len(rows := (groups % self.folds == fold).nonzero()[:, 0]):
+                continue
+            if wanted[0] and self._stacked:
+                opinions[rows, :, 0] = self.estimators[0].logits(inputs[rows], fold)[0]
+            elif wanted[0]:
+                opinions[rows, :, 0] = self._log_probabilities(self.estimators[fold].predict_roughly(inputs[rows]))
+            if wanted[1] and self.fitted["linear"]:
+                opinions[rows, :, 1] = self._linear(fold, inputs[rows])
+        return opinions
+
+
+def _learning_rows(data: TrainingData) -> Tensor:
+    """The folds do the work of validation rows, so those are learnt from too."""
+    rows = torch.cat([(data.labelled & data.present.any(1)).nonzero()[:, 0], data.validation])
+    require(len(rows), "No training row has both a label and a modality. Label or measure more rows.")
+    return rows
+
+
+def _joined(data: TrainingData, rows: Tensor) -> Tensor:
+    return torch.cat([features[rows] for features in data.features], 1)
