@@ -73,7 +73,8 @@ class _Learner:
         optimizer = torch.optim.Adam([layer.requires_grad_() for layer in self.layers], fused=True)
         rows, heads = self._newcomers(_WALKERS)
         bought = torch.zeros(_WALKERS, len(self.prices), dtype=torch.bool)
-        here, seen = self._states(rows, bought), []
+        here = self._states(rows, bought)
+        seen: list[tuple[Tensor, ...]] = []
         for sweep in range(_SWEEPS):
             with torch.no_grad():
                 tried = self._to_try(here, heads)  # (walkers, tries); the first is the one to take

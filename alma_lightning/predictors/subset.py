@@ -186,11 +186,9 @@ class SubsetPredictor(Predictor):
         return Belief(folds.mean(0), aleatoric, epistemic)
 
     def _out_of_fold(self, features: Tensor, bought: Tensor, groups: Tensor, wanted: list[float]) -> Tensor:
-        """(rows, classes, 3) The estimator's, the linear model's and the prior's say, from the fold that lacks a row."""
-        inputs, opinions = (
-            self._inputs(features, bought),
-            torch.zeros(len(bought), self.classes, 3, dtype=torch.float64),
-        )
+        """(rows, classes, 3) What the estimator, the linear model and the prior say, in the fold without the row."""
+        inputs = self._inputs(features, bought)
+        opinions = torch.zeros(len(bought), self.classes, 3, dtype=torch.float64)
         opinions[..., 2] = self.fitted["log_prior"]
         for fold in range(self.folds):
             if not len(rows := (groups % self.folds == fold).nonzero()[:, 0]):

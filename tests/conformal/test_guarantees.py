@@ -136,7 +136,7 @@ def test_with_a_long_tail_the_error_is_spent_on_answers():
     def long_tail(rows):
         labels, easy = torch.randint(40, (rows,)), torch.rand(rows, 1) < 0.6
         ahead = torch.eye(40)[labels].where(easy, torch.eye(40)[torch.randint(40, (rows,))])
-        chances = (ahead * (5 + easy) + torch.eye(40)[labels] + torch.randn(rows, 40) / 2).double().softmax(1)
+        chances = (ahead * (5 + 2 * easy) + torch.randn(rows, 40) / 2).double().softmax(1)
         return Backtest(lambda own, _: Belief(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
 
     terms, tuning, test = Terms(0.05, "cascade", 0.1, None, None, True), long_tail(1000), long_tail(4000)

@@ -143,7 +143,7 @@ def killed_job(table):
 def test_a_changed_cell_is_refused_with_its_columns_name(column, change):
     killed_job(table := specimens())
     with pytest.raises(InputError, match=f'other values in "{column}" than'):
-        fit(source(table.assign(**{column: change(table[column])})[20:]), resume="out/last.ckpt")
+        fit(source(table.assign(**{column: change(table[column])})[2:]), resume="out/last.ckpt")
     assert Path("out/last.ckpt").exists()
 
 
@@ -163,7 +163,7 @@ def test_a_label_that_was_paid_for_is_never_asked_for_again(monkeypatch, id_colu
     data = lambda: source(truth.assign(kind=truth.kind.where(truth.index < 200)), id=id_column)  # noqa: E731
 
     def run(folder, resume=None):
-        oracle = lambda cases: asked.extend(cases.specimen) or truth.kind[cases.index - 2].tolist()  # noqa: E731
+        oracle = lambda cases: asked.extend(cases.index) or truth.kind[cases.index - 2].tolist()  # noqa: E731
         return fit(data(), folder, ALMAController(2, 20, oracle=oracle), resume=resume)
 
     with monkeypatch.context() as patched, pytest.raises(Killed):
