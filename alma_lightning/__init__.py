@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from alma_lightning.cascade import Cascade
+    from alma_lightning.checks import check_encoder, check_estimator
     from alma_lightning.controller import ALMAController
     from alma_lightning.datamodules import BioscanDataModule, MimicDataModule, TableDataModule, WineDataModule
     from alma_lightning.errors import AlmaWarning, InputError
@@ -15,8 +16,9 @@ if TYPE_CHECKING:
     from alma_lightning.estimators.laplace import LaplaceNetwork
     from alma_lightning.estimators.neighbours import EvidentialKNN
     from alma_lightning.estimators.plain import Rows
+    from alma_lightning.estimators.scikit import ScikitClassifier
     from alma_lightning.inference.loading import load
-    from alma_lightning.modalities import Modality
+    from alma_lightning.modalities import Encoder, Modality
     from alma_lightning.single_case import trace_case
 
 __all__ = [
@@ -26,6 +28,7 @@ __all__ = [
     "BioscanDataModule",
     "Cascade",
     "DeepEnsemble",
+    "Encoder",
     "Estimator",
     "EvidentialKNN",
     "InputError",
@@ -34,20 +37,25 @@ __all__ = [
     "Modality",
     "RandomForest",
     "Rows",
+    "ScikitClassifier",
     "TableDataModule",
     "WineDataModule",
+    "check_encoder",
+    "check_estimator",
     "load",
     "trace_case",
 ]
 
 _HOMES = {
     "cascade": ["Cascade"],
+    "checks": ["check_encoder", "check_estimator"],
+    "estimators.scikit": ["ScikitClassifier"],
     "controller": ["ALMAController"],
     "datamodules": ["BioscanDataModule", "MimicDataModule", "TableDataModule", "WineDataModule"],
     "errors": ["AlmaWarning", "InputError"],
     "estimators": ["DUQ", "DeepEnsemble", "Estimator", "EvidentialKNN", "LaplaceNetwork", "RandomForest", "Rows"],
     "inference.loading": ["load"],
-    "modalities": ["Modality"],
+    "modalities": ["Encoder", "Modality"],
     "single_case": ["trace_case"],
 }
 

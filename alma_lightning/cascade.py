@@ -1,30 +1,44 @@
 """The LightningModule that users fit, save and ask."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeAlias
 
 import pandas as pd
+from lightning.pytorch import Callback
+from sklearn.base import BaseEstimator
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from alma_lightning.checkpoint import storage
 from alma_lightning.conformal.guarantees import Guarantee
+from alma_lightning.controller import ALMAController
+from alma_lightning.errors import require
 from alma_lightning.estimators import duq, ensemble, forest, laplace, neighbours  # noqa: F401  so a config can name them
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find
+from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy.terms import USUAL_ALPHA, Terms
 from alma_lightning.training.module import JobModule
+from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
+from alma_lightning.upstream import callbacks_of, take_batches_from_module
+
+AnyEstimator: TypeAlias = Estimator | BaseEstimator | str
+ByClass = dict[Any, float]  # YAML reads a class named 1 as a number
 
 
 class Cascade(JobModule):
     """Buys one modality after another for each case, until a conformal set holds one class.
 
     Args:
-        alpha: The error that the promise allows.
+        alpha: The error that the promise allows. Under classwise, also one for each class: {sick: 0.02, well: 0.2}.
         guarantee: What is promised. cascade: the final set holds the class. classwise: it does so within every
             class. answers: at most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
-        estimator: DeepEnsemble, LaplaceNetwork, DUQ, RandomForest, EvidentialKNN or your own; or one per stage.
+            none: nothing; spend least on measurements and `error_costs` together.
+        estimator: DeepEnsemble, LaplaceNetwork, DUQ, RandomForest, EvidentialKNN, NearestReference, a scikit-learn
+            classifier or your own; or one per stage.
         measure: How to split uncertainty. DUQ and EvidentialKNN bring their own.
         delta: The chance that the answers guarantee fails.
         max_cost: The most to spend on one case.
@@ -32,13 +46,18 @@ class Cascade(JobModule):
         economise: Let validation rows choose per-stage thresholds, skipped modalities and early abstention.
         reorder: Let validation rows choose the order of the modalities.
         order: listed buys the modalities in the order of their list. adaptive chooses each case's next one.
+        error_costs: The price of a wrong answer, by true class, as in {sick: 5000, well: 500}.
+        mean_cost: The most to spend on a case on average. Alpha then follows from it.
+        novelty: The share of ordinary cases that may be set aside as unlike any seen, such as 0.02.
+        optimizer: For every training by gradient descent, in place of its own.
+        lr_scheduler: Steps once an epoch, and starts anew with each training.
     """
 
     def __init__(
         self,
-        alpha: float = 0.05,
+        alpha: float | ByClass = 0.05,
         guarantee: Guarantee = "cascade",
-        estimator: Estimator | str | list[Estimator | str] = "DeepEnsemble",
+        estimator: AnyEstimator | list[AnyEstimator] = "DeepEnsemble",
         measure: Literal["entropy", "variance", "credal"] = "entropy",
         delta: float = 0.05,
         max_cost: float | None = None,
@@ -46,11 +65,24 @@ class Cascade(JobModule):
         economise: bool = True,
         reorder: bool = False,
         order: Literal["listed", "adaptive"] = "listed",
+        error_costs: ByClass | None = None,
+        mean_cost: float | None = None,
+        novelty: float | None = None,
+        optimizer: Callable[[Iterable], Optimizer] | None = None,
+        lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
     ) -> None:
-        terms = Terms(alpha, guarantee, delta, max_cost, abstention_cost, economise)
+        terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
+        terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         given = estimator if isinstance(estimator, list) else [estimator]
-        templates = [find(each)() if isinstance(each, str) else each for each in given]
-        super().__init__(Plan(terms, templates, measure, reorder, order))
+        plan = Plan(terms, list(map(_template, given)), measure, reorder, order)
+        super().__init__(plan, Optimising(optimizer, lr_scheduler))
+
+    def configure_callbacks(self) -> list[Callback]:
+        """A plain Trainer gets a controller that buys no labels."""
+        take_batches_from_module(self.trainer)
+        return (
+            [] if any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer)) else [ALMAController()]
+        )
 
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
         """One decision for each row: answer, acquire or abstain.
@@ -61,7 +93,7 @@ class Cascade(JobModule):
         return self.require_fitted().decide(cases, acquire)
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
-        """Change prices, alpha, guarantee, delta, max_cost, abstention_cost or economise, without retraining."""
+        """Change prices, `strata`, or any of the terms from alpha to novelty, without retraining."""
         model = self.require_fitted()
         model.recalibrate(costs or {}, terms)
         self.plan.terms, self.metrics = model.terms, {}
@@ -77,3 +109,12 @@ class Cascade(JobModule):
             cascade.load_state_dict(checkpoint["state_dict"])
             cascade.plan = Plan.behind(cascade.require_fitted(), checkpoint["alma"].get("reorder", False))
         return cascade.to(map_location)
+
+
+def _template(given: AnyEstimator) -> Estimator:
+    if isinstance(given, BaseEstimator) or (isinstance(given, str) and given.startswith("sklearn.")):
+        return ScikitClassifier(given)
+    template = find(given)() if isinstance(given, str) else given
+    remedy = "Pass a module as DeepEnsemble(network=...), and a class with its brackets."
+    require(isinstance(template, Estimator), f"{type(template).__name__} is no estimator. {remedy}")
+    return template

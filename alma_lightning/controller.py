@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from alma_lightning import seeds
@@ -20,6 +21,7 @@ from alma_lightning.labelling.sheets import Sheets, Waiting
 from alma_lightning.training.callback import JobCallback
 from alma_lightning.training.folder import LABELS
 from alma_lightning.training.job import Job
+from alma_lightning.training.module import JobModule
 from alma_lightning.training.trainer import on_first_rank
 
 
@@ -64,7 +66,9 @@ class ALMAController(JobCallback):
         self.budget = math.inf if budget is None else budget
         self.routing, self.query, self.oracle = routing, query, oracle
 
-    def before_building(self, data: Any, folder: Path) -> None:
+    def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
+        if not data.is_split:
+            data.setup("fit")
         _, queried, _ = Sheets(folder / LABELS, data.cases).read()
         paid_for = data.cases.ids.isin(list(Receipts(folder / LABELS, data.cases).read()))
         if len(queried := torch.cat([queried, torch.tensor(paid_for.to_numpy()).nonzero()[:, 0]])):

@@ -3,6 +3,8 @@
 import difflib
 import warnings
 from collections.abc import Collection, Iterable
+from importlib import import_module
+from typing import Any
 
 
 class InputError(ValueError):
@@ -29,6 +31,14 @@ def require_positive(**settings: float | None) -> None:
 
 def require_choice(setting: str, value: str, choices: Collection[str]) -> None:
     require(value in choices, f"{setting} must be one of {', '.join(choices)}, not {quote(value)}.")
+
+
+def require_extra(module: str, extra: str) -> Any:
+    """Import a dependency that is not installed by default."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f'This needs {module}. Install it with: pip install "alma-lightning[{extra}]"') from error
 
 
 def plain(value: object) -> str:

@@ -1,11 +1,12 @@
 """All that ALMA takes from Lightning and torch beyond their public API. `tests/test_upstream.py` watches each."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities.exceptions import _TunerExitException
 
 
 class LeanModule(LightningModule):
@@ -23,6 +24,23 @@ class LeanAdamW(torch.optim.AdamW):
         """Nothing here captures graphs, and without a GPU this check looks for a driver at every step."""
 
 
+def leave_unscaling_to_lightning(optimizer: torch.optim.Optimizer) -> None:
+    optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
+
+
+def take_batches_from_module(trainer: Trainer) -> None:
+    """Not from the loaders of a user's data module, which know nothing of the job."""
+    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        loop._data_source.instance = trainer.lightning_module
+    if datamodule_of(trainer) is not None:
+        trainer.predict_loop._data_source.instance = trainer.lightning_module
+
+
+def leave_quietly() -> NoReturn:
+    """End `fit` before it has a model, as the learning-rate finder does."""
+    raise _TunerExitException
+
+
 def set_ddp_options(strategy: DDPStrategy, **options: bool) -> None:
     """The strategy takes these only when it is made, which is the user's doing."""
     strategy._ddp_kwargs.update(options)
@@ -32,8 +50,11 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
-def drop_callbacks(trainer: Trainer, unwanted: Callable[[Callback], bool]) -> None:
+def drop_callbacks(trainer: Trainer, unwanted: Callable[[Callback], bool]) -> list[Callback]:
+    """Returns them."""
+    dropped = list(filter(unwanted, callbacks_of(trainer)))
     trainer.callbacks = [each for each in callbacks_of(trainer) if not unwanted(each)]  # type: ignore[attr-defined]
+    return dropped
 
 
 def datamodule_of(trainer: Trainer) -> Any:
@@ -43,6 +64,7 @@ def datamodule_of(trainer: Trainer) -> Any:
 def lift_epoch_limit(trainer: Trainer) -> int | None:
     """Let `fit` run until it is stopped. Returns the limit that it had."""
     limit, trainer.fit_loop.max_epochs = trainer.max_epochs, -1
+    trainer.fit_loop.min_epochs = trainer.fit_loop.epoch_loop.min_steps = None
     return None if limit == -1 else limit
 
 

@@ -42,7 +42,7 @@ def shards():
     """An epoch on 500 labelled photos at 64 by 64."""
     model, store = fit(photos(1000, data.SCRATCH, training="finetune", epochs=1), 0)
     rows = store.labelled.nonzero()[:, 0]
-    learner = model.fitted.encoders[0].begin(store.cases, rows, store.labels, 0)
+    learner = model.fitted.encoders[0].begin(store.cases, rows, rows[:0], store.labels, 0)
     optimizer = learner.configure_optimizers()
 
     def epoch(batches):

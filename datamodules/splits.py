@@ -7,8 +7,20 @@ import pandas as pd
 
 from alma_lightning.cases import Split
 from alma_lightning.errors import require
+from alma_lightning.files.cells import text
+from alma_lightning.files.problems import CellError, naming_cases
 
 UNASSIGNED = -1
+_SPELLINGS = {
+    spelling: int(split)
+    for split, spellings in {
+        Split.TRAIN: ("train", "training", ""),
+        Split.VALIDATION: ("validation", "val", "valid", "dev"),
+        Split.CALIBRATION: ("calibration", "cal", "calib"),
+        Split.TEST: ("test", "testing"),
+    }.items()
+    for spelling in spellings
+}
 
 
 class Sizes(NamedTuple):
@@ -42,6 +54,24 @@ def draw(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
     split[weights == 0] = Split.TRAIN
     require(weights[split == Split.TRAIN].any(), "The groups are too few to leave any for training. Use finer groups.")
     return split[group]
+
+
+def given(table: pd.DataFrame, column: str, lots: np.ndarray) -> np.ndarray:
+    """The user's own split. If it names no calibration rows, they are half of its validation groups."""
+    names = text(table[column])
+    split = names.str.lower().map(_SPELLINGS)
+    with naming_cases(table, None):
+        if split.isna().any():
+            raise CellError(
+                names, split.isna().to_numpy(), "is no split. Write train, validation, calibration or test."
+            )
+        if (straddling := split.groupby(lots).transform("nunique") > 1).any():
+            raise CellError(names, straddling.to_numpy(), "differs within the row's group. Give a group one split.")
+    parts = split.to_numpy(np.int8)
+    if not (parts == Split.CALIBRATION).any():
+        groups = np.unique(lots[parts == Split.VALIDATION])
+        parts = np.where(np.isin(lots, groups[::2]), Split.CALIBRATION, parts).astype(np.int8)
+    return parts
 
 
 def extend(split: np.ndarray, groups: np.ndarray, newcomers: Split) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -14,22 +14,26 @@ from lightning.pytorch.trainer.states import TrainerFn
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Layout, Split
 from alma_lightning.errors import quote, require, require_positive, some
-from alma_lightning.estimators.base import Epochs
 from alma_lightning.files.cells import positions, text
 from alma_lightning.files.fasta import Fasta
 from alma_lightning.files.problems import Problems, source_of
-from alma_lightning.files.tables import read_table
+from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
 
 from . import checks, splits
 from .fingerprints import changed_columns, fingerprints
+
+if TYPE_CHECKING:
+    Table: TypeAlias = str | Path | pd.DataFrame
+else:
+    Table = str | Path  # in a config
 
 
 class TableDataModule(LightningDataModule):
     """One table: a row for each case, a column for the label, and columns for each modality.
 
     Args:
-        path: CSV, TSV (either may be gzipped), Parquet or Excel.
+        path: CSV, TSV (either may be gzipped), Parquet or Excel. From Python, also a DataFrame.
         label: The column of classes. An empty label puts the row in the pool.
         modalities: Each with a name, a cost and its columns, in the order of buying.
         id: The column that names a case. It is kept as text.
@@ -44,11 +48,12 @@ class TableDataModule(LightningDataModule):
         empty: More spellings of an empty cell, such as UNK or -999.
         sheet: The sheet of a workbook that has several tables.
         charset: Of a text file that is not UTF-8, such as cp1252.
+        split_column: A column that gives each row's split: train, validation, calibration or test.
     """
 
     def __init__(
         self,
-        path: str | Path,
+        path: Table,
         label: str,
         modalities: Sequence[Modality],
         id: str | None = None,
@@ -63,9 +68,11 @@ class TableDataModule(LightningDataModule):
         empty: Sequence[str | int | float] = (),
         sheet: str | int | None = None,
         charset: str | None = None,
+        split_column: str | None = None,
     ) -> None:
         super().__init__()
-        self.path, self.cache = Path(path).expanduser(), Path(cache).expanduser()
+        self._frame, file = (path, "The table") if isinstance(path, pd.DataFrame) else (None, path)
+        self.path, self.cache, self.split_column = Path(file).expanduser(), Path(cache).expanduser(), split_column
         self.label, self.id, self.group, self.fasta = label, id, group, fasta
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
@@ -88,8 +95,11 @@ class TableDataModule(LightningDataModule):
     def _read(self) -> pd.DataFrame:
         """Subclasses make their table here."""
         columns = [name for modality in self.modalities for name in modality.columns]
-        wanted = [name for name in (self.id, self.label, self.group, *columns) if name]
-        table = read_table(self.path, wanted, self.sheet, self.charset)
+        wanted = [name for name in (self.id, self.label, self.group, self.split_column, *columns) if name]
+        if self._frame is None:
+            table = read_table(self.path, wanted, self.sheet, self.charset)
+        else:
+            table = read_frame(self._frame, wanted)
         if self.fasta:
             fasta = Fasta(
                 Path(self.fasta), self.id, [m.columns[0] for m in self.modalities if m.encoder_class.takes_fasta]
@@ -99,6 +109,8 @@ class TableDataModule(LightningDataModule):
         return table
 
     def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        if self.split_column:
+            return splits.given(cases.table, self.split_column, lots)
         return splits.draw(lots, usable, self.sizes)
 
     def _notes(self, cases: Cases) -> list[str]:
@@ -120,12 +132,9 @@ class TableDataModule(LightningDataModule):
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
         self._assign(source, self._draw(source, splits.keys(self._group_names(source), self._seed), fair))
 
-    def train_dataloader(self) -> Epochs:
-        assert self.trainer
-        return Epochs(self.trainer.lightning_module.batches)  # type: ignore[arg-type]
-
-    def test_dataloader(self) -> Epochs:
-        return Epochs(lambda: [()])  # one step scores all the test rows, on every rank, so none is padded or repeated
+    @property
+    def is_split(self) -> bool:
+        return hasattr(self, "cases")
 
     def describe_split(self) -> dict[str, Any]:
         """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""
@@ -191,7 +200,7 @@ class TableDataModule(LightningDataModule):
         return self._source
 
     def _checked(self, table: pd.DataFrame) -> Cases:
-        roles = {"the id": self.id, "the label": self.label, "the group": self.group}
+        roles = {"the id": self.id, "the label": self.label, "the group": self.group, "the split": self.split_column}
         modalities, layout = checks.resolve_columns(table, self.modalities, roles), Layout(self.id, self.empty)
         table = checks.blanked_with_warning(table, layout, self.label)
         present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}

@@ -9,8 +9,9 @@ LAYERS = [
     "__init__ __main__",
     "cli",
     "study",
-    "datamodules single_case",
-    "controller cascade",
+    "datamodules single_case checks",
+    "cascade",
+    "controller",
     "labelling",
     "training",
     "report",
@@ -21,7 +22,7 @@ LAYERS = [
     "cases modalities",
     "checkpoint",
     "drift conformal uncertainty upstream",
-    "files",
+    "files own_classes",
     "errors seeds",
 ]
 

@@ -63,3 +63,13 @@ def test_late_options_reach_distributed_data_parallel(monkeypatch):
 def test_the_optimisers_check_that_is_skipped_still_exists():
     (skipped,) = (name for name in vars(upstream.LeanAdamW) if name.endswith("_check"))
     assert skipped in inspect.getsource(torch.optim.AdamW.step)
+
+
+def test_a_fit_can_be_left_before_it_begins():
+    class Leaving(Callback):
+        def setup(self, trainer, module, stage):
+            upstream.leave_quietly()
+
+    probe = Probe()
+    trainer(callbacks=[Leaving()]).fit(probe, Data())
+    assert probe.seen == {}

@@ -2,8 +2,9 @@
 
 from jsonargparse import ArgumentParser
 
-from alma_lightning.cli.options import import_own, parser_settings
+from alma_lightning.cli.options import parser_settings
 from alma_lightning.errors import quote, require
+from alma_lightning.own_classes import import_own
 from alma_lightning.uncertainty import MEASURES, Measure
 from alma_lightning.uncertainty import audit as axioms
 

@@ -1,17 +1,15 @@
 """What the commands' parsers share."""
 
-import sys
-from importlib import import_module
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
 from alma_lightning.cli import COMMANDS
-from alma_lightning.errors import InputError, quote, require, suggest
+from alma_lightning.errors import quote, require, suggest
+from alma_lightning.own_classes import import_own
 
 
 def parser_settings(command: str) -> dict[str, Any]:
@@ -19,7 +17,7 @@ def parser_settings(command: str) -> dict[str, Any]:
 
 
 def add_import_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--import", metavar="MODULE", help="A module to import first, for an estimator of your own.")
+    parser.add_argument("--import", metavar="MODULE", help="A module to import first, for a class of your own.")
 
 
 def checkpoint_parser(command: str, output: str) -> ArgumentParser:
@@ -47,15 +45,6 @@ def prepared(arguments: list[str], bundle: str = "") -> list[str]:
             require(name in bundled, f"There is no config {quote(value)}.{suggest(value, known)}")
             result[place] = str(bundled[name])
     return result
-
-
-def import_own(name: str) -> ModuleType:
-    if "" not in sys.path:
-        sys.path.append("")  # the working folder, as under `python -m`
-    try:
-        return import_module(name.removesuffix(".py"))
-    except ModuleNotFoundError as error:
-        raise InputError(f"Cannot import {quote(name)}: {error}.") from error
 
 
 def settle_paths(config: Namespace) -> None:

@@ -1,21 +1,25 @@
 """fit, test and prepare, on LightningCLI."""
 
 import argparse
+import copy
 from pathlib import Path
 from typing import Any
 
 import yaml
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning.cascade import Cascade
-from alma_lightning.cli.options import add_import_option, import_own, parser_settings, prepared, settle_paths
+from alma_lightning.cli.options import add_import_option, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.problems import source_of
+from alma_lightning.modalities import Modality
+from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.training.folder import CONFIG, LAST, Folder
+from alma_lightning.training.sources import as_source
 
 _FOR_ONE_CALL = ("ckpt_path", "restart")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
@@ -23,6 +27,7 @@ _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 class _CLI(LightningCLI):
     def __init__(self, command: str, arguments: list[str]) -> None:
+        search_working_folder()
         super().__init__(
             Cascade,
             TableDataModule,
@@ -41,6 +46,13 @@ class _CLI(LightningCLI):
         # The Trainer's dozens of untouched settings would bury the run's own.
         self.saved["trainer"] = {key: value for key, value in saved["trainer"].items() if value is not None}
         self.config_init.controller.config = yaml.safe_dump(self.saved, sort_keys=False, allow_unicode=True)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
+        parser.add_lightning_class_args(Cascade, "model")
+        # Settings that name no class are a TableDataModule's.
+        parser.add_subclass_arguments((TableDataModule, LightningDataModule), "data", required=True)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(ALMAController, "controller")
@@ -77,7 +89,15 @@ class _CLI(LightningCLI):
         except argparse.ArgumentError:  # it names a class that is gone
             return None
         earlier = yaml.safe_load(self.parser.dump(parsed, skip_none=False))
-        return folder / LAST if all(earlier[key] == self.saved[key] for key in _DEFINE_A_JOB) else None
+        return folder / LAST if _job(earlier) == _job(self.saved) else None
+
+
+def _job(config: dict[str, Any]) -> list[Any]:
+    """What defines it, with each modality's nulls spelled out."""
+    job = copy.deepcopy({key: config[key] for key in _DEFINE_A_JOB})
+    if modalities := (job["data"].get("init_args") or {}).get("modalities"):
+        modalities[:] = [Modality(**each) for each in modalities]
+    return list(job.values())
 
 
 def fit(arguments: list[str]) -> None:
@@ -98,6 +118,10 @@ def test(arguments: list[str]) -> None:
 
 def prepare(arguments: list[str]) -> None:
     data = _CLI("prepare", arguments).datamodule
+    if not isinstance(data, TableDataModule):
+        data.prepare_data()
+        data.setup("fit")
+        data = as_source(data)
     for modality in data.modalities:
         modality.encoder_class.download(modality)
     cases = data.read_cases()

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from alma_lightning.conformal.scores import aps, group_weights, lac, rows_needed, threshold
 
-Guarantee = Literal["cascade", "classwise", "answers", "stage"]
+Guarantee = Literal["cascade", "classwise", "answers", "stage", "none"]
 
 NOTHING = -1  # in place of a modality
 _HIGHEST_SCORE = 15  # makes a probability of 0 finite, tied with all that rounding cannot tell from it
@@ -31,6 +31,11 @@ def class_scores(probabilities: Tensor, guarantee: Guarantee) -> Tensor:
 def runner_up(scores: Tensor) -> Tensor:
     """The second lowest score of the last dimension. Under any lower threshold, the set holds one class."""
     return scores.topk(2, largest=False).values[..., 1]
+
+
+def limits_of(thresholds: Tensor, strata: Tensor, modality: Tensor) -> Tensor:
+    """Each row's, by the modality last bought. `thresholds` is ([strata,] modalities, classes or 1)."""
+    return thresholds[modality] if thresholds.ndim == 2 else thresholds[strata, modality]
 
 
 def final_sets(scores: Tensor, offsets: Tensor, limits: Tensor, widening: Tensor | float) -> Tensor:
@@ -53,17 +58,28 @@ class Routes:
     scores: Tensor  # (steps, rows, classes)
     label_score: Tensor  # (steps, rows)
     runner_up: Tensor  # (steps, rows)
+    label_place: Tensor  # (steps, rows) the label's column in `scores`
+    strata: Tensor  # (rows,)
     widening: float = 0  # taken off the scores of a case that ends without an answer
 
     @classmethod
     def of(
-        cls, labels: Tensor, groups: Tensor, modality: Tensor, spent: Tensor, offsets: Tensor, scores: Tensor
+        cls,
+        labels: Tensor,
+        groups: Tensor,
+        modality: Tensor,
+        spent: Tensor,
+        offsets: Tensor,
+        scores: Tensor,
+        label_place: Tensor | None = None,
     ) -> Self:
         scores = scores.masked_fill(modality[..., None] == NOTHING, -math.inf)
-        label_score = scores[:, torch.arange(len(labels)), labels]
-        group_and_class = groups.unique(return_inverse=True)[1] * scores.shape[2] + labels
+        label_place = (labels if label_place is None else label_place).expand_as(modality)
+        label_score = scores.gather(2, label_place[..., None])[..., 0]
+        group_and_class = groups.unique(return_inverse=True)[1] + len(groups) * labels
         weights = group_weights(groups), group_weights(group_and_class)
-        return cls(labels, *weights, modality, spent, offsets, scores, label_score, runner_up(scores))
+        scored = scores, label_score, runner_up(scores), label_place
+        return cls(labels, *weights, modality, spent, offsets, *scored, torch.zeros_like(labels))
 
     @property
     def visited(self) -> Tensor:
@@ -81,11 +97,8 @@ class Routes:
         return self.runner_up + self.offsets
 
     def stop(self, thresholds: Tensor) -> tuple[Tensor, Tensor]:
-        """The step (rows,) at which each row stops, and its set (rows, classes).
-
-        `thresholds` is (modalities, classes), by the modality last bought; or (modalities, 1), for all classes.
-        """
-        limits = thresholds[self.modality]  # (steps, rows, classes or 1)
+        """The step (rows,) at which each row stops, and its set (rows, classes)."""
+        limits = limits_of(thresholds, self.strata, self.modality)  # (steps, rows, classes or 1)
         if limits.shape[2] == 1:
             answers = self.confidence > limits[..., 0]
         else:
@@ -111,11 +124,11 @@ def cascade_threshold(routes: Routes, alpha: float) -> float:
     return threshold(cascade_scores(routes), alpha, routes.weights)
 
 
-def classwise_thresholds(routes: Routes, alphas: list[float]) -> Tensor:
+def classwise_thresholds(routes: Routes, alphas: list[float], rows: Tensor | slice = slice(None)) -> Tensor:
     """The same promise for each class (classes,). A row scores as at its worst step, whatever other classes do."""
-    worst = (routes.label_score + routes.offsets).amax(0)
-    of_class = (routes.labels == label for label in range(len(alphas)))
-    weights = routes.weights_in_class
+    worst = (routes.label_score + routes.offsets).amax(0)[rows]
+    of_class = (routes.labels[rows] == label for label in range(len(alphas)))
+    weights = routes.weights_in_class[rows]
     return worst.new_tensor(
         [threshold(worst[own], alpha, weights[own]) for own, alpha in zip(of_class, alphas, strict=True)]
     )
@@ -143,6 +156,8 @@ def answers_threshold(routes: Routes, tuning: Routes, alpha: float, delta: float
 
 
 def calibration_rows_needed(guarantee: Guarantee, alpha: float, delta: float) -> int:
+    if guarantee == "none":
+        return 0
     return math.ceil(math.log(delta) / math.log1p(-alpha)) if guarantee == "answers" else rows_needed(alpha)
 
 

@@ -16,6 +16,7 @@ _HOMES = {
     "EvidentialKNN": "neighbours",
     "LaplaceNetwork": "laplace",
     "RandomForest": "forest",
+    "ScikitClassifier": "scikit",
 }
 
 

@@ -10,7 +10,10 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
+from alma_lightning.own_classes import import_classes
 from alma_lightning.upstream import LeanModule, early_train_dataloader
+
+_CHECKED_ROWS = 500
 
 
 class Epochs:
@@ -41,6 +44,8 @@ class Estimator(PlainEstimator, LeanModule):
         self.seed = 0
         self.rows: Rows | None = None
         self.progress: dict[str, Any] = {}
+        self.validation_loss: float | None = None
+        self._checks: Rows | None = None
 
     @classmethod
     def from_settings(cls, settings: dict[str, Any]) -> Self:
@@ -60,6 +65,8 @@ class Estimator(PlainEstimator, LeanModule):
 
     def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
         """Take the rows for one training. `Trainer.fit` then needs no loader."""
+        import_classes(self.settings)
+        self._checks, self.validation_loss = validation and Rows(*(part[:_CHECKED_ROWS] for part in validation)), None
         if not self.width:
             self.shape(rows.features.shape[1], int(rows.labels.max()) + 1)
         self.rows, self.seed, self.progress = Rows(rows.features.float(), rows.labels), seed, {}
@@ -75,7 +82,14 @@ class Estimator(PlainEstimator, LeanModule):
     def conclude(self) -> None:
         assert self.rows is not None
         self.finish(Rows(*(part.to(self.anchor.device) for part in self.rows)))
-        self.rows, self.progress = None, {}
+        if self.validation_loss is None and self._checks and len(self._checks.labels):
+            right = self.predict(self._checks.features).probabilities.gather(1, self._checks.labels[:, None])
+            self.validation_loss = -right.clamp_min(1e-9).log().mean().item()
+        self.rows, self.progress, self._checks = None, {}, None
+
+    def learning_rate_now(self) -> float | None:
+        """For the coming epoch, if it follows a schedule."""
+        return None
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         return self.anchor * 0

@@ -8,10 +8,12 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from alma_lightning import seeds
-from alma_lightning.errors import InputError, require_choice, require_positive
+from alma_lightning.errors import InputError, require, require_choice, require_positive
 from alma_lightning.estimators.network import Network
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.estimators.plain.laplace import PlainLaplace
+
+_MOST_CLASSES_EXACTLY = 100
 
 
 class LaplaceNetwork(PlainLaplace, Network):
@@ -34,6 +36,7 @@ class LaplaceNetwork(PlainLaplace, Network):
     ) -> None:
         super().__init__(**training)
         require_choice("weights", weights, ("last_layer", "all"))
+        require(weights == "last_layer" or not self.network, "With a `network`, only `weights: last_layer` is offered.")
         require_positive(samples=samples, prior_precision=prior_precision)
         self.weights, self.samples, self.prior_precision = weights, samples, prior_precision
 
@@ -50,12 +53,28 @@ class LaplaceNetwork(PlainLaplace, Network):
     def finish(self, rows: Rows) -> None:
         from laplace import Laplace  # slow to import
 
-        loader = DataLoader(TensorDataset(rows.features.cpu().double(), rows.labels.cpu()), batch_size=1024)
-        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        features = rows.features
+        if self.network:
+            with torch.no_grad():
+                features = self.net.eval().hidden(features.T[None], slice(None))[0].T
+        loader = DataLoader(TensorDataset(features.cpu().double(), rows.labels.cpu()), batch_size=1024)
+        # The exact curvature takes a backward pass, and a matrix for every row, for each class.
+        curvature = {"stochastic": True} if self.classes > _MOST_CLASSES_EXACTLY else None
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            warnings.catch_warnings(action="ignore"),
+            seeds.seeded(self.seed, "curvature"),
+        ):
             try:
                 prior = self.prior_precision or 1.0
                 posterior: Any = Laplace(
-                    self.plain_network(), "classification", self.weights, "kron", prior_precision=prior
+                    self.plain_network(),
+                    "classification",
+                    self.weights,
+                    "kron",
+                    prior_precision=prior,
+                    backend_kwargs=curvature,
                 )
                 posterior.fit(loader)
                 if self.prior_precision is None:

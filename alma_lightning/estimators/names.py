@@ -1,12 +1,12 @@
 """Estimators by name. A user's class is found only if it is already imported, so a checkpoint cannot make code run."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from alma_lightning import estimators
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, suggest
 from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator
+from alma_lightning.own_classes import descendants
 
 
 def name_of(kind: type[PlainEstimator]) -> str:
@@ -19,7 +19,7 @@ def find(name: str) -> Any:
     """The class that can be trained. For a built-in one, this imports Lightning."""
     if name in BUILT_IN:
         return getattr(estimators, name)
-    kinds = [kind for kind in _descendants(PlainEstimator) if not _is_ours(kind)]
+    kinds = [kind for kind in descendants(PlainEstimator) if not _is_ours(kind)]
     # A class that was defined in a script when it was fitted may live in a module now.
     known = {kind.__name__: kind for kind in kinds} | {name_of(kind): kind for kind in kinds}
     if found := known.get(name) or known.get(name.removeprefix("__main__.")):
@@ -43,9 +43,3 @@ def rebuild_estimator(description: dict[str, Any], trainable: bool) -> PlainEsti
 
 def _is_ours(kind: type) -> bool:
     return kind.__module__.startswith("alma_lightning.")
-
-
-def _descendants(kind: type[PlainEstimator]) -> Iterator[type[PlainEstimator]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)

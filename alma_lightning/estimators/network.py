@@ -1,11 +1,13 @@
 """Gradient descent for a stack of members. Each has its own start, order of rows, loss and early stop."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
 from alma_lightning.checkpoint.format1 import NETWORK_DEFAULTS
@@ -14,10 +16,13 @@ from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.estimators.plain.layers import MeanCrossEntropy, StackedLinear
 from alma_lightning.estimators.plain.network import PlainNetwork
+from alma_lightning.estimators.plain.own_members import OwnMembers
+from alma_lightning.own_classes import OwnClass, named
 from alma_lightning.upstream import LeanAdamW
 
 _FEWEST_STEPS = 10  # in one of Lightning's epochs, which has a fixed cost; a small table makes several passes
 _MOST_VALIDATION_ROWS = 5000
+_MOST_VALIDATION_LOGITS = 10_000_000
 
 
 class Network(PlainNetwork, Estimator):
@@ -30,6 +35,7 @@ class Network(PlainNetwork, Estimator):
         learning_rate: AdamW's.
         weight_decay: AdamW's. A plain L2 penalty drives idle weights to denormal numbers, which are slow.
         patience: A member stops after this many checks without a 1% better validation loss. Null never stops early.
+        network: Your own nn.Module in place of the hidden layers, as module.Class or with `class_path`, `init_args`.
     """
 
     def __init__(
@@ -40,6 +46,7 @@ class Network(PlainNetwork, Estimator):
         learning_rate: float = 0.003,
         weight_decay: float = 0.01,
         patience: int | None = 5,
+        network: OwnClass = None,
     ) -> None:
         super().__init__()
         require_positive(epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, patience=patience)
@@ -47,6 +54,7 @@ class Network(PlainNetwork, Estimator):
         require(weight_decay >= 0, f"weight_decay must be 0 or more, not {weight_decay}.")
         self.hidden, self.epochs, self.batch_size, self.patience = list(hidden), epochs, batch_size, patience
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.network = self.settings["network"] = network and dict(named(network))
         # Sources are sets of rows, each shared by as many members. There is one, unless repeats train together.
         self.sources: dict[str, Rows] = {}  # features (sources, cases, width), labels (sources, cases)
         self.seeds: list[int] = []
@@ -57,13 +65,17 @@ class Network(PlainNetwork, Estimator):
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """Each member's mean loss (members,) on features (members, cases, width)."""
+        if self.network:
+            return cross_entropy(self.net(features.mT).float(), labels, reduction="none").mean(1)
         return MeanCrossEntropy.apply(features.mT, labels, *self._weights)
 
     def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
         super().begin(rows, validation, seed, warm)
         self.sources = {"train": Rows(rows.features[None].float(), rows.labels[None])}
         if self.patience and validation is not None and len(validation.labels):
-            step = math.ceil(len(validation.labels) / _MOST_VALIDATION_ROWS)
+            step = math.ceil(
+                len(validation.labels) / min(_MOST_VALIDATION_ROWS, _MOST_VALIDATION_LOGITS / self.classes)
+            )
             self.sources["validation"] = Rows(*(part[None, ::step] for part in validation))
         self.seeds = [seed + member for member in range(self.members)]
         self.progress = {"seen": 0}
@@ -76,6 +88,9 @@ class Network(PlainNetwork, Estimator):
             for layer in self.net.modules():
                 if isinstance(layer, StackedLinear):
                     layer.reset(member, generator)
+                elif isinstance(layer, OwnMembers):
+                    with seeds.seeded(seed + member, "body"):
+                        layer.reset_body(member)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return LeanAdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
@@ -86,6 +101,7 @@ class Network(PlainNetwork, Estimator):
         steps, done = math.ceil(cases / self.batch_size), self.progress["seen"] // cases
         size = min(16 * math.ceil(cases / steps / 16), self.batch_size)  # even batches, in whole vector registers
         passes = min(math.ceil(_FEWEST_STEPS / steps), self.epochs - done)
+        self.prepare_epoch(self.seed, done)
         generators = [seeds.generator(seed, done) for seed in self.seeds]
         starts = self._owners(len(labels))[:, None] * cases
         features, labels = features.flatten(0, 1), labels.flatten()
@@ -94,6 +110,11 @@ class Network(PlainNetwork, Estimator):
             for rows in order.to(labels.device).split(size, 1):
                 flat = rows.flatten()
                 yield features.index_select(0, flat).view(*rows.shape, -1), labels.index_select(0, flat).view_as(rows)
+
+    def prepare_epoch(self, seed: int, epoch: int) -> None:
+        if self.network:  # it may have dropout
+            self.train()
+            torch.manual_seed(seeds.derive(seed, "epoch", epoch))
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
         features, labels = batch
@@ -106,6 +127,10 @@ class Network(PlainNetwork, Estimator):
     def end_epoch(self) -> bool:
         finite = sum(parameter.sum() for parameter in self.net.parameters())
         require(math.isfinite(finite), f"The loss of {type(self).__name__} turned to NaN. Lower its learning_rate.")
+        if "validation" not in self.sources and self._checks and len(self._checks.labels):
+            self.validation_loss = (
+                self._losses(Rows(*(part[None].to(self.anchor.device) for part in self._checks))).mean().item()
+            )
         exhausted = self.progress["seen"] >= self.epochs * self.sources["train"].labels.shape[1]
         return ("validation" in self.sources and self._stalled()) or exhausted
 
@@ -127,24 +152,27 @@ class Network(PlainNetwork, Estimator):
         super().on_load_checkpoint(checkpoint)
 
     def _stalled(self) -> bool:
-        features, labels = self._source("validation")
-        owners, state = self._owners(len(labels)), self.net.state_dict()
-        self.eval()
-        losses = self.loss(features[owners], labels[owners]).cpu()
-        self.train()
+        losses, state = self._losses(self._source("validation")), self.net.state_dict()
+        self.validation_loss = losses.mean().item()
         progress: dict[str, Any] = {"best": state, "lowest": losses + math.inf, "stale": torch.zeros(len(losses))}
         progress |= self.progress
         better = (losses < 0.99 * progress["lowest"] - 1e-4) & (progress["stale"] < self.patience)
         progress["lowest"] = losses.where(better, progress["lowest"])
         progress["stale"] = (progress["stale"] + 1).masked_fill(better, 0)
         progress["best"] = {
-            name: now.where(
-                better.to(now.device).view(-1, *[1] * (now.ndim - 1)), progress["best"][name].to(now.device)
-            )
+            name: now.where(_of_members(better, name, now), progress["best"][name].to(now.device))
             for name, now in state.items()
         }
         self.progress = progress
         return bool((progress["stale"] >= self.patience).all())
+
+    def _losses(self, sources: Rows) -> Tensor:
+        """(members,) on rows that are not trained on."""
+        owners = self._owners(len(sources.labels))
+        self.eval()
+        losses = self.loss(sources.features[owners], sources.labels[owners]).cpu()
+        self.train()
+        return losses
 
     def _source(self, name: str) -> Rows:
         self.sources[name] = Rows(*(part.to(self.anchor.device) for part in self.sources[name]))
@@ -152,3 +180,9 @@ class Network(PlainNetwork, Estimator):
 
     def _owners(self, sources: int) -> Tensor:
         return torch.arange(len(self.seeds)) * sources // len(self.seeds)
+
+
+def _of_members(chosen: Tensor, name: str, tensor: Tensor) -> Tensor:
+    """A mask of members (members,), shaped for this tensor of the network."""
+    body = re.search(r"bodies\.(\d+)\.", name)
+    return (chosen[int(body[1])] if body else chosen.view(-1, *[1] * (tensor.ndim - 1))).to(tensor.device)

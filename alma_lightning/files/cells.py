@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+import zlib
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -20,10 +21,20 @@ def strings(column: pd.Series) -> pa.Array:
     In Arrow, whose calls take a tenth of pandas' time on a few cells.
     """
     if is_float_dtype(column) or is_object_dtype(column):
-        column = column.map(lambda cell: f"{cell:.0f}" if isinstance(cell, float) and cell.is_integer() else cell)
+        column = column.map(_as_shown)
     cells = pa.array((column if column.dtype == "str" else column.astype("str")).array)
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     return pc.utf8_trim_whitespace(cells.fill_null("") if cells.null_count else cells)
+
+
+def _as_shown(cell: object) -> object:
+    if isinstance(cell, float):
+        return f"{cell:.0f}" if cell.is_integer() else cell
+    if isinstance(cell, list | tuple | np.ndarray):  # briefly, yet so that other numbers give other text
+        values = cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype == object else cell
+        content = values.tobytes() if isinstance(values, np.ndarray) else repr(values).encode()
+        return f"a list of {len(cell)} ({zlib.crc32(content):08x})" if len(cell) else ""
+    return cell
 
 
 def text(column: pd.Series) -> pd.Series:

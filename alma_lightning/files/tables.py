@@ -34,6 +34,14 @@ def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None, char
     return table
 
 
+def read_frame(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
+    """As `read_table`, of a table in memory. A named index counts as a column."""
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    table = (frame.reset_index(named) if named else frame).set_axis(range(1, len(frame) + 1))
+    coded = table.select_dtypes("category").columns
+    return select_columns(table.astype(dict.fromkeys(coded, "str")), wanted)
+
+
 def read_chunks(
     path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None
 ) -> Iterator[pd.DataFrame]:

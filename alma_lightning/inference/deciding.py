@@ -13,7 +13,6 @@ from alma_lightning import drift
 from alma_lightning.cases import Layout
 from alma_lightning.conformal.guarantees import NOTHING, final_sets
 from alma_lightning.errors import quote, warn
-from alma_lightning.estimators.plain import Belief
 from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.problems import naming_cases, source_of
 from alma_lightning.inference.calibrated import Calibrated
@@ -78,10 +77,7 @@ class Decider:
     def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         table, calibrated = self.layout.blanked(select_columns(cases, self.columns)), self.calibrated
         measured = Measurements(self.encoders, cases, table, self.layout, self.acquire)
-
-        def believe(rows: Tensor, bought: Tensor) -> Belief:
-            return self.predictor.believe([features[rows] for features in measured.features], bought)
-
+        believe = self.predictor.believer(measured.features)
         with naming_cases(table, self.layout.id_column), measured.problems:
             policy, thresholds, margins = calibrated.policy, calibrated.thresholds, calibrated.margins
             steps = walk(policy, len(table), len(self.classes), believe, thresholds, measured.read, margins)

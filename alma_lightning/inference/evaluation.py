@@ -10,11 +10,12 @@ from torchmetrics.functional.classification import multiclass_accuracy, multicla
 
 from alma_lightning.conformal.guarantees import NOTHING
 from alma_lightning.conformal.scores import group_weights
-from alma_lightning.estimators.plain import Belief
+from alma_lightning.errors import require
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.policy.backtest import Outcome, outcome
 from alma_lightning.policy.walk import Steps
 from alma_lightning.predictors.base import CompleteRows
+from alma_lightning.predictors.opinions import Opinion, place_of
 
 _SCATTER_ROWS = 400
 
@@ -40,6 +41,22 @@ def evaluate(model: FittedModel, rows: CompleteRows, ids: pd.Series) -> dict[str
             | {"steps": _trace(model, steps, end, row)}
             for kind, row in _telling(end).items()
         ],
+    }
+
+
+def validation_figures(model: FittedModel) -> dict[str, float]:
+    """Of the tuning rows. The loss and the accuracy are with every modality bought."""
+    require(model.held_out and len(model.held_out.tuning.labels), "This checkpoint holds no validation rows.")
+    assert model.held_out
+    tuning, expected = model.backtest_tuning(model.held_out.tuning), model.forecast()["expected"]
+    opinion = tuning.believe_all(torch.ones(len(model.names), dtype=torch.bool))
+    right = opinion.probabilities.gather(1, place_of(tuning.labels, opinion.shortlist)[:, None])
+    return {
+        "val_loss": -right.clamp_min(1e-9).log().mean().item(),
+        "val_accuracy": (opinion.likeliest == tuning.labels).double().mean().item(),
+        "val_coverage": 1 - expected["error"],
+        "val_answered": expected["answered"],
+        "val_mean_cost": expected["mean_cost"],
     }
 
 
@@ -96,7 +113,7 @@ def _totals(end: Outcome, groups: Tensor) -> dict[str, Any]:
 
 
 def _stage(
-    model: FittedModel, stage: int, steps: Steps, in_full: Belief, end: Outcome, labels: Tensor
+    model: FittedModel, stage: int, steps: Steps, in_full: Opinion, end: Outcome, labels: Tensor
 ) -> dict[str, Any]:
     """Shares of all test rows. Accuracy, recall and the scatter show the stage on every row, reached or not."""
     guesses, classes = in_full.probabilities.argmax(1), len(model.classes)

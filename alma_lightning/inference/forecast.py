@@ -1,12 +1,10 @@
 """What a calibrated policy can be expected to do, as far as can be said without test rows."""
 
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.policy.backtest import Backtest, Outcome, outcome
 from alma_lightning.policy.base import Policy
 from alma_lightning.policy.calibration import answers_thresholds, self_calibrated
@@ -21,7 +19,7 @@ def forecast(
     rows = calibration.labels.bincount(minlength=len(classes))
     group_and_class = torch.stack([calibration.groups, calibration.labels]).unique(dim=1)
     figures: dict[str, Any] = {
-        "terms": plain_data(asdict(terms)),
+        "terms": terms.describe(),
         "calibration_rows": dict(zip(classes, rows.tolist(), strict=True)),
         "calibration_groups": len(calibration.groups.unique()),
         "class_groups": dict(zip(classes, group_and_class[1].bincount(minlength=len(classes)).tolist(), strict=True)),

@@ -16,6 +16,7 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.forecast import forecast
 from alma_lightning.modalities import Encoder, Modality
+from alma_lightning.modalities.own import rebuild_encoder
 from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.base import Policy
 from alma_lightning.policy.calibration import certify
@@ -89,6 +90,10 @@ class FittedModel(nn.Module):
             raise InputError("This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt.")
         return self._calibrated
 
+    @property
+    def is_calibrated(self) -> bool:
+        return self._calibrated is not None
+
     def adopt(self, calibrated: Calibrated | None) -> None:
         """Take the calibration that another rank has made; or None, when training goes on."""
         self._calibrated = calibrated
@@ -134,7 +139,7 @@ class FittedModel(nn.Module):
         """Plain data, from which `rebuild` makes the same model, ready for its weights."""
         return {
             "order": self.order,
-            "terms": plain_data(asdict(self.terms)),
+            "terms": self.terms.describe(),
             "classes": self.classes,
             "layout": self.layout._asdict(),
             "modalities": plain_data(list(map(asdict, self.modalities))),
@@ -150,7 +155,7 @@ class FittedModel(nn.Module):
     def rebuild(cls, saved: dict[str, Any], trainable: bool) -> Self:
         """Unless `trainable`, the built-in estimators are plain modules, and Lightning is not imported."""
         modalities, classes = [Modality(**each) for each in saved["modalities"]], saved["classes"]
-        encoders = [each.encoder_class(each, own) for each, own in zip(modalities, saved["encoders"], strict=True)]
+        encoders = [rebuild_encoder(each, own) for each, own in zip(modalities, saved["encoders"], strict=True)]
         estimators = [rebuild_estimator(each, trainable) for each in saved["estimators"]]
         kind = ORDERS[saved["order"]].predictor
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])

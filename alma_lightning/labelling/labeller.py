@@ -70,7 +70,9 @@ class Labeller:
             own = rows[positions]
             return predictor.stage_inputs(stage, [each[own] for each in features], present[own])
 
-        return Pool(len(rows), inputs, partial(predictor.believe_roughly, stage), unresolved, generator)
+        return Pool(
+            len(rows), inputs, partial(predictor.believe_roughly, stage), unresolved, generator, predictor.classes
+        )
 
     def choose(
         self, query: str, count: int, wants: list[float], unresolved: Tensor, seed: int

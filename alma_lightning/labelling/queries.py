@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from alma_lightning.estimators.plain import Belief
+from alma_lightning.predictors.opinions import Opinion
 
 Query = Literal["diverse", "epistemic", "neighbours", "random"]
 _CHUNK = 8192
+_CHUNK_PROBABILITIES = 8_000_000
 _SHORTLIST = 5  # cases considered for each one that `diverse` takes
 
 
@@ -18,12 +19,14 @@ class Pool(NamedTuple):
 
     size: int
     features: Callable[[Tensor], Tensor]  # positions -> (cases, width)
-    believe: Callable[[Tensor], Belief]  # features -> belief
+    believe: Callable[[Tensor], Opinion]  # features -> belief
     unresolved: Tensor  # (cases, width) validation cases that the stage left open
     generator: torch.Generator
+    classes: int = 2
 
-    def each(self, score: Callable[[Belief], Tensor]) -> Tensor:
-        return torch.cat([score(self.believe(self.features(chunk))) for chunk in torch.arange(self.size).split(_CHUNK)])
+    def each(self, score: Callable[[Opinion], Tensor]) -> Tensor:
+        chunks = torch.arange(self.size).split(min(_CHUNK, _CHUNK_PROBABILITIES // self.classes))
+        return torch.cat([score(self.believe(self.features(chunk))) for chunk in chunks])
 
 
 def random(pool: Pool, count: int) -> Tensor:

@@ -8,8 +8,7 @@ from torch import Tensor
 from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.bills import bills
 from alma_lightning.policy.calibration import self_calibrated
-from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.listed_search import onward_prices
+from alma_lightning.policy.listed_search import onward_prices, plain_policy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
 from alma_lightning.predictors.base import Predictor, TrainingData
@@ -33,7 +32,7 @@ def assess(terms: Terms, prices: Prices, tuning: Backtest, as_in_use: Backtest) 
     `as_in_use` has the same rows under the whole predictor, since one fold alone has no epistemic uncertainty.
     """
     stages, tuning = torch.arange(len(prices)), tuning.remembering()
-    policy = ListedPolicy.plain(terms.guarantee, prices, tuning.classes)
+    policy = plain_policy(terms, prices, tuning.classes)
     routes = tuning.routes(policy)
     end = self_calibrated(policy, routes, terms.alpha)
     on_route = (routes.modality == stages[:, None, None]).any(1)
@@ -47,7 +46,7 @@ def assess(terms: Terms, prices: Prices, tuning: Backtest, as_in_use: Backtest) 
         epistemic[stage, rows] = belief.epistemic >= belief.aleatoric
     figures = {
         "bill": bills(terms, policy, routes).mean().item(),
-        "accuracy": [(each.probabilities.argmax(1) == tuning.labels).double().mean().item() for each in beliefs],
+        "accuracy": [(each.likeliest == tuning.labels).double().mean().item() for each in beliefs],
         "waste": (unresolved.double().mean(1) * onward_prices(terms, prices)).tolist(),
         "epistemic": epistemic.double().mean(1).tolist(),
     }
@@ -60,7 +59,7 @@ def training_accuracy(predictor: Predictor, data: TrainingData) -> list[float]:
     for stage in stages.tolist():
         rows = (data.labelled & data.present[:, predictor.needs(stage)].all(1)).nonzero()[:, 0]
         rows = rows[:: len(rows) // _MOST_TRAINING_ROWS + 1]
-        guesses = Backtest.of(predictor, data.complete_rows(rows)).believe_all(stages <= stage).probabilities.argmax(1)
+        guesses = Backtest.of(predictor, data.complete_rows(rows)).believe_all(stages <= stage).likeliest
         accuracy.append((guesses == data.labels[rows]).double().mean().item())
     return accuracy
 

@@ -24,8 +24,12 @@ class Learner(Protocol):
     """What a job trains, an epoch at a time: an estimator, or an encoder under a head of its own."""
 
     progress: dict[str, Any]  # plain data, from which an interrupted training goes on
+    validation_loss: float | None  # at the end of the last epoch
 
     def configure_optimizers(self) -> torch.optim.Optimizer: ...
+
+    def learning_rate_now(self) -> float | None:
+        """For the coming epoch, if it has a schedule of its own."""
 
     def batches(self) -> Iterable[Any]: ...
 
@@ -43,15 +47,17 @@ class NoOptions:
 
 
 class Encoder(nn.Module):
-    """Turns one modality's cells into features. A new kind writes `fit` and `forward`; the rest has defaults.
+    """Turns one modality's cells into features. A subclass writes `forward`, and `fit` if it learns from the cells.
 
     A checkpoint rebuilds an encoder as `cls(modality, fitted)` and then loads its parameters. So `fitted` holds only
-    numbers, text, lists, dicts and tensors, and it must have the key `width`: the number of features.
+    numbers, text, lists, dicts and tensors. A kind adds the key `width`, the number of features; a user's own class is
+    measured. If it has parameters, they are trained on the labels.
     """
 
     Options: ClassVar[type] = NoOptions  # a dataclass of the kind's settings, which checks them in `__post_init__`
     most_columns: ClassVar[int | None] = None
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
+    holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
 
     def __init__(self, modality: "Modality", fitted: dict[str, Any]) -> None:
         super().__init__()
@@ -61,15 +67,27 @@ class Encoder(nn.Module):
     @classmethod
     def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
         """Learn what is needed from the cells of the training rows that have this modality."""
-        raise NotImplementedError
+        return cls(modality, {})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        """Float32 features (cases, width), on a scale of about 1. A row of NaN is a failed measurement."""
+        """Float32 features (cases, width), on a scale of about 1. From a kind, a row of NaN is a failed measurement."""
         raise NotImplementedError
 
     @property
     def width(self) -> int:
         return self.fitted["width"]
+
+    @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), torch.device("cpu"))
+
+    def network_inputs(self, cells: pd.DataFrame) -> Tensor:
+        """What a user's module gets, with the cases in the first dimension."""
+        return self(cells)
+
+    def column_of(self, feature: int) -> str:
+        """The column that a feature comes from."""
+        return self.modality.columns[0]
 
     # For a kind whose columns can be of several types.
 
@@ -114,6 +132,11 @@ class Encoder(nn.Module):
     def open_stream(cls, modality: "Modality", cases: "Cases", cache: Path, workers: int) -> Any:
         """Prepare the files in the cache. What this returns is kept in `cases.streams`, unless it is None."""
 
+    @classmethod
+    def picture_files(cls, cells: pd.DataFrame) -> dict[int, Path]:
+        """For a label sheet: a picture of each case that has one, by its position."""
+        return {}
+
     def encode_cases(self, cases: "Cases") -> Tensor:
         """Features (cases, width) of a whole data set; zero where the modality is absent."""
         features = torch.zeros(len(cases.ids), self.width)
@@ -131,6 +154,6 @@ class Encoder(nn.Module):
     def add_head(self, classes: int) -> None:
         """Register the parameters that only training needs. Called on a trainable encoder, before any is loaded."""
 
-    def begin(self, cases: "Cases", rows: Tensor, labels: Tensor, seed: int) -> Learner:
+    def begin(self, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
         """Set up one training on these `rows`. `labels` is (cases,)."""
         raise NotImplementedError

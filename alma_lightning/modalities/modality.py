@@ -10,11 +10,14 @@ from alma_lightning.modalities.kinds import encoder_class, known_kinds
 from alma_lightning.modalities.kinds.dna import DnaOptions
 from alma_lightning.modalities.kinds.image import ImageOptions
 from alma_lightning.modalities.kinds.table import TableOptions
+from alma_lightning.own_classes import Named, OwnClass, find_class, import_classes, named
 
 if TYPE_CHECKING:
     Name = str
 else:
     Name = str | int  # YAML reads a column named 2020 as a number
+
+_OWN_EPOCHS = 60
 
 
 @dataclass
@@ -25,20 +28,21 @@ class Modality:
         name: What to call it in decisions and reports.
         cost: Its price for one case, in any unit.
         columns: The table's columns that hold it. `pix_*` stands for all that start with `pix_`.
-        kind: What the cells hold: table, image, geo or dna.
+        kind: What the cells hold: table, text, array, image, geo or dna.
         alone: Its stage sees this modality alone, not the ones bought before.
         categorical: Columns of a table whose numbers are codes, not amounts.
         encoding: For a table's numbers: ranks with flags for empty cells, or z-scores with the mean in empty cells.
         k: The length of DNA's k-mers.
         backbone: The timm model for images.
-        training: Keep the backbone's pretrained weights, fine-tune them, or start from none.
-        weights: A local file with the backbone's pretrained weights.
+        training: frozen, finetune or scratch. Null keeps a backbone frozen, and trains an `encoder`.
+        weights: A local file with the pretrained weights of the backbone or the `encoder`.
         size: The side of an image, in pixels, as the backbone sees it.
-        epochs: Passes over the labelled images, unless the backbone is frozen.
+        epochs: The most passes over the labelled cases. Null means 10 for a backbone, and 60 for an `encoder`.
         options: Those settings of its kind that have no field above.
         given: Every case comes with it, so every route starts from it.
         after: Modalities that a case must have bought, or tried to, before this one.
         fees: Charges that it shares with other modalities, such as a blood draw. A case pays each once.
+        encoder: Your own nn.Module or Encoder, as module.Class or with `class_path` and `init_args`.
     """
 
     name: Name
@@ -51,35 +55,52 @@ class Modality:
     encoding: Literal["rank", "standard"] = TableOptions.encoding
     k: int = DnaOptions.k
     backbone: str = ImageOptions.backbone
-    training: Literal["frozen", "finetune", "scratch"] = ImageOptions.training
+    training: Literal["frozen", "finetune", "scratch"] | None = None
     weights: str | None = ImageOptions.weights
     size: int = ImageOptions.size
-    epochs: int = ImageOptions.epochs
+    epochs: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     given: bool = False
     after: list[Name] = field(default_factory=list)
     fees: dict[str, float] = field(default_factory=dict)
+    encoder: OwnClass = None
 
     def __post_init__(self) -> None:
         own = f"Modality {quote(self.name)}"
         require(0 <= self.cost < math.inf, f"{own} costs {self.cost}. A cost is a finite number, 0 or more.")
         require(self.columns and not isinstance(self.columns, str), f"{own} needs a list of columns.")
         require_choice(f"{own}: kind", self.kind, known_kinds())
-        most = self.encoder_class.most_columns or math.inf
-        require(len(self.columns) <= most, f"{own} takes {'one column' if most == 1 else f'up to {most} columns'}.")
+        self.training = self.training or ("finetune" if self.encoder else "frozen")
+        self.epochs = self.epochs if self.epochs is not None else _OWN_EPOCHS if self.encoder else ImageOptions.epochs
         self.name, self.cost = str(self.name), float(self.cost)
         self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
         self.after = [self.after] if isinstance(self.after, str) else list(map(str, self.after))
         self.fees = {str(name): float(price) for name, price in self.fees.items()}
         require(all(0 <= price < math.inf for price in self.fees.values()), f"{own} has a fee that is not 0 or more.")
         try:
+            require_choice("training", self.training, ("frozen", "finetune", "scratch"))
+            self.encoder = self.encoder and named(self.encoder)
+        except InputError as error:
+            raise InputError(f"{own}: {error}") from None
+        if not self.encoder:  # its class may not be imported yet
+            self.check()
+
+    def check(self) -> None:
+        own = f"Modality {quote(self.name)}"
+        try:
             self.kind_options()
         except InputError as error:
             raise InputError(f"{own}: {error}") from None
+        most = self.encoder_class.most_columns or math.inf
+        require(len(self.columns) <= most, f"{own} takes {'one column' if most == 1 else f'up to {most} columns'}.")
 
     @classmethod
     def of(cls, given: "Modality | dict[str, Any]") -> "Modality":
-        return given if isinstance(given, Modality) else cls(**given)
+        """As the user has written it, so its `encoder` may be imported."""
+        modality = given if isinstance(given, Modality) else cls(**given)
+        import_classes(modality.encoder)
+        modality.check()
+        return modality
 
     def priced_as(self, other: "Modality") -> "Modality":
         """With all that can change without retraining taken from the other."""
@@ -87,12 +108,22 @@ class Modality:
 
     @property
     def encoder_class(self) -> type[Encoder]:
-        return encoder_class(self.kind)
+        """What reads its cells."""
+        own = self.encoder and find_class(self.encoder["class_path"])
+        return own if own and issubclass(own, Encoder) else encoder_class(self.kind)
+
+    @property
+    def network(self) -> Named | None:
+        """The user's plain module, which comes after that."""
+        return self.encoder if self.encoder and self.encoder_class is encoder_class(self.kind) else None
 
     def kind_options(self) -> Any:
         """Its kind's `Options`, from the fields of the same names and from `options`."""
         kind = self.encoder_class.Options
         names = [option.name for option in fields(kind)]
-        for name in self.options:
-            require(name in names, f"the kind {self.kind} has no option {quote(name)}.{suggest(name, names)}")
-        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name)} | self.options)
+        own = self.encoder and not self.network
+        given = self.options | (self.encoder["init_args"] if own else {})
+        owner = self.encoder["class_path"] if own else f"the kind {self.kind}"
+        for name in given:
+            require(name in names, f"{owner} has no option {quote(name)}.{suggest(name, names)}")
+        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name) and not own} | given)

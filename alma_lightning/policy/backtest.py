@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from alma_lightning.conformal.guarantees import Routes
-from alma_lightning.estimators.plain import Belief
 from alma_lightning.policy.base import Policy
-from alma_lightning.policy.walk import Believe, Steps, walk
+from alma_lightning.policy.walk import Read, Steps, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.predictors.masks import by_subset, codes_of, subsets_of
+from alma_lightning.predictors.opinions import Believe, Opinion
 
 
 class Outcome(NamedTuple):
@@ -21,7 +21,7 @@ class Outcome(NamedTuple):
 
     step: Tensor  # (rows,)
     stage: Tensor  # (rows,) the modality last bought
-    sets: Tensor  # (rows, classes)
+    sets: Tensor  # (rows, places)
     answered: Tensor  # (rows,)
     covered: Tensor  # (rows,)
     cost: Tensor  # (rows,)
@@ -33,7 +33,7 @@ class Outcome(NamedTuple):
 def outcome(routes: Routes, thresholds: Tensor) -> Outcome:
     step, sets = routes.stop(thresholds)
     rows = torch.arange(len(step))
-    covered = sets[rows, routes.labels]
+    covered = sets[rows, routes.label_place[step, rows]]
     return Outcome(step, routes.modality[step, rows], sets, sets.sum(1) == 1, covered, routes.spent[step, rows])
 
 
@@ -43,22 +43,16 @@ class Backtest:
     labels: Tensor  # (rows,)
     groups: Tensor  # (rows,)
     classes: int
+    strata: Tensor | None = None  # (rows,)
 
     @classmethod
     def of(cls, predictor: Predictor, known: CompleteRows) -> Self:
-        def believe(rows: Tensor, bought: Tensor) -> Belief:
-            return predictor.believe([features[rows] for features in known.features], bought)
-
-        return cls(believe, known.labels, known.groups, predictor.classes)
+        return cls(predictor.believer(known.features), known.labels, known.groups, predictor.classes)
 
     @classmethod
     def of_tuning(cls, predictor: Predictor, known: CompleteRows) -> Self:
         """For the predictor's own tuning rows, from some of which it may have learnt."""
-
-        def believe(rows: Tensor, bought: Tensor) -> Belief:
-            return predictor.believe_tuning([features[rows] for features in known.features], bought, known.groups[rows])
-
-        return cls(believe, known.labels, known.groups, predictor.classes)
+        return cls(predictor.believer(known.features, known.groups), known.labels, known.groups, predictor.classes)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -66,22 +60,30 @@ class Backtest:
     def take(self, chosen: Tensor) -> "Backtest":
         """These rows, by position. One may be taken twice."""
 
-        def believe(rows: Tensor, bought: Tensor) -> Belief:
+        def believe(rows: Tensor, bought: Tensor) -> Opinion:
             return self.believe(chosen[rows], bought)
 
-        return Backtest(believe, self.labels[chosen], self.groups[chosen], self.classes)
+        strata = None if self.strata is None else self.strata[chosen]
+        return Backtest(believe, self.labels[chosen], self.groups[chosen], self.classes, strata)
+
+    def first(self, count: int) -> "Backtest":
+        """The rows come in random order, so these are a fair sample."""
+        return self.take(torch.arange(min(len(self), count)))
 
     def one_of_each_group(self) -> "Backtest":
-        """The rows come in random order, so a group's first is a random one."""
-        return self.take(torch.from_numpy(np.unique(self.groups.numpy(), return_index=True)[1]))
+        return self.take(first_of_each(self.groups))
 
-    def walk(self, policy: Policy, thresholds: Tensor | None = None) -> Steps:
-        return walk(policy, len(self), self.classes, self.believe, thresholds)
+    def walk(self, policy: Policy, thresholds: Tensor | None = None, read: Read | None = None) -> Steps:
+        return walk(policy, len(self), self.classes, self.believe, thresholds, read, strata=self.strata)
 
     def routes(self, policy: Policy) -> Routes:
-        return self.walk(policy).routes(self.labels, self.groups)
+        return self.routes_of(self.walk(policy))
 
-    def believe_all(self, subset: Tensor) -> Belief:
+    def routes_of(self, steps: Steps) -> Routes:
+        routes = steps.routes(self.labels, self.groups)
+        return routes if self.strata is None else replace(routes, strata=self.strata)
+
+    def believe_all(self, subset: Tensor) -> Opinion:
         """Of every row, had it bought this `subset` (modalities,)."""
         return self.believe(torch.arange(len(self)), subset.expand(len(self), -1))
 
@@ -89,24 +91,26 @@ class Backtest:
         """For a search that asks about the same few subsets again and again."""
 
         @cache
-        def of_all(subset: tuple[bool, ...]) -> Belief:
+        def of_all(subset: tuple[bool, ...]) -> Opinion:
             return self.believe_all(torch.tensor(subset))
 
-        def believe(rows: Tensor, bought: Tensor) -> Belief:
-            belief = Belief.blank(len(rows), self.classes)
+        def believe(rows: Tensor, bought: Tensor) -> Opinion:
+            opinion = Opinion.blank(len(rows), self.classes)
             for subset, alike in by_subset(bought):
-                belief.put(alike, of_all(tuple(subset.tolist())).take(rows[alike]))
-            return belief
+                opinion.put(alike, of_all(tuple(subset.tolist())).take(rows[alike]))
+            return opinion
 
         return replace(self, believe=believe)
 
     def tabulated(self, modalities: int) -> Self:
         """For a search that asks about every subset of a few modalities."""
-        beliefs = [self.believe_all(subset) for subset in subsets_of(torch.arange(1, 2**modalities), modalities)]
-        table = [torch.stack(parts) for parts in zip(*beliefs, strict=True)]
+        subsets = subsets_of(torch.arange(1, 2**modalities), modalities)
+        table = Opinion.blank(len(subsets) * len(self), self.classes)
+        for number, subset in enumerate(subsets):
+            table.put(slice(number * len(self), (number + 1) * len(self)), self.believe_all(subset))
+        return replace(self, believe=lambda rows, bought: table.take((codes_of(bought) - 1) * len(self) + rows))
 
-        def believe(rows: Tensor, bought: Tensor) -> Belief:
-            subsets = codes_of(bought) - 1
-            return Belief(*(part[subsets, rows] for part in table))
 
-        return replace(self, believe=believe)
+def first_of_each(groups: Tensor) -> Tensor:
+    """The position of each group's first row."""
+    return torch.from_numpy(np.unique(groups.numpy(), return_index=True)[1])

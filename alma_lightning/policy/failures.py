@@ -13,9 +13,10 @@ from torch import Tensor
 
 from alma_lightning.policy.backtest import Backtest, Outcome, outcome
 from alma_lightning.policy.base import Policy
-from alma_lightning.policy.walk import Reading, walk
+from alma_lightning.policy.walk import Reading
 
 _MARGINS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
+_MOST_ROWS = 10_000
 _MOST_WALKS = 6000
 _FEWEST_WALKS_A_MODALITY = 100
 
@@ -23,10 +24,11 @@ _FEWEST_WALKS_A_MODALITY = 100
 def failure_margins(policy: Policy, thresholds: Tensor, calibration: Backtest) -> Tensor:
     """(modalities,) what to take off a case's offsets once that modality has failed."""
     modalities = len(policy.prices)
-    if policy.guarantee == "stage":
+    if policy.guarantee in ("stage", "none"):
         return torch.zeros(modalities, dtype=torch.float64)
+    calibration = calibration.first(_MOST_ROWS)
     steps = calibration.walk(policy, thresholds)
-    usual = outcome(steps.routes(calibration.labels, calibration.groups), thresholds)
+    usual = outcome(calibration.routes_of(steps), thresholds)
     bought = (steps.modality[..., None] == torch.arange(modalities)).any(0)  # (rows, modalities)
     sampled = bought & (bought.cumsum(0) <= max(_MOST_WALKS // modalities, _FEWEST_WALKS_A_MODALITY))
     rows, withheld = sampled.nonzero().T
@@ -35,12 +37,12 @@ def failure_margins(policy: Policy, thresholds: Tensor, calibration: Backtest) -
         return torch.where(asked == withheld[walkers], Reading.FAILED, Reading.PRESENT)
 
     again = calibration.take(rows)
-    routes = walk(policy, len(rows), again.classes, again.believe, read=read).routes(again.labels, again.groups)
+    routes = again.routes_of(again.walk(policy, read=read))
     # Under `classwise`, one class's errors may not be traded for another's.
     kept_apart = again.labels if policy.guarantee == "classwise" else torch.zeros_like(again.labels)
 
     def wrong_answers(end: Outcome) -> Tensor:
-        counts = torch.zeros(modalities, again.classes)
+        counts = torch.zeros(modalities, int(kept_apart.max()) + 1)
         return counts.index_put_((withheld, kept_apart), (end.answered & ~end.covered).float(), accumulate=True)
 
     allowed = wrong_answers(usual.take(rows))

@@ -38,7 +38,9 @@ class LearntPolicy(Policy):
 
 def risk_of(probabilities: Tensor, weights: Tensor | None) -> Tensor:
     """(rows,) The weighted chance that the best answer is wrong."""
-    weighted = probabilities if weights is None else probabilities * weights
+    if weights is None:
+        return (1 - probabilities.amax(1)).clamp_min(1e-7)
+    weighted = probabilities * weights
     return (weighted.sum(1) - weighted.amax(1)).clamp_min(1e-7)
 
 

@@ -10,17 +10,18 @@ from alma_lightning.conformal.guarantees import NOTHING, Guarantee
 from alma_lightning.policy.base import Advice, Policy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.predictors.masks import last_bought
+from alma_lightning.predictors.opinions import places_for
 
 
 @dataclass
 class ListedPolicy(Policy):
-    following: Tensor  # (stages, classes) where to go from a stage, by its likeliest class; past the end to give up
+    following: Tensor  # (stages, places) where to go from a stage, by its likeliest class; past the end to give up
     offsets: Tensor  # (stages,) how much readier each stage is to answer
 
     @classmethod
     def plain(cls, guarantee: Guarantee, prices: Prices, classes: int) -> Self:
         """Every modality in turn."""
-        following = torch.arange(1, len(prices) + 1)[:, None].repeat(1, classes)
+        following = torch.arange(1, len(prices) + 1)[:, None].repeat(1, places_for(classes))
         return cls(guarantee, prices, following, torch.zeros(len(prices), dtype=torch.float64))
 
     def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:

@@ -25,12 +25,15 @@ _NUDGES = (2.0, -2.0, 1.0, -1.0, 0.5, -0.5)
 
 def choose_listed_policy(terms: Terms, prices: Prices, tuning: Backtest) -> ListedPolicy:
     """A change is kept only if it saves more than its own standard error, so noise does not steer."""
-    plain = ListedPolicy.plain(terms.guarantee, prices, tuning.classes)
+    terms = replace(terms, calibration_groups=0)  # its steps are sized for bills that the tuning rows alone give
+    plain = plain_policy(terms, prices, tuning.classes)
     if not terms.skipping:
         return plain
     # A stage should answer the more readily, the dearer it is to go on.
     onward = onward_prices(terms, prices).clamp_min(prices.full / 1000 + 1e-9).log()
     starts = [weight * (onward - onward.mean()) for weight in (0.5, 0, 1)]
+    if terms.guarantee == "none":
+        starts = [plain.offsets]
     if len(tuning) < FEWEST_TUNING_ROWS:
         return replace(plain, offsets=starts[0])
     tuning = tuning.remembering()
@@ -49,6 +52,14 @@ def choose_listed_policy(terms: Terms, prices: Prices, tuning: Backtest) -> List
     return search.policy
 
 
+def plain_policy(terms: Terms, prices: Prices, classes: int) -> ListedPolicy:
+    """Every modality in turn. Where no calibration follows, the offsets must be true prices."""
+    policy = replace(ListedPolicy.plain(terms.guarantee, prices, classes), **terms.policy_settings())
+    if terms.guarantee != "none":
+        return policy
+    return replace(policy, offsets=(onward_prices(terms, prices) + prices.negligible).log())
+
+
 def onward_prices(terms: Terms, prices: Prices) -> Tensor:
     """What it costs when each stage does not answer (stages,)."""
     return torch.cat([prices.costs[1:], prices.costs.new_tensor([terms.price_of_abstaining(prices.full)])])
@@ -56,7 +67,7 @@ def onward_prices(terms: Terms, prices: Prices) -> Tensor:
 
 def _with_offsets(policy: ListedPolicy, routes: Routes, offsets: Tensor) -> tuple[ListedPolicy, Routes]:
     """Offsets change no route, so the rows need not walk again."""
-    own = offsets[routes.modality].where(routes.offsets.isfinite(), routes.offsets)
+    own = offsets[routes.modality].where(routes.offsets.isfinite() & (routes.offsets != policy.closing), routes.offsets)
     return replace(policy, offsets=offsets), replace(routes, offsets=own)
 
 

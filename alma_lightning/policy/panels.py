@@ -1,12 +1,17 @@
 """The fixed panels and the fixed order that are worth trying."""
 
+import math
+from dataclasses import replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from alma_lightning.conformal.guarantees import Routes
 from alma_lightning.policy.backtest import Backtest
+from alma_lightning.policy.fixed import FixedPolicy
 from alma_lightning.policy.prices import Prices
+from alma_lightning.predictors.opinions import place_of
 
 _MOST_MODALITIES_FOR_ALL_PANELS = 7
 _PANEL_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50)
@@ -16,17 +21,19 @@ _RIVALS = 4  # tried again at each turn. What a modality adds seldom grows, so a
 
 def greedy_order(prices: Prices, tuning: Backtest) -> Tensor:
     """(modalities,) Next comes the one that lowers the Brier score most for its price."""
-    sample = tuning.take(torch.arange(min(len(tuning), _RANKING_ROWS)))
-    truth = torch.nn.functional.one_hot(sample.labels, sample.classes).double()
+    sample = tuning.first(_RANKING_ROWS)
+    shares = sample.labels.bincount().double() / len(sample)
     unlimited, bought = prices.without_cap(), torch.zeros(1, len(prices), dtype=torch.bool)
-    loss, worth = truth.var(0, correction=0).sum(), torch.full((len(prices),), torch.inf, dtype=torch.float64)
+    loss, worth = 1 - shares.square().sum(), torch.full((len(prices),), torch.inf, dtype=torch.float64)
     order: list[int] = []
     while (allowed := unlimited.allowed(bought, torch.zeros_like(bought))[0]).any():
         ranked = worth.masked_fill(~allowed, -torch.inf).argsort(descending=True, stable=True)
         rivals = ranked[: min(max(_RIVALS, int((worth.isinf() & allowed).sum())), int(allowed.sum()))]
         subsets = (bought | torch.eye(len(prices), dtype=torch.bool)[rivals]).repeat_interleave(len(sample), 0)
-        beliefs = sample.believe(torch.arange(len(sample)).repeat(len(rivals)), subsets).probabilities
-        losses = (beliefs.unflatten(0, (len(rivals), -1)) - truth).square().sum(2).mean(1)
+        rows = torch.arange(len(sample)).repeat(len(rivals))
+        opinion = sample.believe(rows, subsets)
+        right = opinion.probabilities.gather(1, place_of(sample.labels[rows], opinion.shortlist)[:, None])[:, 0]
+        losses = (opinion.probabilities.square().sum(1) - 2 * right + 1).view(len(rivals), -1).mean(1)
         worth[rivals] = (loss - losses) / (prices.marginal(bought)[0, rivals] + prices.negligible)
         best = int(worth[rivals].argmax())
         order.append(int(rivals[best]))
@@ -44,3 +51,14 @@ def candidate_panels(prices: Prices, order: Tensor) -> Tensor:
         panels = torch.cat([order.argsort() < torch.tensor(sizes)[:, None], alone[None]])
     panels = panels[prices.can_buy(panels)]
     return panels[prices.total(panels).argsort(stable=True)]
+
+
+def panel_routes(policy: FixedPolicy, rows: Backtest) -> Routes:
+    """A panel answers only at its end, so one step stands for the whole route."""
+    assert policy.panel is not None
+    opinion, ones = rows.believe_all(policy.panel), torch.ones(1, len(rows), dtype=torch.float64)
+    spent = ones * policy.prices.total(policy.panel[None])
+    offsets = ones * max(math.log(policy.abstaining), policy.closing)
+    scores, places = policy.scores(opinion.probabilities)[None], place_of(rows.labels, opinion.shortlist)
+    routes = Routes.of(rows.labels, rows.groups, torch.zeros_like(ones).long(), spent, offsets, scores, places)
+    return replace(routes, widening=policy.widening, strata=routes.strata if rows.strata is None else rows.strata)

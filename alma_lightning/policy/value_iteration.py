@@ -1,4 +1,4 @@
-"""Fitting Q on tuning rows, for a whole range of error prices at once.
+"""Fitting Q on tuning rows, for several error prices at once.
 
 Simulated cases walk by the Q of the moment. At each state they try several modalities, and what was then believed is
 kept to learn from. The risk is the predictor's own and not the label's, which is far noisier.
@@ -6,7 +6,7 @@ kept to learn from. The risk is the predictor's own and not the label's, which i
 
 import math
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from alma_lightning.conformal.guarantees import Guarantee
 from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, risk_of, state_of
 from alma_lightning.policy.prices import Prices
+from alma_lightning.predictors.opinions import places_for
 
 _HIDDEN = (64, 64)
 _WALKERS = 512
@@ -39,19 +40,19 @@ class _States(NamedTuple):
 def learn_policies(
     guarantee: Guarantee,
     prices: Prices,
-    weights: Tensor | None,
+    settings: dict[str, Any],
     abstaining: float,
     error_prices: Tensor,
     tuning: Backtest,
 ) -> list[LearntPolicy]:
     """One for each error price (heads,), which is a share of buying everything."""
     with seeds.seeded("value iteration"), torch.inference_mode(False):
-        learner = _Learner(prices, weights, abstaining, error_prices, tuning)
+        learner = _Learner(prices, settings.get("weights"), abstaining, error_prices, tuning)
         learner.run()
     *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
     heads = zip(error_prices.tolist(), weight.split(len(prices)), bias.split(len(prices)), strict=True)
     return [
-        LearntPolicy(guarantee, prices, [*shared, weight.clone(), bias.clone()], price, abstaining, weights=weights)
+        LearntPolicy(guarantee, prices, [*shared, weight.clone(), bias.clone()], price, abstaining, **settings)
         for price, weight, bias in heads
     ]
 
@@ -121,7 +122,9 @@ class _Learner:
 
     def _states(self, rows: Tensor, bought: Tensor) -> _States:
         begun = bought.any(1)
-        probabilities = torch.full((len(rows), self.tuning.classes), 1 / self.tuning.classes, dtype=torch.float64)
+        probabilities = torch.full(
+            (len(rows), places_for(self.tuning.classes)), 1 / self.tuning.classes, dtype=torch.float64
+        )
         if begun.any():
             probabilities[begun] = self.tuning.believe(rows[begun], bought[begun]).probabilities
         risk = risk_of(probabilities, self.weights)

@@ -8,9 +8,9 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.guarantees import NOTHING, Routes, runner_up
-from alma_lightning.estimators.plain import Belief
+from alma_lightning.conformal.guarantees import NOTHING, Routes, limits_of, runner_up
 from alma_lightning.policy.base import Advice, Policy
+from alma_lightning.predictors.opinions import REST, Believe, place_of, places_for
 
 
 class Reading(IntEnum):
@@ -22,7 +22,6 @@ class Reading(IntEnum):
     LATER = 3  # the walk should ask again, once the other rows have caught up
 
 
-Believe = Callable[[Tensor, Tensor], Belief]  # rows, and what they have bought (rows, modalities)
 Read = Callable[[Tensor, Tensor], Tensor]  # rows, and the modality that each asks for -> each one's Reading
 
 
@@ -35,8 +34,9 @@ class Steps:
     offsets: Tensor  # (steps, rows)
     aleatoric: Tensor  # (steps, rows)
     epistemic: Tensor  # (steps, rows)
-    probabilities: Tensor  # (steps, rows, classes)
-    scores: Tensor  # (steps, rows, classes)
+    probabilities: Tensor  # (steps, rows, places)
+    scores: Tensor  # (steps, rows, places)
+    shortlist: Tensor | None  # (steps, rows, places) among many classes, each place's class
     awaiting: Tensor  # (rows,) the modality that is still to be measured, or NOTHING
     failed: Tensor  # (rows, modalities) those that a row asked for and could not have
     widening: float  # the policy's
@@ -48,7 +48,8 @@ class Steps:
         return (taken - 1).clamp_min(0), torch.arange(len(taken))
 
     def routes(self, labels: Tensor, groups: Tensor) -> Routes:
-        routes = Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores)
+        places = place_of(labels, self.shortlist)
+        routes = Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores, places)
         return replace(routes, widening=self.widening)
 
 
@@ -60,17 +61,19 @@ def walk(
     thresholds: Tensor | None = None,
     read: Read | None = None,
     margins: Tensor | None = None,
+    strata: Tensor | None = None,
 ) -> Steps:
     """Take `count` rows along their routes, each until its set holds one class.
 
-    Without `thresholds` (modalities, classes or 1), every row goes to the end of its route.
+    Without `thresholds` ([strata,] modalities, classes or 1), every row goes to the end of its route.
     Without `read`, every modality is present.
     After a failure, a row's offsets are lowered by the largest of its failed modalities' `margins` (modalities,).
     """
     steps = _blank_steps(policy, count, classes)
     bought, taken = torch.zeros_like(steps.failed), torch.zeros(count, dtype=torch.long)
-    latest = torch.full((count, classes), 1 / classes, dtype=torch.float64)
-    heading = _advice(policy, latest, bought, steps.failed).modality
+    latest = torch.full((count, places_for(classes)), 1 / classes, dtype=torch.float64)
+    heading = torch.full((count,), first_modality(policy, classes))
+    row_strata = torch.zeros_like(taken) if strata is None else strata
 
     def wait(rows: Tensor) -> None:
         steps.awaiting[rows] = heading[rows]
@@ -85,7 +88,9 @@ def walk(
         bought[rows, modality] = True
         belief = believe(rows, bought[rows])
         steps.modality[here], steps.spent[here] = modality, policy.prices.total(bought[rows])
-        steps.probabilities[here], steps.aleatoric[here], steps.epistemic[here] = belief
+        steps.probabilities[here], steps.aleatoric[here], steps.epistemic[here] = belief[:3]
+        if steps.shortlist is not None and belief.shortlist is not None:
+            steps.shortlist[here] = belief.shortlist
         steps.scores[here], steps.offsets[here] = policy.scores(belief.probabilities), -math.inf
         latest[rows] = belief.probabilities
         taken[rows] += 1
@@ -93,6 +98,8 @@ def walk(
 
     def look_ahead(rows: Tensor) -> None:
         heading[rows], offset = _advice(policy, latest[rows], bought[rows], steps.failed[rows])
+        if policy.closing > -math.inf:
+            offset = offset.masked_fill(heading[rows] == NOTHING, policy.closing)
         if margins is not None:
             offset = offset - margins.where(steps.failed[rows], 0).amax(1)
         begun = taken[rows] > 0
@@ -100,10 +107,10 @@ def walk(
         here = taken[rows] - 1, rows
         scores = steps.scores[here]
         if policy.floor > -math.inf:
-            offset = offset.masked_fill(runner_up(scores) + offset < policy.floor, -math.inf)
+            offset = policy.floored(offset, runner_up(scores), steps.spent[here])
         steps.offsets[here] = offset = offset.maximum(steps.offsets[here])
         if thresholds is not None:
-            sets = scores + offset[:, None] <= thresholds[steps.modality[here]]
+            sets = scores + offset[:, None] <= limits_of(thresholds, row_strata[rows], steps.modality[here])
             heading[rows[sets.sum(1) == 1]] = NOTHING
 
     while len(rows := (heading != NOTHING).nonzero()[:, 0]):
@@ -117,7 +124,8 @@ def walk(
 def first_modality(policy: Policy, classes: int) -> int:
     """What every case buys first."""
     nothing = torch.zeros(1, len(policy.prices), dtype=torch.bool)
-    return int(_advice(policy, torch.full((1, classes), 1 / classes, dtype=torch.float64), nothing, nothing).modality)
+    even = torch.full((1, places_for(classes)), 1 / classes, dtype=torch.float64)
+    return int(_advice(policy, even, nothing, nothing).modality)
 
 
 def _advice(policy: Policy, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
@@ -131,9 +139,20 @@ def _advice(policy: Policy, probabilities: Tensor, bought: Tensor, failed: Tenso
 def _blank_steps(policy: Policy, count: int, classes: int) -> Steps:
     modalities = len(policy.prices)
     spent, offsets, aleatoric, epistemic = torch.zeros(4, modalities, count, dtype=torch.float64)
-    probabilities, scores = torch.zeros(2, modalities, count, classes, dtype=torch.float64)
+    probabilities, scores = torch.zeros(2, modalities, count, places_for(classes), dtype=torch.float64)
+    shortlist = torch.full(scores.shape, REST) if places_for(classes) < classes else None
     modality, awaiting = torch.full((modalities, count), NOTHING), torch.full((count,), NOTHING)
     failed = torch.zeros(count, modalities, dtype=torch.bool)
     return Steps(
-        modality, spent, offsets, aleatoric, epistemic, probabilities, scores, awaiting, failed, policy.widening
+        modality,
+        spent,
+        offsets,
+        aleatoric,
+        epistemic,
+        probabilities,
+        scores,
+        shortlist,
+        awaiting,
+        failed,
+        policy.widening,
     )

@@ -8,7 +8,10 @@ from torch import Tensor, nn
 
 from alma_lightning.estimators.plain import Belief, PlainEstimator
 from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.predictors.opinions import Believe, Opinion
 from alma_lightning.uncertainty import MEASURES
+
+_CHUNK_PROBABILITIES = 4_000_000
 
 
 class CompleteRows(NamedTuple):
@@ -68,6 +71,23 @@ class Predictor(nn.Module):
         """Of its `tuning_rows`, as if it had not learnt from them. Only the probabilities are needed."""
         return self.believe(features, bought)
 
+    def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
+        """For a walk over these rows. With `tuning_groups` (rows,), they are its own tuning rows."""
+
+        def believe(rows: Tensor, bought: Tensor) -> Opinion:
+            size = max(_CHUNK_PROBABILITIES // self.classes, 1)
+            if len(rows) > size:
+                opinion = Opinion.blank(len(rows), self.classes)
+                for part in torch.arange(len(rows)).split(size):
+                    opinion.put(part, believe(rows[part], bought[part]))
+                return opinion
+            own = [each.index_select(0, rows) for each in features]
+            if tuning_groups is None:
+                return Opinion.of(self.believe(own, bought))
+            return Opinion.of(self.believe_tuning(own, bought, tuning_groups[rows]))
+
+        return believe
+
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
         """Set up the training of one of its estimators. With `skipping`, cases may pass over modalities."""
         raise NotImplementedError
@@ -96,5 +116,5 @@ class Predictor(nn.Module):
         """The rows as that stage sees them (rows, width), whatever they lack."""
         raise NotImplementedError
 
-    def believe_roughly(self, stage: int, inputs: Tensor) -> Belief:
-        return self.estimators[stage].predict_roughly(inputs, MEASURES[self.measure])
+    def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
+        return Opinion.of(self.estimators[stage].predict_roughly(inputs, MEASURES[self.measure]))

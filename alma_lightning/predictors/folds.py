@@ -17,6 +17,7 @@ _FEWEST_STEPS_A_PASS, _MOST_STEPS_A_PASS = 3, 10  # a masked row shows only a pa
 _AVERAGING = 0.97  # of the weights, for each step
 _AVERAGE_EVERY = 5  # steps
 _CHECKED_ROWS = 800  # of each fold
+_CHECKED_LOGITS = 5_000_000
 _NOISE_ROWS = 4096
 
 
@@ -42,7 +43,9 @@ class FoldLearner:
         members, generator = range(estimator.members), seeds.generator(seed, "checks")
         self._own = [_or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
         held_out = [_or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
-        self._checks = self._masked(_sample(held_out, _CHECKED_ROWS, generator), generator)
+        self._checks = self._masked(
+            _sample(held_out, min(_CHECKED_ROWS, _CHECKED_LOGITS // estimator.classes), generator), generator
+        )
         self._batch = min(estimator.batch_size, 16 * math.ceil(len(rows.labels) / 16))
         noise = torch.randn(_NOISE_ROWS + len(members) * self._batch, len(rows.noise), generator=generator)
         self._noise = (noise * rows.noise).to(device)
@@ -50,19 +53,21 @@ class FoldLearner:
         a_pass = max(a_pass, math.sqrt(len(rows.labels) / estimator.batch_size))
         self._epochs = math.ceil(estimator.epochs * a_pass / STEPS_AN_EPOCH)
         self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
+        self.members = estimator.members
         self.validation_loss: float | None = None
         if not warm:
             estimator.reset(seed)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self._optimizer = self._estimator.configure_optimizers()
-        return self._optimizer
+        return self._estimator.configure_optimizers()
+
+    def learning_rate_now(self) -> float:
+        return self._estimator.learning_rate * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs))
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         epoch = self.progress["epoch"]
         generator = seeds.generator(self._seed, epoch)
-        share_left = (1 + math.cos(math.pi * epoch / self._epochs)) / 2
-        self._optimizer.param_groups[0]["lr"] = 2 * self._estimator.learning_rate * share_left
+        self._estimator.prepare_epoch(self._seed, epoch)
         rows = _sample(self._own, STEPS_AN_EPOCH * self._batch, generator).view(-1, STEPS_AN_EPOCH, self._batch)
         rows = rows.transpose(0, 1).flatten(1)  # (steps, members x batch)
         device, shape = self._noise.device, (len(self._own), self._batch)

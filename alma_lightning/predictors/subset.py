@@ -4,7 +4,6 @@ It is trained in folds, each of which leaves out some groups, so every labelled 
 beliefs choose between the estimator and a linear model, fit their temperatures, and teach the policy.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,12 +20,14 @@ from alma_lightning.predictors.blending import choose_blend
 from alma_lightning.predictors.folds import FoldLearner, MaskedRows
 from alma_lightning.predictors.linear import Discriminant
 from alma_lightning.predictors.masks import random_masks
+from alma_lightning.predictors.opinions import Opinion
 from alma_lightning.predictors.ramps import find_cuts, ramp_count, ramps
 from alma_lightning.uncertainty import MEASURES
 
 FOLDS = 5
 _WIDEST_WITH_RAMPS = 32  # features of one modality
 _MOST_CLASSES_WITH_LINEAR = 100
+_NOISE = 3  # its variance, as a multiple of a modality's width over the number of rows
 _MOST_NOISE = 0.4
 _MOST_TUNING_ROWS = 6000
 _BLENDING_ROWS = 8000
@@ -96,8 +97,8 @@ class SubsetPredictor(Predictor):
 
         if self._stacked:
             # Few rows for their width are learnt by heart, unless they are blurred. Ramps and masks stay sharp.
-            spread = min(math.sqrt(features.shape[1] / len(rows)), _MOST_NOISE)
-            noise = pad(torch.full((features.shape[1],), spread), (0, estimator.width - features.shape[1]))
+            spread = (_NOISE * torch.tensor(self.widths)[self._owners] / len(rows)).sqrt().clamp_max(_MOST_NOISE)
+            noise = pad(spread, (0, estimator.width - features.shape[1]))
             ownership = one_hot(self._input_owners(), len(self.widths)).T.float()
             folds = data.groups[rows] % self.folds
             masked = MaskedRows(self._inputs(features, present), ownership, noise, labels, folds, draw_masks)
@@ -114,8 +115,9 @@ class SubsetPredictor(Predictor):
 
     def conclude(self, data: TrainingData) -> None:
         rows = self._honest_rows(data)
-        rows = rows[:_BLENDING_ROWS] if len(rows) else _learning_rows(data)
-        rows = rows.repeat(max(min(_BLENDING_ROWS // len(rows), 2 ** len(self.widths) - 1, 20), 1))
+        most = min(_BLENDING_ROWS, _CHUNK_NUMBERS * 10 // self.classes)
+        rows = (rows if len(rows) else _learning_rows(data))[:most]
+        rows = rows.repeat(max(min(most // len(rows), 2 ** len(self.widths) - 1, 20), 1))
         masks = random_masks(data.present[rows], self._costs, self._given, seeds.generator("blend"))
         opinions = self._out_of_fold(_joined(data, rows), masks, data.groups[rows], [1, 1, 1])
         self.fitted["chosen"], self.fitted["blend"] = choose_blend(opinions, data.labels[rows], data.groups[rows])
@@ -130,8 +132,8 @@ class SubsetPredictor(Predictor):
     def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
         return self._inputs(torch.cat(list(features), 1), present & self.needs(stage))
 
-    def believe_roughly(self, stage: int, inputs: Tensor) -> Belief:
-        return self._believe(inputs)
+    def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
+        return Opinion.of(self._believe(inputs))
 
     def _honest_rows(self, data: TrainingData) -> Tensor:
         """In random order. An encoder that learns has seen every training label, and queried rows are the hard ones."""

@@ -144,6 +144,8 @@ def summarise(metrics: Metrics) -> str:
     if metrics["columns"]:
         lines.append(f"Columns  {columns(metrics)}")
     lines.append(f"Labels   {labelling(metrics)}")
+    if "device" in metrics:
+        lines.append(f"Device   Trained on {plain(metrics['device'])}.")
     return "\n".join([*lines, *(f"Warning  {caution}" for caution in cautions(metrics))])
 
 

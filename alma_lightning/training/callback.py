@@ -5,13 +5,19 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from alma_lightning import upstream
 from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
 from alma_lightning.training.folder import METRICS, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.trainer import mark_as_terminated, on_first_rank, take_over
+from alma_lightning.training.sources import renew_source
+from alma_lightning.training.trainer import (
+    mark_as_terminated,
+    on_first_rank,
+    take_over,
+    warn_of_an_idle_gpu,
+    warn_of_idle_flags,
+)
 
 
 class JobCallback(Callback):
@@ -25,8 +31,9 @@ class JobCallback(Callback):
         self._folder: Folder | None = None  # while it is claimed
         self._fitting = self._shown = False
 
-    def before_building(self, data: Any, folder: Path) -> None:
-        """The split can still change."""
+    def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
+        """Must draw the split."""
+        raise NotImplementedError
 
     def before_rounds(self, job: Job) -> None:
         """The model and the cases are in place, fresh or restored."""
@@ -41,13 +48,18 @@ class JobCallback(Callback):
         on_first_rank(job.trainer, job.folder.drop_resume_points)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        data = upstream.datamodule_of(trainer)
-        if not (isinstance(pl_module, JobModule) and hasattr(data, "restore_split")):
-            raise InputError("ALMAController needs a Cascade and `datamodule=`, such as a TableDataModule.")
-        self._shown, self._folder = take_over(trainer), Folder(Path(trainer.default_root_dir))
+        if not isinstance(pl_module, JobModule):
+            raise InputError("ALMAController needs a Cascade.")
+        if stage == "fit":
+            warn_of_idle_flags(trainer)
+            warn_of_an_idle_gpu(trainer)
+        self._shown = take_over(trainer) or self._shown  # a second call of the Trainer finds its bar gone
+        if stage in ("validate", "predict"):
+            return
+        data, self._folder = renew_source(trainer), Folder(Path(trainer.default_root_dir))
         on_first_rank(trainer, self._folder.claim)
         if stage == "fit":
-            self.before_building(data, self._folder.path)
+            self.before_building(trainer, pl_module, data, self._folder.path)
             self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -61,16 +73,22 @@ class JobCallback(Callback):
         if not self.job.resumed:
             self.job.save()
 
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.job.between_epochs = False
+
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.should_stop or trainer.global_step == trainer.max_steps:
             return  # one of the Trainer's limits cut the epoch short
         if self.job.end_epoch():
             self.between_rounds(self.job)
+        self.job.between_epochs = True
         self.job.save_if_due()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.job.module.learner:
             warn("The Trainer stopped the job early, so nothing is calibrated. Resume it from last.ckpt.")
+        elif self.job.model.is_calibrated:
+            self.job.hand_to_savers()
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._folder and isinstance(pl_module, JobModule)
@@ -81,6 +99,7 @@ class JobCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._fitting:
             self.job.close()
+            self.job.watchers.release()
         if self._folder:
             self._folder.release()
         self._folder, self._fitting = None, False

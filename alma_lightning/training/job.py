@@ -22,8 +22,10 @@ from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
 from alma_lightning.training.module import JobModule
+from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.tasks import Part, Task
-from alma_lightning.training.trainer import on_first_rank
+from alma_lightning.training.trainer import device_name, on_first_rank
+from alma_lightning.training.watchers import Watchers
 
 SAVE_EVERY = 10.0  # seconds
 
@@ -38,17 +40,20 @@ class Position:
     queue: list[list[Any]] | None = None  # the round's unfinished tasks; None before the first round
     epochs: int = 0  # of the first task
     progress: dict[str, Any] | None = None  # of its learner
+    schedule: dict[str, Any] | None = None  # of the user's scheduler
+    stoppers: list[dict[str, Any]] | None = None  # of the user's EarlyStopping
 
 
 class Job:
     def __init__(self, trainer: Trainer, module: JobModule, folder: Folder, warm_start: bool) -> None:
         """Builds a new model. If the job resumes, Lightning puts the checkpoint's in its place before `open`."""
         self.trainer, self.module, self.folder, self.warm_start = trainer, module, folder, warm_start
-        self.data, self.position, self.resumed = upstream.datamodule_of(trainer), Position(seeds.global_seed()), False
+        self.data, self.position, self.resumed = source_of_job(trainer), Position(seeds.global_seed()), False
         self._most_epochs = upstream.lift_epoch_limit(trainer)  # it caps each training, not the job
         self._asked_for, self.store = module.plan.build(self.data.cases, trainer.strategy.root_device)
         self._bar, self._saving, self._saved_at = tqdm(disable=True), False, time.monotonic()
         module.start(self._asked_for)
+        self.watchers, self.between_epochs = Watchers(trainer), False
 
     @property
     def model(self) -> FittedModel:
@@ -56,7 +61,8 @@ class Job:
 
     def state_dict(self) -> dict[str, Any]:
         learner = self.module.learner
-        return vars(self.position) | {"progress": learner.progress if learner else None}
+        own = {"schedule": self.module.optimising.schedule(), "stoppers": self.watchers.state()}
+        return vars(self.position) | own | {"progress": learner.progress if learner else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.position, self.resumed = Position(**state), True
@@ -101,8 +107,14 @@ class Job:
         learner, position = self.module.learner, self.position
         assert learner and position.queue
         position.epochs += 1
-        if self.trainer.strategy.broadcast(learner.end_epoch() or position.epochs == self._most_epochs):
-            learner.conclude()
+        if over := self.trainer.strategy.broadcast(learner.end_epoch() or position.epochs == self._most_epochs):
+            learner.conclude()  # an estimator without epochs has its validation loss only now
+        losses = self.module.log_epoch(learner)
+        if not over:
+            self.module.optimising.after_epoch(losses.get("val_loss", losses.get("train_loss", 0)))
+            if over := self.watchers.want_to_stop(losses):
+                learner.conclude()
+        if over:
             position.queue.pop(0)
             self.module.train_next(None)
             if position.queue:
@@ -128,11 +140,16 @@ class Job:
         tuning = model.predictor.tuning_rows(store.training_data())
         model.calibrate(HeldOut(tuning, store.complete_rows(Split.CALIBRATION)))
         model.adopt(self.trainer.strategy.broadcast(model.calibrated))
+        self.module.record.history["device"] = device_name(self.trainer)
         self.module.evaluate(store)
         self.log(scalars(self.module.metrics))
         self.save(FINAL)
         self.close()
         self.trainer.should_stop = True
+
+    def hand_to_savers(self) -> None:
+        for path in self.watchers.offer(self.folder.path / FINAL):
+            self.trainer.save_checkpoint(path, weights_only=False)
 
     def close(self) -> None:
         self._bar.close()
@@ -156,7 +173,7 @@ class Job:
 
     def amend(self, checkpoint: dict[str, Any], running: bool) -> None:
         """Make what Lightning is about to save a point from which the job can go on."""
-        if running and not self._saving and (self.folder.path / LAST).exists():
+        if running and not (self._saving or self.between_epochs) and (self.folder.path / LAST).exists():
             # Someone else is saving, perhaps from a signal handler in the middle of a step.
             checkpoint.clear()
             checkpoint.update(storage.load(self.folder.path / LAST))
@@ -183,6 +200,8 @@ class Job:
             position.epochs = 0
         else:
             learner.progress = progress
+        self.watchers.begin(None if progress is None else position.stoppers)
+        self.module.optimising.saved_schedule = None if progress is None else position.schedule
         self.module.train_next(learner)
         self.trainer.strategy.setup_optimizers(self.trainer)
 

@@ -4,18 +4,22 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import InputError, require
-from alma_lightning.inference.evaluation import evaluate, scalars
+from alma_lightning.estimators.base import Epochs
+from alma_lightning.inference.evaluation import evaluate, scalars, validation_figures
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Learner
 from alma_lightning.training.features import FeatureStore
+from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
-from alma_lightning.upstream import LeanModule, datamodule_of
+from alma_lightning.training.sources import source_of_job
+from alma_lightning.upstream import LeanModule
 
 
 @dataclass
@@ -28,12 +32,13 @@ class Record:
 
 
 class JobModule(LeanModule):
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, optimising: Optimising) -> None:
         super().__init__()
-        self.plan, self.record = plan, Record()
+        self.plan, self.optimising, self.record = plan, optimising, Record()
         self.fitted: FittedModel | None = None
         self.metrics: dict[str, Any] = {}
         self._learner: list[Learner] = []  # in a list, or torch would save its weights twice
+        self._losses: list[Tensor] = []  # of this epoch
 
     def require_fitted(self) -> FittedModel:
         if self.fitted is None:
@@ -60,29 +65,62 @@ class JobModule(LeanModule):
             self.record.history | model.forecast() | tested | {"notes": store.cases.notes, "columns": columns}
         )
 
-    def setup(self, stage: str) -> None:
-        driven = stage != "fit" or self.fitted is not None
-        require(driven, "A Cascade is fitted by its controller: Trainer(callbacks=[ALMAController()]).")
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return (self.learner or self.require_fitted().predictor.estimators[0]).configure_optimizers()
+        learner = self.learner or self.require_fitted().predictor.estimators[0]
+        return self.optimising.configure(learner, clipping=bool(self.trainer.gradient_clip_val))
+
+    def train_dataloader(self) -> Epochs:
+        return Epochs(self.batches)
+
+    def val_dataloader(self) -> Epochs:
+        return Epochs(lambda: [()])  # one step scores all the rows, on every rank, so none is padded or repeated
+
+    def test_dataloader(self) -> Epochs:
+        return self.val_dataloader()
+
+    def predict_dataloader(self) -> Epochs:
+        return Epochs(lambda: [source_of_job(self.trainer).read_cases().table])
 
     def batches(self) -> Iterable[Any]:
         """One epoch of the learner of the moment."""
-        return self.learner.batches() if self.learner else ()
+        if not self.learner:
+            return ()
+        self.optimising.before_epoch(self.learner)
+        return self.learner.batches()
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # a learner's batches are there already
 
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
-        return self._learner[0].training_step(batch, batch_index)
+        loss = self._learner[0].training_step(batch, batch_index)
+        self._losses.append(loss.detach())
+        return loss
+
+    def log_epoch(self, learner: Learner) -> dict[str, float]:
+        """The losses of the epoch that has ended, as means over the learner's members."""
+        losses, self._losses = self._losses, []
+        figures = {"train_loss": torch.stack(losses).mean().item() / getattr(learner, "members", 1)} if losses else {}
+        if learner.validation_loss is not None:
+            figures["val_loss"] = learner.validation_loss
+        self.log_dict(figures, batch_size=1, sync_dist=self.trainer.world_size > 1)
+        return figures
+
+    def validation_step(self, batch: Any, batch_index: int) -> None:
+        with torch.autocast(self.device.type, enabled=False):
+            self.log_dict(validation_figures(self.require_fitted()), batch_size=1, sync_dist=True)
 
     def test_step(self, batch: Any, batch_index: int) -> None:
         model = self.require_fitted()
-        cases = datamodule_of(self.trainer).restore_split(self.record.split, model.classes, newcomers=Split.TEST)
+        cases = source_of_job(self.trainer).restore_split(self.record.split, model.classes, newcomers=Split.TEST)
         require(len(cases.rows(Split.TEST)), "No row is fit to test on: labelled, complete, and unused by `fit`.")
-        self.evaluate(FeatureStore(cases, model.encoders))
+        with torch.autocast(self.device.type, enabled=False):  # as it was calibrated, and as it will decide
+            self.evaluate(FeatureStore(cases, model.encoders))
         self.log_dict(scalars(self.metrics), batch_size=1, sync_dist=True)
+
+    def predict_step(self, batch: pd.DataFrame, batch_index: int) -> pd.DataFrame:
+        require(isinstance(batch, pd.DataFrame), "`predict` takes a data module, or a loader that yields DataFrames.")
+        with torch.autocast(self.device.type, enabled=False):
+            return self.require_fitted().decide(batch)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = {"model": self.require_fitted().describe(), "record": vars(self.record), "reorder": self.plan.reorder}

@@ -15,6 +15,8 @@ from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.files.problems import naming_cases
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Encoder
+from alma_lightning.modalities.own import fit_encoder
+from alma_lightning.own_classes import import_classes
 from alma_lightning.policy.calibration import require_enough_rows
 from alma_lightning.policy.orders import ORDERS, only_listed
 from alma_lightning.policy.prices import Prices
@@ -60,6 +62,7 @@ class Plan:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
         order = ORDERS[self.order]
+        import_classes([template.settings for template in self.templates])
         if not self.reorder:
             order.check(self.terms, cases.modalities)
         require_enough_rows(self.terms, cases.groups[cases.rows(Split.CALIBRATION)])
@@ -100,9 +103,7 @@ def _fit_encoders(cases: Cases) -> list[Encoder]:
         rows = ((cases.split == Split.TRAIN) & cases.present[modality.name]).nonzero()[:, 0]
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with naming_cases(cases.table, cases.id_column):
-            encoder = modality.encoder_class.fit_cases(modality, cases, rows)
-        encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
-        encoders.append(encoder)
+            encoders.append(fit_encoder(modality, cases, rows))
     width = sum(encoder.width for encoder in encoders)
     require(
         4 * width * len(cases.table) <= MOST_FEATURE_BYTES,

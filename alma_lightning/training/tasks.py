@@ -3,6 +3,7 @@
 from enum import StrEnum
 from typing import NamedTuple
 
+from alma_lightning.cases import Split
 from alma_lightning.errors import quote, require
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Learner
@@ -34,7 +35,7 @@ def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: 
         rows = (store.labelled & store.present[:, task.number]).nonzero()[:, 0]
         require(len(rows), f"No labelled training row has {quote(encoder.modality.name)}. Label more rows.")
         store.forget(encoder.modality.name)
-        return encoder.begin(store.cases, rows, store.labels, seed)
+        return encoder.begin(store.cases, rows, store.held_out(Split.VALIDATION), store.labels, seed)
     data = store.training_data()
     if task.number == 0:
         model.predictor.prepare(data)

@@ -21,7 +21,7 @@ def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
     """Fit estimators that have begun. Each ends as it would alone."""
     alike: dict[str, list[Network]] = defaultdict(list)
     for estimator in estimators:
-        if isinstance(estimator, Network):
+        if isinstance(estimator, Network) and not estimator.network:
             shapes = [rows.features.shape for rows in estimator.sources.values()]
             alike[repr((type(estimator), estimator.settings, estimator.classes, shapes))].append(estimator)
         elif type(estimator).training_step is Estimator.training_step:
@@ -45,6 +45,7 @@ def _stack(networks: list[Network]) -> Network:
     for name in stack.sources:
         stack.sources[name] = Rows(*map(torch.cat, zip(*(network.sources[name] for network in networks), strict=True)))
     stack.seeds = [seed for network in networks for seed in network.seeds]
+    stack.validation_loss = 0.0  # it is no model, and cannot be asked
     stack.finish = lambda rows: None  # type: ignore[method-assign]  # each network finishes on its own rows
     return stack
 

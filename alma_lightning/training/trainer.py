@@ -1,22 +1,24 @@
 """What a job needs of the Trainer, so that a user's plain one will do."""
 
+import os
 import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint, ModelSummary, ProgressBar
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ModelSummary, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from alma_lightning import upstream
 from alma_lightning.checkpoint import storage
-from alma_lightning.errors import InputError, require
+from alma_lightning.errors import InputError, require, warn
 
 Result = TypeVar("Result")
+_GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -30,17 +32,59 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 def take_over(trainer: Trainer) -> bool:
-    """Drop what counts epochs, which mean little in a job of many trainings. Returns whether to show progress."""
+    """Drop the displays that count epochs, which mean little in a job of many trainings. Returns whether to show
+    progress.
+    """
     usable = trainer.precision == "32-true" or str(trainer.precision).endswith("mixed")
     require(usable, f"ALMA trains in 32-true, bf16-mixed or 16-mixed precision, not {trainer.precision}.")
-    shown = trainer.progress_bar_callback is not None
-    upstream.drop_callbacks(trainer, _counts_epochs)
+    shown = bool(
+        upstream.drop_callbacks(trainer, lambda callback: type(callback) in (TQDMProgressBar, RichProgressBar))
+    )
+    upstream.drop_callbacks(trainer, lambda callback: isinstance(callback, ModelSummary))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = SafeCheckpointIO()
     if isinstance(trainer.strategy, DDPStrategy):
         # One learner trains at a time, and buffers change shape when an estimator finishes.
         upstream.set_ddp_options(trainer.strategy, find_unused_parameters=True, broadcast_buffers=False)
-    return shown and trainer.is_global_zero
+    return (shown or trainer.progress_bar_callback is not None) and trainer.is_global_zero
+
+
+def warn_of_idle_flags(trainer: Any) -> None:
+    validating = "each training checks the validation rows once an epoch"
+    reasons = {
+        "min_epochs": (trainer.min_epochs, "each training ends by its own `epochs` and `patience`"),
+        "min_steps": (trainer.min_steps, "each training ends by its own `epochs` and `patience`"),
+        "val_check_interval": (trainer.val_check_interval != 1, validating),
+        "check_val_every_n_epoch": (trainer.check_val_every_n_epoch != 1, validating),
+        "limit_val_batches": (trainer.limit_val_batches not in (0, 1), validating),
+        "limit_test_batches": (trainer.limit_test_batches not in (0, 1), "all test rows are scored in one step"),
+        "overfit_batches": (trainer.overfit_batches, "each training draws its own batches"),
+        "reload_dataloaders_every_n_epochs": (trainer.reload_dataloaders_every_n_epochs, "the table is read once"),
+    }
+    for flag, (given, reason) in reasons.items():
+        if given:
+            warn(f"The Trainer's `{flag}` has no effect: {reason}.")
+    share = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches != 1
+    require(not share, "An epoch has no fixed length here. Give `limit_train_batches` as a number of batches.")
+
+
+def warn_of_an_idle_gpu(trainer: Trainer) -> None:
+    """`accelerator: auto` would fall back to the CPU, and hold a GPU idle for hours."""
+    granted = [name for name in _GPU_GRANTS if os.environ.get(name, "") not in ("", "-1", "NoDevFiles")]
+    if trainer.strategy.root_device.type == "cpu" and granted and not torch.cuda.is_available():
+        warn(
+            f"{granted[0]} grants a GPU, but torch {torch.__version__} cannot use it, so the job runs on the CPU. "
+            "An older driver or a V100 needs torch's cu126 wheel."
+        )
+
+
+def device_name(trainer: Trainer) -> str:
+    device = trainer.strategy.root_device
+    name = {"cpu": "the CPU", "mps": "Apple's GPU"}.get(device.type, str(device))
+    if device.type == "cuda" and torch.cuda.is_available():
+        name = torch.cuda.get_device_name(device)
+    ranks = f", {trainer.world_size} ranks" if trainer.world_size > 1 else ""
+    return f"{name}{ranks}, {trainer.precision}"
 
 
 def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
@@ -62,8 +106,3 @@ def mark_as_terminated(exception: BaseException) -> None:
     """After SIGTERM Lightning exits with 0, and a pipeline would take the job for finished."""
     if isinstance(exception, SIGTERMException):
         exception.code = 128 + signal.SIGTERM
-
-
-def _counts_epochs(callback: Callback) -> bool:
-    unasked = isinstance(callback, ModelCheckpoint) and callback.dirpath is None and callback.monitor is None
-    return unasked or isinstance(callback, ProgressBar | ModelSummary)

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from alma_lightning import Modality
 from alma_lightning.conformal.guarantees import NOTHING, Routes, cascade_scores, class_scores
-from alma_lightning.estimators import Belief
 from alma_lightning.policy.backtest import Backtest, outcome
 from alma_lightning.policy.calibration import certify
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.listed_search import choose_listed_policy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
+from alma_lightning.predictors.opinions import Opinion
 
 MODALITIES = [Modality(name, cost, [name]) for name, cost in {"a": 1, "b": 20, "c": 5}.items()]
 PRIOR = torch.tensor([0.8, 0.14, 0.06])
@@ -33,7 +33,7 @@ def sample(rows, tied=False, repeated=1):
         probabilities = (PRIOR.log() + (evidence[:, rows] * bought.T[..., None]).sum(0)).double().softmax(1)
         if tied:
             probabilities = (probabilities * 10).round() / (probabilities * 10).round().sum(1, keepdim=True)
-        return Belief(probabilities, probabilities[:, 0], probabilities[:, 0])
+        return Opinion(probabilities, probabilities[:, 0], probabilities[:, 0])
 
     return Backtest(believe, labels, torch.arange(rows).repeat(repeated), 3)
 
@@ -115,7 +115,7 @@ def test_groups_of_equal_rows_count_once(guarantee):
         chances = torch.rand(groups).double().repeat(repeated) / 2
 
         def believe(rows, bought):
-            return Belief(torch.stack([chances, 1 - chances], 1)[rows], chances[rows], chances[rows])
+            return Opinion(torch.stack([chances, 1 - chances], 1)[rows], chances[rows], chances[rows])
 
         return Backtest(believe, torch.zeros(groups * repeated).long(), torch.arange(groups).repeat(repeated), 2)
 
@@ -137,7 +137,7 @@ def test_with_a_long_tail_the_error_is_spent_on_answers():
         labels, easy = torch.randint(40, (rows,)), torch.rand(rows, 1) < 0.6
         ahead = torch.eye(40)[labels].where(easy, torch.eye(40)[torch.randint(40, (rows,))])
         chances = (ahead * (5 + 2 * easy) + torch.randn(rows, 40) / 2).double().softmax(1)
-        return Backtest(lambda own, _: Belief(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
+        return Backtest(lambda own, _: Opinion(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
 
     terms, tuning, test = Terms(0.05, "cascade", 0.1, None, None, True), long_tail(1000), long_tail(4000)
     policy = choose_listed_policy(terms, Prices(MODALITIES[:1]), tuning)

@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 from torch.utils.data import DataLoader, TensorDataset
 
 from alma_lightning import (
@@ -14,9 +17,12 @@ from alma_lightning import (
     LaplaceNetwork,
     RandomForest,
     Rows,
+    ScikitClassifier,
+    check_estimator,
 )
 from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
+from tests.own_parts import Residual
 from tests.support import source, specimens, trainer
 
 
@@ -49,6 +55,12 @@ ESTIMATORS = {
     "forest": lambda: RandomForest(trees=20),
     "neighbours": EvidentialKNN,
     "own": Centroids,
+    "ensemble-own-network": lambda: DeepEnsemble(2, network=Residual, **SMALL),
+    "laplace-own-network": lambda: LaplaceNetwork(
+        network={"class_path": Residual, "init_args": {"hidden": 8}}, **SMALL
+    ),
+    "duq-own-network": lambda: DUQ(network="tests.own_parts.Residual", **SMALL),
+    "scikit": lambda: ScikitClassifier(make_pipeline(StandardScaler(), LogisticRegression())),
 }
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 pytestmark = pytest.mark.parametrize("make", ESTIMATORS.values(), ids=ESTIMATORS)
@@ -128,6 +140,5 @@ def test_serves_a_cascade_in_rounds_and_from_its_checkpoint(make, accelerator):
     assert Cascade.load_from_checkpoint("out/alma.ckpt").decide(new).equals(model.decide(new))
 
 
-def test_the_same_seed_gives_the_same_model(make):
-    first, second = (trained(make, blobs(60), seed=3).predict(blobs(20, 1).features) for _ in range(2))
-    assert torch.equal(first.probabilities, second.probabilities)
+def test_passes_the_public_check(make):
+    check_estimator(make())

@@ -6,6 +6,7 @@ from alma_lightning.estimators.plain.ensemble import PlainEnsemble
 from alma_lightning.estimators.plain.forest import PlainForest
 from alma_lightning.estimators.plain.laplace import PlainLaplace
 from alma_lightning.estimators.plain.neighbours import PlainNeighbours
+from alma_lightning.estimators.plain.scikit import PlainScikit
 
 __all__ = ["BUILT_IN", "Belief", "PlainEstimator", "Rows"]
 
@@ -16,4 +17,5 @@ BUILT_IN: dict[str, type[PlainEstimator]] = {
     "EvidentialKNN": PlainNeighbours,
     "LaplaceNetwork": PlainLaplace,
     "RandomForest": PlainForest,
+    "ScikitClassifier": PlainScikit,
 }

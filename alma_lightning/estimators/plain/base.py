@@ -1,5 +1,6 @@
 """What every estimator shares once it is trained."""
 
+import math
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -39,6 +40,7 @@ class Belief(NamedTuple):
 class PlainEstimator(nn.Module):
     own_measure: ClassVar[bool] = False
     keeps_training_rows: ClassVar[bool | None] = None  # in its checkpoint; None where that is not known
+    most_classes: ClassVar[float] = math.inf  # that it can serve in a usual amount of memory
     settings: dict[str, Any]  # the public class's arguments
 
     def __init__(self) -> None:
@@ -73,9 +75,14 @@ class PlainEstimator(nn.Module):
 
     @property
     def chunk_rows(self) -> int:
-        return 1024
+        return min(max(1_000_000 // self.classes, 16), 1024)
 
     def shape(self, width: int, classes: int) -> Self:
+        require(
+            classes <= self.most_classes,
+            f"{type(self).__name__} serves up to {self.most_classes:,} classes, and there are {classes:,}. "
+            "Use NearestReference or DeepEnsemble.",
+        )
         self.width, self.classes = width, classes
         self.build(width, classes)
         return self

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from alma_lightning.estimators.plain.base import Belief
-from alma_lightning.estimators.plain.layers import stacked_mlp
 from alma_lightning.estimators.plain.network import PlainNetwork
 from alma_lightning.uncertainty import Measure
 from alma_lightning.uncertainty.measures import bits
@@ -16,12 +15,15 @@ _MOMENTUM = 0.99
 
 class PlainDUQ(PlainNetwork):
     own_measure = True
+    most_classes = 1000
     centroid_size: int
     length_scale: float | None
     paper: bool
 
     def build(self, width: int, classes: int) -> None:
-        self.net: Kernels = Kernels([width, *self.hidden], classes, self.centroid_size, self.length_scale)
+        self.net: Kernels = Kernels(
+            self.layers(classes * self.centroid_size), classes, self.centroid_size, self.length_scale
+        )
 
     def forward(self, features: Tensor) -> Tensor:
         return self._probabilities(self.net(features[None]))
@@ -43,9 +45,9 @@ class Kernels(nn.Module):
     totals: Tensor  # (members, classes, size)
     counts: Tensor  # (members, classes, 1)
 
-    def __init__(self, widths: list[int], classes: int, size: int, length_scale: float | None) -> None:
+    def __init__(self, project: nn.Module, classes: int, size: int, length_scale: float | None) -> None:
         super().__init__()
-        self.project = stacked_mlp(1, [*widths, classes * size])
+        self.project = project
         self.start = math.log(length_scale or 0.3)
         self.log_scale = nn.Parameter(torch.zeros(1, 1, 1), requires_grad=length_scale is None)
         self.register_buffer("totals", torch.zeros(1, classes, size))

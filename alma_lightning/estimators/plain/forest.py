@@ -18,6 +18,7 @@ NODE_FIELDS = {"left": "left_child", "right": "right_child", "feature": "feature
 
 class PlainForest(PlainEstimator):
     keeps_training_rows = False
+    most_classes = 2000
     trees: int
     sizes: Tensor  # (trees,) their numbers of nodes
     values: Tensor  # (nodes, classes)

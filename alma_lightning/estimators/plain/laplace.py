@@ -8,6 +8,7 @@ from alma_lightning.estimators.plain.network import PlainNetwork
 
 
 class PlainLaplace(PlainNetwork):
+    most_classes = 2000
     weights: str
     samples: int
     draws: Tensor  # (samples, uncertain weights): departures from the trained weights
@@ -24,6 +25,8 @@ class PlainLaplace(PlainNetwork):
     def forward(self, features: Tensor) -> Tensor:
         layers, draws = self._layers(), self.draws.double()
         hidden, shift = features.T, None  # (width, cases), and each draw's first-order change to it
+        if self.network:
+            hidden = self.net.hidden(hidden[None], slice(None))[0]
         for layer in layers:
             outputs = layer(hidden[None])[0]
             if self.weights == "all" or layer is layers[-1]:

@@ -28,7 +28,7 @@ class PlainNeighbours(PlainEstimator):
 
     @property
     def chunk_rows(self) -> int:
-        return 8192
+        return min(max(8_000_000 // self.classes, 16), 8192)
 
     def forward(self, features: Tensor) -> Tensor:
         return pignistic(*self._masses(features))[None]

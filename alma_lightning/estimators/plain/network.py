@@ -2,8 +2,11 @@
 
 from typing import Any
 
+from torch import nn
+
 from alma_lightning.estimators.plain.base import PlainEstimator
 from alma_lightning.estimators.plain.layers import stacked_mlp
+from alma_lightning.estimators.plain.own_members import OwnMembers
 
 
 class PlainNetwork(PlainEstimator):
@@ -12,6 +15,13 @@ class PlainNetwork(PlainEstimator):
     keeps_training_rows = False
     members = 1
     hidden: list[int]
+    network: dict[str, Any] | None = None  # the user's own
 
     def build(self, width: int, classes: int) -> None:
-        self.net: Any = stacked_mlp(self.members, [width, *self.hidden, classes])
+        self.net: Any = self.layers(classes)
+
+    def layers(self, outputs: int) -> nn.Module:
+        """From (members, width, cases) to (members, outputs, cases)."""
+        if self.network:
+            return OwnMembers(self.network, self.members, self.width, self.classes, outputs)
+        return stacked_mlp(self.members, [self.width, *self.hidden, outputs])

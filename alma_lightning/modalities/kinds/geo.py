@@ -71,6 +71,12 @@ class GeoEncoder(Encoder):
         blocks += [one_hot(cells[name], fitted) for name, fitted in self.fitted["places"].items()]
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
 
+    def column_of(self, feature: int) -> str:
+        widths = dict.fromkeys(self.fitted["axes"], 2 * len(_WAVES) + 1)
+        widths |= dict.fromkeys(self.fitted.get("points", []), 2 * (2 * len(_WAVES) + 1))
+        widths |= {name: place["width"] for name, place in self.fitted["places"].items()}
+        return [name for name, width in widths.items() for _ in range(width)][feature]
+
     def describe_columns(self) -> dict[str, str]:
         words = {name: f"{axis}s" for name, axis in self.fitted["axes"].items()}
         words |= dict.fromkeys(self.fitted.get("points", []), "latitudes with longitudes")

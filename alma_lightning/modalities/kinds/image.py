@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -11,22 +10,25 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, layer_norm
+from torch.nn.functional import interpolate, layer_norm
 
-from alma_lightning import seeds
-from alma_lightning.errors import InputError, quote, require, require_choice, require_positive, suggest, warn
+from alma_lightning.errors import InputError, quote, require, require_choice, require_positive, warn
 from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing
-from alma_lightning.files.tables import require_file
+from alma_lightning.files.cells import NO_VALUE, is_among, strings
+from alma_lightning.modalities.backbone_learner import BATCH, BackboneLearner
+from alma_lightning.modalities.backbones import fetch_backbone, format_1_design, rebuild_backbone
 from alma_lightning.modalities.encoder import Encoder, Learner
+from alma_lightning.modalities.networks import own_network
 
 if TYPE_CHECKING:
     from alma_lightning.cases import Cases
     from alma_lightning.files.shards import Shards
     from alma_lightning.modalities.modality import Modality
 
-BATCH = 100
 _EMBEDDING_BATCH = 32
+_MOST_VALIDATION_CASES = 200
+_IMAGENET_MEAN, _IMAGENET_SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 @dataclass
@@ -43,46 +45,34 @@ class ImageOptions:
         require_positive(epochs=self.epochs)
 
 
-def create_backbone(options: ImageOptions, pretrained: bool) -> Any:
-    import timm  # slow to import
-
-    name = options.backbone
-    # A registered name only: timm would also follow "hf-hub:" and "local-dir:".
-    known = ":" not in name and timm.is_model(name)
-    require(known, f"timm has no backbone {quote(name)}.{'' if known else suggest(name, timm.list_models())}")
-    source = None
-    if pretrained and options.weights:
-        require_file(Path(options.weights))
-        source = {"file": options.weights}
-    sized: dict[str, Any] = (
-        {"img_size": options.size} if timm.get_pretrained_cfg_value(name, "fixed_input_size") else {}
-    )
-    try:
-        backbone = timm.create_model(name, pretrained, pretrained_cfg_overlay=source, num_classes=0, **sized)
-    except Exception as error:  # the hub's client and the file's readers share no base class
-        remedy = "Run `alma prepare` where there is a network, or name a file that fits under `weights`."
-        raise InputError(f"Cannot load the weights of {quote(name)} ({type(error).__name__}). {remedy}") from error
-    return backbone.to(memory_format=torch.channels_last)
-
-
 class ImageEncoder(Encoder):
+    """Each column is one view. Several give their embeddings side by side, with a flag for each that is missing."""
+
     Options = ImageOptions
-    most_columns = 1
+    holds_network = True
 
-    def __init__(self, modality: "Modality", fitted: dict[str, Any], pretrained: bool = False) -> None:
-        from torchvision.transforms import v2  # slow to import
-
+    def __init__(self, modality: "Modality", fitted: dict[str, Any], backbone: nn.Module | None = None) -> None:
         super().__init__(modality, fitted)
-        self.backbone = create_backbone(self.options, pretrained).requires_grad_(self.trainable)
-        config = self.backbone.pretrained_cfg
-        self.transform = v2.Compose(
-            [v2.ToDtype(torch.float32, scale=True), v2.Normalize(config["mean"], config["std"])]
-        )
-        self.fitted = fitted | {"width": getattr(self.backbone, "head_hidden_size", None) or self.backbone.num_features}
+        self.design = fitted.get("design") or format_1_design(self.options.backbone, self.options.size)
+        if backbone is None:
+            backbone = own_network(modality, False, None) if modality.network else rebuild_backbone(self.design)
+        self.backbone: Any = backbone.to(memory_format=torch.channels_last)  # type: ignore[union-attr]
+        self._learns = self.options.training != "frozen" and any(each.requires_grad for each in self.parameters())
+        if not self._learns:
+            self.backbone.requires_grad_(False)
+        self.views = len(modality.columns)
 
     @classmethod
     def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
-        return cls(modality, {}, pretrained=modality.kind_options().training != "scratch")
+        options, backbone = modality.kind_options(), own_network(modality, True, None)
+        design = {"side": options.size, "mean": _IMAGENET_MEAN, "std": _IMAGENET_SPREAD}
+        if backbone is None:
+            pretrained = options.training != "scratch"
+            backbone, design = fetch_backbone(options.backbone, options.weights, pretrained, options.size)
+        encoder = cls(modality, {"design": design}, backbone)
+        each = encoder.embed(torch.zeros(2, 3, options.size, options.size, dtype=torch.uint8)).shape[1]
+        encoder.fitted["width"] = each if encoder.views == 1 else encoder.views * (each + 1)
+        return encoder
 
     @classmethod
     def download(cls, modality: "Modality") -> None:
@@ -90,35 +80,57 @@ class ImageEncoder(Encoder):
 
     @classmethod
     def open_stream(cls, modality: "Modality", cases: "Cases", cache: Path, workers: int) -> "Shards":
-        """A case whose image cannot be read is named, and goes on without it."""
+        """A case whose image cannot be read is named, and goes on without it. The shards' rows are cases by views."""
         from alma_lightning.files.shards import write_shards  # webdataset is slow to import
         from alma_lightning.files.sheets import write_table
 
-        rows = cases.present[modality.name].nonzero()[:, 0]
-        files = pictures.paths(cases.cells(modality, rows).iloc[:, 0])
-        shards, faults = write_shards(files, rows, cases.ids, modality.kind_options().size, cache, workers)
+        views, present = len(modality.columns), cases.present[modality.name]
+        files = _files(cases.table[modality.columns], present)
+        ids, size = cases.ids.repeat(views), modality.kind_options().size
+        shards, faults = write_shards(list(files.values()), torch.tensor(list(files)).long(), ids, size, cache, workers)
         if faults:
-            cases.present[modality.name][list(faults)] = False
-            listed = pd.DataFrame({"id": cases.ids.iloc[list(faults)].to_numpy(), "fault": list(faults.values())})
+            shards.places[list(faults)] = -1
+            present &= torch.from_numpy(shards.places >= 0).view(-1, views).any(1)
+            listed = pd.DataFrame({"id": ids.iloc[list(faults)].to_numpy(), "fault": list(faults.values())})
             write_table(file := shards.folder / "unreadable.csv", [listed])
             for case, fault in listed.head(10).itertuples(index=False):
-                warn(f"Case {quote(case)} goes on without {quote(modality.name)}: {fault}.")
+                warn(f"Case {quote(case)} goes on without {_lost(modality)}: {fault}.")
             cases.notes.append(f"{len(faults):,} images could not be read. They are listed in {file}.")
         return shards
 
+    @classmethod
+    def picture_files(cls, cells: pd.DataFrame) -> dict[int, Path]:
+        views = cells.shape[1]
+        return {slot // views: file for slot, file in reversed(_files(cells).items())}
+
     @property
     def trainable(self) -> bool:
-        return self.options.training != "frozen"
-
-    def add_head(self, classes: int) -> None:
-        self.head = nn.Linear(self.width, classes)
-
-    def begin(self, cases: "Cases", rows: Tensor, labels: Tensor, seed: int) -> Learner:
-        return BackboneLearner(self, cases.streams[self.modality.name], rows, labels, seed)
+        return self._learns
 
     @property
-    def device(self) -> torch.device:
-        return next(self.backbone.parameters()).device
+    def embedding_width(self) -> int:
+        return self.width if self.views == 1 else self.width // self.views - 1
+
+    def column_of(self, feature: int) -> str:
+        return self.modality.columns[feature * self.views // self.width]
+
+    def add_head(self, classes: int) -> None:
+        self.head = nn.Linear(self.embedding_width, classes)
+
+    def begin(self, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
+        shards = cases.streams[self.modality.name]
+        slots = self._slots(shards, rows), self._slots(shards, validation[:_MOST_VALIDATION_CASES])
+        return BackboneLearner(self, shards, *slots, labels.repeat_interleave(self.views), seed)
+
+    def transform(self, images: Tensor) -> Tensor:
+        """From bytes (images, 3, size, size) to what the backbone takes."""
+        mean, spread = (
+            torch.tensor(self.design[name], device=images.device)[:, None, None] for name in ("mean", "std")
+        )
+        scaled = images.float().mul_(1 / 255).sub_(mean).div_(spread)
+        if self.design["side"] == images.shape[-1]:
+            return scaled
+        return interpolate(scaled, self.design["side"], mode="bilinear", antialias=True)
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
@@ -129,82 +141,78 @@ class ImageEncoder(Encoder):
             torch.autocast(self.device.type, enabled=False),
         ):
             embedding = self.backbone(self.transform(images.to(self.device)))
-        return layer_norm(embedding, (self.width,)).cpu()
+        own = f"The backbone of modality {quote(self.modality.name)}"
+        sound = isinstance(embedding, Tensor) and embedding.ndim == 2 and len(embedding) == len(images)
+        require(sound, f"{own} must give a tensor (images, features). Pool or flatten its output.")
+        require(embedding.isfinite().all(), f"{own} gives NaN. Check its weights.")
+        return layer_norm(embedding, embedding.shape[1:]).cpu()
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        features = torch.full((len(cells), self.width), math.nan)
-        files = pictures.paths(cells.iloc[:, 0])
+        embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
+        seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
         for first in range(0, len(files), BATCH):
             packed = {}
-            for place, file in enumerate(files[first : first + BATCH], first):
+            for slot, file in files[first : first + BATCH]:
                 try:
-                    packed[place] = pictures.pack(file, self.options.size)
+                    packed[slot] = pictures.pack(file, self.options.size)
                 except InputError as error:
-                    warn(f"Row {cells.index[place]}: {error}. The case goes on without {quote(self.modality.name)}.")
+                    row = cells.index[slot // self.views]
+                    warn(f"Row {row}: {error}. The case goes on without {_lost(self.modality)}.")
             if packed:
-                features[list(packed)] = self.embed(pictures.stack(map(pictures.unpack, packed.values())))
-        return features
+                embeddings[list(packed)] = self.embed(pictures.stack(map(pictures.unpack, packed.values())))
+                seen[list(packed)] = True
+        return self._side_by_side(embeddings, seen).masked_fill_(~seen.view(-1, self.views).any(1, True), math.nan)
 
     def encode_cases(self, cases: "Cases") -> Tensor:
         """Each rank embeds its share. A frozen backbone's features stay beside the shards, for every later job."""
-        shards, rows = cases.streams[self.modality.name], cases.present[self.modality.name].nonzero()[:, 0]
-        content = hashlib.blake2b(rows.numpy().tobytes() + str(len(cases.ids)).encode(), digest_size=12)
+        shards = cases.streams[self.modality.name]
+        slots = self._slots(shards, cases.present[self.modality.name].nonzero()[:, 0])
+        content = hashlib.blake2b(slots.numpy().tobytes() + str(len(cases.ids)).encode(), digest_size=12)
         for tensor in self.backbone.state_dict().values():
             content.update(tensor.cpu().numpy().tobytes())
+        if self.modality.network:  # its code may change while its weights stay
+            content.update(repr((self.modality.network, self.embed(_test_image(self.options.size)))).encode())
         kept, distributed = shards.folder / f"features-{content.hexdigest()}.npy", torch.distributed.is_initialized()
         found = [kept.exists()]
         if distributed:
             torch.distributed.broadcast_object_list(found)
         if found[0]:
             return torch.from_numpy(np.load(kept))
-        features = torch.zeros(len(cases.ids), self.width)
-        for images, own in shards.in_order(rows, _EMBEDDING_BATCH):
-            features[own] = self.embed(images)
+        embeddings = torch.zeros(len(cases.ids) * self.views, self.embedding_width)
+        for images, own in shards.in_order(slots, _EMBEDDING_BATCH):
+            embeddings[own] = self.embed(images)
         if distributed:
-            shared = features.to(self.device)
+            shared = embeddings.to(self.device)
             torch.distributed.all_reduce(shared)
-            features = shared.cpu()
+            embeddings = shared.cpu()
+        features = self._side_by_side(embeddings, torch.from_numpy(shards.places >= 0))
         if not self.trainable and not (distributed and torch.distributed.get_rank()):
             with replacing(kept) as draft:
                 np.save(draft, features.numpy())
         return features
 
+    def _slots(self, shards: "Shards", rows: Tensor) -> Tensor:
+        """The shards' rows that hold these cases' images."""
+        slots = (rows[:, None] * self.views + torch.arange(self.views)).flatten()
+        return slots[shards.places[slots.numpy()] >= 0]
 
-class BackboneLearner:
-    """Trains a backbone under a linear head, with the paper's optimiser. Each round goes on from the last."""
+    def _side_by_side(self, embeddings: Tensor, seen: Tensor) -> Tensor:
+        if self.views == 1:
+            return embeddings
+        return torch.cat([embeddings, seen[:, None]], 1).view(-1, self.width)
 
-    def __init__(self, encoder: ImageEncoder, shards: "Shards", rows: Tensor, labels: Tensor, seed: int) -> None:
-        self._encoder, self._shards, self._rows, self._labels, self._seed = encoder, shards, rows, labels, seed
-        self.progress: dict[str, Any] = {"epoch": 0}
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        self._optimizer = torch.optim.SGD(self._encoder.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
-        return self._optimizer
+def _files(cells: pd.DataFrame, rows: Tensor | None = None) -> dict[int, Path]:
+    """By row times the number of views, plus the view. Empty cells are left out, and so are all but the `rows`."""
+    filled = np.stack([~is_among(strings(column), NO_VALUE) for _, column in cells.items()], 1)
+    filled &= True if rows is None else rows.numpy()[:, None]
+    files = [file for row in zip(*(pictures.paths(column) for _, column in cells.items()), strict=True) for file in row]
+    return {slot: files[slot] for slot in np.flatnonzero(filled).tolist()}
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        encoder, epoch = self._encoder, self.progress["epoch"]
-        peak = 0.1 if encoder.options.training == "scratch" else 0.01
-        self._optimizer.param_groups[0]["lr"] = peak * (1 + math.cos(math.pi * epoch / encoder.options.epochs)) / 2
-        encoder.backbone.train()
-        torch.manual_seed(seeds.derive(self._seed, epoch))  # for the flips, and for a backbone's dropout
-        for images, rows in self._shards.shuffled(self._rows, BATCH, seeds.derive(self._seed, epoch)):
-            yield images.to(encoder.device, non_blocking=True), self._labels[rows].to(encoder.device, non_blocking=True)
 
-    def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
-        encoder, (images, labels) = self._encoder, batch
-        flipped = torch.rand(len(images), 1, 1, 1, device=images.device) < 0.5
-        images = torch.where(flipped, images.flip(-1), images)
-        images = encoder.transform(images).contiguous(memory_format=torch.channels_last)
-        return cross_entropy(encoder.head(encoder.backbone(images)), labels)
+def _lost(modality: "Modality") -> str:
+    return quote(modality.name) if len(modality.columns) == 1 else f"a view of {quote(modality.name)}"
 
-    def end_epoch(self) -> bool:
-        name, finite = quote(self._encoder.modality.name), self._encoder.head.weight.isfinite().all()
-        require(finite, f"The loss of {name} turned to NaN. Try `training: frozen`.")
-        self.progress["epoch"] += 1
-        return self.progress["epoch"] >= self._encoder.options.epochs
 
-    def conclude(self) -> None:
-        self.progress = {}
-        if torch.distributed.is_initialized():  # each rank has gathered batch statistics of its own
-            for buffer in self._encoder.buffers():
-                torch.distributed.broadcast(buffer, 0)
+def _test_image(size: int) -> Tensor:
+    return (torch.arange(3 * size * size) % 251).byte().view(1, 3, size, size)

@@ -72,6 +72,9 @@ class TableEncoder(Encoder):
                     blocks.append((one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted))
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
 
+    def column_of(self, feature: int) -> str:
+        return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
+
     def describe_columns(self) -> dict[str, str]:
         return {name: describe(fitted) for name, fitted in self.fitted["columns"].items()}
 

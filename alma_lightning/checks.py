@@ -1,0 +1,118 @@
+"""Checks to run on an estimator or an encoder of your own. The built-in ones pass the same."""
+
+import io
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.cases import Cases, Layout
+from alma_lightning.checkpoint.storage import plain_data
+from alma_lightning.errors import InputError
+from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
+from alma_lightning.estimators.plain import Rows
+from alma_lightning.modalities import Modality
+from alma_lightning.modalities.own import fit_encoder, rebuild_encoder
+from alma_lightning.training.together import fit_together
+
+_CLASSES, _WIDTH = 3, 6
+
+
+def check_estimator(estimator: Estimator) -> None:
+    """Train copies of it on generated rows. Raises AssertionError, with the rule that it breaks."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(360) % _CLASSES
+    features = 3 * torch.eye(_CLASSES, _WIDTH)[labels] + torch.randn(len(labels), _WIDTH, generator=generator) * 0.7
+    train, new = Rows(features[:240], labels[:240]), features[240:]
+
+    def trained(rows: Rows) -> Any:
+        copy: Any = rebuild_estimator(describe_estimator(estimator), trainable=True)
+        copy.shape(_WIDTH, _CLASSES).begin(rows, seed=1)
+        fit_together([copy])
+        return copy
+
+    first = _keeps("it can be made again from its arguments, and trained", lambda: trained(train))
+    belief = _keeps("forward gives probabilities (members, cases, classes)", lambda: first.predict(new))
+    _holds("probabilities are 0 or more and sum to 1", _close(belief.probabilities.abs().sum(1), torch.ones(len(new))))
+    _holds("AU and EU are finite, and 0 or more", all(((part > -1e-9) & part.isfinite()).all() for part in belief))
+    _holds("it tells three clear clusters apart", (belief.probabilities.argmax(1) == labels[240:]).float().mean() > 0.8)
+    alone = torch.cat([first.predict(row[None]).probabilities for row in new[:5]])
+    _holds("a case's belief depends on no other row", _close(alone, belief.probabilities[:5]))
+    _holds(
+        "the same seed gives the same model", _close(trained(train).predict(new).probabilities, belief.probabilities)
+    )
+
+    def reloaded() -> Tensor:
+        copy = rebuild_estimator(describe_estimator(estimator), trainable=False).shape(_WIDTH, _CLASSES)
+        copy.load_state_dict(_through_a_checkpoint(first.state_dict()))
+        return copy.predict(new).probabilities
+
+    rule = "all that it learns is in parameters or buffers"
+    _holds(rule, _close(_keeps(rule, reloaded), belief.probabilities))
+    two_classes = Rows(*(part[train.labels != 1] for part in train))
+    _keeps(
+        "it trains when a class has no row, and stays finite far away", lambda: trained(two_classes).predict(50 * new)
+    )
+
+
+def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> None:
+    """Fit the modality's encoder on some rows of your table. Raises AssertionError, with the rule that it breaks."""
+    own = Modality.of(modality)
+    present = own.encoder_class.present_in(table[own.columns])
+    _holds("at least three rows of the table have the modality", present.sum() >= 3)
+    nothing, rows = torch.zeros(len(table), dtype=torch.long), present.nonzero()[:, 0]
+    cases = Cases(
+        table,
+        Layout(None, []),
+        pd.Series(table.index),
+        [own],
+        [],
+        nothing,
+        nothing,
+        nothing,
+        nothing,
+        {own.name: present},
+    )
+    cells, before = cases.cells(own, rows[:50]), table[own.columns].astype("str")
+    encoder = _keeps("it can be fitted", lambda: fit_encoder(own, cases, rows))
+    features = _keeps("forward takes the cells", lambda: encoder(cells))
+    sound = features.shape == (len(cells), encoder.width) and features.dtype == torch.float32
+    _holds("forward gives finite float32 features (cases, width)", sound and features.isfinite().all())
+    _holds("the same cells give the same features", _close(encoder(cells), features))
+    alone = torch.cat([encoder(cells.iloc[[row]]) for row in range(3)])
+    _holds("a case's features depend on no other row", _close(alone, features[:3], 1e-3))
+    _holds("it leaves the table as it is", table[own.columns].astype("str").equals(before))
+
+    def reloaded() -> Tensor:
+        fitted, weights = _through_a_checkpoint([encoder.fitted, encoder.state_dict()])
+        copy = rebuild_encoder(Modality(**plain_data(vars(own))), fitted)
+        copy.load_state_dict(weights)
+        return copy(cells)
+
+    rule = "all that it learns is in `fitted`, as numbers, text, lists, dicts and tensors, or in parameters"
+    _holds(rule, _close(_keeps(rule, reloaded), features))
+
+
+def _through_a_checkpoint(content: Any) -> Any:
+    file = io.BytesIO()
+    torch.save(content, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def _close(first: Tensor, second: Tensor, tolerance: float = 1e-5) -> bool:
+    return first.shape == second.shape and torch.allclose(first.double(), second.double(), atol=tolerance)
+
+
+def _holds(rule: str, condition: object) -> None:
+    if not condition:
+        raise AssertionError(f"This rule is broken: {rule}.")
+
+
+def _keeps(rule: str, work: Callable[[], Any]) -> Any:
+    try:
+        return work()
+    except Exception as error:
+        cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        raise AssertionError(f"This rule is broken: {rule}. {cause}") from error

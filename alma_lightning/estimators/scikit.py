@@ -1,0 +1,92 @@
+"""Any scikit-learn classifier."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+
+from alma_lightning.errors import InputError, require, require_extra, require_positive
+from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.plain import Rows
+from alma_lightning.estimators.plain.scikit import PlainScikit, scikit_class, trusted_types
+from alma_lightning.own_classes import OwnClass, is_plain, named, path_of
+
+
+class ScikitClassifier(PlainScikit, Estimator):
+    """Each member is a copy that learns from a random 80% of the rows. It is saved through skops.
+
+    Args:
+        classifier: As module.Class, or with `class_path` and `init_args`. From Python, the classifier itself.
+        members: How many copies. One learns from all rows, and has no epistemic uncertainty.
+    """
+
+    def __init__(self, classifier: OwnClass = "sklearn.linear_model.LogisticRegression", members: int = 5) -> None:
+        super().__init__()
+        require_positive(members=members)
+        require_extra("skops", "sklearn")
+        is_object = hasattr(classifier, "get_params") and not isinstance(classifier, type)
+        self.classifier = self.settings["classifier"] = _describe(classifier) if is_object else dict(named(classifier))
+        self.members = members
+
+    def finish(self, rows: Rows) -> None:
+        features, labels = rows.features.cpu().double().numpy(), rows.labels.cpu().numpy()
+        self.fitted_members = []
+        for member in range(self.members):
+            random = np.random.default_rng([self.seed, member])
+            lots = random.random(len(labels))
+            # Within each class, so that no member lacks one.
+            rank = np.lexsort([lots, labels]).argsort() - np.searchsorted(np.sort(labels), labels)
+            chosen = (rank < np.ceil(0.8 * np.bincount(labels))[labels]) | (self.members == 1)
+            try:
+                classifier = _create(self.classifier)
+                unseeded = [
+                    name
+                    for name, own in classifier.get_params().items()
+                    if name.endswith("random_state") and own is None
+                ]
+                classifier.set_params(**dict.fromkeys(unseeded, int(random.integers(2**31))))
+                with warnings.catch_warnings(action="ignore"):
+                    self.fitted_members.append(classifier.fit(features[chosen], labels[chosen]))
+            except (ValueError, TypeError) as error:
+                raise InputError(
+                    f"{self.classifier['class_path']} cannot be fitted: {' '.join(str(error).split())}"
+                ) from error
+            require(hasattr(classifier, "classes_"), f"{self.classifier['class_path']} is no classifier.")
+        content = require_extra("skops.io", "sklearn").dumps(self.fitted_members)
+        try:
+            trusted_types(content)  # now, and not when the checkpoint is needed
+        except InputError as error:
+            raise InputError(
+                f"{self.classifier['class_path']} could not be loaded without running code: {error}"
+            ) from None
+        self.saved = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(self.anchor.device)
+
+
+def _describe(value: Any) -> Any:
+    """Plain data for a classifier's settings, and for those of the estimators within it."""
+    if hasattr(value, "get_params"):
+        arguments = {name: _describe(each) for name, each in value.get_params(deep=False).items()}
+        return {"class_path": path_of(type(value)), "init_args": arguments}
+    if isinstance(value, tuple):
+        return {"tuple": list(map(_describe, value))}
+    if isinstance(value, list):
+        return list(map(_describe, value))
+    if isinstance(value, dict) and not is_plain(value):  # such as weights by class number
+        return {"pairs": [_describe(list(pair)) for pair in value.items()]}
+    value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
+    require(is_plain(value), f"A checkpoint cannot hold the classifier's setting {value!r}. Use numbers and text.")
+    return value
+
+
+def _create(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_create, value))
+    if not isinstance(value, dict):
+        return value
+    if "class_path" in value:
+        arguments = value.get("init_args") or {}
+        return scikit_class(value["class_path"])(**{name: _create(each) for name, each in arguments.items()})
+    if set(value) == {"tuple"}:
+        return tuple(_create(value["tuple"]))
+    return dict(_create(value["pairs"])) if set(value) == {"pairs"} else value

@@ -1,0 +1,145 @@
+"""Signals and ready embeddings: a list of numbers in each cell, or the name of a .npy file."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.errors import InputError, quote, require
+from alma_lightning.files.cells import NO_VALUE, text
+from alma_lightning.files.problems import Problems
+from alma_lightning.modalities.encoder import Encoder
+
+if TYPE_CHECKING:
+    from alma_lightning.modalities.modality import Modality
+
+MOST_NUMBERS = 1_000_000  # in a cell
+_MOST_SAMPLED_NUMBERS = 20_000_000
+_FARTHEST = 10  # standard deviations
+
+
+class ArrayEncoder(Encoder):
+    """Estimators see the numbers flat and standardised. A user's module gets them as they are."""
+
+    @classmethod
+    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+        shapes = {name: _usual_shape(column) for name, column in cells.items()}
+        encoder = cls(modality, {"shapes": shapes, "width": sum(int(np.prod(shape)) for shape in shapes.values())})
+        values = encoder._flat(cells.iloc[:: len(cells) * encoder.width // _MOST_SAMPLED_NUMBERS + 1])
+        centre = values.nanmean(0).nan_to_num()
+        spread = (values - centre).square().nanmean(0).nan_to_num().sqrt()
+        encoder.fitted |= {"centre": centre, "spread": spread.clamp_min(spread.median().item() / 10 + 1e-12)}
+        return encoder
+
+    def forward(self, cells: pd.DataFrame) -> Tensor:
+        scores = (self._flat(cells) - self.fitted["centre"]) / self.fitted["spread"]
+        return scores.nan_to_num_().clamp_(-_FARTHEST, _FARTHEST)
+
+    def network_inputs(self, cells: pd.DataFrame) -> Tensor:
+        """(cases, *shape) from one column, and (cases, columns, *shape) from several alike. A gap gets the mean."""
+        values, (shape, *others) = self._flat(cells), self.fitted["shapes"].values()
+        values = values.where(~values.isnan(), self.fitted["centre"])
+        if any(other != shape for other in others):
+            return values
+        return values.view(len(cells), *([len(others) + 1] if others else []), *shape)
+
+    def column_of(self, feature: int) -> str:
+        ends = np.cumsum([np.prod(shape) for shape in self.fitted["shapes"].values()])
+        return list(self.fitted["shapes"])[ends.searchsorted(feature, "right")]
+
+    def describe_columns(self) -> dict[str, str]:
+        return {name: f"arrays of {_spelled(shape)}" for name, shape in self.fitted["shapes"].items()}
+
+    def _flat(self, cells: pd.DataFrame) -> Tensor:
+        """(cases, width), NaN where a number or a whole cell is missing."""
+        with Problems() as problems:
+            blocks = [_read_column(cells[name], shape, problems) for name, shape in self.fitted["shapes"].items()]
+        return torch.from_numpy(np.concatenate(blocks, 1))
+
+
+def _spelled(shape: Any) -> str:
+    return " x ".join(map(str, shape))
+
+
+def _usual_shape(column: pd.Series) -> list[int]:
+    shapes: Counter[tuple[int, ...]] = Counter()
+    sample = column.dropna()
+    sample = sample.iloc[:: len(sample) // 200 + 1]
+    with Problems() as problems:
+        for place, cell in enumerate(sample):
+            try:
+                if (values := _read_cell(cell, _folder(column))) is not None:
+                    shapes[values.shape] += 1
+            except InputError as error:
+                problems.check(text(sample), np.arange(len(sample)) == place, str(error))
+    require(shapes, f"Column {quote(column.name)} holds no array in any training row. Fill it, or remove it.")
+    return list(shapes.most_common(1)[0][0])
+
+
+def _folder(column: pd.Series) -> Path:
+    return Path(column.attrs.get("source", "table")).parent
+
+
+def _read_column(column: pd.Series, shape: list[int], problems: Problems) -> np.ndarray:
+    block, folder = np.full((len(column), int(np.prod(shape))), np.nan, np.float32), _folder(column)
+    faults = np.full(len(column), "", object)
+    for row, cell in enumerate(column):
+        try:
+            values = _read_cell(cell, folder)
+        except InputError as error:
+            faults[row] = str(error)
+            continue
+        if values is None:
+            continue
+        if values.size != block.shape[1] or (values.ndim == len(shape) and list(values.shape) != shape):
+            faults[row] = f"has {_spelled(values.shape)} numbers, and most have {_spelled(shape)}. Pad or cut it."
+        else:
+            block[row] = values.ravel()
+    faults[np.isinf(block).any(1)] = "has a number that is not finite. Correct or empty the cell."
+    for fault in dict.fromkeys(faults[faults != ""]):
+        problems.check(text(column), faults == fault, fault)
+    return block
+
+
+def _read_cell(cell: Any, folder: Path) -> np.ndarray | None:
+    """None for an empty one. The message of a refusal follows the cell's value."""
+    try:
+        if isinstance(cell, str):
+            cell = _read_text(cell.strip(), folder)
+        elif isinstance(cell, np.ndarray) and cell.dtype == object:  # Parquet's list of lists
+            cell = cell.tolist()
+        if cell is None or (np.isscalar(cell) and pd.isna(cell)) or cell is pd.NA:
+            return None
+        if np.size(cell) > MOST_NUMBERS:
+            raise InputError(f"has over {MOST_NUMBERS:,} numbers. Cut it, or resample it.")
+        values = np.atleast_1d(np.asarray(cell, np.float32))
+    except InputError:
+        raise
+    except FileNotFoundError:
+        raise InputError(f"does not exist in {folder.absolute()}. Correct or empty the cell.") from None
+    except (OSError, ValueError, TypeError, EOFError):
+        raise InputError(
+            "is no even list of numbers, such as [0.1, 0.2], nor a .npy file of one. Correct it."
+        ) from None
+    return values if values.size else None
+
+
+def _read_text(cell: str, folder: Path) -> Any:
+    if cell.lower() in NO_VALUE:
+        return None
+    if cell.lower().endswith(".npy"):
+        return np.load(folder / cell.replace("\\", "/"), mmap_mode="r", allow_pickle=False)
+    if "..." in cell:
+        raise InputError("was cut short when it was printed. Save the table as Parquet, or its arrays as lists.")
+    if cell.startswith("[[") and "," in cell:
+        return json.loads(cell)
+    # Between semicolons, a comma marks decimals.
+    cell = cell.replace(",", ".") if ";" in cell else cell
+    numbers = re.split(r"\s*[,;|]\s*|\s+", re.sub(r"[\[\](){}]", " ", cell).strip())
+    return [np.nan if number.lower() in (*NO_VALUE, "none") else float(number) for number in numbers if any(numbers)]

@@ -1,0 +1,127 @@
+"""Free text in any script: TF-IDF of words and pairs of words, reduced by SVD; or a pretrained model's embedding."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding_bag
+
+from alma_lightning.errors import require, require_positive
+from alma_lightning.files.cells import strings
+from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.modalities.language_model import LanguageModel
+
+if TYPE_CHECKING:
+    from alma_lightning.modalities.modality import Modality
+
+_MOST_TERMS = 12_000
+_MOST_FITTED_ROWS = 20_000
+_MOST_LETTERS = 100_000  # of a cell that are read
+# These scripts put no spaces between words, so each of their letters counts as one. So does an emoji.
+_ALONE = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{So}])"
+_BETWEEN_WORDS = r"[^\pL\pM\pN\p{So}]+"
+_PAIRING = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass
+class TextOptions:
+    model: str | None = None  # a Hugging Face model, or a folder with one
+    dimensions: int = 256  # without a model
+    training: str = "frozen"
+    encoder: Any = None
+
+    def __post_init__(self) -> None:
+        require_positive(dimensions=self.dimensions)
+        require(self.training == "frozen" or self.encoder, "a text model stays frozen. Name an `encoder` to train.")
+
+
+class TextEncoder(Encoder):
+    """Several columns are read as one text. Terms are kept as hashes, so a checkpoint holds no word of any."""
+
+    Options = TextOptions
+
+    def __init__(self, modality: "Modality", fitted: dict[str, Any], model: LanguageModel | None = None) -> None:
+        super().__init__(modality, fitted)
+        self.model = model or (LanguageModel.rebuild(fitted["model"]) if "model" in fitted else None)
+
+    @classmethod
+    def download(cls, modality: "Modality") -> None:
+        if name := modality.kind_options().model:
+            LanguageModel.fetch(name, modality.name)
+
+    @classmethod
+    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+        options = modality.kind_options()
+        if options.model:
+            model = LanguageModel.fetch(options.model, modality.name)
+            return cls(modality, {"model": model.describe(), "width": model.width}, model)
+        sample = _joined(cells.iloc[:: len(cells) // _MOST_FITTED_ROWS + 1])
+        return cls(modality, _fit_topics(sample, options.dimensions))
+
+    def forward(self, cells: pd.DataFrame) -> Tensor:
+        if self.model:
+            return self.model(_joined(cells).to_pylist())
+        rows, terms, weights = _tf_idf(_joined(cells), self.fitted["terms"].numpy(), self.fitted["rarity"].numpy())
+        starts = torch.from_numpy(rows.searchsorted(np.arange(len(cells))))
+        used, terms = np.unique(terms, return_inverse=True)
+        topics = self.fitted["topics"][used].float() if len(used) else torch.zeros(1, self.width)
+        sums = embedding_bag(
+            torch.from_numpy(terms), topics, starts, mode="sum", per_sample_weights=torch.from_numpy(weights)
+        )
+        return (sums - self.fitted["centre"]) / self.fitted["spread"]
+
+    def describe_columns(self) -> dict[str, str]:
+        return dict.fromkeys(self.modality.columns, "text")
+
+
+def _joined(cells: pd.DataFrame) -> pa.Array:
+    parts = [strings(column).cast(pa.large_string()) for _, column in cells.items()]
+    joined = pc.binary_join_element_wise(*parts, pa.scalar(" ", pa.large_string()))
+    return pc.utf8_slice_codeunits(joined, 0, _MOST_LETTERS)
+
+
+def _hashed_terms(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Each word and each pair of neighbours: its row, and its hash."""
+    spaced = pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(texts, "NFKC")), _ALONE, r" \1 ")
+    words = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(pc.replace_substring_regex(spaced, _BETWEEN_WORDS, " ")))
+    rows, coded = pc.list_parent_indices(words).to_numpy(), words.flatten().dictionary_encode()
+    distinct = pd.util.hash_array(coded.dictionary.to_numpy(zero_copy_only=False), categorize=False)
+    hashes, within = distinct[coded.indices.to_numpy()], rows[1:] == rows[:-1]
+    pairs = (hashes[:-1] * _PAIRING + hashes[1:])[within]
+    return np.concatenate([rows, rows[1:][within]]), np.concatenate([hashes, pairs]).view(np.int64)
+
+
+def _tf_idf(texts: pa.Array, known: np.ndarray, rarity: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The row, the term and the weight of each entry, by rows. Every row has a length of 1."""
+    rows, hashes = _hashed_terms(texts)
+    places = known.searchsorted(hashes)
+    found = known.take(places, mode="clip") == hashes
+    entries, counts = np.unique(rows[found].astype(np.int64) * len(known) + places[found], return_counts=True)
+    rows, terms = np.divmod(entries, len(known))
+    weights = (1 + np.log(counts)) * rarity[terms]
+    return rows, terms, (weights / np.sqrt(np.bincount(rows, weights**2))[rows]).astype(np.float32)
+
+
+def _fit_topics(texts: pa.Array, dimensions: int) -> dict[str, Any]:
+    from scipy.sparse import csr_array  # slow to import, and predicting does without
+    from sklearn.utils.extmath import randomized_svd
+
+    occurrences = pd.DataFrame(dict(zip(("row", "term"), _hashed_terms(texts), strict=True))).drop_duplicates()
+    terms, counts = np.unique(occurrences.term, return_counts=True)
+    commonest = np.argsort(-counts, kind="stable")[: min(max(int((counts > 1).sum()), 1), _MOST_TERMS)]
+    terms, counts = terms[np.sort(commonest)], counts[np.sort(commonest)]
+    rarity = 1 + np.log((1 + len(texts)) / (1 + counts))
+    rows, columns, weights = _tf_idf(texts, terms, rarity)
+    matrix = csr_array((weights, (rows, columns)), (len(texts), len(terms)))
+    topics = torch.from_numpy(randomized_svd(matrix, min(dimensions, *matrix.shape), n_iter=3, random_state=0)[2].T)
+    topics = topics.half().contiguous()
+    scores = torch.from_numpy(matrix @ topics.float().numpy())
+    # One spread for all, so that the strong topics stay strong.
+    spread = scores.var(0, correction=0).mean().sqrt().item() or 1.0
+    fitted = {"terms": torch.from_numpy(terms), "rarity": torch.from_numpy(rarity), "topics": topics}
+    return fitted | {"centre": scores.mean(0), "spread": spread, "width": topics.shape[1]}

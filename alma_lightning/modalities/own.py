@@ -1,0 +1,198 @@
+"""A user's own Encoder or nn.Module, with the checks, the scaling and the training that it should not have to write."""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from alma_lightning import seeds
+from alma_lightning.errors import InputError, quote, require
+from alma_lightning.files.cells import text
+from alma_lightning.files.problems import CellError, naming_cases
+from alma_lightning.modalities.encoder import Encoder, Learner
+from alma_lightning.modalities.modality import Modality
+from alma_lightning.modalities.networks import own_network
+from alma_lightning.own_classes import path_of
+
+if TYPE_CHECKING:
+    from alma_lightning.cases import Cases
+
+_BATCH = 32
+_ENCODING_BATCH = 256
+_MOST_SAMPLED_ROWS = 2000
+_LEARNING_RATE = 0.002
+_PATIENCE = 15  # epochs
+_FARTHEST = 10  # standard deviations
+
+
+def fit_encoder(modality: Modality, cases: "Cases", rows: Tensor) -> Encoder:
+    """Of any modality, on these rows."""
+    encoder = modality.encoder_class.fit_cases(modality, cases, rows)
+    encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
+    if not _needs_wrapping(modality):
+        return encoder
+    own = OwnEncoder(encoder, pretrained=True)
+    own.measure(cases.cells(modality, rows[:: len(rows) // _MOST_SAMPLED_ROWS + 1]))
+    return own
+
+
+def rebuild_encoder(modality: Modality, fitted: dict[str, Any]) -> Encoder:
+    encoder = modality.encoder_class(modality, fitted)
+    return OwnEncoder(encoder, pretrained=False) if _needs_wrapping(modality) else encoder
+
+
+def _needs_wrapping(modality: Modality) -> bool:
+    return bool(modality.encoder) and not modality.encoder_class.holds_network
+
+
+class OwnEncoder(Encoder):
+    def __init__(self, reader: Encoder, pretrained: bool) -> None:
+        super().__init__(reader.modality, reader.fitted)
+        self.reader = reader
+        self.network = own_network(self.modality, pretrained, reader.fitted.get("width"))
+        self._learns = self.modality.training != "frozen" and any(each.requires_grad for each in self.parameters())
+        if not self._learns:
+            self.requires_grad_(False)
+
+    @property
+    def width(self) -> int:
+        return len(self.fitted["own_centre"])
+
+    @property
+    def trainable(self) -> bool:
+        return self._learns
+
+    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        return self.reader.gaps(cells)
+
+    def describe_columns(self) -> dict[str, str]:
+        return self.reader.describe_columns()
+
+    def add_head(self, classes: int) -> None:
+        self.head = nn.Linear(self.width, classes)
+
+    def begin(self, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
+        with naming_cases(cases.table, cases.id_column):
+            return HeadLearner(self, cases, rows, validation, labels, seed)
+
+    def measure(self, cells: pd.DataFrame) -> None:
+        """The width of its outputs, and their centre and spread."""
+        outputs = self._unscaled(cells)
+        spread = outputs.std(0, correction=0)
+        # The floor keeps a unit that hardly moves from being blown up into noise.
+        self.fitted["own_centre"], self.fitted["own_spread"] = outputs.mean(0), spread + spread.median() / 10 + 1e-9
+
+    def forward(self, cells: pd.DataFrame) -> Tensor:
+        outputs = self._unscaled(cells)
+        require(
+            outputs.shape[1] == self.width, f"{self._own} gave {outputs.shape[1]} features, and earlier {self.width}."
+        )
+        return ((outputs - self.fitted["own_centre"]) / self.fitted["own_spread"]).clamp_(-_FARTHEST, _FARTHEST)
+
+    def inputs(self, cells: pd.DataFrame) -> Any:
+        return cells if self.network is None else self.reader.network_inputs(cells)
+
+    def outputs(self, inputs: Any) -> Tensor:
+        """(cases, width) with their gradient."""
+        if self.network is None:
+            outputs = self.reader(inputs)
+        else:
+            try:
+                outputs = self.network(inputs.to(self.device))
+            except RuntimeError as error:
+                cause = str(error).splitlines()[0].rstrip(".")
+                raise InputError(f"{self._own} fails on inputs of shape {tuple(inputs.shape)}: {cause}.") from error
+        outputs = torch.as_tensor(outputs) if isinstance(outputs, np.ndarray) else outputs
+        shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        sound = isinstance(outputs, Tensor) and outputs.ndim == 2 and len(outputs) == len(inputs) and outputs.numel()
+        require(sound, f"{self._own} gave {shape} for {len(inputs)} cases. It must give a tensor (cases, features).")
+        return outputs.float()
+
+    @property
+    def _own(self) -> str:
+        kind = type(self.reader if self.network is None else self.network)
+        return f"The encoder {path_of(kind)} of modality {quote(self.modality.name)}"
+
+    @torch.no_grad()
+    def _unscaled(self, cells: pd.DataFrame) -> Tensor:
+        self.eval()
+        batches = (cells.iloc[first : first + _ENCODING_BATCH] for first in range(0, len(cells), _ENCODING_BATCH))
+        with torch.autocast(self.device.type, enabled=False):
+            parts = [self.outputs(self.inputs(batch)).cpu() for batch in batches]
+        require(len({part.shape[1] for part in parts}) == 1, f"{self._own} gives a number of features that varies.")
+        outputs = torch.cat(parts)
+        if (bad := ~outputs.isfinite().all(1)).any():
+            problem = (
+                f"makes the encoder of modality {quote(self.modality.name)} give NaN. Correct the cell or the encoder."
+            )
+            raise CellError(text(cells.iloc[:, 0]), bad.numpy(), problem)
+        return outputs
+
+
+class HeadLearner:
+    """Trains an encoder under a linear head, and keeps the weights that did best on the validation rows."""
+
+    def __init__(
+        self, encoder: OwnEncoder, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int
+    ) -> None:
+        self._encoder, self._seed, self._epochs = encoder, seed, encoder.modality.epochs or 1
+        self._cells, validation = cases.cells(encoder.modality, rows), validation[:_MOST_SAMPLED_ROWS]
+        self._inputs, self._labels = encoder.inputs(self._cells), labels[rows]
+        self._checks = encoder.inputs(cases.cells(encoder.modality, validation)) if len(validation) else None
+        self._truth = labels[validation]
+        self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
+        self.validation_loss: float | None = None
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW([each for each in self._encoder.parameters() if each.requires_grad], _LEARNING_RATE)
+
+    def learning_rate_now(self) -> float:
+        return _LEARNING_RATE * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs)) / 2
+
+    def batches(self) -> Iterator[tuple[Any, Tensor]]:
+        self._encoder.train()
+        torch.manual_seed(seeds.derive(self._seed, self.progress["epoch"]))  # for dropout too
+        for rows in torch.randperm(len(self._labels)).tensor_split(math.ceil(len(self._labels) / _BATCH)):
+            yield _take(self._inputs, rows), self._labels[rows].to(self._encoder.device)
+
+    def training_step(self, batch: tuple[Any, Tensor], batch_index: int) -> Tensor:
+        return cross_entropy(self._logits(batch[0]), batch[1])
+
+    @torch.no_grad()
+    def end_epoch(self) -> bool:
+        encoder, progress = self._encoder.eval(), self.progress
+        remedy = "Scale its inputs, or set a lower learning rate under `optimizer`."
+        require(
+            encoder.head.weight.isfinite().all(), f"The loss of {quote(encoder.modality.name)} turned to NaN. {remedy}"
+        )
+        progress["epoch"] += 1
+        if self._checks is not None:
+            chunks = torch.arange(len(self._truth)).split(_ENCODING_BATCH)
+            logits = torch.cat([self._logits(_take(self._checks, rows)).cpu() for rows in chunks])
+            self.validation_loss = loss = cross_entropy(logits, self._truth).item()
+            progress["stale"] = 0 if loss < progress["lowest"] else progress["stale"] + 1
+            if loss < progress["lowest"]:
+                progress["lowest"], progress["best"] = (
+                    loss,
+                    {n: each.clone() for n, each in encoder.state_dict().items()},
+                )
+        return progress["epoch"] >= self._epochs or progress["stale"] >= _PATIENCE
+
+    def conclude(self) -> None:
+        if "best" in self.progress:
+            self._encoder.load_state_dict(self.progress["best"])
+        self._encoder.zero_grad()
+        self._encoder.measure(self._cells.iloc[:: len(self._cells) // _MOST_SAMPLED_ROWS + 1])
+        self.progress = {}
+
+    def _logits(self, inputs: Any) -> Tensor:
+        return self._encoder.head(self._encoder.outputs(inputs).to(self._encoder.device))
+
+
+def _take(inputs: Any, rows: Tensor) -> Any:
+    return inputs[rows] if isinstance(inputs, Tensor) else inputs.iloc[rows.numpy()]

@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+import skops.io
+import torch
+from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+from sklearn.svm import SVC
+
+from alma_lightning import Estimator, InputError, Rows, ScikitClassifier, check_estimator, load
+from tests.support import config, fit, source, specimens, succeeds
+
+
+def trained(classifier):
+    features = torch.randn(90, 3)
+    estimator = ScikitClassifier(classifier, members=1)
+    estimator.begin(Rows(features, features.argmax(1)))
+    estimator.conclude()
+    return estimator, features
+
+
+@pytest.mark.parametrize(
+    "classifier",
+    [
+        HistGradientBoostingClassifier(max_iter=5),
+        GradientBoostingClassifier(n_estimators=5),
+        RandomForestClassifier(5),
+        KNeighborsClassifier(),
+        MLPClassifier((8,), learning_rate_init=0.05, max_iter=20),
+        SVC(class_weight={0: 2}),
+        GaussianNB(),
+    ],
+    ids=lambda classifier: type(classifier).__name__,
+)
+def test_the_usual_classifiers_pass_the_check(classifier):
+    check_estimator(ScikitClassifier(classifier, members=2))
+
+
+def test_one_member_is_the_classifier_itself():
+    estimator, features = trained(LogisticRegression(C=0.3))
+    peer = LogisticRegression(C=0.3).fit(features.double(), features.argmax(1))
+    np.testing.assert_allclose(estimator.predict(features).probabilities, peer.predict_proba(features.double()))
+
+
+def test_from_python_and_from_yaml_under_the_adaptive_order():
+    model = fit(source(specimens()), "python", estimator=LogisticRegression(C=2), order="adaptive")
+    own = {"class_path": "sklearn.linear_model.LogisticRegression", "init_args": {"C": 2}}
+    succeeds("fit", "--config", config(model={"estimator": own, "order": "adaptive"}))
+    assert load("out/alma.ckpt").decide(specimens(50, 1)).equals(model.decide(specimens(50, 1)))
+
+
+def test_a_tampered_tree_and_a_function_are_refused_on_loading():
+    estimator, _ = trained(RandomForestClassifier(2))
+    estimator.fitted_members[0].estimators_[0].tree_.children_left[0] = 10**6
+    running = make_pipeline(FunctionTransformer(print), GaussianNB())
+    for members, words in ((estimator.fitted_members, "damaged"), ([running], "print")):
+        saved = torch.frombuffer(bytearray(skops.io.dumps(members)), dtype=torch.uint8)
+        with pytest.raises(InputError, match=words):
+            ScikitClassifier().shape(3, 3).load_state_dict(estimator.state_dict() | {"saved": saved})
+
+
+def test_what_is_no_classifier_gets_one_line():
+    with pytest.raises(InputError, match="is no classifier"):
+        trained(LinearRegression())
+
+
+def test_the_check_catches_what_is_learnt_outside_the_buffers():
+    class Forgetful(Estimator):
+        def finish(self, rows):
+            self.centres = torch.stack([rows.features[rows.labels == k].mean(0) for k in range(self.classes)])
+
+        def forward(self, features):
+            return (-torch.cdist(features, self.centres.double())).softmax(1)[None]
+
+    with pytest.raises(AssertionError, match="parameters or buffers"):
+        check_estimator(Forgetful())
