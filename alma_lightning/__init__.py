@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from alma_lightning.estimators.laplace import LaplaceNetwork
     from alma_lightning.estimators.neighbours import EvidentialKNN
     from alma_lightning.estimators.plain import Rows
+    from alma_lightning.estimators.reference import NearestReference
     from alma_lightning.estimators.scikit import ScikitClassifier
     from alma_lightning.inference.loading import load
     from alma_lightning.modalities import Encoder, Modality
@@ -35,6 +36,7 @@ __all__ = [
     "LaplaceNetwork",
     "MimicDataModule",
     "Modality",
+    "NearestReference",
     "RandomForest",
     "Rows",
     "ScikitClassifier",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "cascade": ["Cascade"],
     "checks": ["check_encoder", "check_estimator"],
+    "estimators.reference": ["NearestReference"],
     "estimators.scikit": ["ScikitClassifier"],
     "controller": ["ALMAController"],
     "datamodules": ["BioscanDataModule", "MimicDataModule", "TableDataModule", "WineDataModule"],

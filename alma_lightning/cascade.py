@@ -14,15 +14,17 @@ from alma_lightning.checkpoint import storage
 from alma_lightning.conformal.guarantees import Guarantee
 from alma_lightning.controller import ALMAController
 from alma_lightning.errors import require
-from alma_lightning.estimators import duq, ensemble, forest, laplace, neighbours  # noqa: F401  so a config can name them
+from alma_lightning.estimators import duq, ensemble, forest, laplace, neighbours, reference  # noqa: F401  for configs
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
 from alma_lightning.policy.terms import USUAL_ALPHA, Terms
+from alma_lightning.training.folder import LAST
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
+from alma_lightning.training.ranks import handle_requeue
 from alma_lightning.upstream import callbacks_of, take_batches_from_module
 
 AnyEstimator: TypeAlias = Estimator | BaseEstimator | str
@@ -80,6 +82,7 @@ class Cascade(JobModule):
     def configure_callbacks(self) -> list[Callback]:
         """A plain Trainer gets a controller that buys no labels."""
         take_batches_from_module(self.trainer)
+        handle_requeue(self.trainer, Path(self.trainer.default_root_dir, LAST))  # before the data is prepared
         return (
             [] if any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer)) else [ALMAController()]
         )

@@ -10,6 +10,7 @@ from torch import Tensor
 from alma_lightning.files.cells import blanked
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.modalities import Modality
+from alma_lightning.taxonomy import Taxonomy
 
 UNLABELLED = -1
 
@@ -29,6 +30,8 @@ class Layout(NamedTuple):
 
     id_column: str | None
     empty: list[str]  # the user's own spellings of an empty cell
+    label: str = ""
+    strata: str | None = None  # the column within whose values the promise is kept
 
     def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
         return blanked(table, self.empty, spared=[self.id_column or "id"])
@@ -51,6 +54,10 @@ class Cases:
     column_types: dict[str, ColumnType] = field(default_factory=dict)  # of the columns that have one
     streams: dict[str, Any] = field(default_factory=dict)  # modality -> what its encoder reads files through
     notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
+    taxonomy: Taxonomy | None = None
+    coarse: Tensor | None = None  # (cases,) the unnamed class of a row that is labelled only at a coarser rank
+    unseen: Tensor | None = None  # (cases,) rows to test on whose class the model is not to know
+    later: Tensor | None = None  # (cases,) in a test, the rows that the fit never had
 
     @property
     def id_column(self) -> str | None:

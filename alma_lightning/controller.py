@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -9,7 +10,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from alma_lightning import seeds
+from alma_lightning import seeds, upstream
 from alma_lightning.cases import Split
 from alma_lightning.errors import require, require_choice, require_positive
 from alma_lightning.labelling.labeller import Labeller
@@ -18,11 +19,13 @@ from alma_lightning.labelling.queries import Query
 from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import Routing, assess, payoff, training_accuracy
 from alma_lightning.labelling.sheets import Sheets, Waiting
+from alma_lightning.labelling.starting import draw_first_labels
+from alma_lightning.policy.prices import Prices
 from alma_lightning.training.callback import JobCallback
 from alma_lightning.training.folder import LABELS
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.trainer import on_first_rank
+from alma_lightning.training.ranks import on_first_rank
 
 
 class _Stop(Exception):
@@ -42,6 +45,7 @@ class ALMAController(JobCallback):
         query: How to choose the cases.
         oracle: A function from cases to labels. Null asks people through a sheet, or the labels that the data hides.
         warm_start: Retrain from the last round's weights.
+        purpose: What the classification is for, in your own words. The protocol opens with it.
     """
 
     def __init__(
@@ -55,8 +59,9 @@ class ALMAController(JobCallback):
         query: Query = "diverse",
         oracle: Callable[..., Any] | None = None,
         warm_start: bool = False,
+        purpose: str = "",
     ) -> None:
-        super().__init__(rounds, warm_start)
+        super().__init__(rounds, warm_start, purpose)
         for name, value in {"rounds": rounds, "label_cost": label_cost, "budget": budget}.items():
             require((value or 0) >= 0, f"{name} must be 0 or more, not {value}.")
         require_positive(labels_per_round=labels_per_round, future_cases=future_cases)
@@ -66,13 +71,32 @@ class ALMAController(JobCallback):
         self.budget = math.inf if budget is None else budget
         self.routing, self.query, self.oracle = routing, query, oracle
 
+    def read_sheets(self, data: Any, folder: Path) -> None:
+        data.amend(*Sheets(folder / LABELS, data.read_cases()).named())
+
     def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
-        if not data.is_split:
-            data.setup("fit")
-        _, queried, _ = Sheets(folder / LABELS, data.cases).read()
-        paid_for = data.cases.ids.isin(list(Receipts(folder / LABELS, data.cases).read()))
-        if len(queried := torch.cat([queried, torch.tensor(paid_for.to_numpy()).nonzero()[:, 0]])):
-            data.draw_split(queried)
+        while self.rounds and not data.initial_labels:
+            price = Prices(data.modalities).full if self.label_cost is None else self.label_cost
+            terms = (
+                module.plan.terms,
+                folder / LABELS,
+                self.labels_per_round,
+                self.budget / price if price else math.inf,
+            )
+            news = on_first_rank(trainer, partial(draw_first_labels, data, *terms, self.oracle))
+            if isinstance(news, Waiting):
+                trainer.print(news)
+                self.teardown(trainer, module, "fit")
+                upstream.leave_quietly()
+            if not news:
+                break
+            self.read_sheets(data, folder)
+        cases = data.read_cases()
+        sheets = Sheets(folder / LABELS, cases)
+        _, listed, _ = sheets.read()
+        paid_for = torch.tensor(cases.ids.isin(list(Receipts(folder / LABELS, cases).read())).to_numpy())
+        queried = torch.cat([listed[~torch.isin(listed, sheets.drawn()[0])], paid_for.nonzero()[:, 0]])
+        data.draw_split(queried, every_class=module.plan.predictor_class(cases.modalities).serves_rare_classes)
 
     def before_rounds(self, job: Job) -> None:
         steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed"

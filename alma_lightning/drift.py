@@ -20,11 +20,11 @@ def profile(features: Tensor) -> Tensor:
     return torch.zeros(len(bins), len(_LEVELS) + 1).scatter_add_(1, bins, torch.ones(bins.shape))
 
 
-def look_unlike(first: Tensor, second: Tensor) -> bool:
-    """A Kolmogorov-Smirnov test on each feature of two profiles, corrected for the number of features."""
+def unlike_features(first: Tensor, second: Tensor) -> list[int]:
+    """The most unlike first, by a Kolmogorov-Smirnov test on two profiles, corrected for the number of features."""
     rows, other_rows = first[0].sum().item(), second[0].sum().item()
     if min(rows, other_rows) < FEWEST_ROWS:
-        return False
-    gap = (first.cumsum(1) / rows - second.cumsum(1) / other_rows).abs().max()
+        return []
+    gap = (first.cumsum(1) / rows - second.cumsum(1) / other_rows).abs().amax(1)
     critical = math.sqrt(math.log(2 * len(first) / _FALSE_ALARMS) * (1 / rows + 1 / other_rows) / 2)
-    return bool(gap > max(critical, _SMALLEST_GAP))
+    return gap.argsort(descending=True, stable=True)[: int((gap > max(critical, _SMALLEST_GAP)).sum())].tolist()

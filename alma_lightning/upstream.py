@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import _TunerExitException
 
@@ -32,7 +33,7 @@ def take_batches_from_module(trainer: Trainer) -> None:
     """Not from the loaders of a user's data module, which know nothing of the job."""
     for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
         loop._data_source.instance = trainer.lightning_module
-    if datamodule_of(trainer) is not None:
+    if isinstance(trainer.predict_loop._data_source.instance, LightningDataModule):
         trainer.predict_loop._data_source.instance = trainer.lightning_module
 
 
@@ -44,6 +45,15 @@ def leave_quietly() -> NoReturn:
 def set_ddp_options(strategy: DDPStrategy, **options: bool) -> None:
     """The strategy takes these only when it is made, which is the user's doing."""
     strategy._ddp_kwargs.update(options)
+
+
+def replace_layer_sync(strategy: DDPStrategy, own: LayerSync) -> None:
+    if type(strategy._layer_sync) is TorchSyncBatchNorm:
+        strategy._layer_sync = own
+
+
+def cluster_environment_of(trainer: Trainer) -> Any:
+    return trainer._accelerator_connector.cluster_environment
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:

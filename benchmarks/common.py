@@ -23,7 +23,7 @@ def fit(data, seed, controller=None, **model):
     """A whole job, less the drawing of its report. Returns the cascade and its features."""
     seed_everything(seed, verbose=False)
     cascade, controller = Cascade(**model), controller or ALMAController()
-    with TemporaryDirectory() as folder, patch("alma_lightning.training.folder.render", return_value=""):
+    with TemporaryDirectory() as folder, patch("alma_lightning.training.folder.Folder.write_results"):
         quiet = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
         Trainer(callbacks=[controller], default_root_dir=folder, **quiet).fit(cascade, datamodule=data)
     return cascade, controller.job.store

@@ -117,3 +117,34 @@ def nhanes(**settings):
     priced = {"visit": (0, ["Age", "Sex", "Systolic BP", "Pulse pressure", "BMI"])}
     priced |= {name: (cost, [name]) for name, cost in tests.items()}
     return _priced(folder() / "nhanes" / "nhanes.csv.gz", "died_in_10_years", priced, **settings)
+
+
+def reviews(text_only=False, **settings):
+    modalities = [
+        {"name": "shopper", "cost": 1, "columns": ["Age", "Department Name"]},
+        {"name": "title", "cost": 2, "kind": "text", "columns": ["Title"]},
+        {"name": "review", "cost": 10, "kind": "text", "columns": ["Review Text"]},
+    ]
+    path = folder() / "reviews" / "reviews.csv.gz"
+    return TableDataModule(path, "Recommended IND", modalities[2 * text_only :], **settings)
+
+
+def watch(encoder=None):
+    prices = {"accelerometer": 1, "gyroscope": 6}
+    modalities = [
+        {"name": n, "cost": cost, "kind": "array", "columns": [n], "encoder": encoder} for n, cost in prices.items()
+    ]
+    return TableDataModule(folder() / "watch" / "windows.parquet", "exercise", modalities, group="recording")
+
+
+@cache
+def insects_table():
+    """With each read once, so that no test read is a reference too."""
+    table = pd.read_csv(folder() / "bold-insects" / "specimens.csv.gz").sample(frac=1, random_state=0)
+    return table.assign(read=table.nucleotides.str.replace("-", "").str.strip("N")).drop_duplicates("read")
+
+
+def insects(table, place=False, **settings):
+    modalities = [{"name": "place", "cost": 2, "kind": "geo", "columns": ["lat", "lon", "country"]}] if place else []
+    modalities.append({"name": "barcode", "cost": 40, "kind": "dna", "columns": ["read"]})
+    return TableDataModule(table, "species", modalities, id="processid", ranks=["genus", "family", "order"], **settings)

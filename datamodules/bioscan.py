@@ -19,9 +19,11 @@ from .table import TableDataModule
 METADATA = "metadata/csv/BIOSCAN_5M_Insect_Dataset_metadata.csv"
 _PLACE = ["coord-lat", "coord-lon", "country", "province_state"]
 _COLUMNS = ["processid", "class", "order", "dna_barcode", "split", "chunk", *_PLACE]
+_FINER = ["species", "genus", "family"]
+_UNSEEN = "test_unseen"
 _RELIABLE_LETTERS = 660
 _SAMPLE = f"""
-    SELECT processid, "order", split, "coord-lat", "coord-lon", country, province_state,
+    SELECT processid, "order", {{ranks}} split, "coord-lat", "coord-lon", country, province_state,
            left(dna_barcode, {_RELIABLE_LETTERS}) AS dna_barcode,
            concat_ws('/', split, chunk, processid || '.jpg') AS file
     FROM source WHERE processid IN (SELECT processid FROM chosen) ORDER BY processid
@@ -29,7 +31,7 @@ _SAMPLE = f"""
 
 
 class BioscanDataModule(TableDataModule):
-    """An even sample of insect orders: photo, place and barcode.
+    """An even sample of insect orders, or of their species: photo, place and barcode.
 
     Args:
         path: The download's folder `bioscan5m`, or the folder that holds it.
@@ -38,6 +40,7 @@ class BioscanDataModule(TableDataModule):
         per_order: The most specimens of one order.
         images: Which of the download's image folders to read. Splits that are not in it are passed over.
         split: At random, as in the paper; with equal barcodes kept together; or the official train, val and test.
+        label: With species, only named specimens are read, and the official test_unseen split is tested apart.
     """
 
     def __init__(
@@ -48,9 +51,11 @@ class BioscanDataModule(TableDataModule):
         per_order: int = 5500,
         images: str = "cropped_256",
         split: Literal["random", "barcode", "official"] = "barcode",
+        label: Literal["order", "species"] = "order",
         **settings: Any,
     ) -> None:
         require_choice("split", split, ("random", "barcode", "official"))
+        require_choice("label", label, ("order", "species"))
         require_positive(per_order=per_order, orders=orders if isinstance(orders, int) else len(orders))
         modalities = modalities or [
             Modality("photo", 1, ["file"], "image"),
@@ -58,19 +63,20 @@ class BioscanDataModule(TableDataModule):
             Modality("barcode", 40, ["dna_barcode"], "dna"),
         ]
         group = "dna_barcode" if split == "barcode" else None
-        super().__init__(path, label="order", modalities=modalities, id="processid", group=group, **settings)
+        super().__init__(path, label=label, modalities=modalities, id="processid", group=group, **settings)
         self.orders, self.per_order, self.images, self.split = orders, per_order, images, split
 
     def _read(self) -> pd.DataFrame:
         root = self.path / "bioscan5m" if (self.path / "bioscan5m").is_dir() else self.path
         require_file(root / METADATA)
         folder = (root / "images" / self.images).absolute()
-        at_hand = [
-            part.name for part in folder.glob("*") if self.split != "official" or part.name in ("train", "val", "test")
-        ]
+        finer = _FINER if self.label == "species" else []
+        official = ("train", "val", "test", *([_UNSEEN] if finer else []))
+        at_hand = [part.name for part in folder.glob("*") if self.split != "official" or part.name in official]
         require(at_hand, f"{folder} holds no images. Unpack the download's image archives, or set `images`.")
-        with database(self.cache) as db, viewing(db, root / METADATA, dict.fromkeys(_COLUMNS, "VARCHAR")):
+        with database(self.cache) as db, viewing(db, root / METADATA, dict.fromkeys([*_COLUMNS, *finer], "VARCHAR")):
             insects = """SELECT processid, "order" FROM source WHERE class = 'Insecta' AND "order" IS NOT NULL"""
+            insects += " AND species IS NOT NULL" if finer else ""
             db.execute(f"CREATE TABLE insects AS {insects} AND list_contains(?, split)", [at_hand])
             known = [
                 name
@@ -86,10 +92,13 @@ class BioscanDataModule(TableDataModule):
                    QUALIFY row_number() OVER (PARTITION BY "order" ORDER BY md5(processid)) <= ?""",
                 [orders, self.per_order],
             )
-            table = db.sql(_SAMPLE).df().astype("str")
+            table = db.sql(_SAMPLE.format(ranks="".join(f"{rank}, " for rank in finer))).df().astype("str")
         table["file"] = f"{folder}/" + table["file"]
         table.attrs["source"] = str(root / METADATA)
         return select_columns(table, list(table))
+
+    def _unseen(self, table: pd.DataFrame) -> np.ndarray:
+        return (table["split"] == _UNSEEN).to_numpy() & (self.label == "species")
 
     def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
         if self.split != "official":

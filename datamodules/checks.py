@@ -9,15 +9,15 @@ from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases, Layout
 from alma_lightning.errors import InputError, quote, require, some, warn
-from alma_lightning.files.cells import fold, spellings, text
+from alma_lightning.files.cells import fold, positions, spellings, text
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.headers import expand
 from alma_lightning.files.problems import Problems, naming_cases, rows_named, source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
-MOST_CLASSES = 1000
-_RARE = 10  # rows
+MOST_CLASSES = 100_000
+_MOST_CLASSES_OF_ONE_ROW = 1000
 _MOST_REPEATS_NAMED = 5
 
 
@@ -36,12 +36,15 @@ def resolve_columns(table: pd.DataFrame, modalities: list[Modality], roles: dict
                 with problems.noting():
                     expand(table, name, role)
 
+    taken = {name for role, name in roles.items() if role != "the strata"}
+
     def spelled_out(patterns: list[str]) -> list[str]:
         found = [(pattern, name) for pattern in patterns for name in expand(table, pattern, "")]
-        return list(dict.fromkeys(name for pattern, name in found if name == pattern or name not in roles.values()))
+        return list(dict.fromkeys(name for pattern, name in found if name == pattern or name not in taken))
 
     for modality in modalities:
         label, role = roles["the label"], f"modality {quote(modality.name)}"
+        require(roles["the strata"] != label, "`strata` is the label. Use `guarantee: classwise` for that.")
         require(label not in modality.columns, f"The label {quote(label)} is a column of {role}. Remove it there.")
     return [
         replace(each, columns=spelled_out(each.columns), categorical=spelled_out(each.categorical))
@@ -88,16 +91,18 @@ def ids(table: pd.DataFrame, column: str | None) -> pd.Series:
     return names
 
 
-def classes(table: pd.DataFrame, column: str) -> tuple[list[str], Tensor]:
+def classes(column: pd.Series, added: list[str]) -> tuple[list[str], Tensor]:
     """The class names and each row's place among them. Only an empty cell is no label: NA can be a class."""
-    names = text(table[column])
+    names = text(column)
     meant = spellings(names[names != ""])
     known = sorted(set(meant.values()))
-    require(
-        len(known) <= MOST_CLASSES,
-        f"{source_of(table)} has {len(known):,} classes in {quote(column)}, over the limit of {MOST_CLASSES:,}. "
-        "Is that the label?",
-    )
+    known += [
+        name for name, place in zip(added, positions(pd.Series(added, dtype="str"), known), strict=True) if place < 0
+    ]
+    found = f"{source_of(column)} has {len(known):,} classes in {quote(column.name)}"
+    require(len(known) <= MOST_CLASSES, f"{found}, over the limit of {MOST_CLASSES:,}. Is that the label?")
+    like_ids = len(known) > max(_MOST_CLASSES_OF_ONE_ROW, 0.95 * (names != "").sum())
+    require(not like_ids, f"{found}, nearly one for each row. Is that the label?")
     if merged := [name for name, main in meant.items() if name != main]:
         warn(f"The labels {some(merged)} are read as {some(meant[name] for name in merged)}. Rename any that differ.")
     if (alike := pd.Index(map(fold, known)).duplicated(keep=False)).any():
@@ -108,11 +113,10 @@ def classes(table: pd.DataFrame, column: str) -> tuple[list[str], Tensor]:
     return known, torch.tensor(names.map({n: places[m] for n, m in meant.items()} | {"": UNLABELLED}).to_numpy("int64"))
 
 
-def check_classes(cases: Cases) -> None:
+def check_fit_to_train(cases: Cases) -> None:
+    source = source_of(cases.table)
+    for name, present in cases.present.items():
+        require(present.any(), f"No row of {source} has {quote(name)}.")
     found = f"only the class {quote(cases.classes[0])}" if cases.classes else "no labels"
-    require(len(cases.classes) > 1, f"{source_of(cases.table)} has {found}. Label cases of at least two classes.")
-    counts = cases.labels[cases.labels != UNLABELLED].bincount()
-    if rare := [name for name, count in zip(cases.classes, counts, strict=True) if count < _RARE]:
-        warn(
-            f"Classes with fewer than {_RARE} rows will seldom be recognised: {some(rare)}. Label more, or merge them."
-        )
+    remedy = "Label cases of at least two classes, or set the controller's `rounds` to get a sheet of cases to label."
+    require(len(cases.classes) > 1, f"{source} has {found}. {remedy}")

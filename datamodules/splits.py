@@ -56,6 +56,13 @@ def draw(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
     return split[group]
 
 
+def with_every_class(split: np.ndarray, lots: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The held-out rows then stand for cases of classes that the model has seen."""
+    lacking = (labels >= 0) & ~np.isin(labels, labels[split == Split.TRAIN])
+    firsts = pd.Series(lots[lacking]).groupby(labels[lacking]).min()
+    return np.where(np.isin(lots, firsts), Split.TRAIN, split).astype(np.int8)
+
+
 def given(table: pd.DataFrame, column: str, lots: np.ndarray) -> np.ndarray:
     """The user's own split. If it names no calibration rows, they are half of its validation groups."""
     names = text(table[column])

@@ -9,19 +9,21 @@ import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Layout, Split
-from alma_lightning.errors import quote, require, require_positive, some
+from alma_lightning.errors import require, require_positive, some
 from alma_lightning.files.cells import positions, text
-from alma_lightning.files.fasta import Fasta
-from alma_lightning.files.problems import Problems, source_of
+from alma_lightning.files.fasta import Fastas
+from alma_lightning.files.problems import Problems
 from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
+from alma_lightning.taxonomy import UNNAMED
 
 from . import checks, splits
 from .fingerprints import changed_columns, fingerprints
+from .ranks import read_ranks, without_unnamed
 
 if TYPE_CHECKING:
     Table: TypeAlias = str | Path | pd.DataFrame
@@ -38,7 +40,7 @@ class TableDataModule(LightningDataModule):
         modalities: Each with a name, a cost and its columns, in the order of buying.
         id: The column that names a case. It is kept as text.
         group: A column such as patient or tray. A group never straddles two splits.
-        fasta: A FASTA file that holds the DNA modality's sequences, under the cases' ids.
+        fasta: A FASTA file that holds the DNA modality's sequences, under the cases' ids; or one for each, by name.
         validation: The share (below 1) or number of complete, labelled rows that steer training.
         calibration: The share or number of them that set the thresholds.
         test: The share or number of them that only report.
@@ -49,6 +51,8 @@ class TableDataModule(LightningDataModule):
         sheet: The sheet of a workbook that has several tables.
         charset: Of a text file that is not UTF-8, such as cp1252.
         split_column: A column that gives each row's split: train, validation, calibration or test.
+        ranks: Columns of coarser labels, finest first, such as [genus, family, order].
+        strata: A column such as sex or site. The promise is kept within each of its values.
     """
 
     def __init__(
@@ -58,7 +62,7 @@ class TableDataModule(LightningDataModule):
         modalities: Sequence[Modality],
         id: str | None = None,
         group: str | None = None,
-        fasta: str | Path | None = None,
+        fasta: str | Path | dict[str, str] | None = None,
         validation: float = 0.15,
         calibration: float = 0.2,
         test: float = 0.15,
@@ -69,11 +73,16 @@ class TableDataModule(LightningDataModule):
         sheet: str | int | None = None,
         charset: str | None = None,
         split_column: str | None = None,
+        ranks: Sequence[str] = (),
+        strata: str | None = None,
     ) -> None:
         super().__init__()
-        self._frame, file = (path, "The table") if isinstance(path, pd.DataFrame) else (None, path)
+        self._frame: pd.DataFrame | None = path if isinstance(path, pd.DataFrame) else None
+        file = path if self._frame is None else "The table"
         self.path, self.cache, self.split_column = Path(file).expanduser(), Path(cache).expanduser(), split_column
         self.label, self.id, self.group, self.fasta = label, id, group, fasta
+        self.ranks, self.strata = [ranks] if isinstance(ranks, str) else list(ranks), strata
+        self.added_classes: list[str] = []  # that label sheets have brought
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
         self.modalities = [Modality.of(each) for each in modalities]
@@ -95,15 +104,14 @@ class TableDataModule(LightningDataModule):
     def _read(self) -> pd.DataFrame:
         """Subclasses make their table here."""
         columns = [name for modality in self.modalities for name in modality.columns]
-        wanted = [name for name in (self.id, self.label, self.group, self.split_column, *columns) if name]
+        wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns) if name))
         if self._frame is None:
             table = read_table(self.path, wanted, self.sheet, self.charset)
         else:
             table = read_frame(self._frame, wanted)
         if self.fasta:
-            fasta = Fasta(
-                Path(self.fasta), self.id, [m.columns[0] for m in self.modalities if m.encoder_class.takes_fasta]
-            )
+            markers = {each.name: each.columns[0] for each in self.modalities if each.encoder_class.takes_fasta}
+            fasta = Fastas(self.fasta, self.id, markers)
             table = fasta.fill(table)
             fasta.warn_of_unmatched()
         return table
@@ -116,25 +124,49 @@ class TableDataModule(LightningDataModule):
     def _notes(self, cases: Cases) -> list[str]:
         return []
 
+    def _unseen(self, table: pd.DataFrame) -> np.ndarray:
+        """(rows,) to test on, whose classes the model is not to know."""
+        return np.zeros(len(table), bool)
+
+    def _roles(self) -> dict[str, str | None]:
+        roles = {"the id": self.id, "the label": self.label, "the group": self.group, "the split": self.split_column}
+        return roles | {"the strata": self.strata} | {f"rank {place}": name for place, name in enumerate(self.ranks, 1)}
+
     def prepare_data(self) -> None:
         """Lightning calls this on one rank, before the others read what it has written to the cache."""
         self.read_cases()
 
     def setup(self, stage: str) -> None:
+        """Under a Trainer, the controller draws the split, once it has read the label sheets."""
         self._seed = seeds.global_seed()
-        if stage == TrainerFn.FITTING:
-            checks.check_classes(self.read_cases())
+        if stage == TrainerFn.FITTING and not (self.trainer and self.trainer.state.status == TrainerStatus.RUNNING):
             self.draw_split(torch.zeros(0, dtype=torch.long))
 
-    def draw_split(self, queried: torch.Tensor) -> None:
-        """Cases that a query strategy once chose are no random sample, so they are never held out."""
-        source = self.read_cases()
-        fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
-        self._assign(source, self._draw(source, splits.keys(self._group_names(source), self._seed), fair))
+    def draw_split(self, queried: torch.Tensor, every_class: bool = False) -> None:
+        """Cases that a query strategy once chose are no random sample, so they are never held out.
 
-    @property
-    def is_split(self) -> bool:
-        return hasattr(self, "cases")
+        With `every_class`, a class that would have no training row gets one of its groups back.
+        """
+        source, self._seed = self.read_cases(), seeds.global_seed()
+        checks.check_fit_to_train(source)
+        fair, lots = (
+            _usable(source) & ~np.isin(source.groups, source.groups[queried]),
+            splits.keys(self._group_names(source), self._seed),
+        )
+        split = self._draw(source, lots, fair)
+        if every_class and not self.split_column:
+            split = splits.with_every_class(split, lots, source.labels.numpy())
+        self._assign(source, split)
+
+    def amend(self, labels: dict[int, str], classes: list[str]) -> None:
+        """Take labels, by row position, as if the table had them; and classes that no row of it has."""
+        source = self.read_cases()
+        if labels or set(classes) - set(source.classes):
+            table, column = source.table.copy(deep=False), text(source.table[self.label]).copy()
+            column.iloc[list(labels)] = list(labels.values())
+            table[self.label] = text(source.table[self.label]).where(lambda own: own != "", column)
+            self.added_classes = classes
+            self._source = self._checked(table)
 
     def describe_split(self) -> dict[str, Any]:
         """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""
@@ -161,13 +193,29 @@ class TableDataModule(LightningDataModule):
     def _other_columns(self) -> list[str]:
         return [name for name in (self.label, self.group) if name]
 
-    def restore_split(self, saved: dict[str, Any], classes: list[str], newcomers: Split) -> Cases:
-        """The cases as a model knows them: its rows keep their split, and its classes their numbers."""
+    def restore_split(
+        self, saved: dict[str, Any], classes: list[str], newcomers: Split, novelty: bool = False
+    ) -> Cases:
+        """The cases as a model knows them: its rows keep their split, and its classes their numbers.
+
+        A model with `novelty` may be tested on classes that it lacks.
+        """
         source, testing = self.read_cases(), newcomers == Split.TEST
-        places = positions(pd.Series(source.classes), classes)
-        unknown = some(np.array(source.classes)[places < 0])
-        require(not unknown, f"{self.path} has classes that the checkpoint lacks: {unknown}. Fit with --restart.")
-        source = replace(source, classes=classes, labels=torch.tensor([*places, UNLABELLED])[source.labels])
+        places = positions(pd.Series(source.classes, dtype="str"), classes)
+        unknown = some(name for name in np.array(source.classes)[places < 0] if not name.endswith(UNNAMED))
+        require(
+            not unknown or novelty, f"{self.path} has classes that the checkpoint lacks: {unknown}. Fit with --restart."
+        )
+        renumbered = torch.tensor([*places, UNLABELLED])
+        strangers = (source.labels != UNLABELLED) & (renumbered[source.labels] == UNLABELLED)
+        source = replace(
+            source,
+            classes=classes,
+            labels=renumbered[source.labels],
+            unseen=strangers if source.unseen is None else strangers | source.unseen,
+        )
+        if source.taxonomy and source.coarse is not None:
+            source.taxonomy, source.coarse = source.taxonomy.among(classes), renumbered[source.coarse]
 
         traceable = bool(saved) and bool(self.id or saved["labels"] == self._labels_digest(len(saved["split"])))
         require(
@@ -176,6 +224,7 @@ class TableDataModule(LightningDataModule):
         self._seed = saved.get("seed", self._seed)
         if not traceable:
             self._assign(source, np.full(len(source.ids), newcomers, np.int8))
+            self.cases.later = torch.ones(len(source.ids), dtype=torch.bool)
             lacking = "This table" if saved else "An exported checkpoint"
             self.cases.notes.append(f"{lacking} has no ids, so any rows that the fit has used are tested too.")
             return self.cases
@@ -189,6 +238,7 @@ class TableDataModule(LightningDataModule):
         joined = np.concatenate([split, old_split]), np.concatenate([source.groups, saved["groups"]])
         split = splits.extend(*joined, newcomers)[: len(split)]
         self._assign(source, split)
+        self.cases.later = torch.from_numpy((old_rows < 0) & (split == Split.TEST))
         if testing and self.path.name != saved["file"] and (used := int((split != Split.TEST).sum())):
             self.cases.notes.append(f"{used:,} rows are left out, because the fit has used their ids or groups.")
         return self.cases
@@ -200,29 +250,34 @@ class TableDataModule(LightningDataModule):
         return self._source
 
     def _checked(self, table: pd.DataFrame) -> Cases:
-        roles = {"the id": self.id, "the label": self.label, "the group": self.group, "the split": self.split_column}
-        modalities, layout = checks.resolve_columns(table, self.modalities, roles), Layout(self.id, self.empty)
-        table = checks.blanked_with_warning(table, layout, self.label)
+        modalities = checks.resolve_columns(table, self.modalities, self._roles())
+        layout = Layout(self.id, self.empty, self.label, self.strata)
+        table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
+        named = without_unnamed(table[self.label]) if self.ranks else table[self.label]
         present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}
         with Problems() as problems:
             with problems.noting():
                 ids = checks.ids(table, self.id)
             with problems.noting():
-                classes, labels = checks.classes(table, self.label)
+                classes, labels = checks.classes(named.mask(unseen), self.added_classes)
             with problems.noting():
                 types = checks.column_types(table, modalities, present, self.id)
         nothing = torch.full_like(labels, UNLABELLED)
         cases = Cases(table, layout, ids, modalities, classes, labels, nothing, nothing, nothing, present, types)
+        cases.unseen = torch.from_numpy(unseen)
+        if self.ranks:
+            cases.taxonomy, cases.coarse = read_ranks(table, self.label, self.ranks, classes, labels, ~unseen)
+            cases.classes = cases.taxonomy.names[0]
         cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
         for modality in modalities:
             if (stream := modality.encoder_class.open_stream(modality, cases, self.cache, self.workers)) is not None:
                 cases.streams[modality.name] = stream
-            require(present[modality.name].any(), f"No row of {source_of(table)} has {quote(modality.name)}.")
         return cases
 
     def _assign(self, source: Cases, split: np.ndarray) -> None:
         self._split = torch.tensor(split)
         split = np.where((split != Split.TRAIN) & ~_usable(source), Split.UNUSED, split)
+        split = np.where(source.unseen.numpy(), Split.UNUSED, split) if source.unseen is not None else split
         hide = torch.zeros(len(split), dtype=torch.bool)
         if self.initial_labels:
             rows = np.flatnonzero((split == Split.TRAIN) & (source.labels != UNLABELLED).numpy())

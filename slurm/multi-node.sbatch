@@ -13,5 +13,5 @@
 #
 # One task for each GPU. The output folder and the cache must be on a file system that all nodes share.
 export HF_HUB_OFFLINE=1 OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
-srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit alma fit "$@" \
+srun --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit alma fit --trainer.accelerator gpu "$@" \
     --trainer.strategy ddp --trainer.num_nodes "$SLURM_JOB_NUM_NODES" --trainer.devices "$SLURM_NTASKS_PER_NODE"

@@ -8,7 +8,7 @@ from tests.support import ROOT
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "study",
+    "study drafts",
     "datamodules single_case checks",
     "cascade",
     "controller",
@@ -20,10 +20,11 @@ LAYERS = [
     "predictors",
     "estimators",
     "cases modalities",
+    "references taxonomy",
     "checkpoint",
     "drift conformal uncertainty upstream",
     "files own_classes",
-    "errors seeds",
+    "errors seeds requeue",
 ]
 
 

@@ -7,13 +7,15 @@ import sys
 import warnings
 from importlib import import_module
 
+from alma_lightning import requeue
 from alma_lightning.cli.complaints import one_line
 from alma_lightning.errors import AlmaWarning
 
 COMMANDS = {
+    "init": ("drafting", "Write a config for your table, to fill in its prices."),
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
     "predict": ("predicting", "Decide on new cases: answer, measure more, or abstain."),
-    "test": ("training", "Check a checkpoint on its test rows, or on new labelled cases."),
+    "test": ("training", "Check a checkpoint on its test rows, or monitor it on later cases."),
     "calibrate": ("rewriting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),
     "export": ("rewriting", "Write a checkpoint to hand to others: it holds no held-out rows or ids."),
     "prepare": ("training", "Write shards and tables, and fetch pretrained weights, ahead of `fit`."),
@@ -28,11 +30,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "alma",
         description=f"Classify when every measurement has a price.\n\ncommands:\n{listed}",
-        epilog="Start with `alma fit --config wine`. Each command has its own --help.",
+        epilog="Start with `alma fit --config wine`, or `alma init` on your table. Each command has its own --help.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    if command == "fit":
+        requeue.on_signal()  # before the imports, which take seconds
     with warnings.catch_warnings():
         if not sys.warnoptions:  # the libraries' advice is for programmers
             warnings.simplefilter("ignore")

@@ -1,5 +1,6 @@
 """What the commands' parsers share."""
 
+import re
 from importlib.resources import files
 from itertools import pairwise
 from pathlib import Path
@@ -44,13 +45,22 @@ def prepared(arguments: list[str], bundle: str = "") -> list[str]:
             known = [*bundled, *map(str, Path(value).parent.glob("*.y*ml"))]
             require(name in bundled, f"There is no config {quote(value)}.{suggest(value, known)}")
             result[place] = str(bundled[name])
+        elif option in ("--config", "-c"):
+            lines = Path(value).read_bytes().splitlines()
+            unpriced = [str(number) for number, line in enumerate(lines, 1) if re.match(rb"[^#]*cost: *PRICE\b", line)]
+            require(not unpriced, f"{value} still says PRICE on line {', '.join(unpriced[:20])}. Put each price there.")
     return result
 
 
 def settle_paths(config: Namespace) -> None:
     """A data path is looked for from the working folder, then from the config's. It is saved in full."""
     folders = [Path.cwd(), *(Path(file.absolute).parent for file in config.get("config") or [])]
+
+    def settled(path: str) -> str:
+        return str(next((place for folder in folders if (place := folder / Path(path).expanduser()).exists()), path))
+
     for key in ("data.init_args.path", "data.init_args.fasta"):
-        if config.get(key):
-            places = [folder / Path(config[key]).expanduser() for folder in folders]
-            config[key] = str(next((place for place in places if place.exists()), config[key]))
+        if isinstance(given := config.get(key), dict):
+            config[key] = {name: settled(path) for name, path in given.items()}
+        elif given:
+            config[key] = settled(given)

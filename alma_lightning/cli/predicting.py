@@ -8,30 +8,36 @@ import pandas as pd
 
 from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import plain, require
-from alma_lightning.files.fasta import Fasta
+from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
 from alma_lightning.files.sheets import write_table
 from alma_lightning.files.tables import read_chunks
 from alma_lightning.inference.loading import load
-from alma_lightning.report.summary import money
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.report.words import money
+
+_TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank"]
 
 
 def predict(arguments: list[str]) -> None:
     parser = checkpoint_parser("predict", "Where the decisions go: .csv, .tsv, .xlsx or .parquet.")
     parser.add_argument("--input", type=Path, required=True, help="The cases: CSV, TSV, Excel or Parquet.")
-    parser.add_argument("--fasta", type=Path | None, help="Sequences for the DNA modality, under the cases' ids.")
+    parser.add_argument(
+        "--fasta",
+        type=str | dict[str, str] | None,
+        help="Reads under the cases' ids; or --fasta.MODALITY FILE for each marker.",
+    )
     parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
     given = parser.parse_args(prepared(arguments))
-    read = [path.resolve() for path in (given.input, given.ckpt_path, given.fasta) if path]
+    fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
+    read = [Path(path).resolve() for path in (given.input, given.ckpt_path, *fastas) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
     model = load(given.ckpt_path)
     decider, modalities = model.decider(), model.modalities
-    sequences = [modality.columns[0] for modality in modalities if modality.encoder_class.takes_fasta]
-    fasta = given.fasta and Fasta(given.fasta, model.layout.id_column, sequences)
-    tally: Counter[tuple[str, str]] = Counter()
-
-    unpromised: Counter[str] = Counter()
+    markers = {modality.name: modality.columns[0] for modality in modalities if modality.encoder_class.takes_fasta}
+    fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, markers)
+    tally: Counter[tuple[str, ...]] = Counter()
 
     def decisions() -> Iterator[pd.DataFrame]:
         for chunk in read_chunks(given.input, decider.columns, given.sheet, given.charset):
@@ -39,26 +45,52 @@ def predict(arguments: list[str]) -> None:
             if not any(name in chunk for name in decider.columns):
                 expand(chunk, modalities[0].columns[0], "nor any other that the checkpoint knows")
             decided = decider.decide(chunk)
-            tally.update(decided.value_counts(["decision", "next_modality"]).to_dict())
-            unpromised.update(decided.decision[decided.promised == "no"].value_counts().to_dict())
+            tally.update(decided.value_counts(_TALLIED).to_dict())
             yield decided
 
     write_table(given.output, decisions())
     if fasta:
         fasta.warn_of_unmatched()
     decider.warn_of_drift()
-    answered, abstained = tally["answer", ""], tally["abstain", ""]
-    waiting = tally.total() - answered - abstained
-    print(f"{tally.total():,} cases: {answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained.")
-    if model.terms.guarantee == "stage":
-        print("The stage guarantee promises nothing about these decisions.")
-    elif unpromised:
-        counts = f"{unpromised.total():,} had a failed measurement, and {unpromised['answer']:,} of those are answered"
-        print(f"{counts}. The promise does not cover them: their `promised` is no.")
-    orders = [(modality, count) for modality in modalities if (count := tally["acquire", modality.name])]
-    for modality, count in orders:
-        print(f"Measure {plain(modality.name)} for {count:,} of them, at a cost of {money(count * modality.cost)}.")
-    if orders:
-        total = money(sum(count * modality.cost for modality, count in orders))
-        print(f"That is {total} in all. Fill in those cells (`failed` if one cannot be had) and run this again.")
+    counts = pd.DataFrame([(*kind, count) for kind, count in tally.items()], columns=[*_TALLIED, "cases"])
+    print("\n".join(_summary(model, counts)))
     print(f"The decisions are in {given.output}")
+
+
+def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
+    def cases(**wanted: str) -> int:
+        return int(counts.cases[(counts[list(wanted)] == list(wanted.values())).all(axis=1)].sum())
+
+    answered, waiting, abstained = (cases(decision=decision) for decision in ("answer", "acquire", "abstain"))
+    yield (
+        f"{counts.cases.sum():,} cases: {answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained."
+    )
+    if model.taxonomy:
+        yield (
+            "Answers by rank: "
+            + ", ".join(f"{plain(rank)} {cases(rank=rank):,}" for rank in model.taxonomy.ranks)
+            + "."
+        )
+    if model.terms.novelty:
+        yield (
+            f"{cases(reason='novel'):,} are unlike any case seen. Of ordinary cases, "
+            f"at most {model.terms.novelty:.1%} would be."
+        )
+    if model.terms.guarantee in ("stage", "none"):
+        yield f"The {model.terms.guarantee} guarantee promises nothing about these decisions."
+    elif unpromised := cases(promised="no"):
+        cause = "had a failed measurement" + " or no known stratum" * bool(model.layout.strata)
+        cause += " or a coarser answer" * bool(model.taxonomy and model.terms.guarantee == "answers")
+        found = f"{unpromised:,} {cause}, and {cases(promised='no', decision='answer'):,} of those are answered"
+        yield f"{found}. The promise does not cover them: their `promised` is no."
+    total, fees = 0.0, {modality.name: modality.fees for modality in model.modalities}
+    for modality in model.modalities:
+        if len(own := counts[counts.next_modality == modality.name]):
+            paid = [{fee for name in bought.split("|") for fee in fees.get(name, {})} for bought in own.bought]
+            prices = [
+                modality.cost + sum(price for fee, price in modality.fees.items() if fee not in each) for each in paid
+            ]
+            total += (price := float(own.cases @ prices))
+            yield f"Measure {plain(modality.name)} for {own.cases.sum():,} of them, at a cost of {money(price)}."
+    if waiting:
+        yield f"That is {money(total)} in all. Fill in those cells (`failed` if one cannot be had) and run this again."

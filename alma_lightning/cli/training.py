@@ -10,6 +10,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
+from alma_lightning import requeue
 from alma_lightning.cascade import Cascade
 from alma_lightning.cli.options import add_import_option, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
@@ -80,7 +81,9 @@ class _CLI(LightningCLI):
     def unfinished(self) -> Path | None:
         """The checkpoint of this same job, if the folder has one. The controller and the Trainer may differ."""
         folder = Path(self.trainer.default_root_dir)
-        if self.config.restart or not ((folder / LAST).exists() and (folder / CONFIG).exists()):
+        if (self.config.restart and not requeue.was_requeued()) or not (
+            (folder / LAST).exists() and (folder / CONFIG).exists()
+        ):
             return None
         earlier = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
         try:
@@ -102,8 +105,8 @@ def _job(config: dict[str, Any]) -> list[Any]:
 
 def fit(arguments: list[str]) -> None:
     cli = _CLI("fit", arguments)
-    resume = cli.config.ckpt_path or cli.unfinished()
-    if resume and not cli.config.ckpt_path and cli.trainer.is_global_zero:
+    resume = (requeue.was_requeued() and cli.unfinished()) or cli.config.ckpt_path or cli.unfinished()
+    if resume and resume != cli.config.ckpt_path and cli.trainer.is_global_zero:
         print(f"Going on from {resume}. To start anew instead, add --restart.")
     if not resume:
         Folder(Path(cli.trainer.default_root_dir)).drop_slurm_copies()

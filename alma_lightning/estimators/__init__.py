@@ -15,6 +15,7 @@ _HOMES = {
     "DUQ": "duq",
     "EvidentialKNN": "neighbours",
     "LaplaceNetwork": "laplace",
+    "NearestReference": "reference",
     "RandomForest": "forest",
     "ScikitClassifier": "scikit",
 }

@@ -3,23 +3,57 @@
 import gzip
 import re
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from alma_lightning.errors import InputError, quote, require, some, warn
+from alma_lightning.errors import InputError, quote, require, some, suggest, warn
 from alma_lightning.files.cells import text
 from alma_lightning.files.headers import expand
 from alma_lightning.files.tables import require_file
 
 
+class Fastas:
+    """One file for one marker; a file for each, by its modality's name; or one file whose headers name the markers."""
+
+    def __init__(self, paths: str | Path | Mapping[str, Any], id_column: str | None, markers: dict[str, str]) -> None:
+        """`markers` maps each DNA modality to its column."""
+        require(markers, "A FASTA file needs an `id` column and a modality of kind dna.")
+        if isinstance(paths, Mapping):
+            for name in paths:
+                require(
+                    name in markers,
+                    f"`fasta` names {quote(name)}, which is no modality of kind dna.{suggest(name, markers)}",
+                )
+            self._files = [Fasta(Path(path), id_column, markers[name]) for name, path in paths.items()]
+        elif len(markers) == 1:
+            self._files = [Fasta(Path(paths), id_column, *markers.values())]
+        else:
+            self._files = [Fasta(Path(paths), id_column, column, name) for name, column in markers.items()]
+            nameless = some(sorted(set.intersection(*(file.passed_over for file in self._files))))
+            remedy = f"Put one of {some(markers)} in each header, or give a file for each modality."
+            require(not nameless, f"{paths} does not say which marker these are: {nameless}. {remedy}")
+
+    def fill(self, table: pd.DataFrame) -> pd.DataFrame:
+        for file in self._files:
+            table = file.fill(table)
+        return table
+
+    def warn_of_unmatched(self) -> None:
+        for file in self._files:
+            file.warn_of_unmatched()
+
+
 class Fasta:
     """A record belongs to the case whose id starts its header, or failing that is one of the header's fields."""
 
-    def __init__(self, path: Path, id_column: str | None, columns: list[str]) -> None:
-        require(id_column and len(columns) == 1, "A FASTA file needs an `id` column and one modality of kind dna.")
+    def __init__(self, path: Path, id_column: str | None, column: str, marker: str | None = None) -> None:
+        """With a `marker`, it takes only the records whose header has that word, or the column's name."""
+        require(id_column, "A FASTA file needs an `id` column and a modality of kind dna.")
         require_file(path)
-        self.id_column, self.column = str(id_column), columns[0]
+        self.id_column, self.column = str(id_column), column
         opener = gzip.open if path.suffix.lower() == ".gz" else open
         try:
             with opener(path, "rt", encoding="utf-8-sig") as file:
@@ -31,8 +65,13 @@ class Fasta:
         self._reads: dict[str, set[str]] = {}
         self._reads_by_other_names: dict[str, set[str]] = {}
         self._unmatched: dict[str, set[str]] = {}
+        self.passed_over: set[str] = set()
+        of_marker = re.compile(rf"(?i)(?<![^\W_])({re.escape(marker or '')}|{re.escape(column)})(?![^\W_])")
         for record in records:
             header, _, lines = record.partition("\n")
+            if marker and not of_marker.search(header):
+                self.passed_over.add(header.strip())
+                continue
             sequence = "".join(re.sub(r"(?m)^(;|```).*", "", lines).split()).upper()
             leading, others = _names(header.strip())
             self._unmatched[header.strip()] = leading | others

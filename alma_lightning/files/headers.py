@@ -60,7 +60,7 @@ def expand(table: pd.DataFrame, pattern: str, role: str) -> list[str]:
         return [pattern]
     names = [name for name in table.columns if _matches_pattern(name, pattern)]
     if not names:
-        others = _unselected(table)
+        others = unselected(table)
         hint = suggest(pattern, others or table.columns) or f" It has {some([*table.columns, *others], 8)}."
         raise InputError(f"{source_of(table)} has no column {quote(pattern)} ({role}).{hint}")
     return names
@@ -68,13 +68,13 @@ def expand(table: pd.DataFrame, pattern: str, role: str) -> list[str]:
 
 def probably_renamed(table: pd.DataFrame, name: str) -> str | None:
     """The unselected column that seems to stand for this one, which a selected table lacks."""
-    others = {_key(other): other for other in _unselected(table) if _key(other)}
+    others = {_key(other): other for other in unselected(table) if _key(other)}
     longer = [key for key in others if _key(name) in key and len(_key(name)) > 2]
     nearest = longer or difflib.get_close_matches(_key(name), others, n=1, cutoff=0.8)
     return others[nearest[0]] if nearest else None
 
 
-def _unselected(table: pd.DataFrame) -> list[str]:
+def unselected(table: pd.DataFrame) -> list[str]:
     return [name for name in table.attrs.get("others", "").split("\n") if name]
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from openpyxl import Workbook
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell, WriteOnlyCell
+from openpyxl.styles import Font
+from openpyxl.utils import get_column_letter
 
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import replacing
@@ -16,6 +19,14 @@ from alma_lightning.files.atomic import replacing
 EXCEL_ROWS = 1_048_575
 # A sign before a plain word or number ("-1", "+ve", "-1|0") can call nothing, and is left as it is.
 _FORMULA = r"(?s)\s*([=@]|[-+].*([^\w .+|-]|[^-+\d.|].*\|))"
+
+
+@dataclass
+class Link:
+    """A cell of a workbook that opens a file."""
+
+    words: str
+    target: str
 
 
 def write_table(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
@@ -65,9 +76,15 @@ def _excel(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
     book = Workbook(write_only=True)
     sheet = book.create_sheet("cases")
     sheet.freeze_panes = "A2"
-    sheet.sheet_format.defaultColWidth = 18
+    for number, (name, column) in enumerate(table.head(100).items(), 1):
+        widest = max((len(each) for each in [name, *column] if isinstance(each, str)), default=0)
+        sheet.column_dimensions[get_column_letter(number)].width = min(max(widest + 2, 18), 60)
 
     def cell(value: object) -> Cell:
+        if isinstance(value, Link):
+            linked = cell(value.words)
+            linked.hyperlink, linked.font = value.target, Font(color="0563C1", underline="single")
+            return linked
         if not isinstance(value, str):
             return WriteOnlyCell(sheet, None if pd.isna(value) else value)
         typed = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(" ", value))

@@ -29,6 +29,8 @@ def forecast(
         return figures | {"frontier": [], "expected": None}
     routes = tuning.routes(policy)
     expected = _point(terms.alpha, outcome(routes, thresholds))
+    if terms.guarantee == "none":
+        return figures | {"frontier": [], "expected": expected}
     alphas = sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)})
     # The frontier is drawn from tuning rows, so that choosing alpha from it spends no calibration or test row.
     if terms.guarantee == "answers":

@@ -27,7 +27,11 @@ def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     model.forecast()  # while its rows are at hand
     record = {"history": checkpoint["alma"]["record"]["history"], "split": {}, "ledger": {}}
     return {
-        "alma": {"format": storage.FORMAT, "model": model.describe() | {"held_out": None}, "record": record},
+        "alma": {
+            "format": storage.FORMAT,
+            "model": model.describe() | {"held_out": None, "held_out_strata": None},
+            "record": record,
+        },
         "state_dict": checkpoint["state_dict"],
         "pytorch-lightning_version": checkpoint["pytorch-lightning_version"],
     }

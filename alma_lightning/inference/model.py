@@ -2,37 +2,30 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import pandas as pd
-from torch import nn
+from torch import Tensor, nn
 
-from alma_lightning import drift
 from alma_lightning.cases import Layout
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
 from alma_lightning.inference.calibrated import Calibrated
+from alma_lightning.inference.calibrating import HeldOut, calibrate
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.forecast import forecast
 from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.modalities.own import rebuild_encoder
 from alma_lightning.policy.backtest import Backtest
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.calibration import certify
-from alma_lightning.policy.failures import failure_margins
-from alma_lightning.policy.orders import ORDERS
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
-from alma_lightning.policy.walk import first_modality
-from alma_lightning.predictors.base import CompleteRows, Predictor
+from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
+from alma_lightning.predictors.choice import PREDICTORS
+from alma_lightning.references.index import Index
+from alma_lightning.taxonomy import Taxonomy
 
-
-class HeldOut(NamedTuple):
-    """The rows that a model keeps so that it can be calibrated again."""
-
-    tuning: CompleteRows
-    calibration: CompleteRows
+_MOST_REFERENCES = 50_000
 
 
 class FittedModel(nn.Module):
@@ -46,11 +39,14 @@ class FittedModel(nn.Module):
         classes: list[str],
         terms: Terms,
         layout: Layout,
+        taxonomy: Taxonomy | None = None,
     ) -> None:
         super().__init__()
         self.order, self.classes, self.terms, self.layout = order, classes, terms, layout
         self.encoders: Any = nn.ModuleList(encoders)
-        self.predictor = predictor
+        self.predictor, self.taxonomy = predictor, taxonomy
+        self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
+        self._indexes: list[Index] = []
         self.held_out: HeldOut | None = None
         self._calibrated: Calibrated | None = None
         for encoder in encoders:
@@ -70,7 +66,7 @@ class FittedModel(nn.Module):
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         self._require_known(acquire or {})
-        return Decider(list(self.encoders), self.predictor, self.calibrated, self.classes, self.layout, acquire)
+        return Decider(self, acquire)
 
     @property
     def modalities(self) -> list[Modality]:
@@ -106,7 +102,23 @@ class FittedModel(nn.Module):
 
     def calibrate(self, held_out: HeldOut) -> None:
         """Choose the policy on the tuning rows, and then set its thresholds on the calibration rows."""
-        self._calibrated, self.held_out = self._calibration(held_out, self.terms, self.modalities), held_out
+        self._calibrated, self.terms = calibrate(self, held_out, self.terms, self.modalities, self.layout.strata)
+        self.held_out = held_out
+
+    def keep_references(self, data: TrainingData) -> None:
+        """The training rows, from which `novelty` measures how far a case lies."""
+        self.references, self._indexes = [], []
+        if self.terms.novelty and not self.predictor.serves_rare_classes:
+            for features, present in zip(data.features, data.present.T, strict=True):
+                rows = (data.labelled & present).nonzero()[:, 0]
+                rows = rows[:: len(rows) // _MOST_REFERENCES + 1]
+                self.references.append([features[rows], data.labels[rows], data.groups[rows]])
+
+    def indexes(self) -> list[Index]:
+        self._indexes = self._indexes or [Index(*own) for own in self.references]
+        indexes = self._indexes or self.predictor.indexes()
+        require(indexes, "This checkpoint keeps no training rows to compare cases with. Fit again with `novelty`.")
+        return indexes
 
     def recalibrate(self, costs: Mapping[str, float], changes: Mapping[str, Any]) -> None:
         """Under other prices or terms. If they are refused, nothing changes."""
@@ -115,8 +127,10 @@ class FittedModel(nn.Module):
         assert self.held_out
         self._require_known(costs)
         modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in self.modalities]
-        terms = replace(self.terms, **changes)
-        self._calibrated = self._calibration(self.held_out, terms, modalities)
+        changes = dict(changes)
+        strata = changes.pop("strata", self.layout.strata)
+        self._calibrated, terms = calibrate(self, self.held_out, self.terms.changed(**changes), modalities, strata)
+        self.layout = self.layout._replace(strata=strata)
         self.reprice(modalities, terms)
 
     def reprice(self, modalities: Sequence[Modality], terms: Terms) -> None:
@@ -124,13 +138,13 @@ class FittedModel(nn.Module):
         by_name = {modality.name: modality for modality in modalities}
         for encoder in self.encoders:
             encoder.modality = encoder.modality.priced_as(by_name[encoder.modality.name])
-        self.terms = terms
+        self.terms = terms.aimed(self.classes)
 
     def forecast(self) -> dict[str, Any]:
         """What can be said without test rows."""
         if self.calibrated.forecast is None:  # format 1 did not store it
             assert self.held_out
-            tuning, calibration = map(self.backtest, self.held_out)
+            tuning, calibration = map(self.backtest, self.held_out[:2])
             policy, thresholds = self.calibrated.policy, self.calibrated.thresholds
             self.calibrated.forecast = forecast(policy, thresholds, self.terms, self.classes, tuning, calibration)
         return self.calibrated.forecast
@@ -146,9 +160,13 @@ class FittedModel(nn.Module):
             "encoders": [encoder.fitted for encoder in self.encoders],
             "estimators": list(map(describe_estimator, self.predictor.estimators)),
             "measure": self.predictor.measure,
+            "predictor_class": type(self.predictor).__name__,
             "predictor": self.predictor.fitted,
+            "taxonomy": self.taxonomy and self.taxonomy._asdict(),
+            "references": self.references,
             "calibrated": self._calibrated and self._calibrated.describe(),
-            "held_out": self.held_out and [rows._asdict() for rows in self.held_out],
+            "held_out": self.held_out and [rows._asdict() for rows in self.held_out[:2]],
+            "held_out_strata": self.held_out and self.held_out.strata,
         }
 
     @classmethod
@@ -157,30 +175,18 @@ class FittedModel(nn.Module):
         modalities, classes = [Modality(**each) for each in saved["modalities"]], saved["classes"]
         encoders = [rebuild_encoder(each, own) for each, own in zip(modalities, saved["encoders"], strict=True)]
         estimators = [rebuild_estimator(each, trainable) for each in saved["estimators"]]
-        kind = ORDERS[saved["order"]].predictor
+        kind = PREDICTORS[saved["predictor_class"]]
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
-        model = cls(saved["order"], encoders, predictor, classes, Terms(**saved["terms"]), Layout(**saved["layout"]))
+        terms, taxonomy = Terms(**saved["terms"]).aimed(classes), saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
+        model = cls(saved["order"], encoders, predictor, classes, terms, Layout(**saved["layout"]), taxonomy)
+        model.references = saved["references"]
         if saved["calibrated"]:
             model.adopt(Calibrated.rebuild(saved["calibrated"], model.prices))
         if saved["held_out"]:
-            model.held_out = HeldOut(*(CompleteRows(**rows) for rows in saved["held_out"]))
+            model.held_out = HeldOut(
+                CompleteRows(**saved["held_out"][0]), CompleteRows(**saved["held_out"][1]), saved["held_out_strata"]
+            )
         return model
-
-    def _calibration(self, held_out: HeldOut, terms: Terms, modalities: list[Modality]) -> Calibrated:
-        ORDERS[self.order].check(terms, modalities)
-        tuning, calibration = self.backtest_tuning(held_out.tuning), self.backtest(held_out.calibration)
-        policy = ORDERS[self.order].choose_policy(terms, Prices(modalities, terms.max_cost), tuning)
-        thresholds = certify(policy, terms, tuning, calibration)
-        margins = failure_margins(policy, thresholds, calibration)
-        expected = forecast(policy, thresholds, terms, self.classes, tuning, calibration)
-        expected["order"], expected["chosen"] = self.order, self._choice(policy)
-        first = first_modality(policy, len(self.classes))
-        profile = drift.profile(held_out.calibration.features[first])
-        return Calibrated(policy, thresholds, margins, first, profile, expected)
-
-    def _choice(self, policy: Policy) -> dict[str, Any]:
-        chosen: dict[str, Any] = policy.describe_choice() | {"predictor": self.predictor.describe_choice()}
-        return chosen | {"modalities": [self.names[modality] for modality in chosen["modalities"]]}
 
     def _require_known(self, names: Iterable[str]) -> None:
         for name in names:

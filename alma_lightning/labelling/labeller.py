@@ -17,12 +17,16 @@ from alma_lightning.files.cells import text
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.labelling import oracles
 from alma_lightning.labelling.ledger import Ledger
+from alma_lightning.labelling.novel_cases import novel_clusters
 from alma_lightning.labelling.oracles import Reply, Request
-from alma_lightning.labelling.queries import STRATEGIES, Pool
+from alma_lightning.labelling.queries import REASONS, STRATEGIES, Pool
 from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import apportion
 from alma_lightning.labelling.sheets import Sheets
+from alma_lightning.predictors.opinions import classes_at
 from alma_lightning.training.features import FeatureStore
+
+_SUGGESTED = 3  # classes, on a sheet
 
 
 class Labeller:
@@ -71,7 +75,13 @@ class Labeller:
             return predictor.stage_inputs(stage, [each[own] for each in features], present[own])
 
         return Pool(
-            len(rows), inputs, partial(predictor.believe_roughly, stage), unresolved, generator, predictor.classes
+            len(rows),
+            inputs,
+            partial(predictor.believe_roughly, stage),
+            unresolved,
+            generator,
+            predictor.classes,
+            predictor.spread_by,
         )
 
     def choose(
@@ -80,8 +90,12 @@ class Labeller:
         """The cases to label, and the price of the modalities that each lacks for the stage that asks."""
         predictor, pool, present = self.model.predictor, self.pool(), self.store.present
         tuning = predictor.tuning_rows(self.store.training_data())
-        chosen, lacks = [torch.zeros(0, dtype=torch.long)], [present[:0]]
-        for stage, share in enumerate(apportion(count, wants)):
+        chosen, lacks, why = [torch.zeros(0, dtype=torch.long)], [present[:0]], []
+        if self.model.terms.novelty:
+            rows, sizes = (part[:count] for part in novel_clusters(self.model, self.store.training_data(), pool, seed))
+            pool[rows], chosen, lacks = False, [rows], [torch.zeros_like(present[rows])]
+            why = [f"Unlike any labelled case{f', and like {size - 1:,} more' * (size > 1)}" for size in sizes.tolist()]
+        for stage, share in enumerate(apportion(count - len(why), wants)):
             needed = predictor.needs(stage)
             # A simulation cannot measure anything.
             rows = (pool & present[:, needed].all(1) if self.simulated else pool).nonzero()[:, 0]
@@ -94,16 +108,17 @@ class Labeller:
                 pool[picks] = False
                 chosen.append(picks)
                 lacks.append(~present[picks] & needed)
+                why += [REASONS[query].format(self.model.names[stage])] * len(picks)
         lacking = torch.cat(lacks)  # (cases, modalities)
         measure = [", ".join(compress(self.model.names, row)) for row in lacking.tolist()]
-        return Request(torch.cat(chosen), measure), self.model.prices.total(lacking)
+        return Request(torch.cat(chosen), measure, why), self.model.prices.total(lacking)
 
     def ask(self, request: Request, prices: Tensor, ledger: Ledger) -> None:
         """Raises Waiting when the oracle is a person."""
         entries = {case: {"price": price} for case, price in zip(self._ids(request.rows), prices.tolist(), strict=True)}
         if self.sheets:
             require(self.cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
-            sheet = self.sheets.write(request)
+            sheet = self.sheets.write(request, likeliest=self._likeliest(request.rows))
             ledger.update(entries)
             raise self.sheets.waiting(sheet)
         reply = oracles.call(self.oracle, self.cases, request) if self.oracle else oracles.hidden(self.cases, request)
@@ -118,6 +133,8 @@ class Labeller:
         news = bool(paid_for.keys() - ledger.keys())
         ledger.update({case: entry for case, entry in paid_for.items() if case not in ledger})
         if not self.sheets:
+            for case in self._ids(Sheets(self.receipts.folder, self.cases).drawn()[0]) if self.receipts else ():
+                ledger.setdefault(case, {"price": price, "label": UNLABELLED})  # the table has taken its label
             return news, None
         reply, listed, untouched = self.sheets.read()
         for case in self._ids(listed):
@@ -142,6 +159,16 @@ class Labeller:
                 for entry, cell in compress(zip(entries, text(reply.cells[column]), strict=True), lacking):
                     entry.setdefault("cells", {})[column] = cell
         return news
+
+    def _likeliest(self, rows: Tensor) -> list[str]:
+        """From all that each case has."""
+        opinion = self.model.predictor.believer(self.store.features)(rows, self.store.present[rows])
+        chances, places = opinion.probabilities.topk(min(_SUGGESTED, len(self.cases.classes)))
+        ranked = zip(classes_at(places, opinion.shortlist).tolist(), chances.tolist(), strict=True)
+        return [
+            ", ".join(f"{self.cases.classes[k]} {chance:.0%}" for k, chance in zip(*own, strict=True) if k >= 0)
+            for own in ranked
+        ]
 
     def _ids(self, rows: Tensor) -> list[str]:
         return self.cases.ids.iloc[rows.numpy()].tolist()

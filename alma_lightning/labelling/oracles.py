@@ -1,6 +1,6 @@
 """Where labels come from: a hidden column or a function."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +13,17 @@ from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.aligning import align
 from alma_lightning.files.cells import NO_VALUE, fold, positions, text
 
+NEW = r"(?i)^new\s*:\s*"  # before a class that a sheet adds on purpose
 _CANNOT_TELL = {"cant tell", "cannot tell", "can not tell", "dont know", "unknown", "unsure", "skip", "??", *NO_VALUE}
 
 
 class Request(NamedTuple):
     rows: Tensor  # (cases,)
     measure: list[str]  # for each case, the modalities that it lacks and the asking stage needs
+    why: Sequence[str] = ()  # each was chosen
 
     def first(self, count: int) -> "Request":
-        return Request(self.rows[:count], self.measure[:count])
+        return Request(self.rows[:count], self.measure[:count], self.why[:count])
 
 
 class Reply(NamedTuple):
@@ -34,14 +36,18 @@ def hidden(cases: Cases, request: Request) -> Reply:
     return Reply(request.rows, cases.hidden[request.rows])
 
 
-def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> Reply:
+def ask_function(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> pd.DataFrame:
     """The function returns a label for each row, or a table with `label` and the cells that it has measured."""
     asked = cases.table.iloc[request.rows.numpy()].assign(measure=request.measure)
     table = function(asked)
     if not isinstance(table, pd.DataFrame):
         table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
     require("label" in table, "The oracle's table needs a column `label`.")
-    table = cases.layout.blanked(align(table, asked, cases.id_column, "The oracle"))
+    return cases.layout.blanked(align(table, asked, cases.id_column, "The oracle"))
+
+
+def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> Reply:
+    table = ask_function(function, cases, request)
     labels, unknown = read_classes(text(table["label"]), cases.classes)
     require(len(unknown) < len(labels), f"None of the oracle's labels is a class: {some(unknown.unique())}.")
     for row, name in unknown.items():  # the rest of the batch is paid for, so the job goes on
@@ -52,5 +58,9 @@ def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request
 def read_classes(names: pd.Series, classes: list[str]) -> tuple[np.ndarray, pd.Series]:
     """Each name's class, and the names that are neither a class nor a way to say "can't tell"."""
     labels = positions(names, classes)
-    plain = names.map(fold).astype("str").str.replace("['\u2019]", "", regex=True)
-    return labels, names[(labels == UNLABELLED) & ~plain.isin(_CANNOT_TELL).to_numpy()]
+    labels = np.where(labels == UNLABELLED, positions(names.str.replace(NEW, "", regex=True), classes), labels)
+    return labels, names[(labels == UNLABELLED) & ~cannot_tell(names)]
+
+
+def cannot_tell(names: pd.Series) -> np.ndarray:
+    return names.map(fold).astype("str").str.replace("['\u2019]", "", regex=True).isin(_CANNOT_TELL).to_numpy()

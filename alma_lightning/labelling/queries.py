@@ -23,6 +23,7 @@ class Pool(NamedTuple):
     unresolved: Tensor  # (cases, width) validation cases that the stage left open
     generator: torch.Generator
     classes: int = 2
+    coordinates: Callable[[Tensor], Tensor] = torch.as_tensor  # features -> where like cases lie near
 
     def each(self, score: Callable[[Opinion], Tensor]) -> Tensor:
         chunks = torch.arange(self.size).split(min(_CHUNK, _CHUNK_PROBABILITIES // self.classes))
@@ -45,7 +46,9 @@ def neighbours(pool: Pool, count: int) -> Tensor:
     depth = min(count, 20 * count // len(seeds) + 1)
     distances, nearest = torch.empty(len(seeds), 0), torch.empty(len(seeds), 0, dtype=torch.long)
     for chunk in torch.arange(pool.size).split(_CHUNK):
-        distances = torch.cat([distances, torch.cdist(seeds, pool.features(chunk))], 1)
+        distances = torch.cat(
+            [distances, torch.cdist(pool.coordinates(seeds), pool.coordinates(pool.features(chunk)))], 1
+        )
         distances, kept = distances.topk(min(depth, distances.shape[1]), largest=False)
         nearest = torch.cat([nearest, chunk.expand(len(seeds), -1)], 1).gather(1, kept)
     # Where the seeds share their neighbours, random cases make up the number.
@@ -57,7 +60,7 @@ def diverse(pool: Pool, count: int) -> Tensor:
     """From the cases nearest a tie between two classes, a batch that is spread out as k-means++ spreads centres."""
     doubt = pool.each(lambda belief: 1 + belief.probabilities.topk(2).values.diff()[:, 0])
     doubt, shortlist = doubt.topk(min(_SHORTLIST * count, pool.size))
-    features, doubt = pool.features(shortlist), doubt.float() + 1e-6
+    features, doubt = pool.coordinates(pool.features(shortlist)), doubt.float() + 1e-6
     norms, gaps, chosen = features.square().sum(1), torch.full_like(doubt, 1e30), []
     for chance in torch.rand(count, generator=pool.generator, dtype=torch.float64):
         odds = (doubt.square() * gaps).double().cumsum(0)
@@ -69,3 +72,9 @@ def diverse(pool: Pool, count: int) -> Tensor:
 
 
 STRATEGIES = {strategy.__name__: strategy for strategy in (diverse, epistemic, neighbours, random)}
+REASONS = {  # for a label sheet, with the name of the asking stage
+    "diverse": "Near a tie between two classes, by {}",
+    "epistemic": "The model has seen few like it, by {}",
+    "neighbours": "Like cases that {} leaves open",
+    "random": "Drawn at random, for {}",
+}

@@ -1,10 +1,14 @@
 """People as the oracle: the sheets that they are given, and what they write on them."""
 
+import os
 from pathlib import Path
+from typing import Any
+from urllib.request import pathname2url
 
 import numpy as np
 import pandas as pd
 import torch
+from PIL import Image
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases
@@ -12,9 +16,11 @@ from alma_lightning.errors import InputError, quote, some, suggest
 from alma_lightning.files.cells import fold, text
 from alma_lightning.files.headers import expand
 from alma_lightning.files.problems import Problems
-from alma_lightning.files.sheets import unguard, write_table
+from alma_lightning.files.sheets import Link, unguard, write_table
 from alma_lightning.files.tables import EXCEL, read_table
-from alma_lightning.labelling.oracles import Reply, Request, read_classes
+from alma_lightning.labelling.oracles import NEW, Reply, Request, cannot_tell, read_classes
+
+ROUND, START = "round", "start"  # sheets of chosen cases, and of random ones, whose labels count as the table's
 
 
 class Waiting(Exception):
@@ -27,10 +33,31 @@ class Sheets:
     def __init__(self, folder: Path, cases: Cases) -> None:
         self.folder, self.cases = folder, cases
 
+    def named(self) -> tuple[dict[int, str], list[str]]:
+        """The labels on the sheets of random cases, by row position; and the classes that any sheet adds."""
+        labels: dict[int, str] = {}
+        added: list[str] = []
+        for file in self._files():
+            ids, names = self._cells(file)
+            bare, rows = names.str.replace(NEW, "", regex=True), self._rows(ids)
+            added += list(bare[(bare != names) & (bare != "")])
+            if file.name.startswith(START):
+                given = (rows >= 0) & ~cannot_tell(bare)
+                labels |= dict(zip(rows[given].tolist(), bare[given], strict=True))
+        return labels, sorted({fold(name): name for name in reversed(added)}.values())
+
+    def drawn(self) -> tuple[Tensor, Path | None]:
+        """The rows on the sheets of random cases, and the latest of those if a row of it is still empty."""
+        read = [self._read(file) for file in self._files() if file.name.startswith(START)]
+        if not read:
+            return torch.empty(0, dtype=torch.long), None
+        listed = pd.concat(read)
+        open_rows = listed[~listed.case.isin(listed.case[listed.filled])]
+        return torch.tensor(listed.case.unique()), Path(open_rows.file.iloc[-1]) if len(open_rows) else None
+
     def read(self) -> tuple[Reply, Tensor, Path | None]:
         """Every answer so far, every row on a sheet, and the latest sheet if nobody has begun it."""
-        files = [file for file in sorted(self.folder.glob("[!.~]*")) if file.suffix.lower() in (*EXCEL, ".csv", ".tsv")]
-        if not self.count():
+        if not (files := self._files()):
             return Reply(*torch.empty(2, 0, dtype=torch.long)), torch.empty(0, dtype=torch.long), None
         listed = pd.concat(map(self._read, files))
         answers = listed[listed.filled].sort_values("label", ascending=False)
@@ -41,29 +68,52 @@ class Sheets:
         reply = Reply(torch.tensor(answers.case.to_numpy()), torch.tensor(answers.label.to_numpy()))
         return reply, torch.tensor(listed.case.unique()), None if begun else latest
 
-    def count(self) -> int:
-        return max((int(file.name[6:9]) for file in self.folder.glob("round-[0-9][0-9][0-9]*")), default=0)
+    def count(self, kind: str = ROUND) -> int:
+        return max((int(file.name[6:9]) for file in self.folder.glob(f"{kind}-[0-9][0-9][0-9]*")), default=0)
 
-    def write(self, request: Request) -> Path:
-        cases, rows = self.cases, request.rows.numpy()
-        context = cases.table[cases.modalities[0].columns[:20]].iloc[rows].apply(text).reset_index(drop=True)
-        sheet = pd.DataFrame({"id": cases.ids.iloc[rows].to_numpy(), "label": ""})
+    def write(self, request: Request, kind: str = ROUND, **columns: Any) -> Path:
+        """`columns` are added to the sheet, or fill its `label`."""
+        cases, rows, first = self.cases, request.rows, self.cases.modalities[0]
+        sheet = pd.DataFrame({"id": cases.ids.iloc[rows.numpy()].to_numpy(), "label": ""})
         if any(request.measure):
             sheet["measure"] = request.measure
-        path = self.folder / f"round-{self.count() + 1:03}.xlsx"
-        write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({cases.modalities[0].name})"))])
+        sheet = sheet.assign(**columns, **({"why": list(request.why)} if request.why else {}))
+        for modality in cases.modalities:
+            if pictures := modality.encoder_class.picture_files(cases.cells(modality, rows)):
+                links = [self._link(pictures[place]) if place in pictures else "" for place in range(len(rows))]
+                sheet[f"open {modality.name}"] = pd.Series(links, dtype=object)
+        context = cases.table[first.columns[:20]].iloc[rows.numpy()].apply(text).reset_index(drop=True)
+        path = self.folder / f"{kind}-{self.count(kind) + 1:03}.xlsx"
+        write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({first.name})"))])
         return path
 
     def waiting(self, sheet: Path) -> Waiting:
+        classes = f'one of {some(self.cases.classes, 20)}, "new: NAME" for a class that is not among them,'
         return Waiting(
             f"Waiting for labels. Open {sheet}, fill in the column `label` and save it.\n"
-            f'Write one of {some(self.cases.classes, 20)}, or "can\'t tell". Rows left empty can be filled in later.\n'
+            f'Write {"its class" if sheet.name.startswith(START) else classes} or "can\'t tell". '
+            "Rows left empty can be filled in later.\n"
             "If it has a column `measure`, add those measurements to your table. Then run the same command again."
         )
 
-    def _read(self, file: Path) -> pd.DataFrame:
+    def _files(self) -> list[Path]:
+        if not (self.count() or self.count(START)):
+            return []
+        return [file for file in sorted(self.folder.glob("[!.~]*")) if file.suffix.lower() in (*EXCEL, ".csv", ".tsv")]
+
+    def _link(self, picture: Path) -> Link | str:
+        """Relative, so that it works wherever the folders are mounted. Only a picture is linked: a click opens it."""
+        if picture.suffix.lower() not in Image.registered_extensions():
+            return picture.name
+        return Link(picture.name, "./" + pathname2url(os.path.relpath(picture, self.folder)))
+
+    def _cells(self, file: Path) -> tuple[pd.Series, pd.Series]:
         table = read_table(file, ["id", "label"])
         ids, names = (unguard(text(table[expand(table, name, "a label sheet")[0]])) for name in ("id", "label"))
+        return ids, names
+
+    def _read(self, file: Path) -> pd.DataFrame:
+        ids, names = self._cells(file)
         rows = self._rows(ids)
         labels, strange = read_classes(names, self.cases.classes)
         with Problems() as problems:
@@ -72,7 +122,7 @@ class Sheets:
                 problems.errors.append(InputError(f"{file}, row {line}: no case has the id {quote(case)}. {remedy}"))
             for line, name in strange.items():
                 remedy = 'Correct it or write "can\'t tell". '
-                remedy += "For a new class, label some cases in the table and fit with --restart."
+                remedy += 'For a new class, write "new: NAME".'
                 hint = suggest(name, self.cases.classes)
                 problems.errors.append(InputError(f"{file}, row {line}: {quote(name)} is not a class.{hint} {remedy}"))
         labels = np.where(labels == UNLABELLED, self.cases.labels.numpy()[rows], labels)  # or typed into the table

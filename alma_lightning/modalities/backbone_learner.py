@@ -18,6 +18,8 @@ BATCH = 100
 
 
 class BackboneLearner:
+    deals_rows_to_ranks = True
+
     def __init__(
         self, encoder: Any, shards: "Shards", rows: Tensor, validation: Tensor, labels: Tensor, seed: int
     ) -> None:

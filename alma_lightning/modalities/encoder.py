@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from alma_lightning.files.cells import empty_and_failed
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.references.index import Index
 
 if TYPE_CHECKING:
     from alma_lightning.cases import Cases
@@ -88,6 +89,13 @@ class Encoder(nn.Module):
     def column_of(self, feature: int) -> str:
         """The column that a feature comes from."""
         return self.modality.columns[0]
+
+    def serve_search(self, cells: pd.DataFrame) -> None:
+        """Its features are to be searched by `index_class`, not learnt from. Called once, after `fit`."""
+
+    @property
+    def index_class(self) -> type[Index]:
+        return Index
 
     # For a kind whose columns can be of several types.
 

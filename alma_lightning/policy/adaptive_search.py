@@ -17,7 +17,7 @@ from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.base import Policy
 from alma_lightning.policy.bills import bills, clearly_cheaper, marginal_error_price
 from alma_lightning.policy.fixed import FixedPolicy
-from alma_lightning.policy.panels import candidate_panels, greedy_order, panel_routes
+from alma_lightning.policy.panels import candidate_panels, greedy_order
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
 from alma_lightning.policy.value_iteration import learn_policies
@@ -101,7 +101,7 @@ def _best_panel(terms: Terms, prices: Prices, order: Tensor, rows: Backtest) -> 
         if best and prices.total(panel[None]) >= best.bill:  # they come cheapest first
             break
         policy = FixedPolicy(terms.guarantee, prices, order, panel, abstaining, **settings)
-        candidate = _tried(terms, policy, panel_routes(policy, rows))
+        candidate = _tried(terms, policy, rows.routes(policy))
         best = candidate if best is None or candidate.bill < best.bill else best
     assert best
     return best

@@ -13,7 +13,7 @@ from alma_lightning.policy.base import Policy
 from alma_lightning.policy.walk import Read, Steps, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.predictors.masks import by_subset, codes_of, subsets_of
-from alma_lightning.predictors.opinions import Believe, Opinion
+from alma_lightning.predictors.opinions import Believe, Opinion, place_of
 
 
 class Outcome(NamedTuple):
@@ -77,7 +77,17 @@ class Backtest:
         return walk(policy, len(self), self.classes, self.believe, thresholds, read, strata=self.strata)
 
     def routes(self, policy: Policy) -> Routes:
-        return self.routes_of(self.walk(policy))
+        if (panel := policy.only_panel) is None:
+            return self.routes_of(self.walk(policy))
+        # It answers only at its end, so one step stands for the whole route.
+        opinion, ones = self.believe_all(panel), torch.ones(1, len(self), dtype=torch.float64)
+        advice = policy.advise(
+            opinion.probabilities, panel.expand(len(self), -1), torch.zeros(1, len(panel), dtype=torch.bool)
+        )
+        spent, offsets = ones * policy.prices.total(panel[None]), advice.offset.clamp_min(policy.closing)[None]
+        scores, places = policy.scores(opinion.probabilities)[None], place_of(self.labels, opinion.shortlist)
+        routes = Routes.of(self.labels, self.groups, torch.zeros_like(ones).long(), spent, offsets, scores, places)
+        return replace(routes, widening=policy.widening, strata=routes.strata if self.strata is None else self.strata)
 
     def routes_of(self, steps: Steps) -> Routes:
         routes = steps.routes(self.labels, self.groups)

@@ -51,6 +51,11 @@ class Policy:
         total = weighted.sum(1, keepdim=True)
         return class_scores(weighted / total, self.guarantee) - total.log()
 
+    @property
+    def only_panel(self) -> Tensor | None:
+        """(modalities,) if every case buys just these."""
+        return None
+
     def floored(self, offsets: Tensor, runner_up: Tensor, spent: Tensor) -> Tensor:
         """The offsets that the sets are drawn with. All three have one shape."""
         kept = offsets if self.discount is None else -self.discount * spent / (self.prices.full or 1.0)

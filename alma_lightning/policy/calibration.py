@@ -1,7 +1,5 @@
 """A policy's thresholds. Tuning rows choose the policy; calibration rows only set its thresholds."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -43,7 +41,7 @@ def certify(policy: Policy, terms: Terms, tuning: Backtest, calibration: Backtes
 def certify_strata(policy: Policy, terms: Terms, tuning: Backtest, calibration: Backtest, count: int) -> Tensor:
     """(strata + 1, modalities, classes or 1) The last, for a case of no known stratum, are the strictest of all."""
     assert calibration.strata is not None
-    terms = replace(terms, delta=terms.delta / count)
+    terms = terms.within_strata(count)
     parts = [calibration.take((calibration.strata == stratum).nonzero()[:, 0]) for stratum in range(count)]
     thresholds = torch.stack([certify(policy, terms, tuning, part) for part in parts])
     return torch.cat([thresholds, thresholds.amax(0, keepdim=True)])

@@ -17,8 +17,9 @@ from alma_lightning.policy.walk import Reading
 
 _MARGINS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _MOST_ROWS = 10_000
+_MOST_STEPS = 40_000  # walks times modalities
 _MOST_WALKS = 6000
-_FEWEST_WALKS_A_MODALITY = 100
+_FEWEST_WALKS_A_MODALITY = 40
 
 
 def failure_margins(policy: Policy, thresholds: Tensor, calibration: Backtest) -> Tensor:
@@ -29,8 +30,10 @@ def failure_margins(policy: Policy, thresholds: Tensor, calibration: Backtest) -
     calibration = calibration.first(_MOST_ROWS)
     steps = calibration.walk(policy, thresholds)
     usual = outcome(calibration.routes_of(steps), thresholds)
-    bought = (steps.modality[..., None] == torch.arange(modalities)).any(0)  # (rows, modalities)
-    sampled = bought & (bought.cumsum(0) <= max(_MOST_WALKS // modalities, _FEWEST_WALKS_A_MODALITY))
+    bought = steps.bought
+    sampled = bought & (
+        bought.cumsum(0) <= max(min(_MOST_WALKS, _MOST_STEPS // modalities) // modalities, _FEWEST_WALKS_A_MODALITY)
+    )
     rows, withheld = sampled.nonzero().T
 
     def read(walkers: Tensor, asked: Tensor) -> Tensor:

@@ -27,6 +27,10 @@ class FixedPolicy(Policy):
         offset = price.where(allowed.any(1), self.abstaining).log()
         return Advice(modality.where(allowed.any(1), NOTHING), offset.masked_fill(unfinished, -math.inf))
 
+    @property
+    def only_panel(self) -> Tensor | None:
+        return self.panel
+
     def describe_choice(self) -> dict[str, object]:
         if self.panel is not None:
             return {"policy": "panel", "modalities": self.panel.nonzero()[:, 0].tolist()}

@@ -19,6 +19,7 @@ from alma_lightning.predictors.prefix import LONGEST_SKIP
 
 FEWEST_TUNING_ROWS = 50
 _MOST_FORKS = 100
+_MOST_WORK, _WORK_OF_A_STEP = 2_500_000, 3000  # in probabilities scored
 _FEWEST_ROWS_AT_A_FORK = 4
 _NUDGES = (2.0, -2.0, 1.0, -1.0, 0.5, -0.5)
 
@@ -41,7 +42,8 @@ def choose_listed_policy(terms: Terms, prices: Prices, tuning: Backtest) -> List
     candidates = [_with_offsets(plain, routes, offsets) for offsets in starts]
     search = _Search(terms, *min(candidates, key=lambda candidate: bills(terms, *candidate).mean()))
     search.nudge_offsets()
-    for stage, likeliest in islice(search.forks(), _MOST_FORKS):
+    work_of_a_walk = len(prices) * (_WORK_OF_A_STEP + routes.scores[0].numel())
+    for stage, likeliest in islice(search.forks(), min(_MOST_FORKS, _MOST_WORK // work_of_a_walk)):
         skips, give_up = range(stage + 2, min(stage + 2 + LONGEST_SKIP, len(prices))), len(prices)
         for target in [*skips, give_up]:
             following = search.policy.following.clone()

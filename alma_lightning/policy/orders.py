@@ -1,4 +1,4 @@
-"""Each order of buying: the predictor that it trains, how it chooses its policy, and what it refuses."""
+"""Each order of buying: how it chooses its policy, and what it refuses."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,13 +14,9 @@ from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.listed_search import choose_listed_policy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
-from alma_lightning.predictors.base import Predictor
-from alma_lightning.predictors.prefix import PrefixPredictor
-from alma_lightning.predictors.subset import SubsetPredictor
 
 
 class Order(NamedTuple):
-    predictor: type[Predictor]
     choose_policy: Callable[[Terms, Prices, Backtest], Policy]
     check: Callable[[Terms, Sequence[Modality]], None]  # before any training, and before calibrating anew
 
@@ -50,7 +46,7 @@ def _check_adaptive(terms: Terms, modalities: Sequence[Modality]) -> None:
 
 
 ORDERS = {
-    "listed": Order(PrefixPredictor, choose_listed_policy, _check_listed),
-    "adaptive": Order(SubsetPredictor, choose_adaptive_policy, _check_adaptive),
+    "listed": Order(choose_listed_policy, _check_listed),
+    "adaptive": Order(choose_adaptive_policy, _check_adaptive),
 }
 POLICIES = {policy.__name__: policy for policy in (ListedPolicy, FixedPolicy, LearntPolicy)}  # as checkpoints name them

@@ -1,15 +1,11 @@
 """The fixed panels and the fixed order that are worth trying."""
 
-import math
-from dataclasses import replace
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.guarantees import Routes
 from alma_lightning.policy.backtest import Backtest
-from alma_lightning.policy.fixed import FixedPolicy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.predictors.opinions import place_of
 
@@ -51,14 +47,3 @@ def candidate_panels(prices: Prices, order: Tensor) -> Tensor:
         panels = torch.cat([order.argsort() < torch.tensor(sizes)[:, None], alone[None]])
     panels = panels[prices.can_buy(panels)]
     return panels[prices.total(panels).argsort(stable=True)]
-
-
-def panel_routes(policy: FixedPolicy, rows: Backtest) -> Routes:
-    """A panel answers only at its end, so one step stands for the whole route."""
-    assert policy.panel is not None
-    opinion, ones = rows.believe_all(policy.panel), torch.ones(1, len(rows), dtype=torch.float64)
-    spent = ones * policy.prices.total(policy.panel[None])
-    offsets = ones * max(math.log(policy.abstaining), policy.closing)
-    scores, places = policy.scores(opinion.probabilities)[None], place_of(rows.labels, opinion.shortlist)
-    routes = Routes.of(rows.labels, rows.groups, torch.zeros_like(ones).long(), spent, offsets, scores, places)
-    return replace(routes, widening=policy.widening, strata=routes.strata if rows.strata is None else rows.strata)

@@ -103,6 +103,10 @@ class Terms:
             calibration_groups=calibration_groups,
         )
 
+    def within_strata(self, count: int) -> Self:
+        """The chance that `answers` fails is shared among them."""
+        return replace(self, delta=self.delta / count)
+
     def describe(self) -> dict[str, Any]:
         stored = asdict(replace(self, classes=()))
         return plain_data({name: own for name, own in stored.items() if name not in ("classes", "calibration_groups")})

@@ -47,6 +47,12 @@ class Steps:
         taken = (self.modality != NOTHING).sum(0)
         return (taken - 1).clamp_min(0), torch.arange(len(taken))
 
+    @property
+    def bought(self) -> Tensor:
+        """(rows, modalities)"""
+        marks = torch.zeros(self.modality.shape[1], len(self.modality) + 1, dtype=torch.bool)
+        return marks.scatter_(1, self.modality.T % (len(self.modality) + 1), True)[:, :-1]
+
     def routes(self, labels: Tensor, groups: Tensor) -> Routes:
         places = place_of(labels, self.shortlist)
         routes = Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores, places)

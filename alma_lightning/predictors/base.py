@@ -1,7 +1,7 @@
 """The interface between the estimators and the policy."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from alma_lightning.estimators.plain import Belief, PlainEstimator
 from alma_lightning.modalities import Encoder, Learner
 from alma_lightning.predictors.opinions import Believe, Opinion
+from alma_lightning.references.index import Index
 from alma_lightning.uncertainty import MEASURES
 
 _CHUNK_PROBABILITIES = 4_000_000
@@ -20,6 +21,7 @@ class CompleteRows(NamedTuple):
     features: list[Tensor]  # for each modality, (rows, width)
     labels: Tensor  # (rows,)
     groups: Tensor  # (rows,)
+    positions: Tensor | None = None  # (rows,) in their table
 
 
 class TrainingData(NamedTuple):
@@ -35,7 +37,7 @@ class TrainingData(NamedTuple):
     validation: Tensor  # the validation rows' positions, in random order
 
     def complete_rows(self, rows: Tensor) -> CompleteRows:
-        return CompleteRows([features[rows] for features in self.features], self.labels[rows], self.groups[rows])
+        return CompleteRows([features[rows] for features in self.features], self.labels[rows], self.groups[rows], rows)
 
 
 class Predictor(nn.Module):
@@ -43,6 +45,8 @@ class Predictor(nn.Module):
 
     A checkpoint rebuilds a predictor from its constructor's arguments, so `fitted` holds only plain data and tensors.
     """
+
+    serves_rare_classes: ClassVar[bool] = False  # is one training row enough for a class?
 
     def __init__(
         self,
@@ -98,6 +102,10 @@ class Predictor(nn.Module):
     def conclude(self, data: TrainingData) -> None:
         """Fit what rests on the trained estimators. Called after the last of them, in every round."""
 
+    def indexes(self) -> list[Index]:
+        """Of its training rows, for each modality, if it searches them."""
+        return []
+
     def describe_choice(self) -> str:
         """What the beliefs come from: estimator, linear or blend."""
         return "estimator"
@@ -115,6 +123,10 @@ class Predictor(nn.Module):
     def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
         """The rows as that stage sees them (rows, width), whatever they lack."""
         raise NotImplementedError
+
+    def spread_by(self, inputs: Tensor) -> Tensor:
+        """Coordinates of such rows, in which like cases lie near."""
+        return inputs
 
     def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
         return Opinion.of(self.estimators[stage].predict_roughly(inputs, MEASURES[self.measure]))

@@ -27,8 +27,8 @@ from alma_lightning.uncertainty import MEASURES
 FOLDS = 5
 _WIDEST_WITH_RAMPS = 32  # features of one modality
 _MOST_CLASSES_WITH_LINEAR = 100
-_NOISE = 3  # its variance, as a multiple of a modality's width over the number of rows
-_MOST_NOISE = 0.4
+_NOISE = 5  # its variance, as a multiple of a modality's width over the number of rows
+_MOST_NOISE = 0.5
 _MOST_TUNING_ROWS = 6000
 _BLENDING_ROWS = 8000
 _MASKED_ROWS = 6000  # for an estimator that sees its rows once; a larger table is not repeated

@@ -1,5 +1,6 @@
 """report.html: one file, made from metrics.json alone."""
 
+from datetime import date
 from importlib.metadata import version
 from platform import python_version
 from typing import Any
@@ -9,24 +10,28 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from alma_lightning.errors import plain
-from alma_lightning.report import summary
 from alma_lightning.report.drawing import BLUE, GREY, ORANGE, RED, embedded, fill, styled
-from alma_lightning.report.summary import Metrics
+from alma_lightning.report.words import Metrics
 
 _MOST_STAGES_DRAWN = 8
 
 
 def render(metrics: Metrics, config: str) -> str:
     stages = metrics["stages"][:_MOST_STAGES_DRAWN] if metrics["test"]["rows"] else []
-    learnt = len(metrics["rounds"]) > 1
+    learnt = len(metrics["rounds"]) > 1 and "accuracy" in metrics["rounds"][0]
     with styled():
         figures = {
             "frontier": embedded(_frontier(metrics)) if metrics["frontier"] else None,
+            "reliability": embedded(_reliability(metrics)) if stages else None,
             "scatters": [(stage["name"], embedded(_scatter(stage))) for stage in stages],
             "curves": [embedded(draw(metrics)) for draw in (_accuracy_curves, _bill_curve) if learnt],
         }
     versions = {name: version(name) for name in ("alma-lightning", "torch", "lightning")} | {"Python": python_version()}
-    return fill("report.html", m=metrics, words=summary, config=config, versions=versions, **figures)
+    return fill("report.html", m=metrics, config=config, versions=versions, **figures)
+
+
+def render_protocol(metrics: Metrics, purpose: str) -> str:
+    return fill("protocol.html", m=metrics, purpose=purpose, version=version("alma-lightning"), today=date.today())
 
 
 def _axes(x: str, y: str, size: tuple[float, float] = (3.8, 2.9)) -> tuple[Figure, Any]:
@@ -48,6 +53,19 @@ def _frontier(metrics: Metrics) -> Figure:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.legend(loc="lower left")
+    return figure
+
+
+def _reliability(metrics: Metrics) -> Figure:
+    figure, axes = _axes("Probability given", "Share that came true")
+    bins = metrics["calibration"]["bins"]
+    given, right = (np.array([each[name] for each in bins]) for name in ("probability", "right"))
+    low, high = np.array([each["interval"] for each in bins]).T
+    axes.axline((1, 1), slope=1, color=GREY, linestyle=":", marker="")
+    axes.errorbar(given, right, np.abs([right - low, high - right]), color=BLUE, marker="o", linestyle="")
+    axes.set(xlim=(min(given.min() - 0.05, 0.5), 1.02), ylim=(0, 1.03))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, 0))
     return figure
 
 

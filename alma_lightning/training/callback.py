@@ -7,13 +7,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
-from alma_lightning.training.folder import METRICS, REPORT, Folder
+from alma_lightning.training.folder import METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
+from alma_lightning.training.ranks import end_at_once_on_sigterm, on_first_rank
 from alma_lightning.training.sources import renew_source
 from alma_lightning.training.trainer import (
     mark_as_terminated,
-    on_first_rank,
     take_over,
     warn_of_an_idle_gpu,
     warn_of_idle_flags,
@@ -25,11 +25,14 @@ class JobCallback(Callback):
 
     job: Job
 
-    def __init__(self, rounds: int, warm_start: bool) -> None:
-        self.rounds, self.warm_start = rounds, warm_start
+    def __init__(self, rounds: int, warm_start: bool, purpose: str) -> None:
+        self.rounds, self.warm_start, self.purpose = rounds, warm_start, purpose
         self.config = ""  # the command line's, to keep beside the results
         self._folder: Folder | None = None  # while it is claimed
         self._fitting = self._shown = False
+
+    def read_sheets(self, data: Any, folder: Path) -> None:
+        """The labels and the classes can still change."""
 
     def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
         """Must draw the split."""
@@ -58,6 +61,7 @@ class JobCallback(Callback):
             return
         data, self._folder = renew_source(trainer), Folder(Path(trainer.default_root_dir))
         on_first_rank(trainer, self._folder.claim)
+        self.read_sheets(data, self._folder.path)
         if stage == "fit":
             self.before_building(trainer, pl_module, data, self._folder.path)
             self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True
@@ -70,6 +74,7 @@ class JobCallback(Callback):
         pl_module.train()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        end_at_once_on_sigterm(trainer)
         if not self.job.resumed:
             self.job.save()
 
@@ -93,7 +98,7 @@ class JobCallback(Callback):
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._folder and isinstance(pl_module, JobModule)
         if trainer.is_global_zero:
-            self._folder.set_aside(METRICS, REPORT, keep=True)
+            self._folder.set_aside(METRICS, REPORT, PROTOCOL, keep=True)
         on_first_rank(trainer, lambda: self._report(pl_module))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -115,12 +120,17 @@ class JobCallback(Callback):
         if self._fitting:
             self.job.load_state_dict(state_dict)
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._fitting:
+            self.job.check_checkpoint(checkpoint)
+
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if hasattr(self, "job"):
             self.job.amend(checkpoint, running=self._fitting)
 
     def _report(self, module: JobModule) -> None:
         assert self._folder
-        self._folder.write_results(module.metrics, self.config)
+        self._folder.write_results(module.metrics, self.config, self.purpose)
         if self._shown:
-            print(f"{summarise(module.metrics)}\n\nThe report is {self._folder.path / REPORT}")
+            where = f"The report is {self._folder.path / REPORT}, and {PROTOCOL} beside it is the page to print."
+            print(f"{summarise(module.metrics)}\n\n{where}")

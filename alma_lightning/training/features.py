@@ -12,6 +12,7 @@ from alma_lightning.errors import AlmaWarning, quote, require
 from alma_lightning.files.problems import naming_cases, source_of
 from alma_lightning.modalities import Encoder
 from alma_lightning.predictors.base import CompleteRows, TrainingData
+from alma_lightning.training.coarse_labels import resolve_coarse_labels
 
 _MOST_HELD_OUT = {Split.VALIDATION: 3000, Split.CALIBRATION: 50_000}  # rows that the checkpoint keeps
 
@@ -21,6 +22,7 @@ class FeatureStore:
         self.cases, self.encoders = cases, list(encoders)
         self.labels = cases.labels.clone()  # with those that the job has bought
         self._features: dict[str, Tensor] = {}
+        self._resolved: tuple[Tensor, Tensor] | None = None  # the labels without and with the coarse ones
         for encoder in encoders:
             missing = [name for name in encoder.modality.columns if name not in cases.table]
             known = not missing and encoder.modality.name in cases.present
@@ -52,6 +54,7 @@ class FeatureStore:
     def forget(self, name: str) -> None:
         """A modality's cells or its encoder have changed."""
         self._features.pop(name, None)
+        self._resolved = None
 
     def held_out(self, split: Split) -> Tensor:
         """A split's rows in a random order, so that any first part of them is a fair sample."""
@@ -61,9 +64,21 @@ class FeatureStore:
     def training_data(self) -> TrainingData:
         training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
         groups, queried = self.cases.groups, self.labels != self.cases.labels
-        return TrainingData(
+        data = TrainingData(
             self.features, self.present, self.labels, groups, training, self.labelled, queried, validation
+        )
+        if self.cases.coarse is None or not (training & (self.cases.coarse != UNLABELLED)).any():
+            return data
+        if self._resolved is None or not torch.equal(self._resolved[0], self.labels):
+            self._resolved = self.labels.clone(), resolve_coarse_labels(self.cases, data, self.encoders)
+        labels = self._resolved[1]
+        # Such a label is a guess, so it may train but not tune.
+        return data._replace(
+            labels=labels, labelled=training & (labels != UNLABELLED), queried=labels != self.cases.labels
         )
 
     def complete_rows(self, split: Split) -> CompleteRows:
-        return self.training_data().complete_rows(self.held_out(split))
+        return self.encoded(self.held_out(split))
+
+    def encoded(self, rows: Tensor) -> CompleteRows:
+        return CompleteRows([own[rows] for own in self.features], self.labels[rows], self.cases.groups[rows], rows)

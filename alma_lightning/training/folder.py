@@ -10,10 +10,10 @@ from filelock import FileLock, Timeout
 
 from alma_lightning.errors import InputError, warn
 from alma_lightning.files.atomic import write_text, writing
-from alma_lightning.report.page import render
+from alma_lightning.report.page import render, render_protocol
 
 FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
-LABELS = "labels"
+PROTOCOL, LABELS = "protocol.html", "labels"
 
 
 class Folder:
@@ -50,12 +50,12 @@ class Folder:
     def make_room(self, resumed_from: Path | None, config: str) -> None:
         """For a job that starts, or that goes on from this checkpoint."""
         if resumed_from is None:
-            self.set_aside(FINAL, LAST, METRICS, REPORT)
+            self.set_aside(FINAL, LAST, METRICS, REPORT, PROTOCOL)
             self.drop_resume_points()
         else:
             source = resumed_from.resolve()
             same_job = source.parent == self.path.resolve() and source.name != FINAL
-            self.set_aside(FINAL, METRICS, REPORT, *([] if same_job else [LAST]), keep=True)
+            self.set_aside(FINAL, METRICS, REPORT, PROTOCOL, *([] if same_job else [LAST]), keep=True)
         if config:
             self._keep_config(config)
 
@@ -67,9 +67,10 @@ class Folder:
             self.set_aside(CONFIG, keep=True)
         write_text(file, config)
 
-    def write_results(self, metrics: dict[str, Any], config: str) -> None:
+    def write_results(self, metrics: dict[str, Any], config: str, purpose: str) -> None:
         write_text(self.path / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False))
         write_text(self.path / REPORT, render(metrics, config))
+        write_text(self.path / PROTOCOL, render_protocol(metrics, purpose))
 
     def drop_slurm_copies(self) -> None:
         """Under SLURM, Lightning resumes unasked from these copies of an earlier last.ckpt."""

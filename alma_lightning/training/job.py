@@ -5,6 +5,7 @@ A job is consistent between epochs, and is saved only there.
 
 import time
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,18 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require
 from alma_lightning.estimators.names import describe_estimator
+from alma_lightning.inference.calibrating import HeldOut
 from alma_lightning.inference.evaluation import scalars
-from alma_lightning.inference.model import FittedModel, HeldOut
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.strata import possible_strata
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
 from alma_lightning.training.module import JobModule
+from alma_lightning.training.ranks import on_first_rank, share_gradients
 from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.tasks import Part, Task
-from alma_lightning.training.trainer import device_name, on_first_rank
+from alma_lightning.training.trainer import device_name
 from alma_lightning.training.watchers import Watchers
 
 SAVE_EVERY = 10.0  # seconds
@@ -65,7 +69,14 @@ class Job:
         return vars(self.position) | own | {"progress": learner.progress if learner else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.position, self.resumed = Position(**state), True
+        if self.model is not self._asked_for:
+            self.position, self.resumed = Position(**state), True
+
+    def check_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """A class that a sheet has added needs a new model. That starts from all the labels in the folder."""
+        if set(self.data.added_classes) - set(self.model.classes):
+            checkpoint["optimizer_states"] = []
+            self.module.start(self._asked_for)
 
     def open(self) -> None:
         """Bring the model and the cases together, now that any checkpoint is loaded."""
@@ -77,7 +88,7 @@ class Job:
             model.predictor.measure = self._asked_for.predictor.measure
             cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
             self.data.require_unchanged(self.module.record.split)
-            model.layout = cases.layout
+            model.layout, model.taxonomy = cases.layout, cases.taxonomy
             self.store = FeatureStore(cases, model.encoders)
         else:
             require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")
@@ -137,8 +148,13 @@ class Job:
         """Once, at the end. Every rank takes the first one's result."""
         model, store = self.model, self.store
         self._bar.set_description_str("Calibrating")
+        model.keep_references(store.training_data())
         tuning = model.predictor.tuning_rows(store.training_data())
-        model.calibrate(HeldOut(tuning, store.complete_rows(Split.CALIBRATION)))
+        calibration = store.complete_rows(Split.CALIBRATION)
+        assert tuning.positions is not None and calibration.positions is not None
+        model.calibrate(
+            HeldOut(tuning, calibration, possible_strata(store.cases, tuning.positions, calibration.positions))
+        )
         model.adopt(self.trainer.strategy.broadcast(model.calibrated))
         self.module.record.history["device"] = device_name(self.trainer)
         self.module.evaluate(store)
@@ -203,6 +219,7 @@ class Job:
         self.watchers.begin(None if progress is None else position.stoppers)
         self.module.optimising.saved_schedule = None if progress is None else position.schedule
         self.module.train_next(learner)
+        share_gradients(self.trainer, learner)
         self.trainer.strategy.setup_optimizers(self.trainer)
 
     def _warn_of_biased_calibration(self) -> None:
@@ -211,7 +228,7 @@ class Job:
         partial = present[:, 0] & ~complete
         if partial.any() and not first.trainable:
             features = self.store.features_of(first)
-            if drift.look_unlike(drift.profile(features[complete]), drift.profile(features[partial])):
+            if drift.unlike_features(drift.profile(features[complete]), drift.profile(features[partial])):
                 self.store.cases.notes.append(
                     "The rows with every modality look unlike the rest. The promise covers only cases like those rows."
                 )
@@ -222,5 +239,5 @@ def _trained_parts(model: FittedModel) -> object:
     modalities = {
         each.name: asdict(replace(each, cost=0, fees={}, after=[], weights=None)) for each in model.modalities
     }
-    estimators = dict(zip(model.names, map(describe_estimator, model.predictor.estimators), strict=False))
+    estimators = dict(zip(model.names, cycle(map(describe_estimator, model.predictor.estimators)), strict=False))
     return model.order, modalities, estimators

@@ -12,13 +12,14 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import InputError, require
 from alma_lightning.estimators.base import Epochs
-from alma_lightning.inference.evaluation import evaluate, scalars, validation_figures
+from alma_lightning.inference.evaluation import scalars, validation_figures
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Learner
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
 from alma_lightning.training.sources import source_of_job
+from alma_lightning.training.testing import figures_on_test
 from alma_lightning.upstream import LeanModule
 
 
@@ -58,8 +59,8 @@ class JobModule(LeanModule):
         self._learner = [] if learner is None else [learner]
 
     def evaluate(self, store: FeatureStore) -> None:
-        model, ids = self.require_fitted(), store.cases.ids.iloc[store.held_out(Split.TEST).numpy()]
-        tested = evaluate(model, store.complete_rows(Split.TEST), ids)
+        model = self.require_fitted()
+        tested = figures_on_test(model, store)
         columns = {name: words for encoder in model.encoders for name, words in encoder.describe_columns().items()}
         self.metrics = (
             self.record.history | model.forecast() | tested | {"notes": store.cases.notes, "columns": columns}
@@ -111,8 +112,11 @@ class JobModule(LeanModule):
 
     def test_step(self, batch: Any, batch_index: int) -> None:
         model = self.require_fitted()
-        cases = source_of_job(self.trainer).restore_split(self.record.split, model.classes, newcomers=Split.TEST)
-        require(len(cases.rows(Split.TEST)), "No row is fit to test on: labelled, complete, and unused by `fit`.")
+        data = source_of_job(self.trainer)
+        cases = data.restore_split(self.record.split, model.classes, Split.TEST, novelty=bool(model.terms.novelty))
+        require(
+            len(cases.rows(Split.TEST)) or cases.later.any(), "No row is fit to test on: the fit has used them all."
+        )
         with torch.autocast(self.device.type, enabled=False):  # as it was calibrated, and as it will decide
             self.evaluate(FeatureStore(cases, model.encoders))
         self.log_dict(scalars(self.metrics), batch_size=1, sync_dist=True)

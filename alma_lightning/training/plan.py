@@ -1,20 +1,22 @@
 """From a cascade's settings and some cases to a model that is ready to be trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Self
 
 import torch
 
 from alma_lightning import seeds
-from alma_lightning.cases import Cases, Split
-from alma_lightning.errors import quote, require, require_choice
+from alma_lightning.cases import UNLABELLED, Cases, Split
+from alma_lightning.errors import quote, require, require_choice, some, warn
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.files.problems import naming_cases
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.modalities import Encoder
+from alma_lightning.inference.novelty import require_rows_for_novelty
+from alma_lightning.inference.strata import possible_strata, require_rows_in_strata
+from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.modalities.own import fit_encoder
 from alma_lightning.own_classes import import_classes
 from alma_lightning.policy.calibration import require_enough_rows
@@ -22,10 +24,14 @@ from alma_lightning.policy.orders import ORDERS, only_listed
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.reordering import cheapest_order
 from alma_lightning.policy.terms import Terms
+from alma_lightning.predictors.base import Predictor
+from alma_lightning.predictors.choice import predictor_class
+from alma_lightning.references.index import Index
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.uncertainty import MEASURES
 
 MOST_FEATURE_BYTES = 16 * 2**30
+_RARE = 10  # rows
 
 
 @dataclass
@@ -65,17 +71,24 @@ class Plan:
         import_classes([template.settings for template in self.templates])
         if not self.reorder:
             order.check(self.terms, cases.modalities)
-        require_enough_rows(self.terms, cases.groups[cases.rows(Split.CALIBRATION)])
+        terms, kind = self.terms.aimed(cases.classes), self.predictor_class(cases.modalities)
+        _check_rows(terms, cases, kind.serves_rare_classes)
         with seeds.seeded(seeds.global_seed(), "build"):
-            store = FeatureStore(cases, [encoder.to(device) for encoder in _fit_encoders(cases)])
+            store = FeatureStore(
+                cases, [encoder.to(device) for encoder in _fit_encoders(cases, kind.serves_rare_classes)]
+            )
             if self.reorder:
                 store.encoders = [store.encoders[place] for place in self._cheapest_order(store)]
                 order.check(self.terms, [encoder.modality for encoder in store.encoders])
             in_turn = cycle(templates[encoder.modality.name] for encoder in store.encoders)
-            count = order.predictor.estimator_count(self.templates[0], len(templates))
+            count = kind.estimator_count(self.templates[0], len(templates))
             estimators = list(map(_untrained, islice(in_turn, count)))
-            predictor = order.predictor(store.encoders, estimators, len(cases.classes), self.measure, {})
-            return FittedModel(self.order, store.encoders, predictor, cases.classes, self.terms, cases.layout), store
+            predictor = kind(store.encoders, estimators, len(cases.classes), self.measure, {})
+            parts = store.encoders, predictor, cases.classes, terms, cases.layout, cases.taxonomy
+            return FittedModel(self.order, *parts), store
+
+    def predictor_class(self, modalities: Sequence[Modality]) -> type[Predictor]:
+        return predictor_class(self.order != "listed", self.terms.skipping, self.templates, modalities)
 
     def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
         count = len(self.templates)
@@ -88,6 +101,10 @@ class Plan:
     def _cheapest_order(self, store: FeatureStore) -> list[int]:
         data = store.training_data()
         rows = (data.labelled & data.present.all(1)).nonzero()[:, 0]
+        require(
+            all(each.index_class is Index for each in store.encoders),
+            "For NearestReference on DNA, use `order: adaptive` in place of `reorder`.",
+        )
         train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
         return cheapest_order(Prices([each.modality for each in store.encoders]), self.terms.alpha, train, validation)
 
@@ -96,7 +113,26 @@ def _untrained(estimator: PlainEstimator) -> PlainEstimator:
     return type(estimator).from_settings(estimator.settings)
 
 
-def _fit_encoders(cases: Cases) -> list[Encoder]:
+def _check_rows(terms: Terms, cases: Cases, serves_rare_classes: bool) -> None:
+    """Before any training."""
+    rows = cases.rows(Split.CALIBRATION)
+    labels, groups = cases.labels[rows], cases.groups[rows]
+    lenient = replace(terms, alpha=0.5) if terms.mean_cost else terms  # its alpha is not known yet
+    require_enough_rows(lenient, groups)
+    if terms.novelty:
+        require_rows_for_novelty(terms.novelty, len(groups.unique()))
+    if column := cases.layout.strata:
+        kept = possible_strata(cases, rows[:0], rows)[column]
+        require_rows_in_strata(lenient, column, kept["names"], kept["calibration"], labels, groups)
+    known = cases.labels.maximum(cases.hidden)
+    counts = known[known != UNLABELLED].bincount(minlength=len(cases.classes)).tolist()
+    rare = [name for name, count in zip(cases.classes, counts, strict=True) if 0 < count < _RARE]
+    if rare and not serves_rare_classes:
+        remedy = "Label more, merge them, or use NearestReference."
+        warn(f"Classes with fewer than {_RARE} rows will seldom be recognised: {some(rare)}. {remedy}")
+
+
+def _fit_encoders(cases: Cases, searched: bool) -> list[Encoder]:
     """On the training rows and the pool alone."""
     encoders = []
     for modality in cases.modalities:
@@ -104,6 +140,8 @@ def _fit_encoders(cases: Cases) -> list[Encoder]:
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with naming_cases(cases.table, cases.id_column):
             encoders.append(fit_encoder(modality, cases, rows))
+            if searched:
+                encoders[-1].serve_search(cases.cells(modality, rows))
     width = sum(encoder.width for encoder in encoders)
     require(
         4 * width * len(cases.table) <= MOST_FEATURE_BYTES,

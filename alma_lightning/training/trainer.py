@@ -2,9 +2,8 @@
 
 import os
 import signal
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,9 +14,9 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from alma_lightning import upstream
 from alma_lightning.checkpoint import storage
-from alma_lightning.errors import InputError, require, warn
+from alma_lightning.errors import require, warn
+from alma_lightning.training.ranks import BackboneSync
 
-Result = TypeVar("Result")
 _GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
 
 
@@ -46,6 +45,7 @@ def take_over(trainer: Trainer) -> bool:
     if isinstance(trainer.strategy, DDPStrategy):
         # One learner trains at a time, and buffers change shape when an estimator finishes.
         upstream.set_ddp_options(trainer.strategy, find_unused_parameters=True, broadcast_buffers=False)
+        upstream.replace_layer_sync(trainer.strategy, BackboneSync())
     return (shown or trainer.progress_bar_callback is not None) and trainer.is_global_zero
 
 
@@ -76,6 +76,8 @@ def warn_of_an_idle_gpu(trainer: Trainer) -> None:
             f"{granted[0]} grants a GPU, but torch {torch.__version__} cannot use it, so the job runs on the CPU. "
             "An older driver or a V100 needs torch's cu126 wheel."
         )
+    elif trainer.strategy.root_device.type == "cpu" and trainer.precision != "32-true":
+        warn(f"The job runs on the CPU, where {trainer.precision} can be far slower. Without a GPU, use 32-true.")
 
 
 def device_name(trainer: Trainer) -> str:
@@ -85,21 +87,6 @@ def device_name(trainer: Trainer) -> str:
         name = torch.cuda.get_device_name(device)
     ranks = f", {trainer.world_size} ranks" if trainer.world_size > 1 else ""
     return f"{name}{ranks}, {trainer.precision}"
-
-
-def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
-    """Do `work` once. Every rank gets its result, or its complaint, so none is left waiting."""
-    result: Any = None
-    if trainer.is_global_zero:
-        try:
-            result = work()
-        except InputError as error:
-            result = error
-    if torch.distributed.is_initialized():
-        result = trainer.strategy.broadcast(result)
-    if isinstance(result, InputError):
-        raise result
-    return result
 
 
 def mark_as_terminated(exception: BaseException) -> None:

@@ -15,6 +15,7 @@ from alma_lightning import (
     Estimator,
     EvidentialKNN,
     LaplaceNetwork,
+    NearestReference,
     RandomForest,
     Rows,
     ScikitClassifier,
@@ -54,6 +55,7 @@ ESTIMATORS = {
     "duq-paper": lambda: DUQ(paper=True, length_scale=1, gradient_penalty=0, **SMALL),
     "forest": lambda: RandomForest(trees=20),
     "neighbours": EvidentialKNN,
+    "reference": NearestReference,
     "own": Centroids,
     "ensemble-own-network": lambda: DeepEnsemble(2, network=Residual, **SMALL),
     "laplace-own-network": lambda: LaplaceNetwork(
@@ -128,7 +130,7 @@ def test_au_does_not_rise_with_an_informative_modality(make):
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=gpu)])
 def test_serves_a_cascade_in_rounds_and_from_its_checkpoint(make, accelerator):
     model, controller = (
-        Cascade(estimator=[make(), "EvidentialKNN", make()]),
+        Cascade(estimator=make() if make is NearestReference else [make(), "EvidentialKNN", make()]),
         ALMAController(rounds=1, labels_per_round=20),
     )
     trainer(callbacks=[controller], accelerator=accelerator, devices=1).fit(

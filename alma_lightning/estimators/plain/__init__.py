@@ -6,6 +6,7 @@ from alma_lightning.estimators.plain.ensemble import PlainEnsemble
 from alma_lightning.estimators.plain.forest import PlainForest
 from alma_lightning.estimators.plain.laplace import PlainLaplace
 from alma_lightning.estimators.plain.neighbours import PlainNeighbours
+from alma_lightning.estimators.plain.reference import PlainReference
 from alma_lightning.estimators.plain.scikit import PlainScikit
 
 __all__ = ["BUILT_IN", "Belief", "PlainEstimator", "Rows"]
@@ -16,6 +17,7 @@ BUILT_IN: dict[str, type[PlainEstimator]] = {
     "DUQ": PlainDUQ,
     "EvidentialKNN": PlainNeighbours,
     "LaplaceNetwork": PlainLaplace,
+    "NearestReference": PlainReference,
     "RandomForest": PlainForest,
     "ScikitClassifier": PlainScikit,
 }

@@ -1,4 +1,4 @@
-"""DNA as k-mer frequencies, which need no alignment and do not betray a read's length."""
+"""DNA on either strand: as k-mer frequencies, which need no alignment, or as letters for NearestReference."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,16 +10,23 @@ import torch
 from torch import Tensor
 
 from alma_lightning.errors import require
-from alma_lightning.files.cells import text
+from alma_lightning.files.cells import strings
+from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.problems import CellError
 from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.references.index import Index
+from alma_lightning.references.reads import LETTERS_A_FEATURE, UNKNOWN, ReadIndex, pack
 
 if TYPE_CHECKING:
     from alma_lightning.modalities.modality import Modality
 
 MOST_KMERS = 4096  # above k = 6, the commonest in the training rows
 _CHUNK_LETTERS = 200_000  # small enough to stay in the processor's cache
-_AMBIGUOUS, _FOREIGN = 4, 5
+_MOST_SEARCHED_LETTERS = 4000
+_FEWEST_LETTERS = 30
+_AMBIGUOUS, _FOREIGN = UNKNOWN, 5
+_UNKNOWN = bytes([_AMBIGUOUS])
+_COMPLEMENT = bytes.maketrans(bytes([0, 1, 2, 3]), bytes([3, 2, 1, 0]))
 _LETTERS = dict(zip("ACGTU", (0, 1, 2, 3, 3), strict=True)) | dict.fromkeys("NRYSWKMBDHV?", _AMBIGUOUS)
 _CODES = bytes(_LETTERS.get(chr(byte).upper(), _FOREIGN) for byte in range(256))
 _DROPPED = b"-.~ \t\r\n\xa0"
@@ -41,23 +48,96 @@ class DnaEncoder(Encoder):
     takes_fasta = True
 
     @classmethod
+    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+        """It has none, but names all its bad reads at once."""
+        reads = _letters(cells.iloc[:, 0])
+        _require_length(cells.iloc[:, 0], reads, _shortest(reads))
+        return {}
+
+    @classmethod
     def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
-        sample, k = cells.iloc[:: max(len(cells) // 5000, 1), 0], modality.kind_options().k
-        kmers = _commonest(sample, k)
-        frequencies = _frequencies(count_kmers(sample, k, kmers))
+        reads, k = _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0]), modality.kind_options().k
+        strand = _strand_axis(reads)
+        reads = _oriented(reads, strand)
+        kmers = _commonest(reads, k)
+        frequencies = _frequencies(_count(reads, k, kmers))
         mean = frequencies.nanmean(0).nan_to_num()
         spread = (frequencies - mean).square().nanmean(0).nan_to_num().sqrt()
         # The floor keeps a k-mer that training hardly saw from swamping the rest.
         spread = spread.clamp_min(spread.mean().item() / 4 + 1e-9)
-        return cls(modality, {"kmers": torch.from_numpy(kmers), "mean": mean, "spread": spread, "width": len(kmers)})
+        fitted = {"kmers": torch.from_numpy(kmers), "mean": mean, "spread": spread, "width": len(kmers)}
+        return cls(modality, fitted | {"strand": strand, "shortest": _shortest(reads)})
+
+    def serve_search(self, cells: pd.DataFrame) -> None:
+        """Then the features are the letters themselves."""
+        usual = np.quantile(list(map(len, _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0]))), 0.95)
+        width = int(min(1.1 * usual, _MOST_SEARCHED_LETTERS)) // LETTERS_A_FEATURE + 2
+        self.fitted = {name: self.fitted[name] for name in ("shortest", "results")} | {"letters": True, "width": width}
+
+    @property
+    def index_class(self) -> type[Index]:
+        return ReadIndex if "letters" in self.fitted else Index
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        frequencies = _frequencies(count_kmers(cells.iloc[:, 0], self.options.k, self.fitted["kmers"].numpy()))
+        reads = _letters(cells.iloc[:, 0])
+        _require_length(cells.iloc[:, 0], reads, self.fitted.get("shortest", 0))  # format 1 had no least, and no strand
+        if "letters" in self.fitted:
+            length = self.width * LETTERS_A_FEATURE
+            padded = b"".join(_middle(read.strip(_UNKNOWN), length).ljust(length, _UNKNOWN) for read in reads)
+            return pack(np.frombuffer(padded, np.uint8).reshape(len(reads), length))
+        reads = _oriented(reads, self.fitted["strand"]) if "strand" in self.fitted else reads
+        frequencies = _frequencies(_count(reads, self.options.k, self.fitted["kmers"].numpy()))
         return frequencies.sub_(self.fitted["mean"]).div_(self.fitted["spread"]).nan_to_num_().clamp_(-10, 10)
+
+
+def _letters(column: pd.Series) -> list[bytes]:
+    """Each read as codes from 0 to 4."""
+    reads = [read.encode("latin-1", "replace").translate(_CODES, _DROPPED) for read in strings(column).to_pylist()]
+    if any(foreign := [_FOREIGN in read for read in reads]):
+        raise CellError(
+            column, np.array(foreign), "has letters that DNA does not. Is it a protein? Correct or empty it."
+        )
+    return reads
+
+
+def _middle(read: bytes, length: int) -> bytes:
+    """The same part of either strand."""
+    return read[max(len(read) - length, 0) // 2 :][:length]
+
+
+def _shortest(reads: list[bytes]) -> int:
+    return min(_FEWEST_LETTERS, int(np.median(list(map(len, reads)) or 0)) // 4)
+
+
+def _require_length(column: pd.Series, reads: list[bytes], shortest: int) -> None:
+    if any(short := [len(read) - read.count(_UNKNOWN) < shortest for read in reads]):
+        raise CellError(column, np.array(short), f'has under {shortest} clear letters. Write "failed", or empty it.')
+
+
+def _asymmetry(reads: list[bytes]) -> Tensor:
+    """(reads, 256) The frequencies of a read's 4-mers less those of its reverse complement."""
+    frequencies = _frequencies(_count(reads, 4, np.arange(4**4))).nan_to_num_().double()
+    return frequencies - frequencies.view(-1, 4, 4, 4, 4).flip(1, 2, 3, 4).permute(0, 4, 3, 2, 1).flatten(1)
+
+
+def _strand_axis(reads: list[bytes]) -> Tensor:
+    """(256,) The direction in which the two strands differ most. Most training reads lie on its positive side."""
+    asymmetry = _asymmetry(reads)
+    axis = torch.linalg.eigh(asymmetry.T @ asymmetry).eigenvectors[:, -1].clone()
+    return axis if (asymmetry @ axis).sign().sum() >= 0 else -axis
+
+
+def _oriented(reads: list[bytes], strand: Tensor) -> list[bytes]:
+    backwards = (_asymmetry(reads) @ strand < 0).tolist()
+    return [read[::-1].translate(_COMPLEMENT) if turn else read for read, turn in zip(reads, backwards, strict=True)]
 
 
 def count_kmers(reads: pd.Series, k: int, kmers: np.ndarray) -> np.ndarray:
     """How often each of the sorted `kmers`, written in base 4, occurs in each read: (reads, kmers)."""
+    return _count(_letters(reads), k, kmers)
+
+
+def _count(reads: list[bytes], k: int, kmers: np.ndarray) -> np.ndarray:
     width = len(kmers) + 1  # the last bin takes all that does not count
     counts = np.empty((len(reads), len(kmers)), np.float32)
     for first, lengths, codes in _windows(reads, k):
@@ -77,7 +157,7 @@ def _frequencies(counts: np.ndarray) -> Tensor:
     return frequencies.div_(frequencies.sum(1, keepdim=True))
 
 
-def _commonest(reads: pd.Series, k: int) -> np.ndarray:
+def _commonest(reads: list[bytes], k: int) -> np.ndarray:
     if 4**k <= MOST_KMERS:
         return np.arange(4**k)
     seen = np.concatenate([[0], *(codes[codes < 4**k] for _, _, codes in _windows(reads, k))])
@@ -85,20 +165,12 @@ def _commonest(reads: pd.Series, k: int) -> np.ndarray:
     return np.sort(kmers[np.argsort(-counts, kind="stable")[:MOST_KMERS]])
 
 
-def _windows(reads: pd.Series, k: int) -> Iterator[tuple[int, list[int], np.ndarray]]:
+def _windows(reads: list[bytes], k: int) -> Iterator[tuple[int, list[int], np.ndarray]]:
     """Chunks of reads: the first one's position, their lengths, and the k-mer at each letter (4**k for none)."""
-    sequences = text(reads).tolist()
-    step = min(max(_CHUNK_LETTERS * len(sequences) // (sum(map(len, sequences)) + 1), 1), 2000)
-    for first in range(0, len(sequences), step):
-        # A closing N keeps a window from running into the next read.
-        coded = [
-            (read + "N").encode("latin-1", "replace").translate(_CODES, _DROPPED)
-            for read in sequences[first : first + step]
-        ]
+    step = min(max(_CHUNK_LETTERS * len(reads) // (sum(map(len, reads)) + 1), 1), 2000)
+    for first in range(0, len(reads), step):
+        coded = [read + _UNKNOWN for read in reads[first : first + step]]  # so that no window runs into the next
         joined = b"".join(coded) + bytes(k - 1)
-        if _FOREIGN in joined:
-            foreign = np.array([False] * first + [_FOREIGN in read for read in coded])
-            raise CellError(reads, foreign, "has letters that DNA does not. Is it a protein? Correct or empty it.")
         letters = np.frombuffer(joined, np.uint8)
         size = len(letters) - k + 1
         codes, seen = np.zeros(size, np.min_scalar_type(4**k)), np.zeros(size, np.uint8)

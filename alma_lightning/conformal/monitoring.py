@@ -1,0 +1,23 @@
+"""Does a promise still hold? A test that stays valid however often it is repeated as cases come in."""
+
+import math
+
+import torch
+from scipy.special import betaincinv
+
+LEVEL = 0.025  # for the luck of the calibration, and as much again for the luck of the later cases
+_ODDS_RATIOS = torch.tensor([1.25, 1.5, 2, 3, 6], dtype=torch.float64)  # the rises in error that it looks for
+
+
+def tolerated_rate(alpha: float, calibration_groups: int, tests: int = 1) -> float:
+    """The promise is an average over calibrations, and one model's miss rate follows a Beta distribution."""
+    misses = math.floor(alpha * (calibration_groups + 1) + 1e-9)
+    return float(betaincinv(misses, calibration_groups + 1 - misses, 1 - LEVEL / tests)) if misses else alpha
+
+
+def alarm(missed: int, cases: int, rate: float, tests: int = 1) -> bool:
+    """A mixture of likelihood ratios. If at most `rate` are missed, it is a supermartingale, and by Ville's inequality
+    it ever passes 1 / level with a chance of at most that level.
+    """
+    logs = missed * _ODDS_RATIOS.log() - cases * (1 - rate + rate * _ODDS_RATIOS).log()
+    return bool(logs.logsumexp(0) - math.log(len(logs)) >= math.log(tests / LEVEL))

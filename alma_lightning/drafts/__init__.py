@@ -1,0 +1,1 @@
+"""From a table to a first config, for `alma init`."""

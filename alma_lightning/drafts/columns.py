@@ -1,0 +1,100 @@
+"""What each column of a table seems to be. These are guesses for a person to check, so each comes with its reason."""
+
+import re
+import warnings
+from typing import Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+from sklearn.model_selection import KFold, cross_val_predict
+from sklearn.tree import DecisionTreeClassifier
+
+from alma_lightning.errors import InputError, quote
+from alma_lightning.files.cells import FAILED, NO_VALUE, text
+from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
+
+_SAMPLED_ROWS = 5000
+_FEWEST_ROWS_TO_JUDGE = 20
+_LEAK = 0.1  # a column that alone leaves less than this share of the errors of always guessing the commonest class
+_MOST_CODES = 6
+_ID = re.compile(r"(?i)(.*[\W_]|process|sample|record)?(id|no|nr|number|index|accession|mrn)\.?|.*[a-z](?-i:I[Dd])")
+_GROUP = re.compile(r"(?i).*(patient|subject|person|participant|tray|plate|recording|household).*")
+_KINDS = {  # what nearly all cells of such a column look like
+    "image": r"(?i).+\.(jpe?g|png|tiff?|bmp|webp)",
+    "array": r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*",
+    "dna": r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}",
+}
+_COORDINATE = re.compile(r"(?i)(.*[\W_])?(lat|latitude|lon|long|lng|longitude)([\W_].*)?")
+
+
+class Guess(NamedTuple):
+    role: Literal["input", "id", "group", "leak", "useless"]
+    note: str
+    kind: str = "table"
+
+
+def guess(column: pd.Series, labels: pd.Series) -> Guess:
+    cells, name = text(column), str(column.name)
+    filled = cells[~cells.str.lower().isin([*NO_VALUE, FAILED])]
+    values = filled.nunique()
+    if values < 2 and (not values or len(filled) == len(cells)):
+        return Guess("useless", "one value in every row" if values else "empty")
+    gaps = f"; {len(cells) - len(filled):,} empty" if len(filled) < len(cells) else ""
+    sample = filled.head(200)
+    for kind, pattern in _KINDS.items():
+        if sample.str.fullmatch(pattern).mean() > 0.9:
+            return Guess("input", {"image": "image files", "array": "arrays", "dna": "DNA"}[kind] + gaps, kind)
+    with warnings.catch_warnings(action="ignore"):
+        own_type = column_type(column)
+    wordy = own_type == CATEGORY and sample.str.count(r"\s").mean() >= 2
+    if wordy and values > len(filled) / 2:
+        return Guess("input", f"free text{gaps}", "text")
+    whole = own_type == CATEGORY or bool(filled.str.fullmatch(r"\d+(\.0+)?").all())
+    counting = whole and own_type != CATEGORY and pd.to_numeric(filled).diff().abs().eq(1).mean() > 0.9
+    if values == len(cells) and whole and (own_type == CATEGORY or counting or _ID.fullmatch(name)):
+        return Guess("id", "likely an id: every row has its own")
+    if (
+        whole
+        and (_ID.fullmatch(name) or _GROUP.fullmatch(name))
+        and values > max(len(filled) / 50, _FEWEST_ROWS_TO_JUDGE)
+    ):
+        return Guess("group", f"likely an id that rows share: {values:,} values")
+    if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
+        return Guess("useless", f"likely names or ids: {values:,} different values")
+    try:
+        numbers = None if own_type == CATEGORY else read_values(column.mask(~cells.isin(filled)), own_type)
+    except InputError as error:
+        return Guess("input", f"{describe(own_type)}; MEND {error}")
+    if (right := _accuracy_alone(cells, numbers, labels)) is not None:
+        return Guess(
+            "leak", f"likely a leak: alone it gives {right:.0%} of the labels. Is it known before the label is?"
+        )
+    if numbers is not None and _COORDINATE.fullmatch(name):
+        return Guess("input", f"coordinates{gaps}", "geo")
+    return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)
+
+
+def _typed(filled: pd.Series, numbers: np.ndarray | None, words: str, whole: bool) -> str:
+    common = filled.value_counts().index
+    if numbers is None:
+        return f"{len(common):,} categories, such as {', '.join(map(quote, common[:3]))}"
+    if whole and 2 < len(common) <= _MOST_CODES:
+        return (
+            f"numbers {', '.join(sorted((each.partition('.')[0] for each in common), key=int))}; if they are "
+            "codes, list the column under `categorical`"
+        )
+    return f"{words} from {np.nanmin(numbers):g} to {np.nanmax(numbers):g}" if words.startswith("numbers") else words
+
+
+def _accuracy_alone(cells: pd.Series, numbers: np.ndarray | None, labels: pd.Series) -> float | None:
+    """Out of fold, if it is suspiciously high. Whether a cell is empty counts too."""
+    rows = np.flatnonzero(labels != "")
+    rows = rows[:: len(rows) // _SAMPLED_ROWS + 1]
+    if len(rows) < _FEWEST_ROWS_TO_JUDGE:
+        return None
+    truth, values = pd.factorize(labels)[0][rows], pd.factorize(cells)[0] if numbers is None else numbers
+    ranks = pd.Series(values[rows]).rank(method="dense").fillna(0).to_numpy()[:, None]
+    with warnings.catch_warnings(action="ignore"):
+        folds = KFold(5, shuffle=True, random_state=0)
+        wrong = (cross_val_predict(DecisionTreeClassifier(random_state=0), ranks, truth, cv=folds) != truth).mean()
+    return 1 - wrong if wrong < _LEAK * (1 - np.bincount(truth).max() / len(truth)) else None

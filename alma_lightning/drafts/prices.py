@@ -1,0 +1,59 @@
+"""A lab's price list: a row for each test, with its price and the columns that it gives."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from alma_lightning.errors import quote, require, some
+from alma_lightning.files.cells import text
+from alma_lightning.files.columns import column_type
+from alma_lightning.files.headers import expand, select_columns
+from alma_lightning.files.numbers import numbers
+from alma_lightning.files.problems import CellError, naming_cases
+from alma_lightning.files.tables import read_table
+
+_PRICE, _COLUMNS, _NAME = ("price", "cost"), ("columns", "column"), ("modality", "test", "name")
+
+
+class Priced(NamedTuple):
+    name: str
+    columns: list[str]
+    price: float | None
+
+
+def read_prices(path: Path, table: pd.DataFrame, charset: str | None) -> list[Priced]:
+    """Rows of one name make one modality. If they repeat one price, it is the whole test's; else they add up."""
+    listed = read_table(path, [*_PRICE, *_COLUMNS, *_NAME, "price*", "cost*"], charset=charset)
+    price = next((name for name in listed if name.casefold().startswith(_PRICE)), None)
+    columns = next((name for name in (*_COLUMNS, *_NAME) if name in listed), None)
+    require(
+        price and columns, f"{path} needs a column `price`, and a column `columns` or `test` that names what is priced."
+    )
+    names = text(listed[next((name for name in _NAME if name in listed), columns)])
+    with naming_cases(listed, None):
+        prices = pd.Series(numbers(listed[price], column_type(listed[price]).get("unit", "")), listed.index)
+        if (prices < 0).any():
+            raise CellError(listed[price], (prices < 0).to_numpy(), "is below 0. Correct it.")
+    cells, found = text(listed[columns]), []
+    for name, rows in cells[cells != ""].groupby(names.mask(names == "", cells), sort=False):
+        own = [column for row, cell in rows.items() for column in _columns_named(cell, table, f"{path}, row {row}")]
+        given = prices[rows.index].dropna()
+        total = None if given.empty else given.iloc[0] if given.nunique() == 1 else given.sum()
+        found.append(Priced(str(name), list(dict.fromkeys(own)), None if total is None else round(float(total), 9)))
+    every = pd.Index([column for each in found for column in each.columns])
+    require(every.is_unique, f"{path} prices {some(every[every.duplicated()])} under two names. Keep one.")
+    return found
+
+
+def _columns_named(cell: str, table: pd.DataFrame, where: str) -> list[str]:
+    whole = select_columns(table.head(0), [cell])
+    parts = [cell] if cell in whole else [part.strip() for part in re.split(r"[,;|+\n]", cell) if part.strip()]
+    spelled = pd.DataFrame([table.columns], columns=table.columns)
+    spelled.attrs = {"source": table.attrs["source"]}
+    found = []
+    for part in parts:
+        selected = select_columns(spelled, [part])
+        found += [selected[name].iloc[0] for name in expand(selected, part, f"{where} prices {quote(part)}")]
+    return found

@@ -1,0 +1,50 @@
+"""Each class's nearest reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alma_lightning.estimators.plain.base import Belief, PlainEstimator
+from alma_lightning.references import voting
+from alma_lightning.references.index import Index
+from alma_lightning.uncertainty import Measure
+
+
+class PlainReference(PlainEstimator):
+    own_measure = True
+    keeps_training_rows = True
+    points: Tensor  # (references, width)
+    labels: Tensor  # (references,)
+    groups: Tensor  # (references,)
+    sharpness: Tensor  # (2, 1) where it is used alone
+
+    def build(self, width: int, classes: int) -> None:
+        for name in ("points", "labels", "groups", "sharpness"):
+            self.register_buffer(name, torch.empty(0))
+        self.index_class: type[Index] = Index
+        self._index: Index | None = None
+        self.register_load_state_dict_post_hook(PlainReference._forget_index)
+
+    @property
+    def index(self) -> Index:
+        """It lives on the CPU."""
+        if self._index is None:
+            self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.groups.cpu())
+        return self._index
+
+    def _forget_index(self, *_: Any) -> None:
+        self._index = None
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self._believe(features).probabilities[None].to(features.device)
+
+    def believe(self, features: Tensor, measure: Measure) -> Belief:
+        return self._believe(features)
+
+    def _believe(self, features: Tensor) -> Belief:
+        bought = torch.ones(len(features), 1, dtype=torch.bool)
+        votes = voting.ballot([self.index.nearest(features.cpu())], bought)
+        probabilities = voting.log_probabilities(votes, self.sharpness.cpu().double(), self.classes).exp()
+        uncertainty = voting.uncertainty(votes, probabilities, bought, self.classes)
+        return Belief(voting.in_full(votes, probabilities, self.classes), *uncertainty)

@@ -1,0 +1,140 @@
+"""Is a case unlike any seen? And if so, which coarser taxon can still be named?
+
+A modality's distance to the training rows becomes a p-value among the tuning rows. A case's strangeness is that of its
+strangest modality, so the calibration rows, which have them all, bound the false alarms on every route.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from alma_lightning.conformal.scores import group_weights, rows_needed, threshold
+from alma_lightning.errors import require
+from alma_lightning.predictors.base import CompleteRows
+from alma_lightning.references.index import Index, Nearest
+from alma_lightning.taxonomy import NO_TAXON, Taxonomy, lowest_of
+
+_LEAST_WEIGHT = 0.02
+_STEEPNESS = 8  # of the strangeness beyond the farthest tuning row
+_FEWEST_ROWS_OF_EACH_OUTCOME = 5
+_MOST_CALIBRATION_ROWS = 10_000
+
+
+def require_rows_for_novelty(share: float, calibration_groups: int) -> None:
+    require(
+        calibration_groups >= rows_needed(share),
+        f"`novelty: {share:g}` needs at least {rows_needed(share):,} calibration rows and has {calibration_groups:,}. "
+        "Raise `calibration` or `novelty`.",
+    )
+
+
+@dataclass
+class Novelty:
+    usual: Tensor  # (modalities, tuning rows) their distances, in rising order
+    weights: Tensor  # (modalities,) one that tells a new class better may raise more of the false alarms
+    limit: float  # of strangeness
+    sureness: Tensor | None = None  # (modalities, coarser ranks, 3) logistic weights: is the nearest one's taxon right?
+    sure_above: Tensor | None = None  # (modalities,)
+
+    @classmethod
+    def fit(
+        cls,
+        indexes: Sequence[Index],
+        tuning: CompleteRows,
+        calibration: CompleteRows | None,
+        share: float,
+        alpha: float,
+        taxonomy: Taxonomy | None,
+    ) -> Self:
+        """Without `calibration` rows, the tuning rows set a rough limit."""
+        require(len(tuning.labels), "`novelty` needs validation rows. Raise `validation`.")
+        tuned = [index.nearest(own, tuning.groups) for index, own in zip(indexes, tuning.features, strict=True)]
+        usual = torch.stack([each.distances[:, 0] for each in tuned]).sort(1).values
+        as_new = torch.stack([each.without(tuning.labels).distances[:, 0] for each in tuned])
+        ahead = (torch.searchsorted(usual, as_new) + torch.searchsorted(usual, as_new, right=True)) / usual.shape[1]
+        telling = (ahead.double().mean(1) - 1).clamp_min(1e-3).square()  # from the area under the ROC curve
+        novelty = cls(usual, (telling / telling.max()).clamp_min(_LEAST_WEIGHT), 0)
+        found, rows = tuned, tuning
+        if calibration:
+            rows = CompleteRows(
+                [own[:_MOST_CALIBRATION_ROWS] for own in calibration.features],
+                *(part[:_MOST_CALIBRATION_ROWS] for part in calibration[1:3]),
+            )
+            require_rows_for_novelty(share, len(rows.groups.unique()))
+            found = [index.nearest(own) for index, own in zip(indexes, rows.features, strict=True)]
+        strangest = torch.stack([novelty.strangeness(number, each) for number, each in enumerate(found)]).amax(0)
+        possible = max(share, 1 / (len(rows.groups.unique()) + 0.999))
+        novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9
+        if taxonomy and calibration:
+            novelty.sureness = torch.stack([_fit_sureness(each, tuning.labels, taxonomy) for each in tuned])
+            limits = [
+                novelty._sure_above(number, each, rows.labels, alpha, taxonomy) for number, each in enumerate(found)
+            ]
+            novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
+        return novelty
+
+    def strangeness(self, modality: int, nearest: Nearest) -> Tensor:
+        return self.strangeness_at(modality, nearest.distances[:, 0])
+
+    def strangeness_at(self, modality: int, distances: Tensor) -> Tensor:
+        """Minus the log of a weighted p-value."""
+        usual = self.usual[modality]
+        as_far = len(usual) - torch.searchsorted(usual, distances.contiguous())
+        beyond = ((distances + 1e-3) / (usual[-1] + 1e-3)).log().clamp_min(0)
+        return (self.weights[modality] * (len(usual) + 1) / (as_far + 1)).log() + _STEEPNESS * beyond
+
+    def judge(
+        self, indexes: Sequence[Index], features: Sequence[Tensor], bought: Tensor, taxonomy: Taxonomy | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Which rows are novel; and each one's rank and taxon, by the most telling modality that it has bought."""
+        novel = torch.zeros(len(bought), dtype=torch.bool)
+        rank, taxon = torch.full((2, len(bought)), NO_TAXON)
+        for modality in self.weights.argsort(stable=True).tolist():
+            if len(rows := bought[:, modality].nonzero()[:, 0]):
+                nearest = indexes[modality].nearest(features[modality][rows])
+                novel[rows] |= self.strangeness(modality, nearest) > self.limit
+                if taxonomy and self.sure_above is not None:
+                    taxa, logits = self._coarser(modality, nearest, taxonomy)
+                    coarser, taxon[rows] = lowest_of(taxa, logits > self.sure_above[modality])
+                    rank[rows] = (coarser + 1).where(coarser >= 0, NO_TAXON)
+        return novel, rank, taxon
+
+    def _coarser(self, modality: int, nearest: Nearest, taxonomy: Taxonomy) -> tuple[Tensor, Tensor]:
+        """The nearest class's taxa (rows, coarser ranks), and the log odds that each is right."""
+        assert self.sureness is not None
+        taxa, evidence = _evidence(nearest, taxonomy)
+        logits = (evidence * self.sureness[modality]).sum(2).cummax(1).values  # a coarser taxon is no less sure
+        return taxa, logits.masked_fill(taxa == NO_TAXON, -torch.inf)
+
+    def _sure_above(self, modality: int, nearest: Nearest, labels: Tensor, alpha: float, taxonomy: Taxonomy) -> float:
+        """Calibrated on rows whose whole species is left out of the search. Each species counts once."""
+        nearest = nearest.without(labels)
+        flagged = self.strangeness(modality, nearest) > self.limit
+        taxa, logits = self._coarser(modality, nearest.take(flagged), taxonomy)
+        truth = taxonomy.lineage[labels[flagged], 1:]
+        surest_wrong = logits.masked_fill((taxa == truth) | (truth == NO_TAXON), -torch.inf).amax(1)
+        return threshold(surest_wrong, alpha, group_weights(labels[flagged])) + 1e-9
+
+
+def _evidence(nearest: Nearest, taxonomy: Taxonomy) -> tuple[Tensor, Tensor]:
+    """The taxa, and (rows, coarser ranks, 3): the distance, how much farther any other taxon is, and a 1."""
+    listed = taxonomy.of_classes(nearest.classes)[..., 1:]  # (rows, listed, ranks)
+    others = nearest.distances[..., None].where(listed != listed[:, :1], nearest.distances[:, -1:, None]).amin(1)
+    distance = nearest.distances[:, :1].expand_as(others)
+    return listed[:, 0], torch.stack([distance, others - distance, torch.ones_like(others)], 2)
+
+
+def _fit_sureness(nearest: Nearest, labels: Tensor, taxonomy: Taxonomy) -> Tensor:
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
+    taxa, evidence = _evidence(nearest.without(labels), taxonomy)
+    weights = torch.zeros(taxa.shape[1], 3, dtype=torch.float64)
+    for rank, right in enumerate((taxa == taxonomy.lineage[labels, 1:]).T):
+        weights[rank, 2] = ((right.sum() + 1) / ((~right).sum() + 1)).log()
+        if min(right.sum(), (~right).sum()) >= _FEWEST_ROWS_OF_EACH_OUTCOME:
+            model = LogisticRegression(C=1000, max_iter=300).fit(evidence[:, rank, :2].numpy(), right.numpy())
+            weights[rank] = torch.tensor([*model.coef_[0], *model.intercept_])
+    return weights

@@ -1,0 +1,69 @@
+"""A job with too few labels to calibrate. Its first cases are drawn at random, so that they may be held out."""
+
+import math
+from collections.abc import Callable
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alma_lightning import seeds
+from alma_lightning.cases import UNLABELLED, Split
+from alma_lightning.conformal.guarantees import calibration_rows_needed
+from alma_lightning.conformal.scores import rows_needed
+from alma_lightning.errors import InputError, require
+from alma_lightning.files.cells import text
+from alma_lightning.labelling.oracles import Request, ask_function
+from alma_lightning.labelling.sheets import START, Sheets, Waiting
+from alma_lightning.policy.terms import Terms
+
+_FEWEST_OTHERS = 20  # rows to train on, beside those that are held out by number
+
+
+def draw_first_labels(
+    data: Any, terms: Terms, folder: Path, at_least: int, affordable: float, oracle: Callable[..., Any] | None
+) -> Waiting | bool:
+    """Returns whether the oracle has given new labels, or that people have a sheet."""
+    cases = data.read_cases()
+    sheets, present = Sheets(folder, cases), torch.stack(list(cases.present.values()), 1)
+    labelled, complete = cases.labels != UNLABELLED, present.all(1)
+    needed = max(calibration_rows_needed(terms.guarantee, terms.alpha, terms.delta), rows_needed(terms.novelty or 0.5))
+    share, by_number = data.sizes.calibration, sum(size for size in data.sizes if size >= 1)
+    wanted = max(math.ceil(needed / share) if 0 < share < 1 else 0, by_number + _FEWEST_OTHERS if by_number else 0)
+    usable = labelled & complete
+    lacking = wanted - (len(cases.groups[usable].unique()) if share < 1 else int(usable.sum()))
+    drawn, unfinished = sheets.drawn()
+    pool = ~labelled & ~torch.isin(torch.arange(len(labelled)), drawn) & ~torch.isin(cases.groups, cases.groups[drawn])
+    if _can_calibrate(data, needed):
+        return False
+    if unfinished:
+        return sheets.waiting(unfinished)
+    if (labelled & ~complete)[drawn].sum() >= max(lacking, 1) or not pool.any():
+        return False  # the split will say what is missing
+    require(cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
+    count = max(lacking, at_least)
+    require(
+        len(drawn) + count <= affordable,
+        f"The budget does not cover the {count:,} random labels that calibration needs.",
+    )
+    # One row of each group. Rows that are measured in full need only a label.
+    rows = (pool & complete if (pool & complete).sum() >= count else pool).nonzero()[:, 0]
+    rows = rows[torch.randperm(len(rows), generator=seeds.generator(seeds.global_seed(), "start", len(drawn)))]
+    firsts = list({group: row for row, group in zip(rows.tolist(), cases.groups[rows].tolist(), strict=True)}.values())
+    rows = torch.tensor(firsts[:count])
+    measure = [", ".join(compress(cases.present, row)) for row in (~present[rows]).tolist()]
+    request = Request(rows, measure, ["Drawn at random, for the calibration"] * len(rows))
+    if oracle is None:
+        return sheets.waiting(sheets.write(request, START))
+    labels = text(ask_function(oracle, cases, request)["label"])
+    sheets.write(request, START, label=labels.mask(labels == "", "can't tell").to_numpy())
+    return True
+
+
+def _can_calibrate(data: Any, needed: int) -> bool:
+    try:
+        data.draw_split(torch.zeros(0, dtype=torch.long))
+    except InputError:
+        return False
+    return len(data.cases.groups[data.cases.rows(Split.CALIBRATION)].unique()) >= needed

@@ -1,0 +1,25 @@
+"""Which predictor a cascade gets."""
+
+from collections.abc import Sequence
+
+from alma_lightning.errors import require
+from alma_lightning.estimators.plain import PlainEstimator
+from alma_lightning.estimators.plain.reference import PlainReference
+from alma_lightning.modalities import Modality
+from alma_lightning.predictors.base import Predictor
+from alma_lightning.predictors.prefix import PrefixPredictor
+from alma_lightning.predictors.reference import ReferencePredictor
+from alma_lightning.predictors.subset import SubsetPredictor
+
+_MOST_PREFIXES = 12  # beyond it, training a network for each takes far longer than one for all
+PREDICTORS = {kind.__name__: kind for kind in (PrefixPredictor, SubsetPredictor, ReferencePredictor)}  # in checkpoints
+
+
+def predictor_class(
+    adaptive: bool, skipping: bool, templates: Sequence[PlainEstimator], modalities: Sequence[Modality]
+) -> type[Predictor]:
+    if any(references := [isinstance(template, PlainReference) for template in templates]):
+        require(all(references), "NearestReference weighs all modalities together. Give it as the only estimator.")
+        return ReferencePredictor
+    alike = len(templates) == 1 and templates[0].members_as_folds and not any(each.alone for each in modalities)
+    return SubsetPredictor if adaptive or (len(modalities) > _MOST_PREFIXES and alike and skipping) else PrefixPredictor

@@ -1,0 +1,154 @@
+"""Nearest references in each modality, weighed together. It serves any subset, and any number of classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from alma_lightning import seeds
+from alma_lightning.errors import quote, require
+from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
+from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
+from alma_lightning.predictors.masks import last_bought, random_masks
+from alma_lightning.predictors.opinions import MOST_CLASSES_IN_FULL, REST, SHORTLIST, Believe, Opinion
+from alma_lightning.references import voting
+from alma_lightning.references.index import NO_CLASS, Index, Nearest
+
+_MOST_FITTED_ROWS = 2000
+_FEWEST_TUNING_ROWS = 1000  # where validation rows are fewer, training rows make up the number
+_CHUNK_ROWS = 2000
+
+
+class ReferencePredictor(Predictor):
+    """Validation rows are references too: as a tuning row, none is compared with its own group."""
+
+    serves_rare_classes = True
+
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        estimators: Sequence[PlainEstimator],
+        classes: int,
+        measure: str,
+        fitted: dict[str, Any],
+    ) -> None:
+        super().__init__(encoders, estimators, classes, measure, fitted)
+        self.encoders = list(encoders)  # in a list, or torch would save their weights twice
+        for encoder, estimator in zip(encoders, self.estimators, strict=True):
+            estimator.shape(encoder.width, classes).index_class = encoder.index_class
+
+    @classmethod
+    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
+        return modalities
+
+    def indexes(self) -> list[Index]:
+        return [estimator.index for estimator in self.estimators]
+
+    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
+        votes = _Searches(self, features, None).ballot(torch.arange(len(bought)), bought)
+        probabilities, aleatoric, epistemic = self._weighed(votes, bought)
+        return Belief(voting.in_full(votes, probabilities, self.classes), aleatoric, epistemic)
+
+    def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
+        searches = _Searches(self, features, tuning_groups)
+
+        def believe(rows: Tensor, bought: Tensor) -> Opinion:
+            opinion = Opinion.blank(len(rows), self.classes)
+            for part in torch.arange(len(rows)).split(_CHUNK_ROWS) if len(rows) else ():
+                opinion.put(part, self._opinion(searches.ballot(rows[part], bought[part]), bought[part]))
+            return opinion
+
+        return believe
+
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+        rows = torch.cat([(data.labelled & data.present[:, number]).nonzero()[:, 0], data.validation])
+        require(len(rows), f"No labelled training row has {quote(self.names[number])}. Label or measure more rows.")
+        self.estimators[number].begin_as_part(Rows(data.features[number][rows], data.labels[rows]), data.groups[rows])
+        return self.estimators[number]
+
+    def conclude(self, data: TrainingData) -> None:
+        tuning = self.tuning_rows(data)
+        rows = torch.arange(min(len(tuning.labels), _MOST_FITTED_ROWS))
+        costs, given = (
+            torch.tensor([getattr(each.modality, name) for each in self.encoders]) for name in ("cost", "given")
+        )
+        masks = random_masks(
+            torch.ones(len(rows), len(costs), dtype=torch.bool), costs, given, seeds.generator("masks")
+        )
+        votes = _Searches(self, tuning.features, tuning.groups).ballot(rows, masks)
+        self.fitted["sharpness"] = voting.fit_sharpness(votes, tuning.labels[rows], self.classes)
+
+    def tuning_rows(self, data: TrainingData) -> CompleteRows:
+        rows = data.validation
+        if len(rows) < _FEWEST_TUNING_ROWS and not (len(rows) and any(each.trainable for each in self.encoders)):
+            fair = (data.labelled & ~data.queried & data.present.all(1)).nonzero()[:, 0]
+            # A class's only group was kept for training, as no calibration row of it could be.
+            groups_of_class = torch.stack([data.labels, data.groups])[:, data.labelled].unique(dim=1)[0].bincount()
+            fair = fair[groups_of_class[data.labels[fair]] > 1]
+            rows = torch.cat([rows, fair[torch.randperm(len(fair), generator=seeds.generator("tuning"))]])
+            rows = rows[:_FEWEST_TUNING_ROWS]
+        return data.complete_rows(rows)
+
+    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
+        """The features, and last the mask."""
+        bought = present & self.needs(stage)
+        parts = [own * bought[:, [number]] for number, own in enumerate(features)]
+        return torch.cat([*parts, bought], 1)
+
+    def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
+        *features, bought = inputs.split([*self.widths, len(self.widths)], 1)
+        return self.believer(features)(torch.arange(len(inputs)), bought.bool())
+
+    def spread_by(self, inputs: Tensor) -> Tensor:
+        *features, _ = inputs.split([*self.widths, len(self.widths)], 1)
+        return torch.cat(
+            [each.index_class.coordinates(own) for each, own in zip(self.estimators, features, strict=True)], 1
+        )
+
+    def _weighed(self, votes: voting.Ballot, bought: Tensor) -> Belief:
+        """Over the ballot's places."""
+        probabilities = voting.log_probabilities(votes, self.fitted["sharpness"], self.classes).exp()
+        return Belief(probabilities, *voting.uncertainty(votes, probabilities, bought, self.classes))
+
+    def _opinion(self, votes: voting.Ballot, bought: Tensor) -> Opinion:
+        probabilities, aleatoric, epistemic = self._weighed(votes, bought)
+        if self.classes <= MOST_CLASSES_IN_FULL:
+            return Opinion(voting.in_full(votes, probabilities, self.classes), aleatoric, epistemic)
+        rest, named = probabilities[:, -1:], votes.classes != NO_CLASS
+        highest, places = probabilities.where(named, -1).topk(min(SHORTLIST + 1, named.shape[1]))
+        shortlist = torch.full((len(bought), SHORTLIST + 1), REST)
+        shortlist[:, : places.shape[1]] = votes.classes.gather(1, places)
+        shortlist[:, -1] = REST
+        listed = rest.repeat(1, SHORTLIST + 1)
+        listed[:, : places.shape[1]] = highest.maximum(rest)
+        return Opinion(listed, aleatoric, epistemic, shortlist)
+
+
+class _Searches:
+    """Each row is looked up once in each modality, and only when it has bought that."""
+
+    def __init__(self, predictor: ReferencePredictor, features: Sequence[Tensor], groups: Tensor | None) -> None:
+        self._estimators, self._features, self._groups = predictor.estimators, features, groups
+        self._alone = torch.tensor([each.modality.alone for each in predictor.encoders])
+        self._done = torch.zeros(len(features[0]), len(features), dtype=torch.bool)
+        self._found: dict[int, Nearest] = {}
+
+    def ballot(self, rows: Tensor, bought: Tensor) -> voting.Ballot:
+        last = last_bought(bought)[:, None]
+        bought = bought & (~self._alone[last] | (torch.arange(len(self._alone)) == last))
+        return voting.ballot([self._nearest(number, rows, wanted) for number, wanted in enumerate(bought.T)], bought)
+
+    def _nearest(self, modality: int, rows: Tensor, wanted: Tensor) -> Nearest:
+        if not wanted.any():
+            return Nearest(torch.full((len(rows), 1), NO_CLASS), torch.ones(len(rows), 1, dtype=torch.float64))
+        index = self._estimators[modality].index
+        if modality not in self._found:
+            shape = len(self._done), index.listed + 1
+            self._found[modality] = Nearest(torch.full(shape, NO_CLASS), torch.ones(shape, dtype=torch.float64))
+        found, new = self._found[modality], rows[wanted & ~self._done[rows, modality]].unique()
+        groups = None if self._groups is None else self._groups[new]
+        found.classes[new], found.distances[new] = index.nearest(self._features[modality][new], groups)
+        self._done[new, modality] = True
+        return found.take(rows)

@@ -1,0 +1,1 @@
+"""Finding each class's nearest reference, among features or among reads."""

@@ -1,0 +1,108 @@
+"""The search among DNA reads, on either strand and of any length.
+
+A read is its set of 8-mers, each taken as the lesser of itself and its reverse complement. The distance is the share of
+the shorter read's 8-mers that the other lacks. One matrix product over hashed sketches finds the candidates, and only
+those are compared exactly.
+"""
+
+from functools import cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from alma_lightning.references.index import Index
+
+LETTERS_A_FEATURE = 8  # of three bits each, which float32 holds exactly
+UNKNOWN = 4  # a letter that is not A, C, G or T
+_K = 8
+_NONE = 4**_K - 1  # TTTTTTTT, which is never the lesser
+_SKETCH = 512
+_CHUNK_READS = 500
+_CANDIDATES = (12, 8, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)  # references compared exactly, of the nearest class and the next
+_FEWEST_KMERS = 100  # a shorter match counts as incomplete, unless the references are that short too
+
+
+def pack(letters: np.ndarray) -> Tensor:
+    """Features (reads, width) from letters (reads, 8 x width). Unknown letters are zeros."""
+    digits = ((letters + 1) % (UNKNOWN + 1)).reshape(len(letters), -1, LETTERS_A_FEATURE).astype(np.int32)
+    return torch.from_numpy((digits @ 8 ** np.arange(LETTERS_A_FEATURE, dtype=np.int32)).astype(np.float32))
+
+
+class ReadIndex(Index):
+    most_listed = len(_CANDIDATES)
+
+    @staticmethod
+    def coordinates(points: Tensor) -> Tensor:
+        return _sketch(_kmer_sets(points)) if len(points) else torch.zeros(0, _SKETCH)
+
+    def _prepare(self, points: Tensor) -> None:
+        self._kmers = np.concatenate([_kmer_sets(chunk) for chunk in points.split(_CHUNK_READS)])
+        self._sketches = torch.cat(
+            [_sketch(self._kmers[row : row + _CHUNK_READS]) for row in range(0, len(points), _CHUNK_READS)]
+        )
+        counts = (self._kmers != _NONE).sum(1)
+        self._fewest = max(min(_FEWEST_KMERS, int(np.median(counts)) // 2), 1)
+        self._counts = counts.clip(self._fewest)
+        self._starts = np.searchsorted(self.owners.numpy(), np.arange(len(self.classes) + 1))
+
+    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor]:
+        kmers = _kmer_sets(queries)
+        counts = (kmers != _NONE).sum(1).clip(self._fewest)
+        # The sketches hold small whole numbers, so the product is exact whatever the batch.
+        rough = _sketch(kmers) @ self._sketches.T
+        rough /= torch.minimum(torch.from_numpy(counts).float()[:, None], torch.from_numpy(self._counts).float())
+        if excluded is not None:
+            rough.masked_fill_(excluded, -torch.inf)
+        best = torch.from_numpy(np.maximum.reduceat(rough.numpy(), self._starts[:-1], axis=1))
+        best, places = best.topk(self.listed)
+        distances, held = np.empty(places.shape), np.zeros(_NONE + 1, np.uint8)
+        for row, (own, similar) in enumerate(zip(kmers, rough.numpy(), strict=True)):
+            chosen = [self._candidates(similar, *pair) for pair in zip(places[row].tolist(), _CANDIDATES, strict=False)]
+            references = np.concatenate(chosen)
+            held[own], held[_NONE] = 1, 0
+            shared = held.take(self._kmers[references]).sum(1, dtype=np.uint16) * (similar[references] > -np.inf)
+            held[own] = 0
+            firsts = np.cumsum([0, *map(len, chosen[:-1])])
+            distances[row] = 1 - np.maximum.reduceat(shared / self._counts[references].clip(max=counts[row]), firsts)
+        ranked, order = torch.from_numpy(distances).masked_fill(best.isinf(), torch.inf).sort(dim=1, stable=True)
+        return ranked, places.gather(1, order)
+
+    def _candidates(self, similar: np.ndarray, place: int, count: int) -> np.ndarray:
+        first, last = self._starts[place], self._starts[place + 1]
+        return first + similar[first:last].argsort()[-count:]
+
+
+@cache
+def _tables() -> tuple[np.ndarray, np.ndarray]:
+    """For each 8-mer: the lesser of it and its reverse complement, and its signed bucket in a sketch."""
+    codes = np.arange(4**_K)
+    reverse = sum((3 - (codes >> 2 * place & 3)) << 2 * (_K - 1 - place) for place in range(_K))
+    mixed = (codes.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
+    mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xBF58476D1CE4E5B9)
+    buckets = (mixed >> np.uint64(40)).astype(np.int32) % (2 * _SKETCH)
+    buckets[_NONE] = 2 * _SKETCH
+    return np.minimum(codes, reverse).astype(np.uint16), buckets
+
+
+def _kmer_sets(packed: Tensor) -> np.ndarray:
+    """(reads, places) Each read's distinct 8-mers, and _NONE in the other places."""
+    words = packed.numpy().astype(np.int32)
+    digits = np.stack([(words >> 3 * place & 7).astype(np.uint16) for place in range(LETTERS_A_FEATURE)], 2)
+    digits = digits.reshape(len(words), -1)
+    codes, unknown = (digits - 1) & 3, digits == 0
+    for span in (1, 2, 4):  # each step joins two neighbours
+        codes, unknown = codes[:, :-span] << 2 * span | codes[:, span:], unknown[:, :-span] | unknown[:, span:]
+    kmers = _tables()[0].take(codes)
+    kmers[unknown] = _NONE
+    kmers = np.sort(kmers.astype(np.int32), 1).astype(np.uint16)  # more processors sort 32 bits quickly
+    kmers[:, 1:][kmers[:, 1:] == kmers[:, :-1]] = _NONE
+    return kmers
+
+
+def _sketch(kmers: np.ndarray) -> Tensor:
+    """(reads, _SKETCH) The product of two is about the number of 8-mers that they share."""
+    width = 2 * _SKETCH + 1
+    bins = _tables()[1].take(kmers) + np.arange(len(kmers))[:, None] * width
+    counts = np.bincount(bins.ravel(), minlength=len(kmers) * width).reshape(-1, width)
+    return torch.from_numpy((counts[:, :_SKETCH] - counts[:, _SKETCH:-1]).astype(np.float32))

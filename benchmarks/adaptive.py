@@ -1,0 +1,135 @@
+"""`order: adaptive` with its defaults. Real data, 20 splits.
+
+The defaults were tuned on thyroid, mfeat, Wine and spam, with seeds from 100. Heart and NHANES had no part in that.
+"""
+
+import sys
+import time
+from collections import defaultdict
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from alma_lightning.cases import Split
+from alma_lightning.conformal.scores import aps, threshold
+from alma_lightning.policy.backtest import outcome
+from alma_lightning.policy.calibration import certify
+from benchmarks import data
+from benchmarks.common import fit, measured, on_test, spread, table
+from benchmarks.panels import out_of_fold, panels, parts
+
+SPLITS = 20
+TERMS = {
+    "thyroid": [("cascade", 0.05), ("cascade", 0.015), ("classwise", 0.05)],
+    "mfeat": [("cascade", 0.05), ("classwise", 0.05), ("answers", 0.05)],
+    "wine": [("cascade", 0.05)],
+}
+
+
+def adaptive(name, seed, **terms):
+    with patch(
+        "alma_lightning.training.module.figures_on_test", return_value={"test": {}, "stages": [], "classes": []}
+    ):
+        return fit(getattr(data, name)(), seed, order="adaptive", **terms)
+
+
+def bills(name):
+    figures, classes, winners = defaultdict(list), defaultdict(list), defaultdict(list)
+    for seed in range(SPLITS):
+        model, store = adaptive(name, seed)
+        for guarantee, alpha in TERMS[name]:
+            changes = {"guarantee": guarantee, "alpha": alpha} if (guarantee, alpha) != TERMS[name][0] else {}
+            (end, labels), key = on_test(model, store, **changes), f"`{guarantee}`, {alpha}"
+            shares = end.covered, end.answered, end.sets.sum(1), end.cost / model.fitted.prices.full
+            figures[key].append([own.double().mean().item() for own in shares])
+            classes[key].append((labels.bincount(end.covered.double()) / labels.bincount()).numpy())
+            winners[key].append(model.fitted.forecast()["chosen"]["policy"])
+    rows = []
+    for key, own in figures.items():
+        covered, answered, size, bill = np.array(own).T
+        won = ", ".join(f"{kind} {winners[key].count(kind)}" for kind in sorted(set(winners[key])))
+        worst = f"{np.mean(classes[key], 0).min():.3f}"
+        rows.append([name, key, spread(covered), worst, spread(answered), f"{size.mean():.2f}", spread(bill), won])
+    table(name, ["data", "terms", "coverage", "worst class", "answered", "set size", "bill", "winners"], rows)
+
+
+def spam():
+    """One policy, chosen at alpha = 0.075. Its threshold is swept, and every case gets its likeliest class."""
+    at = defaultdict(list)
+    for seed in range(SPLITS):
+        model, store = adaptive("spam", seed, alpha=0.075)
+        model = model.fitted
+        policy, test = model.calibrated.policy, model.backtest(store.complete_rows(Split.TEST))
+        calibration, routes, points = model.backtest(model.held_out.calibration), test.routes(policy), []
+        with patch.object(calibration, "routes", return_value=calibration.routes(policy)):
+            for alpha in np.arange(0.2, 0.02, -0.0025):
+                end = outcome(routes, certify(policy, replace(model.terms, alpha=alpha), None, calibration))
+                right = routes.scores[end.step, torch.arange(len(test))].argmin(1) == test.labels
+                points.append([end.cost.mean().item(), right.double().mean().item()])
+        for features in (5, 10):
+            at[features].append(100 * np.interp(features, *np.array(points).T))
+    table("spam", ["mean features", "accuracy, %"], [[features, spread(own, 1)] for features, own in at.items()])
+
+
+def best_linear_panel(store, model):
+    """The test bills of logistic regression on the panel that is cheapest out of fold, calibrated at the same alpha."""
+    alpha, abstaining = model.terms.alpha, 2 * model.prices.full
+
+    def sets(calibration, labels, probabilities):
+        return aps(probabilities) <= threshold(aps(calibration)[range(len(labels)), labels], alpha)
+
+    def bill(panel):
+        learn, labels = parts(store, panel)["learn"]
+        beliefs = torch.tensor(out_of_fold(LogisticRegression(max_iter=300), learn, labels))
+        return (
+            model.prices.total(panel[None]) + abstaining * (sets(beliefs, labels, beliefs).sum(1) > 1).double().mean()
+        )
+
+    panel = min(panels(model.prices), key=bill)
+    rows = parts(store, panel)
+    linear = LogisticRegression(max_iter=300).fit(*rows["learn"])
+    calibration, test = (torch.tensor(linear.predict_proba(rows[part][0])) for part in ("calibration", "test"))
+    own = sets(calibration, rows["calibration"][1], test)
+    return own[range(len(own)), rows["test"][1]], own.sum(1) == 1, model.prices.total(panel[None]).expand(len(own))
+
+
+def unseen():
+    rows = []
+    for name, alpha in (("heart", 0.15), ("nhanes", 0.1)):
+        figures = defaultdict(list)
+        for seed in range(SPLITS):
+            model, store = adaptive(name, seed, alpha=alpha)
+            end, full = on_test(model, store)[0], model.fitted.prices.full
+            ends = {
+                "ALMA": (end.covered, end.answered, end.cost),
+                "linear panel": best_linear_panel(store, model.fitted),
+            }
+            for method, (covered, answered, cost) in ends.items():
+                shares = covered, answered, cost / full, cost / full + 2 * ~answered
+                figures[method].append([own.double().mean().item() for own in shares])
+        rows += [[name, alpha, method, *map(spread, np.array(own).T)] for method, own in figures.items()]
+        rows.append([name, alpha, "ALMA less the panel", *map(spread, np.subtract(*figures.values()).T)])
+    table("Unseen data", ["data", "alpha", "method", "coverage", "answered", "bill", "with abstentions at 2"], rows)
+
+
+def effort():
+    seconds = defaultdict(list)
+    for seed in range(3):
+        for order in ("listed", "adaptive"):
+            start = time.perf_counter()
+            fit(data.thyroid(), seed, order=order)
+            seconds[order].append(time.perf_counter() - start)
+    listed, ours = map(np.mean, seconds.values())
+    print(f"thyroid: {ours:.1f} s adaptive, {listed:.1f} s listed, {ours / listed:.1f} times.")
+    seconds, peak, _ = measured(
+        "-c", "from benchmarks import data, common; common.fit(data.spam(), 0, order='adaptive')"
+    )
+    print(f"spam: {seconds:.0f} s and {peak:.2f} GiB.")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or [*TERMS, "spam", "unseen", "effort"]:
+        bills(part) if part in TERMS else globals()[part]()

@@ -1,0 +1,83 @@
+"""From a spreadsheet to a protocol."""
+
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from playwright.sync_api import sync_playwright
+
+from tests.report.test_pages import NASTY
+from tests.support import refusal, specimens, succeeds
+
+
+def sheet():
+    table = specimens().rename(columns={"weight": "weight: net # g"})
+    return table.assign(treated=table.kind.map({"1": "a", "NA": "b", "bee": "c"}), site="north", no=np.arange(400) % 4)
+
+
+def test_ids_leaks_and_prices_are_marked_and_one_edit_makes_a_protocol():
+    table = sheet().replace({"kind": {"bee": NASTY}})
+    Path("lab data.csv").write_text("Export;2026\n\n" + table.to_csv(index=False, sep=";", decimal=","))
+    out = succeeds("init", "lab data.csv", "--label", "Kind").out
+    assert '"treated": likely a leak' in out and '"specimen": likely an id' in out and "That is enough" in out
+    draft = Path("lab data.yaml").read_text()
+    source = yaml.safe_load(draft)["data"]["init_args"]
+    assert source["id"] == "specimen" and "numbers 0, 1, 2, 3; if they are codes" in draft
+    assert [each["name"] for each in source["modalities"]] == [
+        "length",
+        "colour",
+        "weight: net # g",
+        "gene_a",
+        "gene_b",
+        "no",
+    ]
+    assert "still says PRICE on line" in refusal("fit", "--config", "lab data.yaml")
+    assert "exists already" in refusal("init", "lab data.csv", "--label", "kind")
+    Path("lab data.yaml").write_text(draft.replace("cost: PRICE", "cost: 2"))
+    succeeds("fit", "--config", "lab data.yaml", "--controller.purpose", NASTY, "--trainer.max_epochs", 2)
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 700})
+        page.goto(Path("runs/lab-data/protocol.html").absolute().as_uri())
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360 and page.evaluate("window.hit") is None
+        assert page.inner_text("body").count(NASTY) >= 2 and "What is not covered" in page.inner_text("body")
+        assert all(len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) == 1 for paper in ("A4", "Letter"))
+
+
+def test_a_price_list():
+    sheet().to_excel("cases.xlsx", index=False)
+    rows = [
+        "Prices 2026",
+        "Test;Columns;Price (EUR)",
+        "look;Length, COLOUR;1,50 €",
+        "genes;gene_a;10 €",
+        "genes;gene_b;10 €",
+    ]
+    Path("prices.csv").write_text("\n".join(rows))
+    succeeds("init", "cases.xlsx", "--label", "kind", "--prices", "prices.csv")
+    look, genes, weight, _ = yaml.safe_load(Path("cases.yaml").read_text())["data"]["init_args"]["modalities"]
+    assert look == {"name": "look", "cost": 1.5, "columns": ["length", "colour"]}
+    assert genes == {"name": "genes", "cost": 10, "columns": ["gene_a", "gene_b"]} and weight["cost"] == "PRICE"
+    Path("prices.csv").write_text("test,price\nlenght,3\n")
+    error = refusal("init", "cases.xlsx", "--label", "kind", "--prices", "prices.csv", "--output", "b.yaml")
+    assert 'Did you mean "length"' in error and "row 2" in error
+
+
+def test_kinds_and_too_few_rows():
+    random = np.random.default_rng(0)
+    table = specimens(60)[["kind", "length"]].assign(
+        read=["".join(random.choice(list("ACGT"), 90)) for _ in range(60)],
+        note=[f"seen on day {day} in the shade" for day in range(60)],
+        photo=[f"{number}.JPG" for number in range(60)],
+        lat=random.normal(size=60),
+        lon=random.normal(size=60),
+    )
+    table.to_csv("few.csv", index=False)
+    assert "TOO FEW: label 35 more" in succeeds("init", "few.csv", "--label", "kind").out
+    modalities = yaml.safe_load(Path("few.yaml").read_text())["data"]["init_args"]["modalities"]
+    assert [each.get("kind") for each in modalities] == [None, "dna", "text", "image", "geo"]
+    assert 'Did you mean "kind"' in refusal("init", "few.csv", "--label", "kynd", "--output", "b.yaml")

@@ -1,0 +1,77 @@
+"""Monitoring, on generated cases that have only what the cascade asked for."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from scipy.stats import binomtest
+
+from alma_lightning import load
+from alma_lightning.conformal.monitoring import alarm, tolerated_rate
+from tests.support import MODALITIES, config, specimens, succeeds
+
+
+def test_monthly_looks_raise_few_false_alarms_and_catch_a_doubled_error():
+    random, rate = np.random.default_rng(0), tolerated_rate(0.05, 1000)
+    seen = np.linspace(0, 2000, 13).astype(int)
+
+    def share_of_years(factor, test, years=400):
+        misses = [random.binomial(np.diff(seen), factor * own).cumsum() for own in random.beta(50, 951, years)]
+        return np.mean([any(test(int(k), int(n)) for k, n in zip(own, seen[1:], strict=True)) for own in misses])
+
+    assert share_of_years(1, lambda k, n: alarm(k, n, rate)) <= 0.05
+    assert share_of_years(2, lambda k, n: alarm(k, n, rate)) >= 0.8
+    assert share_of_years(1, lambda k, n: binomtest(k, n, 0.05, "greater").pvalue < 0.05, 100) > 0.15
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("live"))
+        succeeds("fit", "--config", config(specimens(3000)))
+    return folder / "out"
+
+
+def monitored(job, table):
+    decided = load(job / "alma.ckpt").decide(table)
+    for modality in MODALITIES:
+        table.loc[~decided.bought.str.contains(modality["name"]), modality["columns"]] = np.nan
+    table.to_csv("later.csv", index=False)
+    command = ["--config", job / "config.yaml", "--ckpt_path", job / "alma.ckpt", "--data.path", "later.csv"]
+    out = succeeds("test", *command, "--trainer.default_root_dir", "out").out
+    return out, json.loads(Path("out/metrics.json").read_text()), decided
+
+
+def test_every_later_case_counts(job):
+    table = specimens(2000, 1)
+    table.loc[:99, ["gene_a", "gene_b"]] = np.nan
+    out, metrics, decided = monitored(job, table)
+    done = decided.decision != "acquire"
+    missed = sum(kind not in own.split("|") for kind, own in zip(table.kind[done], decided["set"][done], strict=True))
+    assert metrics["test"]["rows"] == done.sum() == 2000 - metrics["monitor"]["unfinished"] < 2000
+    assert metrics["test"]["mean_cost"] == pytest.approx(decided.cost[done].mean())
+    assert (
+        metrics["monitor"]["tests"][0]["missed"] == missed and "no sign" in out and not metrics["monitor"]["warnings"]
+    )
+
+
+def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
+    out, metrics, _ = monitored(job, specimens(2000, 1).assign(length=lambda table: (table.length * 1.2).round(2)))
+    assert (
+        "ALARM" in out
+        and 'Column "length" of "look" has drifted' in out
+        and "ALARM" in Path("out/report.html").read_text()
+    )
+    assert any("bill has drifted" in warning for warning in metrics["monitor"]["warnings"])
+
+
+def test_outcomes_that_are_no_random_sample(job):
+    table = specimens(2000, 1)
+    assert "no random sample" not in monitored(job, table.assign(kind=table.kind.where(table.index % 2 == 0)))[0]
+    assert "no random sample" in monitored(job, table.assign(kind=table.kind.where(table.length > 6)))[0]
+
+
+def test_without_outcomes_or_dear_measurements_it_still_reports(job):
+    out = monitored(job, specimens(200, 1).assign(kind=None, gene_a=np.nan, gene_b=np.nan))[0]
+    assert "0 with a known outcome" in out and "cannot be checked" in out
