@@ -77,13 +77,13 @@ class ALMAController(JobCallback):
     def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
         while self.rounds and not data.initial_labels:
             price = Prices(data.modalities).full if self.label_cost is None else self.label_cost
-            terms = (
-                module.plan.terms,
+            settings = (
+                module.plan,
                 folder / LABELS,
                 self.labels_per_round,
                 self.budget / price if price else math.inf,
             )
-            news = on_first_rank(trainer, partial(draw_first_labels, data, *terms, self.oracle))
+            news = on_first_rank(trainer, partial(draw_first_labels, data, *settings, self.oracle))
             if isinstance(news, Waiting):
                 trainer.print(news)
                 self.teardown(trainer, module, "fit")

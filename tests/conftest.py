@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -18,6 +19,8 @@ def apart(tmp_path, monkeypatch):
     """Each test has its own working folder and its own seed."""
     monkeypatch.chdir(tmp_path)
     seed_everything(0, verbose=False)
+    yield
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
 
 
 @pytest.fixture

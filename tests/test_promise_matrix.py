@@ -17,7 +17,7 @@ from alma_lightning.predictors.base import CompleteRows
 from tests.support import QUICK, ROOT, alma, config, specimens
 
 JOBS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}
-JOBS = {name: job for name, job in JOBS.items() if "data" in job}
+JOBS = {name: job for name, job in JOBS.items() if "data" in job and name != "bioscan-species"}  # its tests are apart
 DRAWS = 40
 
 
@@ -56,7 +56,7 @@ def test_the_promise_holds_or_is_refused(name, kind):
         try:
             cascade.recalibrate(guarantee=guarantee)
         except InputError as error:
-            assert "\n" not in str(error) and f"calibration groups and has {groups}" in str(error)
+            assert "\n" not in str(error) and f"and has {groups}" in str(error)
             continue
         policy, alpha, misses = model.calibrated.policy, model.terms.alpha, []
         routes, tuning, pool = new.routes(policy), model.backtest(model.held_out.tuning), others.groups.unique()

@@ -37,7 +37,8 @@ def threshold(scores: Tensor, alpha: float, weights: Tensor | None = None) -> fl
     if weights is None or count == len(scores):
         return scores.kthvalue(math.ceil(needed)).values.item()
     ranked, order = scores.sort()
-    return ranked[torch.searchsorted(weights[order].cumsum(0), float(needed) - _SUM_ROUNDING)].item()
+    place = torch.searchsorted(weights[order].cumsum(0), float(needed) - _SUM_ROUNDING)
+    return ranked[place.clamp_max(len(scores) - 1)].item()  # a resample's weights need not sum to a whole number
 
 
 def group_weights(groups: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class LaplaceNetwork(PlainLaplace, Network):
             linear.weight = nn.Parameter(stacked.weight[0].cpu().double())
             linear.bias = nn.Parameter(stacked.bias[0, :, 0].cpu().double())
             layers += [linear, nn.ReLU()]
-        return nn.Sequential(*layers[:-1])
+        return nn.Sequential(*[nn.Identity()] * bool(self.network), *layers[:-1])  # it wants two modules
 
     def finish(self, rows: Rows) -> None:
         from laplace import Laplace  # slow to import

@@ -37,7 +37,7 @@ class ScikitClassifier(PlainScikit, Estimator):
             lots = random.random(len(labels))
             # Within each class, so that no member lacks one.
             rank = np.lexsort([lots, labels]).argsort() - np.searchsorted(np.sort(labels), labels)
-            chosen = (rank < np.ceil(0.8 * np.bincount(labels))[labels]) | (self.members == 1)
+            chosen = (rank < (np.bincount(labels) * 4 // 5).clip(1)[labels]) | (self.members == 1)
             try:
                 classifier = _create(self.classifier)
                 unseeded = [

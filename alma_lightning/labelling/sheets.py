@@ -42,7 +42,7 @@ class Sheets:
             bare, rows = names.str.replace(NEW, "", regex=True), self._rows(ids)
             added += list(bare[(bare != names) & (bare != "")])
             if file.name.startswith(START):
-                given = (rows >= 0) & ~cannot_tell(bare)
+                given = (rows >= 0) & (~cannot_tell(bare) | (bare == "NA").to_numpy())  # a class, as in a table
                 labels |= dict(zip(rows[given].tolist(), bare[given], strict=True))
         return labels, sorted({fold(name): name for name in reversed(added)}.values())
 

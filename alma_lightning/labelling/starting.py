@@ -16,26 +16,28 @@ from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import text
 from alma_lightning.labelling.oracles import Request, ask_function
 from alma_lightning.labelling.sheets import START, Sheets, Waiting
-from alma_lightning.policy.terms import Terms
+from alma_lightning.training.plan import Plan
 
 _FEWEST_OTHERS = 20  # rows to train on, beside those that are held out by number
 
 
 def draw_first_labels(
-    data: Any, terms: Terms, folder: Path, at_least: int, affordable: float, oracle: Callable[..., Any] | None
+    data: Any, plan: Plan, folder: Path, at_least: int, affordable: float, oracle: Callable[..., Any] | None
 ) -> Waiting | bool:
     """Returns whether the oracle has given new labels, or that people have a sheet."""
-    cases = data.read_cases()
+    cases, terms = data.read_cases(), plan.terms
     sheets, present = Sheets(folder, cases), torch.stack(list(cases.present.values()), 1)
     labelled, complete = cases.labels != UNLABELLED, present.all(1)
     needed = max(calibration_rows_needed(terms.guarantee, terms.alpha, terms.delta), rows_needed(terms.novelty or 0.5))
     share, by_number = data.sizes.calibration, sum(size for size in data.sizes if size >= 1)
-    wanted = max(math.ceil(needed / share) if 0 < share < 1 else 0, by_number + _FEWEST_OTHERS if by_number else 0)
+    wanted = max(
+        math.ceil((needed + 1) / share) if 0 < share < 1 else 0, by_number + _FEWEST_OTHERS if by_number else 0
+    )
     usable = labelled & complete
     lacking = wanted - (len(cases.groups[usable].unique()) if share < 1 else int(usable.sum()))
     drawn, unfinished = sheets.drawn()
     pool = ~labelled & ~torch.isin(torch.arange(len(labelled)), drawn) & ~torch.isin(cases.groups, cases.groups[drawn])
-    if _can_calibrate(data, needed):
+    if _can_calibrate(data, needed, plan.predictor_class(cases.modalities).serves_rare_classes):
         return False
     if unfinished:
         return sheets.waiting(unfinished)
@@ -61,9 +63,9 @@ def draw_first_labels(
     return True
 
 
-def _can_calibrate(data: Any, needed: int) -> bool:
+def _can_calibrate(data: Any, needed: int, every_class: bool) -> bool:
     try:
-        data.draw_split(torch.zeros(0, dtype=torch.long))
+        data.draw_split(torch.zeros(0, dtype=torch.long), every_class)
     except InputError:
         return False
     return len(data.cases.groups[data.cases.rows(Split.CALIBRATION)].unique()) >= needed

@@ -47,8 +47,11 @@ def _patient_group(world: Any) -> Any:
 
 def share_gradients(trainer: Trainer, learner: Learner | None) -> None:
     """Only where each rank has rows of its own. DDP would send the idle backbone's zeros at every estimator's step."""
-    if isinstance(trainer.strategy.model, DistributedDataParallel):
-        trainer.strategy.model.require_backward_grad_sync = getattr(learner, "deals_rows_to_ranks", False)
+    if isinstance(wrapper := trainer.strategy.model, DistributedDataParallel):
+        wrapper.require_backward_grad_sync = getattr(learner, "deals_rows_to_ranks", False)
+        for parameter in wrapper.parameters() if wrapper.require_backward_grad_sync else ():
+            if parameter.requires_grad and parameter.grad is None:  # DDP asks once for all that trained meanwhile
+                parameter.grad = torch.zeros_like(parameter)
 
 
 def handle_requeue(trainer: Trainer, last: Path) -> None:

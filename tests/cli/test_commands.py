@@ -44,7 +44,7 @@ BAD = {
     "classwize": {"model": {"guarantee": "classwize"}},
     "2 estimators for 3 modalities": {"model": {"estimator": ["DUQ", "DUQ"]}},
     "max_cost must cover the first": {"model": {"max_cost": 0.5}},
-    "over the limit of 1,000": {"table": specimens(1500).assign(kind=range(1500))},
+    "nearly one for each row": {"table": specimens(1500).assign(kind=range(1500))},
     "needs at least 19 calibration groups and has 2": {"table": TABLE.assign(tray=TABLE.index // 50), "group": "tray"},
     'no column "knid" (the label). Did you mean "kind"? Also: ': {"label": "knid"} | with_modality(columns=["lenght"]),
     'There is no charset "ansi-ish"': {"charset": "ansi-ish"},

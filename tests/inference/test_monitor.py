@@ -63,7 +63,11 @@ def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
         and 'Column "length" of "look" has drifted' in out
         and "ALARM" in Path("out/report.html").read_text()
     )
-    assert any("bill has drifted" in warning for warning in metrics["monitor"]["warnings"])
+    assert metrics["monitor"]["alarm"]
+
+
+def test_harder_cases_show_in_the_bill(job):
+    assert "bill has drifted" in monitored(job, specimens(3000, 1).query("5.5 < length < 6.5").copy())[0]
 
 
 def test_outcomes_that_are_no_random_sample(job):

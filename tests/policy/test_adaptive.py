@@ -135,7 +135,8 @@ def test_the_linear_candidate_is_discriminant_analysis_on_each_subset():
             .fit(features[:, subset[owners]], labels)
             .predict_proba(features[:, subset[owners]])
         )
-        assert np.abs(ours.numpy() - peer).mean() < 0.03
+        assert np.abs(ours.numpy() - peer).mean() < 0.05  # ours shrinks the covariance a little
+        assert (ours.argmax(1).numpy() == peer.argmax(1)).mean() > 0.93
 
 
 def test_rounds_resume_and_two_ranks_end_alike(monkeypatch):

@@ -107,8 +107,8 @@ def test_calibrate_changes_them_all(checkpoint):
         Path("new.ckpt").unlink(missing_ok=True)
         return succeeds("calibrate", "--ckpt_path", checkpoint, "--output", "new.ckpt", *flags).out
 
-    assert '98% of "1", 70% of "NA"' in calibrated(
-        "--guarantee", "classwise", "--alpha", "{1: 0.02, NA: 0.3, Bee: 0.1}"
+    assert '95% of "1", 70% of "NA"' in calibrated(
+        "--guarantee", "classwise", "--alpha", "{1: 0.05, NA: 0.3, Bee: 0.1}"
     )
     assert 'each value of "colour"' in calibrated("--strata", "colour") and load("new.ckpt").layout.strata == "colour"
     assert "a mean cost of 6.00 buys" in calibrated("--mean_cost", 6)

@@ -88,7 +88,7 @@ def test_a_shard_is_read_as_it_is():
 
 @pytest.mark.parametrize("name", ["default-ensemble", "inherited-defaults", "own-estimator"])
 def test_a_changed_default_changes_no_old_model(name, monkeypatch):
-    monkeypatch.setattr(Network.__init__, "__defaults__", ((7,), 1, 2, 0.5, 0.5, None))
+    monkeypatch.setattr(Network.__init__, "__defaults__", ((7,), 1, 2, 0.5, 0.5, None, None))
     unpack(name)
     shutil.copy(FORMAT_1 / "own_estimators.py", ".")
     decides_as_the_release("alma.ckpt")

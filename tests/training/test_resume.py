@@ -1,6 +1,7 @@
 import os
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pandas as pd
 import pytest
@@ -52,12 +53,18 @@ def test_killed_again_and_again_it_ends_with_the_unbroken_runs_decisions():
         resume = "broken/last.ckpt"
     resumed = job("broken", resume=resume, seed=99)
     assert resumed.decide(NEW).equals(unbroken.decide(NEW)) and resumed.metrics == unbroken.metrics
-    assert sorted(file.name for file in Path("broken").glob("[!.]*")) == ["alma.ckpt", "metrics.json", "report.html"]
+    assert sorted(file.name for file in Path("broken").glob("[!.]*")) == [
+        "alma.ckpt",
+        "metrics.json",
+        "protocol.html",
+        "report.html",
+    ]
 
 
 def test_slurms_signal_in_the_middle_of_a_step(monkeypatch):
     unbroken, requeued = fit(source(specimens()), "unbroken"), []
-    monkeypatch.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", requeued.append)
+    monkeypatch.setattr("shutil.which", lambda name: name)
+    monkeypatch.setattr("subprocess.run", lambda command, check: requeued.append(command) or Mock(returncode=0))
     for name, value in {"JOB_ID": "7", "NTASKS": "1", "PROCID": "0", "LOCALID": "0", "NODEID": "0"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert SLURMEnvironment.detect()

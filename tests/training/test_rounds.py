@@ -28,9 +28,9 @@ def test_one_plain_trainer_does_the_whole_job():
     assert json.loads(Path("metrics.json").read_text())["test"] == model.metrics["test"]
 
 
-def test_a_cascade_without_its_controller_says_so():
-    with pytest.raises(InputError, match="ALMAController"):
-        trainer().fit(Cascade(), WineDataModule())
+def test_a_cascade_without_its_data_module_says_so():
+    with pytest.raises(InputError, match="datamodule="):
+        trainer().fit(Cascade())
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,105 @@
+"""30 random signals for each order, on one rank and on two. Every job must end with the unbroken one's decisions.
+
+The ranks are processes as SLURM starts them. Its `scontrol requeue` is stood in for by a script that ends them.
+"""
+
+import multiprocessing
+import os
+import random
+import shutil
+import signal
+import socket
+import sys
+import time
+from pathlib import Path
+
+from alma_lightning import load
+from alma_lightning.training import job as jobs
+from benchmarks.common import table
+from benchmarks.data import SCRATCH
+from tests.support import config, specimens, succeeds
+
+SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
+HUNG_AFTER = 120  # seconds
+
+
+def one_rank(folder, environment, arguments):
+    os.chdir(folder)
+    os.environ.update(environment)
+    jobs.SAVE_EVERY = 0.1
+    succeeds("fit", *arguments)
+
+
+def run(job, ranks, sent=None, after=HUNG_AFTER):
+    """Returns whether the job finished before the signal."""
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["benchmarks.signals", "alma_lightning.cli.training"])
+    Path("scontrol").write_text("#!/bin/sh\ntouch requeued\n")
+    Path("scontrol").chmod(0o755)
+    Path("requeued").unlink(missing_ok=True)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    slurm = {"JOB_ID": 1, "NTASKS": ranks, "NTASKS_PER_NODE": ranks, "NODEID": 0, "JOB_NAME": "alma"}
+    common = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    flags = ["--config", job, *(["--trainer.devices", ranks, "--trainer.strategy", "ddp"] if ranks > 1 else [])]
+    tasks = []
+    for rank in range(ranks):
+        own = {f"SLURM_{name}": str(value) for name, value in (slurm | {"PROCID": rank, "LOCALID": rank}).items()}
+        tasks.append(processes.Process(target=one_rank, args=(Path.cwd(), common | own, flags)))
+        tasks[-1].start()
+
+    def signal_all(number):
+        for task in tasks:
+            if task.is_alive():
+                os.kill(task.pid, number)
+
+    tasks[0].join(after)
+    if interrupted := bool(sent) and tasks[0].is_alive():
+        signal_all(sent)
+        deadline = time.monotonic() + HUNG_AFTER
+        while sent == signal.SIGUSR1 and tasks[0].is_alive() and time.monotonic() < deadline:
+            time.sleep(0.02)
+            if Path("requeued").exists():
+                signal_all(signal.SIGTERM)
+                break
+        assert sent != signal.SIGUSR1 or Path("requeued").exists() or not tasks[0].exitcode, "SIGUSR1 killed the job"
+    for task in tasks:
+        task.join(HUNG_AFTER)
+    hung = any(task.is_alive() for task in tasks)
+    signal_all(signal.SIGKILL)
+    assert not hung and (interrupted or not any(task.exitcode for task in tasks))
+    return not interrupted or (Path("out/alma.ckpt").exists() and not Path("out/last.ckpt").exists())
+
+
+def survives(order, ranks, count):
+    """Returns the number of signals sent. Fails if any job hangs or ends with other decisions."""
+    job = config(model={"order": order}, controller={"rounds": 1, "labels_per_round": 20}, initial_labels=40)
+    moments, sent = random.Random(ranks), 0
+
+    def decisions():
+        found = load("out/alma.ckpt").decide(specimens(100, 1))
+        shutil.rmtree("out")
+        return found
+
+    run(job, ranks)
+    unbroken, start = decisions(), time.perf_counter()
+    run(job, ranks)
+    duration = time.perf_counter() - start
+    assert decisions().equals(unbroken)
+    while sent < count:
+        for _ in range(5):
+            if run(job, ranks, SIGNALS[sent % 3], moments.uniform(0.1, 0.8) * duration):
+                break
+            sent += 1
+        else:
+            run(job, ranks)
+        assert decisions().equals(unbroken)
+    return sent
+
+
+if __name__ == "__main__":
+    os.chdir(SCRATCH)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    count = int(sys.argv[1]) if sys.argv[1:] else 30
+    rows = [[order, ranks, survives(order, ranks, count)] for order in ("listed", "adaptive") for ranks in (1, 2)]
+    table("Generated cases", ["order", "ranks", "signals, all survived"], rows)

@@ -1,0 +1,7 @@
+"""Two ranks, started as SLURM starts them. `benchmarks/signals.py` sends many more signals."""
+
+from benchmarks.signals import survives
+
+
+def test_two_ranks_survive_each_signal():
+    assert survives("listed", 2, 3) >= 3
