@@ -11,6 +11,13 @@ NAMES = [
     "promise",
     "estimators",
     "bill",
+    "adaptive",
+    "tables",
+    "terms",
+    "modalities",
+    "species",
+    "speed",
+    "signals",
     "labels",
     "studies",
 ]

@@ -1,4 +1,4 @@
-"""Whole commands: start-up, a million predictions, and ten times the usual of everything. Generated data but Wine."""
+"""Whole commands: start-up, and ten times the usual of everything. Generated data but Wine."""
 
 import numpy as np
 import pandas as pd
@@ -21,12 +21,13 @@ def generated(rows, columns, classes, **_):
     return pd.DataFrame(values).add_prefix("x").assign(label=labels, id=[f"case{row}" for row in range(rows)])
 
 
-def job(name, size, **settings):
+def job(name, size, model=None, **settings):
     generated(**size).to_csv(SCRATCH / f"{name}.csv", index=False)
     parts = np.array_split(np.arange(size["columns"]), size["modalities"])
     modalities = [{"name": f"m{n}", "cost": n + 1, "columns": [f"x{c}" for c in part]} for n, part in enumerate(parts)]
     source = {"path": str(SCRATCH / f"{name}.csv"), "label": "label", "id": "id", "modalities": modalities} | settings
-    (SCRATCH / "job.yaml").write_text(yaml.safe_dump({"data": {"class_path": "TableDataModule", "init_args": source}}))
+    config = {"data": {"class_path": "TableDataModule", "init_args": source}} | ({"model": model} if model else {})
+    (SCRATCH / "job.yaml").write_text(yaml.safe_dump(config))
     return alma("fit", "--config", SCRATCH / "job.yaml", "--trainer.default_root_dir", SCRATCH / name)[:2]
 
 
@@ -47,26 +48,11 @@ def start_up():
 
 
 def scale():
-    sizes = {"usual": USUAL} | {name: USUAL | {name: 10 * usual} for name, usual in USUAL.items()}
+    sizes = {"usual": USUAL} | {
+        name: USUAL | {name: 10 * usual} for name, usual in USUAL.items() if name != "modalities"
+    }
     rows = [[name, *size.values(), "{:.0f} | {:.2f}".format(*job(name, size))] for name, size in sizes.items()]
     table("`alma fit`", ["ten times the", *USUAL, "seconds", "peak GiB"], rows)
-
-
-def million():
-    rows = []
-    for count in (100_000, 1_000_000):
-        generated(**USUAL | {"rows": count}).to_csv(SCRATCH / "new.csv", index=False)
-        seconds, peak, _ = alma(
-            "predict",
-            "--ckpt_path",
-            SCRATCH / "usual" / "alma.ckpt",
-            "--input",
-            SCRATCH / "new.csv",
-            "--output",
-            SCRATCH / "decided.csv",
-        )
-        rows.append([f"{count:,}", f"{seconds:.1f}", f"{peak:.2f}"])
-    table("`alma predict` on 30 columns, start-up included", ["rows", "seconds", "peak GiB"], rows)
 
 
 def report():
@@ -77,5 +63,4 @@ def report():
 if __name__ == "__main__":
     start_up()
     scale()
-    million()
     report()

@@ -79,12 +79,21 @@ def positions(names: pd.Series, known: list[str]) -> np.ndarray:
     return np.array([places.get(name, places.get(fold(name), -1)) for name in spelled], dtype=np.int64)[which]
 
 
+def plain_matrix(cells: pd.DataFrame) -> np.ndarray | None:
+    """(rows, columns) if all are NumPy's numbers. On a few rows, taking them one by one is most of the work."""
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in cells.dtypes.tolist()):
+        return cells.to_numpy(np.float64)
+    return None
+
+
 def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tuple[np.ndarray, np.ndarray]:
     """Per row: are all the cells empty, and is the measurement marked as failed?
 
     `results` has, for each column, the marks that are real results there.
     """
     empty, failed = np.ones(len(cells), bool), np.zeros(len(cells), bool)
+    if (numbers := plain_matrix(cells)) is not None:
+        return np.isnan(numbers).all(1), failed
     for name, column in cells.items():
         if is_numeric_dtype(column):
             empty &= pd.isna(column.array)
@@ -93,7 +102,9 @@ def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tupl
         if empty.any():
             empty &= is_among(own, [mark for mark in NO_VALUE if mark not in meant])
         if FAILED not in meant:
-            failed |= is_among(own, [FAILED])
+            # Few cells start so, and changing the case of all takes longer than reading them as numbers.
+            suspect = pc.or_(pc.starts_with(own, "f"), pc.starts_with(own, "F"))
+            failed |= is_among(own, [FAILED]) if pc.any(suspect).as_py() else False
     return empty, failed
 
 

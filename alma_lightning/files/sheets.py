@@ -1,12 +1,14 @@
 """Writing tables that people open in a spreadsheet, where text must never turn into a formula."""
 
 import gzip
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from openpyxl import Workbook
 from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, Cell, WriteOnlyCell
@@ -43,11 +45,25 @@ def unguard(cells: pd.Series) -> pd.Series:
     return cells.mask(cells.str.startswith("'") & cells.str[1:].str.match(_FORMULA), cells.str[1:])
 
 
-def _guard(cells: pd.Series) -> pd.Series:
-    if cells.dtype != "str":
+def _written(column: pd.Series, separator: str) -> pa.Array:
+    """The cells as they stand in the file. In Arrow, since pandas takes longer to write decisions than to make them."""
+    cells = pc.fill_null(
+        pa.array(column.astype("str") if column.dtype.kind in "OMb" else column, from_pandas=True).cast(pa.string()), ""
+    )
+    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
+    if column.dtype.kind == "f":
+        return pc.if_else(pc.ascii_is_decimal(cells), pc.binary_join_element_wise(cells, ".0", ""), cells)
+    coded = cells.dictionary_encode()
+    special = pc.match_substring_regex(coded.dictionary, rf'^[^\pL\pN]|["\r\n{separator}]')
+    if column.dtype.kind in "iu" or not pc.any(special).as_py():
         return cells
-    formula = cells.str.match(_FORMULA, na=False)
-    return cells.mask(formula, "'" + cells) if formula.any() else cells
+    safe = [_safe(cell, separator) for cell in coded.dictionary.filter(special).to_pylist()]
+    return pc.replace_with_mask(coded.dictionary, special, pa.array(safe, pa.string())).take(coded.indices)
+
+
+def _safe(cell: str, separator: str) -> str:
+    cell = "'" + cell if re.match(_FORMULA, cell) else cell
+    return '"' + cell.replace('"', '""') + '"' if set(cell) & {separator, '"', "\r", "\n"} else cell
 
 
 def _delimited(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
@@ -56,9 +72,9 @@ def _delimited(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
     separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
     with opener(path, "wt", encoding="utf-8", newline="") as file:
         for number, chunk in enumerate(chunks):
-            header = list(_guard(pd.Series(chunk.columns, dtype="str"))) if number == 0 else False
-            guarded = pd.DataFrame({name: _guard(cells) for name, cells in chunk.items()})
-            guarded.to_csv(file, sep=separator, header=header, index=False, lineterminator="\n")
+            header = [separator.join(_safe(str(name), separator) for name in chunk)] if number == 0 else []
+            rows = pc.binary_join_element_wise(*(_written(own, separator) for _, own in chunk.items()), separator)
+            file.write("\n".join([*header, *rows.to_pylist(), ""]))
 
 
 def _parquet(path: Path, chunks: Iterable[pd.DataFrame]) -> None:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 _CHUNK_NUMBERS = 4_000_000
 _DRIFT_CHUNKS, _DRIFT_ROWS_A_CHUNK = 100, 1000
+_TEXT = pd.api.types.pandas_dtype("str")
 _BLANK = -1  # the code of an empty cell in the output
 
 
@@ -57,6 +58,7 @@ class Decider:
         self._hinted: set[int] = set()
         self._sampled: list[Tensor] = []
 
+    @torch.no_grad()
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         numbers_a_row = sum(encoder.width + places_for(len(self.classes)) for encoder in self.encoders)
         size = max(_CHUNK_NUMBERS // numbers_a_row, 100)
@@ -135,7 +137,7 @@ class Decider:
         ]
         return {
             "decision": _spell([each.name.lower() for each in Decision], decision),
-            "label": pd.array(pa.array(labels, pa.large_string()), "str"),
+            "label": _column(labels),
             "set": self._spell_sets(names, ranked),
             "stage": _spell(self.names, stage),
             "next_modality": _spell(self.names, steps.awaiting),
@@ -160,7 +162,11 @@ class Decider:
 
 def _spell(names: list[str], codes: Tensor) -> Any:
     """Names by their position (rows,)."""
-    return pd.array(pa.array([*names, ""], pa.large_string()).take(codes.numpy() % (len(names) + 1)), "str")
+    return _column(np.array([*names, ""], object)[codes.numpy()])
+
+
+def _column(cells: Any) -> Any:
+    return pd.arrays.ArrowStringArray(pa.array(cells, pa.large_string()), dtype=_TEXT)
 
 
 def _spell_lists(names: list[str], codes: Tensor, more: Tensor | None = None) -> Any:
@@ -171,4 +177,4 @@ def _spell_lists(names: list[str], codes: Tensor, more: Tensor | None = None) ->
     for key in coded.dictionary.to_pylist():
         *own, rest = np.frombuffer(key, np.int32).tolist()
         lists.append("|".join([names[code] for code in own if code != _BLANK] + [f"+{rest} more"] * (rest > 0)))
-    return _spell(lists, torch.tensor(coded.indices.to_numpy()))
+    return _spell(lists, torch.from_numpy(coded.indices.to_numpy().astype(np.int64)))

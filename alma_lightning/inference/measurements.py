@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -46,6 +47,8 @@ class Measurements:
             with self.problems.noting():
                 self._readings[own, modality] = self._encode(modality, self.table, own, own)
         readings = self._readings[rows, modalities]
+        if not self.acquire:
+            return readings
         to_acquire = (readings == Reading.ABSENT) & self._acquirable[modalities] & (not self.problems.errors)
         # A function is called only once no row can go on without one, so that it gets its cases in few batches.
         if to_acquire.all():
@@ -57,18 +60,19 @@ class Measurements:
         """Encode the cells at these `places` of the table as the features of these `rows`. Returns their Readings."""
         encoder = self.encoders[modality]
         columns = encoder.modality.columns
-        cells = table[[name for name in columns if name in table]]
+        place_of = {name: place for place, name in enumerate(table.columns.tolist())}
+        cells = table.take([place_of[name] for name in columns if name in place_of], axis=1)
         if len(places) < len(table):
             cells = cells.take(places.numpy())
-        empty, failed = map(torch.from_numpy, encoder.gaps(cells))
+        empty, failed = encoder.gaps(cells)
         present = ~empty & ~failed
         if present.any():
-            for name in columns:
+            for name in (name for name in columns if name not in place_of):
                 expand(table, name, f"modality {quote(encoder.modality.name)}")
-            encoded = encoder(cells if present.all() else cells[present.numpy()])
-            self.features[modality][rows[present]] = encoded
-            failed[present] = encoded[:, 0].isnan()
-        return torch.where(failed, Reading.FAILED, torch.where(empty, Reading.ABSENT, Reading.PRESENT))
+            encoded = encoder(cells if present.all() else cells[present])
+            self.features[modality].numpy()[rows.numpy()[present]] = encoded.numpy()
+            failed[present] = np.isnan(encoded.numpy()[:, 0])
+        return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
 
     def _acquire(self, modality: int, rows: Tensor) -> None:
         name, columns = self.encoders[modality].modality.name, self.encoders[modality].modality.columns

@@ -120,7 +120,9 @@ def walk(
             heading[rows[sets.sum(1) == 1]] = NOTHING
 
     while len(rows := (heading != NOTHING).nonzero()[:, 0]):
-        readings = read(rows, heading[rows]) if read else torch.full_like(rows, Reading.PRESENT)
+        if read is None or not (readings := read(rows, heading[rows])).any():  # all are present
+            buy(rows)
+            continue
         for reading, act in ((Reading.ABSENT, wait), (Reading.FAILED, go_without), (Reading.PRESENT, buy)):
             if len(concerned := rows[readings == reading]):
                 act(concerned)

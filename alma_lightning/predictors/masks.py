@@ -22,6 +22,8 @@ def distinct_subsets(bought: Tensor) -> tuple[Tensor, Tensor]:
 
 def by_subset(bought: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Each distinct subset (modalities,), with the rows that have it."""
+    if len(bought) == 1:
+        return iter([(bought[0], torch.zeros(1, dtype=torch.long))])
     subsets, which = distinct_subsets(bought)
     return zip(subsets, which.argsort(stable=True).split(which.bincount().tolist()), strict=True)
 

@@ -99,7 +99,7 @@ def test_frozen_features_are_computed_once_and_bad_files_are_named(table, frozen
     assert '"00003"' in warned and "does not exist" in warned and '"00004"' in warned
     assert "2 images could not be read" in succeeds("fit", "--config", job).out
     succeeds("fit", "--config", job, "--model.estimator", "RandomForest")
-    assert sum(counts) == 198
+    assert sum(counts) == 198 + 2 * 3  # and two blank images tell each fit the width
     Path("weights.pth").unlink()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")

@@ -101,7 +101,8 @@ class PlainEstimator(nn.Module):
         lacks_float64 = device.type == "mps"
         if lacks_float64:
             self.cpu()
-        self.eval()
+        if was_training:
+            self.eval()
         for first in range(0, len(features), self.chunk_rows):
             chunk = slice(first, first + self.chunk_rows)
             belief.put(chunk, self.believe(features[chunk].to(self.anchor.device, precision), measure))

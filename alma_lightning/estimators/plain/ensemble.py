@@ -13,6 +13,10 @@ class PlainEnsemble(PlainNetwork):
         return self.net(features.T.expand(self.members, -1, -1)).softmax(1).double().mT
 
     @property
+    def chunk_rows(self) -> int:
+        return min(super().chunk_rows, 256)  # the hidden layers then stay in the processor's cache
+
+    @property
     def members_as_folds(self) -> int:
         return self.members if self.members > 1 else 0
 

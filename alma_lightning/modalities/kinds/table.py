@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.errors import quote, require_choice, warn
-from alma_lightning.files.cells import NO_VALUE, positions, spellings, text
+from alma_lightning.files.cells import NO_VALUE, plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
 from alma_lightning.files.problems import Problems
 from alma_lightning.modalities.encoder import Encoder
@@ -65,9 +65,17 @@ class TableEncoder(Encoder):
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        blocks = []
+        blocks, numbers = [], plain_matrix(cells)
+        plain = (
+            dict(zip(cells.columns.tolist(), numbers.T, strict=True))
+            if numbers is not None and not np.isinf(numbers).any()
+            else {}
+        )
         with Problems() as problems:
             for name, fitted in self.fitted["columns"].items():
+                if name in plain and fitted["kind"] == "number" and fitted.get("unit") != "%":
+                    blocks.append(_scores(plain[name], fitted))
+                    continue
                 with problems.noting():
                     blocks.append((one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted))
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
@@ -131,6 +139,11 @@ def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[s
 
 
 def _scale(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
-    values = read_values(column, fitted, known_range=(fitted["knots"][0], fitted["knots"][-1]))
-    scores = np.nan_to_num(np.interp(values, fitted["knots"], fitted["scores"]))
-    return np.stack([scores, np.isnan(values)][: fitted["width"]], dtype=np.float32)
+    return _scores(read_values(column, fitted, known_range=(fitted["knots"][0], fitted["knots"][-1])), fitted)
+
+
+def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:
+    """(width, cases)"""
+    scores, missing = np.interp(values, fitted["knots"], fitted["scores"]), np.isnan(values)
+    scores[np.isnan(scores)] = 0
+    return np.array([scores, missing][: fitted["width"]], np.float32)

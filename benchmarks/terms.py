@@ -1,0 +1,104 @@
+"""Priced errors beside the best fixed panel, budgets, and the monitor. Real data, but for the monitor's years."""
+
+import sys
+from collections import defaultdict
+
+import numpy as np
+import pandas as pd
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.linear_model import LogisticRegression
+
+from alma_lightning import TableDataModule
+from alma_lightning.conformal.monitoring import alarm, tolerated_rate
+from benchmarks import data
+from benchmarks.adaptive import adaptive
+from benchmarks.common import fit, on_test, spread, table
+from benchmarks.panels import out_of_fold, panels, parts
+
+SPLITS = range(20)
+ERROR_COSTS = {"heart": (500, 5000), "nhanes": (200, 2000), "thyroid": (500, 5000)}  # a false alarm, a miss
+PEERS = (LogisticRegression(max_iter=300), HistGradientBoostingClassifier(max_iter=60, max_leaf_nodes=8))
+
+
+def source(name):
+    """Nothing is calibrated, so both sides learn from all but the test rows."""
+    sizes = {"calibration": 0, "test": 0.25}
+    if name != "thyroid":
+        return getattr(data, name)(**sizes)
+    cases = pd.read_csv((three := data.thyroid()).path)
+    return TableDataModule(cases.assign(sick=(cases["class"] != 3).astype(int)), "sick", three.modalities, **sizes)
+
+
+def best_panel(store, prices, costs):
+    """The test total of the panel and the model that cost least out of fold."""
+
+    def total(probabilities, labels, panel):
+        wrong = (probabilities * costs).argmax(1) != labels
+        return prices.total(panel[None]).item() + (costs[labels] * wrong).mean()
+
+    best = (np.inf,)
+    for panel in sorted(panels(prices), key=lambda panel: prices.total(panel[None])):
+        features, labels = parts(store, panel)["learn"]
+        for peer in PEERS if prices.total(panel[None]) < best[0] else ():
+            best = min(
+                best,
+                (total(out_of_fold(peer, features, labels, 3), labels, panel), peer, panel),
+                key=lambda own: own[0],
+            )
+    *_, peer, panel = best
+    rows = parts(store, panel)
+    return total(peer.fit(*rows["learn"]).predict_proba(rows["test"][0]), rows["test"][1], panel)
+
+
+def priced(names=ERROR_COSTS):
+    rows = []
+    for name in names:
+        costs, totals = np.array(ERROR_COSTS[name], float), []
+        for seed in SPLITS:
+            model, store = fit(
+                source(name), seed, order="adaptive", guarantee="none", error_costs=dict(enumerate(costs))
+            )
+            end, labels = on_test(model, store)
+            assert end.answered.all()
+            ours = (end.cost.numpy() + costs[labels] * ~end.covered.numpy()).mean()
+            totals.append([ours, best_panel(store, model.fitted.prices, costs)])
+        ours, theirs = np.array(totals).T
+        rows.append(
+            [
+                name,
+                spread(ours, 1),
+                spread(theirs, 1),
+                spread(ours - theirs, 1),
+                f"{ours.mean() / theirs.mean() - 1:+.0%}",
+            ]
+        )
+        table("Tests plus errors, a case", ["data", "ALMA", "best fixed panel", "difference", ""], rows[-1:])
+
+
+def budgets():
+    spent = defaultdict(list)
+    for name, budget in (("thyroid", 15), ("thyroid", 23), ("wine", 4)):
+        for seed in SPLITS[:10]:
+            model, store = adaptive(name, seed, mean_cost=budget)
+            end = on_test(model, store)[0]
+            spent[name, budget].append(
+                [end.cost.mean() / budget, model.fitted.terms.alpha, (~end.covered).double().mean()]
+            )
+    rows = [[*key, *map(spread, np.array(own).T)] for key, own in spent.items()]
+    table(
+        "Budgets, 10 splits", ["data", "`mean_cost`", "spent, as a share of it", "alpha that follows", "missed"], rows
+    )
+
+
+def monitor(years=4000):
+    """Each year has a model of its own, whose miss rate is drawn as calibrating on 1,000 rows would give it."""
+    random, rate, seen = np.random.default_rng(0), tolerated_rate(0.05, 1000), np.linspace(0, 2000, 13).astype(int)
+    for name, factor in (("unshifted", 1), ("doubled", 2)):
+        misses = [random.binomial(np.diff(seen), factor * own).cumsum() for own in random.beta(50, 951, years)]
+        alarms = [any(alarm(int(k), int(n), rate) for k, n in zip(own, seen[1:], strict=True)) for own in misses]
+        print(f"Years with an alarm, {name}: {np.mean(alarms):.1%} of {years:,}.")
+
+
+if __name__ == "__main__":
+    for part in sys.argv[1:] or ["priced", "budgets", "monitor"]:
+        priced([part]) if part in ERROR_COSTS else globals()[part]()
