@@ -26,7 +26,7 @@ def source(name):
     if name != "thyroid":
         return getattr(data, name)(**sizes)
     cases = pd.read_csv((three := data.thyroid()).path)
-    return TableDataModule(cases.assign(sick=(cases["class"] != 3).astype(int)), "sick", three.modalities, **sizes)
+    return TableDataModule(cases.assign(ill=(cases["class"] != 3).astype(int)), "ill", three.modalities, **sizes)
 
 
 def best_panel(store, prices, costs):

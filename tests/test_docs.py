@@ -1,7 +1,9 @@
 """Every `sh` and `python` block of the docs runs. A block that starts with `# name.ext` is a file."""
 
 import re
+import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -16,8 +18,9 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_the_examples_run(page):
+def test_the_examples_run(page, monkeypatch):
     names = {}
+    monkeypatch.delitem(sys.modules, "mine", raising=False)
     for language, code in blocks(page):
         if file := re.match(r"# ([\w-]+\.\w+)\n", code):
             Path(file[1]).write_text(code)
@@ -36,3 +39,8 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", file.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def test_the_page_of_settings_is_up_to_date():
+    script = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
+    assert script["page"]() == script["PAGE"].read_text(), "run python docs/write_settings.py"

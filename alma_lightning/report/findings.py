@@ -11,8 +11,10 @@ def signed(amount: float) -> str:
 
 
 def saving(rival: Metrics) -> str:
-    low, high = map(signed, rival["interval"])
-    return f"{signed(rival['saved'])} a case (95% interval {low} to {high})"
+    low, high = rival["interval"]
+    if rival["saved"] < -1e-9:
+        return f"costs {signed(-rival['saved'])} a case more (95% interval {signed(-high)} to {signed(-low)})"
+    return f"saves {signed(rival['saved'])} a case (95% interval {signed(low)} to {signed(high)})"
 
 
 def panel_is_as_good(metrics: Metrics) -> bool:
@@ -25,13 +27,13 @@ def headline(metrics: Metrics) -> str:
     panel = metrics["savings"]["rivals"]["panel"]
     names = some(panel["modalities"], 8)
     if not panel_is_as_good(metrics):
-        return f"ALMA saves {saving(panel)} against the best fixed panel, which is {names}."
+        return f"ALMA {saving(panel)} against the best fixed panel, which is {names}."
     if metrics.get("chosen", {}).get("policy") == "panel" and metrics["chosen"]["modalities"] == panel["modalities"]:
         return f"A fixed panel is as good, so it is the plan: buy {names} for every case."
     if panel["interval"][1] < 0:
-        return f"A fixed panel is better: buy {names} for every case. ALMA saves {saving(panel)} against it."
+        return f"A fixed panel is better: buy {names} for every case. Against it, ALMA {saving(panel)}."
     tested = f"as far as {metrics['test']['rows']:,} test cases can tell"
-    return f"A fixed panel is as good, {tested}: {names}. ALMA saves {saving(panel)} against it."
+    return f"A fixed panel is as good, {tested}: {names}. Against it, ALMA {saving(panel)}."
 
 
 def ranks(metrics: Metrics) -> str:

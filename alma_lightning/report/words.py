@@ -34,7 +34,7 @@ def promise(metrics: Metrics) -> str:
         ),
         "answers": f"With {percent(1 - terms['delta'])} confidence, at most {most} of the answers are wrong.",
         "stage": f"Each stage alone covers {least}, as in the paper. This promises nothing about the cascade.",
-        "none": "None. The plan spends least on measurements and errors together.",
+        "none": "Nothing is promised. The plan spends least on measurements and errors together.",
     }[terms["guarantee"]]
     if column := metrics.get("strata_column"):
         words += f" That holds within each value of {quote(column)}."

@@ -1,0 +1,28 @@
+site_name: ALMA
+site_dir: build/site
+strict: true
+theme:
+  name: readthedocs
+  highlightjs: false
+validation:
+  anchors: warn
+  omitted_files: warn
+exclude_docs: "*.py"
+nav:
+  - index.md
+  - Tutorials: [tutorial.md, text.md, signals.md]
+  - Tasks:
+      - tables.md
+      - terms.md
+      - monitoring.md
+      - labelling.md
+      - species.md
+      - bioscan.md
+      - mimic.md
+      - estimators.md
+      - lightning.md
+      - clusters.md
+      - study.md
+      - upgrading.md
+  - Concepts: [guarantees.md, adaptive.md, benchmarks.md, architecture.md]
+  - Reference: [reference.md, settings.md]
