@@ -27,7 +27,13 @@ def headline(metrics: Metrics) -> str:
     panel = metrics["savings"]["rivals"]["panel"]
     names = some(panel["modalities"], 8)
     if not panel_is_as_good(metrics):
-        return f"ALMA {saving(panel)} against the best fixed panel, which is {names}."
+        found = f"ALMA {saving(panel)} against the best fixed panel, which is {names}."
+        if panel["answered"] > metrics["savings"]["cascade"]["answered"] - 0.01:
+            return found
+        price = money(metrics["savings"]["abstention_cost"])
+        return (
+            f"{found} That counts {price} for an open case, and the panel leaves {share(1 - panel['answered'])} open."
+        )
     if metrics.get("chosen", {}).get("policy") == "panel" and metrics["chosen"]["modalities"] == panel["modalities"]:
         return f"A fixed panel is as good, so it is the plan: buy {names} for every case."
     if panel["interval"][1] < 0:
