@@ -19,12 +19,13 @@ from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
+from alma_lightning.own_classes import import_classes
 from alma_lightning.policy.terms import USUAL_ALPHA, Terms
+from alma_lightning.training.distributed import handle_requeue
 from alma_lightning.training.folder import LAST
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
-from alma_lightning.training.ranks import handle_requeue
 from alma_lightning.upstream import callbacks_of, take_batches_from_module
 
 AnyEstimator: TypeAlias = Estimator | BaseEstimator | str
@@ -116,8 +117,9 @@ class Cascade(JobModule):
 
 def _template(given: AnyEstimator) -> Estimator:
     if isinstance(given, BaseEstimator) or (isinstance(given, str) and given.startswith("sklearn.")):
-        return ScikitClassifier(given)
+        given = ScikitClassifier(given)
     template = find(given)() if isinstance(given, str) else given
     remedy = "Pass a module as DeepEnsemble(network=...), and a class with its brackets."
     require(isinstance(template, Estimator), f"{type(template).__name__} is no estimator. {remedy}")
+    import_classes(template.settings)
     return template

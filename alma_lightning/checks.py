@@ -16,6 +16,7 @@ from alma_lightning.estimators.names import describe_estimator, rebuild_estimato
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import fit_encoder, rebuild_encoder
+from alma_lightning.own_classes import import_classes
 from alma_lightning.training.together import fit_together
 
 _CLASSES, _WIDTH = 3, 6
@@ -23,6 +24,7 @@ _CLASSES, _WIDTH = 3, 6
 
 def check_estimator(estimator: Estimator) -> None:
     """Train copies of it on generated rows. Raises AssertionError, with the rule that it breaks."""
+    import_classes(estimator.settings)
     generator, labels = torch.Generator().manual_seed(0), torch.arange(360) % _CLASSES
     features = 3 * torch.eye(_CLASSES, _WIDTH)[labels] + torch.randn(len(labels), _WIDTH, generator=generator) * 0.7
     train, new = Rows(features[:240], labels[:240]), features[240:]

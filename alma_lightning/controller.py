@@ -22,10 +22,10 @@ from alma_lightning.labelling.sheets import Sheets, Waiting
 from alma_lightning.labelling.starting import draw_first_labels
 from alma_lightning.policy.prices import Prices
 from alma_lightning.training.callback import JobCallback
+from alma_lightning.training.distributed import on_first_rank
 from alma_lightning.training.folder import LABELS
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.ranks import on_first_rank
 
 
 class _Stop(Exception):

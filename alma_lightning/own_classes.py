@@ -115,10 +115,30 @@ def _imported(path: str, base: type) -> type | None:
     module, _, name = path.rpartition(".")
     found = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if isinstance(found, type) and issubclass(found, base):
-        return found
-    # One that was defined within a function; or in a script when it was fitted, and lives in a module now.
-    alike = [kind for kind in descendants(base) if path in (path_of(kind), f"__main__.{kind.__name__}")]
-    return alike[-1] if alike else None
+        # Beyond its layers, torch has modules that compile code or open connections when they are made.
+        return (
+            found
+            if found.__module__.startswith("torch.nn.modules.") or not found.__module__.startswith("torch.")
+            else None
+        )
+    if "<locals>" in path:
+        return next((kind for kind in reversed(list(descendants(base))) if path_of(kind) == path), None)
+    # One that was defined in a script when it was fitted may live in a module of the user's now.
+    moved = {kind for kind in descendants(base) if path == f"__main__.{kind.__name__}" and not _is_installed(kind)}
+    return moved.pop() if len(moved) == 1 else None
+
+
+def _is_installed(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "site-packages"
+    return "site-packages" in file or "dist-packages" in file or kind.__module__.startswith("alma_lightning.")
+
+
+def _plain_attributes(module: nn.Module) -> list[dict[str, Any]]:
+    kept = (vars(part).items() for part in module.modules())
+    return [
+        {name: value for name, value in own if name != "training" and name[0] != "_" and is_plain(value)}
+        for own in kept
+    ]
 
 
 def _of_module(module: nn.Module) -> Named:
@@ -129,7 +149,7 @@ def _of_module(module: nn.Module) -> Named:
     try:
         twin = create(description)
         twin.load_state_dict(module.state_dict())
-        alike = repr(twin) == repr(module)
+        alike = repr(twin) == repr(module) and _plain_attributes(twin) == _plain_attributes(module)
     except (InputError, RuntimeError):
         alike = False
     require(

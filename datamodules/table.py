@@ -19,6 +19,7 @@ from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
+from alma_lightning.modalities.modality import fasta_columns
 from alma_lightning.taxonomy import UNNAMED
 
 from . import checks, splits
@@ -110,8 +111,7 @@ class TableDataModule(LightningDataModule):
         else:
             table = read_frame(self._frame, wanted)
         if self.fasta:
-            markers = {each.name: each.columns[0] for each in self.modalities if each.encoder_class.takes_fasta}
-            fasta = Fastas(self.fasta, self.id, markers)
+            fasta = Fastas(self.fasta, self.id, fasta_columns(self.modalities))
             table = fasta.fill(table)
             fasta.warn_of_unmatched()
         return table

@@ -20,7 +20,7 @@ from alma_lightning import (
     TableDataModule,
     load,
 )
-from alma_lightning.training.ranks import BackboneSync
+from alma_lightning.training.distributed import BackboneSync
 from tests import own_parts
 from tests.datamodules.test_images import SCRATCH, paint
 from tests.modalities.test_own_encoders import NOTE, SIGNAL, signals

@@ -298,3 +298,21 @@ def test_bioscan_species_on_a_folder_in_its_layout():
         and "Of 40 cases of classes that it never saw" in out
     )
     assert metrics["unseen"]["novel"] == 40 and not metrics["unseen"]["misnamed"]
+
+
+def test_a_row_named_only_to_genus_blocks_no_answer_under_classwise_and_an_export_has_no_ids():
+    table = insects(6, 80)
+    table.loc[0, "species"] = None
+    model = barcodes(table, guarantee="classwise", alpha=0.2, novelty=0.05)
+    assert model.metrics["test"]["answered"] > 0.9
+    succeeds("export", "--ckpt_path", "out/alma.ckpt", "--output", "shared.ckpt")
+    assert model.fitted.indexes()[0].groups.any() and not load("shared.ckpt").indexes()[0].groups.any()
+    assert load("shared.ckpt").decide(table).equals(model.decide(table))
+
+
+def test_random_labels_go_on_until_each_class_can_be_calibrated():
+    table = specimens(1000)
+    data = TableDataModule(table.assign(kind=None), "kind", MODALITIES, id="specimen")
+    controller = ALMAController(1, 10, oracle=lambda rows: table.set_index("specimen").kind[rows.specimen].tolist())
+    model = fit(data, controller=controller, guarantee="classwise", alpha=0.1, estimator="EvidentialKNN")
+    assert min(model.metrics["calibration_rows"].values()) >= 9 and model.metrics["test"]["answered"] > 0.5

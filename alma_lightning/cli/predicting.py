@@ -14,6 +14,7 @@ from alma_lightning.files.sheets import write_table
 from alma_lightning.files.tables import read_chunks
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.modalities.modality import fasta_columns
 from alma_lightning.report.words import money
 
 _TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank"]
@@ -35,8 +36,7 @@ def predict(arguments: list[str]) -> None:
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
     model = load(given.ckpt_path)
     decider, modalities = model.decider(), model.modalities
-    markers = {modality.name: modality.columns[0] for modality in modalities if modality.encoder_class.takes_fasta}
-    fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, markers)
+    fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities))
     tally: Counter[tuple[str, ...]] = Counter()
 
     def decisions() -> Iterator[pd.DataFrame]:

@@ -26,7 +26,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "strata": (str, "The column within whose values the promise is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
 }
-_OPTIONAL = ["max_cost", "abstention_cost", "error_costs", "novelty", "strata"]
+_OPTIONAL = ["max_cost", "abstention_cost", "error_costs", "mean_cost", "novelty", "strata"]
 
 
 def calibrate(arguments: list[str]) -> None:
@@ -62,8 +62,11 @@ def export(arguments: list[str]) -> None:
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
     if surely := some(name for name, keeps in keeps_rows.items() if keeps):
-        warn(f"{surely} decides by its training rows, so the checkpoint still holds their features and labels.")
-    if model.references:
+        warn(
+            f"{surely} decides by its training rows, so the checkpoint still holds their features and labels."
+            + " NearestReference counts the validation rows among them." * ("NearestReference" in keeps_rows)
+        )
+    if model.references and model.terms.novelty:
         warn(
             "`novelty` compares a case with the training rows, so the checkpoint still holds their features and labels."
         )

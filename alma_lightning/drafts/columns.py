@@ -18,13 +18,15 @@ _FEWEST_ROWS_TO_JUDGE = 20
 _LEAK = 0.1  # a column that alone leaves less than this share of the errors of always guessing the commonest class
 _MOST_CODES = 6
 _ID = re.compile(r"(?i)(.*[\W_]|process|sample|record)?(id|no|nr|number|index|accession|mrn)\.?|.*[a-z](?-i:I[Dd])")
-_GROUP = re.compile(r"(?i).*(patient|subject|person|participant|tray|plate|recording|household).*")
+_GROUP = re.compile(
+    r"(?i)(patient|subject|person|participant|tray|plate|recording|household)[\W_]?(id|no|nr|code|name)?"
+)
 _KINDS = {  # what nearly all cells of such a column look like
     "image": r"(?i).+\.(jpe?g|png|tiff?|bmp|webp)",
     "array": r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*",
     "dna": r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}",
 }
-_COORDINATE = re.compile(r"(?i)(.*[\W_])?(lat|latitude|lon|long|lng|longitude)([\W_].*)?")
+_COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long|lng|longitude)")
 
 
 class Guess(NamedTuple):
@@ -69,7 +71,7 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
         return Guess(
             "leak", f"likely a leak: alone it gives {right:.0%} of the labels. Is it known before the label is?"
         )
-    if numbers is not None and _COORDINATE.fullmatch(name):
+    if numbers is not None and _COORDINATE.fullmatch(name) and np.nanmax(abs(numbers)) <= 180:
         return Guess("input", f"coordinates{gaps}", "geo")
     return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)
 

@@ -65,9 +65,9 @@ class Estimator(PlainEstimator, LeanModule):
 
     def begin(self, rows: Rows, validation: Rows | None = None, seed: int = 0, warm: bool = False) -> None:
         """Take the rows for one training. `Trainer.fit` then needs no loader."""
-        import_classes(self.settings)
         self._checks, self.validation_loss = validation and Rows(*(part[:_CHECKED_ROWS] for part in validation)), None
-        if not self.width:
+        if not self.width:  # so it is made by hand, and not from a checkpoint
+            import_classes(self.settings)
             self.shape(rows.features.shape[1], int(rows.labels.max()) + 1)
         self.rows, self.seed, self.progress = Rows(rows.features.float(), rows.labels), seed, {}
 

@@ -16,26 +16,26 @@ class NearestReference(PlainReference, Estimator):
 
     def __init__(self) -> None:
         super().__init__()
-        self._row_groups: Tensor | None = None
+        self._given_groups: Tensor | None = None
 
     def begin_as_part(self, rows: Rows, groups: Tensor) -> None:
         """Of a predictor, which weighs all its modalities' distances together."""
         self.begin(rows)
-        self._row_groups = groups
+        self._given_groups = groups
 
     def finish(self, rows: Rows) -> None:
-        groups = torch.arange(len(rows.labels)) if self._row_groups is None else self._row_groups
-        self.points, self.labels, self.groups = (
+        groups = torch.arange(len(rows.labels)) if self._given_groups is None else self._given_groups
+        self.points, self.labels, self.row_groups = (
             rows.features.clone(),
             rows.labels.clone(),
             groups.to(self.anchor.device),
         )
         self._forget_index()
-        if self._row_groups is None:
+        if self._given_groups is None:
             sample = slice(None, None, len(groups) // _MOST_FITTED_ROWS + 1)
             nearest = self.index.nearest(rows.features.cpu()[sample], groups[sample])
             votes = voting.ballot([nearest], torch.ones(len(nearest.classes), 1, dtype=torch.bool))
             self.sharpness = (
                 voting.fit_sharpness(votes, rows.labels.cpu()[sample], self.classes).float().to(self.anchor.device)
             )
-        self._row_groups = None
+        self._given_groups = None

@@ -73,12 +73,13 @@ def calibrate(
     order.check(terms, modalities)
     tuning, calibration, strata = backtests(model, held_out, column)
     terms = terms.aimed(model.classes, len(calibration.groups.unique()) // len(strata or [None]))
+    if terms.mean_cost:
+        fewest, shared = _fewest_groups(terms, calibration, strata), terms.within_strata(len(strata or [None]))
+        bought, policy = within_budget(shared, tuning, fewest, lambda own: order.choose_policy(own, prices, tuning))
+        terms = replace(terms, alpha=bought.alpha)
     if column and strata is not None and calibration.strata is not None:
         require_rows_in_strata(terms, column, strata, calibration.strata, calibration.labels, calibration.groups)
-    if terms.mean_cost:
-        fewest = _fewest_groups(terms, calibration, strata)
-        terms, policy = within_budget(terms, tuning, fewest, lambda own: order.choose_policy(own, prices, tuning))
-    else:
+    if not terms.mean_cost:
         policy = order.choose_policy(terms, prices, tuning)
     thresholds = thresholds_of(policy, terms, tuning, calibration, strata)
     expected = forecast(policy, thresholds, terms, model.classes, tuning, calibration)

@@ -12,11 +12,11 @@ from torch import Tensor
 from alma_lightning import drift
 from alma_lightning.conformal.guarantees import NOTHING
 from alma_lightning.errors import quote, some, warn
-from alma_lightning.files.headers import expand, probably_renamed, select_columns
+from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.naming import Names, name_cases
-from alma_lightning.inference.strata import strata_of
+from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy.walk import Steps, walk
 from alma_lightning.predictors.opinions import classes_at, places_for, set_sizes
 
@@ -91,11 +91,8 @@ class Decider:
         return pd.DataFrame({"id": ids.array, **output}, index=cases.index, copy=False)
 
     def _strata(self, table: pd.DataFrame) -> Tensor | None:
-        if not (self.layout.strata and self.calibrated.strata):
-            return None
-        column = table[expand(table, self.layout.strata, "the strata")[0]]
-        strata = strata_of(column, self.calibrated.strata)
-        if (others := strata == len(self.calibrated.strata)).any():
+        strata = strata_in(table, self.layout.strata, self.calibrated.strata)
+        if strata is not None and self.calibrated.strata and (others := strata == len(self.calibrated.strata)).any():
             where = f"{source_of(table)}, {rows_named(table.index[others.numpy()])}"
             known = f"{quote(self.layout.strata)} is none of {some(self.calibrated.strata, 10)}"
             warn(f"{where}: {known}. Such a case gets the strictest thresholds, and no promise.")

@@ -1,5 +1,6 @@
 """A fitted model from its checkpoint, and a checkpoint to hand to others."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ from alma_lightning.checkpoint import storage
 from alma_lightning.inference.model import FittedModel
 
 _WEIGHTS_PREFIX = "fitted."  # where a Cascade keeps its model
+_GROUPS = re.compile(r"fitted\.predictor\.estimators\.\d+\.row_groups")
 
 
 def load(path: str | Path) -> FittedModel:
@@ -26,12 +28,12 @@ def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     """What it takes to decide alike. Parts are named one by one, so that nothing private comes along unseen."""
     model.forecast()  # while its rows are at hand
     record = {"history": checkpoint["alma"]["record"]["history"], "split": {}, "ledger": {}}
+    # A group is the hash of an id, and only tuning needs it.
+    references = [[points, labels, groups * 0] for points, labels, groups in model.references if model.terms.novelty]
+    described = model.describe() | {"held_out": None, "held_out_strata": None, "references": references}
+    weights = {name: own * 0 if _GROUPS.fullmatch(name) else own for name, own in checkpoint["state_dict"].items()}
     return {
-        "alma": {
-            "format": storage.FORMAT,
-            "model": model.describe() | {"held_out": None, "held_out_strata": None},
-            "record": record,
-        },
-        "state_dict": checkpoint["state_dict"],
+        "alma": {"format": storage.FORMAT, "model": described, "record": record},
+        "state_dict": weights,
         "pytorch-lightning_version": checkpoint["pytorch-lightning_version"],
     }

@@ -177,7 +177,10 @@ class FittedModel(nn.Module):
         estimators = [rebuild_estimator(each, trainable) for each in saved["estimators"]]
         kind = PREDICTORS[saved["predictor_class"]]
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
-        terms, taxonomy = Terms(**saved["terms"]).aimed(classes), saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
+        terms, taxonomy = (
+            Terms(**saved["terms"]).aimed(classes, ranked=bool(saved["taxonomy"])),
+            saved["taxonomy"] and Taxonomy(**saved["taxonomy"]),
+        )
         model = cls(saved["order"], encoders, predictor, classes, terms, Layout(**saved["layout"]), taxonomy)
         model.references = saved["references"]
         if saved["calibrated"]:

@@ -22,6 +22,7 @@ _FALSE_WARNINGS = 0.001
 _SIGNIFICANT = 3.3  # standard errors, at that chance
 _SMALLEST_CHANGE_OF_BILL = 0.1
 _FEWEST_ROWS = 10
+_FEW_UNFINISHED = 0.01
 
 
 def monitor(model: FittedModel, walked: Walked, features: list[Tensor]) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def monitor(model: FittedModel, walked: Walked, features: list[Tensor]) -> dict[
         "failed": int(failed.sum()),
         "tests": tests,
         "alarm": any(test["alarm"] for test in tests),
-        "warnings": [*_selection(walked, known), *_drift(model, walked, features)],
+        "warnings": [*_unfinished(finished), *_selection(walked, known), *_drift(model, walked, features)],
     }
 
 
@@ -85,6 +86,14 @@ def _parts(model: FittedModel, walked: Walked) -> Iterator[tuple[str, Tensor, fl
                 (terms.class_alphas or {}).get(name, terms.alpha),
                 groups,
             )
+
+
+def _unfinished(finished: Tensor) -> Iterator[str]:
+    if (~finished).double().mean() > _FEW_UNFINISHED:
+        yield (
+            f"{int((~finished).sum()):,} cases lack a measurement that they asked for, and are not in the bill or the "
+            "answers. They are the hard ones, so those figures look better than they are. Finish them, and test again."
+        )
 
 
 def _selection(walked: Walked, known: Tensor) -> Iterator[str]:

@@ -10,6 +10,7 @@ from alma_lightning.cases import Cases
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, positions, spellings, text
+from alma_lightning.files.headers import expand
 from alma_lightning.policy.calibration import require_enough_rows
 from alma_lightning.policy.terms import Terms
 
@@ -27,6 +28,11 @@ def stratum_names(column: pd.Series) -> list[str]:
 def strata_of(column: pd.Series, names: list[str]) -> Tensor:
     """(rows,) An empty or unknown value gets the place after the last."""
     return torch.from_numpy(positions(column, names) % (len(names) + 1))
+
+
+def strata_in(table: pd.DataFrame, column: str | None, names: list[str] | None) -> Tensor | None:
+    """Of a table's rows, if the model has strata."""
+    return strata_of(table[expand(table, column, "the strata")[0]], names) if column and names else None
 
 
 def possible_strata(cases: Cases, tuning: Tensor, calibration: Tensor) -> dict[str, dict[str, Any]]:
@@ -63,5 +69,6 @@ def require_rows_in_strata(
             have = len(groups[own & (labels == label)].unique())
             remedy = "Label more, raise `calibration` or `alpha`, or merge strata."
             require(
-                have >= needed, f"Class {quote(kind)} needs {needed} calibration rows{where} and has {have}. {remedy}"
+                have >= needed or terms.is_unnamed(kind),
+                f"Class {quote(kind)} needs {needed} calibration rows{where} and has {have}. {remedy}",
             )

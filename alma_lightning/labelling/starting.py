@@ -14,11 +14,13 @@ from alma_lightning.conformal.guarantees import calibration_rows_needed
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import text
+from alma_lightning.inference.strata import strata_of, stratum_names
 from alma_lightning.labelling.oracles import Request, ask_function
 from alma_lightning.labelling.sheets import START, Sheets, Waiting
 from alma_lightning.training.plan import Plan
 
 _FEWEST_OTHERS = 20  # rows to train on, beside those that are held out by number
+_COMMON = 0.05  # a rarer class would take thousands of random labels
 
 
 def draw_first_labels(
@@ -37,14 +39,14 @@ def draw_first_labels(
     lacking = wanted - (len(cases.groups[usable].unique()) if share < 1 else int(usable.sum()))
     drawn, unfinished = sheets.drawn()
     pool = ~labelled & ~torch.isin(torch.arange(len(labelled)), drawn) & ~torch.isin(cases.groups, cases.groups[drawn])
-    if _can_calibrate(data, needed, plan.predictor_class(cases.modalities).serves_rare_classes):
+    if _can_calibrate(data, plan, needed, begun=bool(len(drawn))):
         return False
     if unfinished:
         return sheets.waiting(unfinished)
     if (labelled & ~complete)[drawn].sum() >= max(lacking, 1) or not pool.any():
         return False  # the split will say what is missing
     require(cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
-    count = max(lacking, at_least)
+    count = max(lacking, at_least, len(drawn) // 2)
     require(
         len(drawn) + count <= affordable,
         f"The budget does not cover the {count:,} random labels that calibration needs.",
@@ -63,9 +65,20 @@ def draw_first_labels(
     return True
 
 
-def _can_calibrate(data: Any, needed: int, every_class: bool) -> bool:
+def _can_calibrate(data: Any, plan: Plan, needed: int, begun: bool) -> bool:
+    """Once random sheets have `begun`, they go on until each stratum and each common class has its rows too."""
     try:
+        every_class = plan.predictor_class(data.modalities).serves_rare_classes
         data.draw_split(torch.zeros(0, dtype=torch.long), every_class)
     except InputError:
         return False
-    return len(data.cases.groups[data.cases.rows(Split.CALIBRATION)].unique()) >= needed
+    cases, rows = data.cases, data.cases.rows(Split.CALIBRATION)
+    if len(cases.groups[rows].unique()) < needed or not begun:
+        return len(cases.groups[rows].unique()) >= needed
+    parts = torch.zeros_like(cases.labels)
+    if column := cases.layout.strata:
+        parts = strata_of(cases.table[column], stratum_names(cases.table[column]))
+    if plan.terms.guarantee == "classwise":
+        parts = parts * len(cases.classes) + cases.labels
+    shares = parts[cases.labels != UNLABELLED].bincount() / (cases.labels != UNLABELLED).sum()
+    return bool((parts[rows].bincount(minlength=len(shares)) >= needed)[shares >= _COMMON].all())

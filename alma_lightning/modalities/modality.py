@@ -127,3 +127,8 @@ class Modality:
         for name in given:
             require(name in names, f"{owner} has no option {quote(name)}.{suggest(name, names)}")
         return kind(**{name: getattr(self, name) for name in names if hasattr(self, name) and not own} | given)
+
+
+def fasta_columns(modalities: list[Modality]) -> dict[str, str]:
+    """The column of each modality that a FASTA file can fill."""
+    return {each.name: each.columns[0] for each in modalities if each.encoder_class.takes_fasta}

@@ -89,7 +89,7 @@ def _settings(terms: Terms, tuning: Backtest) -> dict[str, Any]:
     settings = terms.policy_settings()
     if terms.guarantee == "classwise" and "weights" not in settings:
         counts = tuning.labels.bincount(minlength=tuning.classes).double() + 1
-        allowed = counts * torch.tensor(settings.get("leniency", 1))
+        allowed = counts * torch.tensor(settings.get("leniency", 1.0)).nan_to_num(posinf=1)
         settings["weights"] = allowed.mean() / allowed
     return settings
 

@@ -1,5 +1,7 @@
 """A policy's thresholds. Tuning rows choose the policy; calibration rows only set its thresholds."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -73,7 +75,11 @@ def _thresholds(
     elif policy.guarantee == "classwise":
         groups = routes.labels[rows].bincount(routes.weights_in_class[rows], minlength=classes).round().long()
         # Rounded, so that a multiple gives back the very alpha that the user wrote.
-        own = [min(round(alpha * times, 12), 0.99) for times in policy.leniency] if policy.leniency else None
+        own = (
+            [1 if times == math.inf else min(round(alpha * times, 12), 0.99) for times in policy.leniency]
+            if policy.leniency
+            else None
+        )
         alphas = list(map(possible, own or [alpha] * classes, groups.tolist()))
         thresholds = guarantees.classwise_thresholds(routes, alphas, rows).expand(modalities, classes)
     elif policy.guarantee == "none":

@@ -14,6 +14,7 @@ from alma_lightning.conformal.guarantees import Guarantee
 from alma_lightning.errors import InputError, quote, require, require_choice, require_positive, some, suggest
 from alma_lightning.files.cells import positions
 from alma_lightning.predictors.opinions import MOST_CLASSES_IN_FULL
+from alma_lightning.taxonomy import UNNAMED
 
 USUAL_ALPHA = 0.05
 _NEVER = 1000  # times the dearest other outcome: a price of abstaining that nobody pays
@@ -38,6 +39,7 @@ class Terms:
     # What `aimed` adds. It belongs to the data, and is not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
+    ranked: bool = False  # may a class stand for the unnamed specimens of a taxon?
 
     def __post_init__(self) -> None:
         shares = [("alpha", self.alpha), ("delta", self.delta), ("novelty", self.novelty)]
@@ -87,7 +89,7 @@ class Terms:
         for message, found in contradictions.items():
             require(not found, message)
 
-    def aimed(self, classes: Sequence[str], calibration_groups: int = 0) -> Self:
+    def aimed(self, classes: Sequence[str], calibration_groups: int = 0, ranked: bool | None = None) -> Self:
         """At these classes. What is given for each class is then in their order and spelling."""
         by_class = self.guarantee == "classwise" or self.error_costs
         require(
@@ -95,13 +97,21 @@ class Terms:
             f"`classwise` and `error_costs` serve up to {MOST_CLASSES_IN_FULL:,} classes, and there are "
             f"{len(classes):,}. Use `cascade` or `answers`.",
         )
-        return replace(
+        terms = replace(
             self,
-            class_alphas=self.class_alphas and _for_each(self.class_alphas, classes, "alpha"),
-            error_costs=self.error_costs and _for_each(self.error_costs, classes, "error_costs"),
             classes=classes,
             calibration_groups=calibration_groups,
+            ranked=self.ranked if ranked is None else ranked,
         )
+        return replace(
+            terms,
+            class_alphas=self.class_alphas and _for_each(self.class_alphas, terms, "alpha"),
+            error_costs=self.error_costs and _for_each(self.error_costs, terms, "error_costs"),
+        )
+
+    def is_unnamed(self, name: str) -> bool:
+        """No case's true class is such a class, so nothing is promised of it."""
+        return self.ranked and name.endswith(UNNAMED)
 
     def within_strata(self, count: int) -> Self:
         """The chance that `answers` fails is shared among them."""
@@ -109,7 +119,9 @@ class Terms:
 
     def describe(self) -> dict[str, Any]:
         stored = asdict(replace(self, classes=()))
-        return plain_data({name: own for name, own in stored.items() if name not in ("classes", "calibration_groups")})
+        return plain_data(
+            {name: own for name, own in stored.items() if name not in ("classes", "calibration_groups", "ranked")}
+        )
 
     @property
     def skipping(self) -> bool:
@@ -129,8 +141,11 @@ class Terms:
     def policy_settings(self) -> dict[str, Any]:
         """What any policy takes over from these terms."""
         settings: dict[str, Any] = {}
-        if self.class_alphas:
-            settings["leniency"] = [alpha / self.alpha for alpha in self.class_alphas.values()]
+        if self.guarantee == "classwise" and (self.class_alphas or self.ranked):
+            alphas = (
+                1 if self.is_unnamed(name) else (self.class_alphas or {}).get(name, self.alpha) for name in self.classes
+            )
+            settings["leniency"] = [math.inf if alpha == 1 else alpha / self.alpha for alpha in alphas]
         if self.error_costs:
             prices = self.error_prices
             settings["weights"] = prices / prices.mean() * (1 - _TIE_BREAK * torch.arange(len(prices)).double())
@@ -150,7 +165,8 @@ def _by_name(given: Any, setting: str) -> dict[str, float]:
     return values
 
 
-def _for_each(values: dict[str, float], classes: Sequence[str], setting: str) -> dict[str, float]:
+def _for_each(values: dict[str, float], terms: Terms, setting: str) -> dict[str, float]:
+    classes = terms.classes
     # YAML reads the names yes and no as true and false.
     spelled = {name: name for name in values}
     for name, words in (("True", ("yes", "on")), ("False", ("no", "off"))):
@@ -161,7 +177,8 @@ def _for_each(values: dict[str, float], classes: Sequence[str], setting: str) ->
         if place < 0:
             hint = suggest(name, classes) or f" The classes are {some(classes, 10)}."
             raise InputError(f"`{setting}` names {quote(name)}, and there is no such class.{hint}")
-    by_place = {place: values[name] for name, place in places.items()}
+    by_place = {place: max(values.values()) for place, name in enumerate(classes) if terms.is_unnamed(name)}
+    by_place |= {place: values[name] for name, place in places.items()}
     lacking = some(name for place, name in enumerate(classes) if place not in by_place)
     require(not lacking, f"`{setting}` needs a number for every class. Add one for {lacking}.")
     return {name: by_place[place] for place, name in enumerate(classes)}

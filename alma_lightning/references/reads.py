@@ -6,6 +6,7 @@ those are compared exactly.
 """
 
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -17,9 +18,9 @@ LETTERS_A_FEATURE = 8  # of three bits each, which float32 holds exactly
 UNKNOWN = 4  # a letter that is not A, C, G or T
 _K = 8
 _NONE = 4**_K - 1  # TTTTTTTT, which is never the lesser
-_SKETCH = 512
+_SKETCH = 256
 _CHUNK_READS = 500
-_CANDIDATES = (12, 8, 6, 4, 2, 2, 1, 1, 1, 1, 1, 1)  # references compared exactly, of the nearest class and the next
+_CANDIDATES = (10, 6, 4, 2, 2, 1, 1, 1, 1, 1)  # references compared exactly, of the nearest class and the next
 _FEWEST_KMERS = 100  # a shorter match counts as incomplete, unless the references are that short too
 
 
@@ -57,20 +58,20 @@ class ReadIndex(Index):
         best = torch.from_numpy(np.maximum.reduceat(rough.numpy(), self._starts[:-1], axis=1))
         best, places = best.topk(self.listed)
         distances, held = np.empty(places.shape), np.zeros(_NONE + 1, np.uint8)
+        bounds = np.stack([self._starts[places.numpy()], self._starts[places.numpy() + 1]], 2).tolist()
         for row, (own, similar) in enumerate(zip(kmers, rough.numpy(), strict=True)):
-            chosen = [self._candidates(similar, *pair) for pair in zip(places[row].tolist(), _CANDIDATES, strict=False)]
+            chosen = [
+                first + similar[first:last].argsort()[-count:]
+                for (first, last), count in zip(bounds[row], _CANDIDATES, strict=False)
+            ]
             references = np.concatenate(chosen)
             held[own], held[_NONE] = 1, 0
             shared = held.take(self._kmers[references]).sum(1, dtype=np.uint16) * (similar[references] > -np.inf)
             held[own] = 0
-            firsts = np.cumsum([0, *map(len, chosen[:-1])])
+            firsts = [0, *accumulate(map(len, chosen[:-1]))]
             distances[row] = 1 - np.maximum.reduceat(shared / self._counts[references].clip(max=counts[row]), firsts)
         ranked, order = torch.from_numpy(distances).masked_fill(best.isinf(), torch.inf).sort(dim=1, stable=True)
         return ranked, places.gather(1, order)
-
-    def _candidates(self, similar: np.ndarray, place: int, count: int) -> np.ndarray:
-        first, last = self._starts[place], self._starts[place + 1]
-        return first + similar[first:last].argsort()[-count:]
 
 
 @cache

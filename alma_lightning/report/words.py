@@ -82,7 +82,9 @@ def cautions(metrics: Metrics) -> list[str]:
         return found
     needed = rows_needed(terms["alpha"])
     if terms["guarantee"] == "classwise":
-        counts = metrics["class_groups"].items()
+        counts = [
+            each for each in metrics["class_groups"].items() if not ("ranks" in metrics and each[0].endswith(UNNAMED))
+        ]
         if scarce := [
             f"{quote(name)} has {count}" for name, count in counts if count < rows_needed(alpha_of(metrics, name))
         ]:

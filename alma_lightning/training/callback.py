@@ -7,10 +7,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
+from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first_rank
 from alma_lightning.training.folder import METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.ranks import end_at_once_on_sigterm, on_first_rank
 from alma_lightning.training.sources import renew_source
 from alma_lightning.training.trainer import (
     mark_as_terminated,

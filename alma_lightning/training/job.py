@@ -22,10 +22,10 @@ from alma_lightning.inference.evaluation import scalars
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.strata import possible_strata
 from alma_lightning.training import tasks
+from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.ranks import on_first_rank, share_gradients
 from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.tasks import Part, Task
 from alma_lightning.training.trainer import device_name

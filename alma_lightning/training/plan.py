@@ -18,7 +18,6 @@ from alma_lightning.inference.novelty import require_rows_for_novelty
 from alma_lightning.inference.strata import possible_strata, require_rows_in_strata
 from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.modalities.own import fit_encoder
-from alma_lightning.own_classes import import_classes
 from alma_lightning.policy.calibration import require_enough_rows
 from alma_lightning.policy.orders import ORDERS, only_listed
 from alma_lightning.policy.prices import Prices
@@ -68,10 +67,12 @@ class Plan:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
         order = ORDERS[self.order]
-        import_classes([template.settings for template in self.templates])
         if not self.reorder:
             order.check(self.terms, cases.modalities)
-        terms, kind = self.terms.aimed(cases.classes), self.predictor_class(cases.modalities)
+        terms, kind = (
+            self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None),
+            self.predictor_class(cases.modalities),
+        )
         _check_rows(terms, cases, kind.serves_rare_classes)
         with seeds.seeded(seeds.global_seed(), "build"):
             store = FeatureStore(

@@ -9,11 +9,10 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.conformal.guarantees import NOTHING
 from alma_lightning.files.cells import fold, text
-from alma_lightning.files.headers import expand
 from alma_lightning.inference.evaluation import Walked, evaluate, walk_rows
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.monitor import monitor
-from alma_lightning.inference.strata import strata_of
+from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy.walk import Reading
 from alma_lightning.training.features import FeatureStore
 
@@ -48,12 +47,8 @@ def _readings(store: FeatureStore, rows: Tensor) -> Tensor | None:
 
 
 def _strata(model: FittedModel, store: FeatureStore, rows: Tensor) -> Tensor | None:
-    if not (model.layout.strata and model.calibrated.strata):
-        return None
-    table = store.cases.table
-    return strata_of(
-        table[expand(table, model.layout.strata, "the strata")[0]].iloc[rows.numpy()], model.calibrated.strata
-    )
+    strata = strata_in(store.cases.table, model.layout.strata, model.calibrated.strata)
+    return None if strata is None else strata[rows]
 
 
 def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from alma_lightning import upstream
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require, warn
-from alma_lightning.training.ranks import BackboneSync
+from alma_lightning.training.distributed import BackboneSync
 
 _GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
 

@@ -81,3 +81,11 @@ def test_kinds_and_too_few_rows():
     modalities = yaml.safe_load(Path("few.yaml").read_text())["data"]["init_args"]["modalities"]
     assert [each.get("kind") for each in modalities] == [None, "dna", "text", "image", "geo"]
     assert 'Did you mean "kind"' in refusal("init", "few.csv", "--label", "kynd", "--output", "b.yaml")
+
+
+def test_ordinary_names_are_ordinary_inputs():
+    counts = np.random.default_rng(0).integers(100, size=400)
+    specimens().assign(platelets=counts, patient_age=counts + 1, long_axis=counts / 7).to_csv("lab.csv", index=False)
+    succeeds("init", "lab.csv", "--label", "kind")
+    source = yaml.safe_load(Path("lab.yaml").read_text())["data"]["init_args"]
+    assert "group" not in source and [each.get("kind") for each in source["modalities"]] == [None] * 8

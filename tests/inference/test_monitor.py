@@ -52,7 +52,8 @@ def test_every_later_case_counts(job):
     assert metrics["test"]["rows"] == done.sum() == 2000 - metrics["monitor"]["unfinished"] < 2000
     assert metrics["test"]["mean_cost"] == pytest.approx(decided.cost[done].mean())
     assert (
-        metrics["monitor"]["tests"][0]["missed"] == missed and "no sign" in out and not metrics["monitor"]["warnings"]
+        metrics["monitor"]["tests"][0]["missed"] == missed and "no sign" in out
+    assert ["lack a measurement" in warning for warning in metrics["monitor"]["warnings"]] == [True]
     )
 
 

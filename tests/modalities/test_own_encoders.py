@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from alma_lightning import ALMAController, Encoder, InputError, Modality, TableDataModule, check_encoder, load
+from alma_lightning.own_classes import find_class
 from tests import own_parts
 from tests.datamodules.test_images import paint
 from tests.support import CLASSES, MODALITIES, ROOT, config, fit, program, refusal, specimens, succeeds
@@ -237,3 +238,27 @@ def test_a_model_from_the_hub_decides_alike_without_a_network(modality):
     )
     assert done.returncode == 0, done.stderr
     assert pd.read_csv("a.csv", dtype=str, keep_default_na=False).label.tolist() == table.kind.tolist()
+
+
+def test_an_argument_kept_under_another_name_is_noticed():
+    class Scaled(nn.Module):
+        def __init__(self, gain=1.0):
+            super().__init__()
+            self.factor = gain
+
+    with pytest.raises(InputError, match="cannot tell the arguments"):
+        Modality(**SIGNAL, encoder=Scaled(100.0))
+
+
+@pytest.mark.parametrize("path", ["__main__.Flatten", "__main__.Encoder", "torch.fx.GraphModule"])
+def test_a_librarys_class_does_not_stand_in_for_the_users(path):
+    with pytest.raises(InputError):
+        find_class(path)
+
+
+def test_a_list_without_numbers_is_not_measured():
+    model, hollow = (
+        fit(data(signals(), SIGNAL), estimator="EvidentialKNN"),
+        ["[]", "[nan, NaN]", [], np.full(120, np.nan)],
+    )
+    assert set(model.decide(signals(4).assign(signal=hollow)).decision) == {"acquire"}

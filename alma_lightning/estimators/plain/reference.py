@@ -16,11 +16,11 @@ class PlainReference(PlainEstimator):
     keeps_training_rows = True
     points: Tensor  # (references, width)
     labels: Tensor  # (references,)
-    groups: Tensor  # (references,)
+    row_groups: Tensor  # (references,)
     sharpness: Tensor  # (2, 1) where it is used alone
 
     def build(self, width: int, classes: int) -> None:
-        for name in ("points", "labels", "groups", "sharpness"):
+        for name in ("points", "labels", "row_groups", "sharpness"):
             self.register_buffer(name, torch.empty(0))
         self.index_class: type[Index] = Index
         self._index: Index | None = None
@@ -30,7 +30,7 @@ class PlainReference(PlainEstimator):
     def index(self) -> Index:
         """It lives on the CPU."""
         if self._index is None:
-            self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.groups.cpu())
+            self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.row_groups.cpu())
         return self._index
 
     def _forget_index(self, *_: Any) -> None:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 MOST_NUMBERS = 1_000_000  # in a cell
 _MOST_SAMPLED_NUMBERS = 20_000_000
+_HOLLOW = re.compile(r"(?i)([\[\](){},;\s]|nan|null|none)*")
 _FARTHEST = 10  # standard deviations
 
 
@@ -36,6 +37,13 @@ class ArrayEncoder(Encoder):
         spread = (values - centre).square().nanmean(0).nan_to_num().sqrt()
         encoder.fitted |= {"centre": centre, "spread": spread.clamp_min(spread.median().item() / 10 + 1e-12)}
         return encoder
+
+    @classmethod
+    def present_in(cls, cells: pd.DataFrame) -> Tensor:
+        return super().present_in(_without_hollow(cells))
+
+    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+        return super().gaps(_without_hollow(cells))
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         scores = (self._flat(cells) - self.fitted["centre"]) / self.fitted["spread"]
@@ -61,6 +69,17 @@ class ArrayEncoder(Encoder):
         with Problems() as problems:
             blocks = [_read_column(cells[name], shape, problems) for name, shape in self.fitted["shapes"].items()]
         return torch.from_numpy(np.concatenate(blocks, 1))
+
+
+def _without_hollow(cells: pd.DataFrame) -> pd.DataFrame:
+    """A list that holds no number is an empty cell."""
+
+    def is_hollow(cell: Any) -> bool:
+        if isinstance(cell, str):
+            return bool(_HOLLOW.fullmatch(cell))
+        return isinstance(cell, list | tuple | np.ndarray) and bool(np.all(pd.isna(cell)))
+
+    return cells.mask(cells.map(is_hollow).astype(bool))
 
 
 def _spelled(shape: Any) -> str:
