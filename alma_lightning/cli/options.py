@@ -18,7 +18,9 @@ def parser_settings(command: str) -> dict[str, Any]:
 
 
 def add_import_option(parser: ArgumentParser) -> None:
-    parser.add_argument("--import", metavar="MODULE", help="A module to import first, for a class of your own.")
+    parser.add_argument(
+        "--import", metavar="MODULE", help="A module to import first, for a class of your own. Repeat it for several."
+    )
 
 
 def checkpoint_parser(command: str, output: str) -> ArgumentParser:

@@ -49,6 +49,8 @@ def calibrate(arguments: list[str]) -> None:
     print(promise(metrics))
     if point := metrics["expected"]:
         print(f"On validation rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
+        priced = f" Wrong answers add {money(point['error_cost'])} a case." if "error_cost" in point else ""
+        print(f"{point['error']:.1%} of them are missed.{priced}")
     for caution in cautions(metrics):
         warn(caution)
     print(f"The checkpoint is {given.output}")

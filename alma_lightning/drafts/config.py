@@ -20,7 +20,8 @@ from alma_lightning.predictors.masks import MOST_MODALITIES
 UNPRICED = "PRICE"
 _ALPHA, _CALIBRATION = 0.05, 0.2
 _COMFORTABLE = 5  # times the fewest rows that work
-_MOST_CLASSES_SPELLED = 8
+_SPARSE = 0.25
+_MOST_CLASSES_SPELLED = 30
 
 
 def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Priced]:
@@ -41,11 +42,12 @@ def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Pr
 
 def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group: str | None) -> list[str]:
     labels = text(table[label])
-    usable = (labels != "").to_numpy().copy()
+    usable, sparse = (labels != "").to_numpy().copy(), []
     for each in modalities:
         cells = table[each.columns]
         empty, failed = empty_and_failed(cells, results_among_marks(cells, place=False))
         usable &= ~(empty | failed)
+        sparse += [each.name] * bool((empty | failed).mean() > _SPARSE)
     units = table[usable].drop_duplicates(group) if group else table[usable]
     what, count = f"groups of {quote(group)}" if group else "rows", round(_CALIBRATION * len(units))
     needed, for_answers = (calibration_rows_needed(each, _ALPHA, 0.05) for each in ("cascade", "answers"))
@@ -59,6 +61,10 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
         f"and about {count:,} {what} will calibrate.",
         f"At alpha = {_ALPHA}, `cascade` needs {needed} and `answers` needs {for_answers} answered. {judgement}",
     ]
+    if sparse:
+        lines.append(
+            f"Many rows lack {some(sparse)}. If that is a remark and no measurement, remove it, and more rows count."
+        )
     sizes = labels[usable].map(spellings(labels[usable])).value_counts()
     scarce = some(sizes.index[sizes * _CALIBRATION < needed])
     return [

@@ -28,7 +28,9 @@ def forecast(
     if not len(tuning):
         return figures | {"frontier": [], "expected": None}
     routes = tuning.routes(policy)
-    expected = _point(terms.alpha, outcome(routes, thresholds))
+    expected = _point(terms.alpha, end := outcome(routes, thresholds))
+    if terms.error_costs:
+        expected["error_cost"] = (terms.error_prices[tuning.labels] * (end.answered & ~end.covered)).mean().item()
     if terms.guarantee == "none":
         return figures | {"frontier": [], "expected": expected}
     alphas = sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)})

@@ -58,7 +58,8 @@ def require_rows_in_strata(
 ) -> None:
     """Of the calibration rows."""
     require(
-        terms.guarantee != "none", "`strata` keeps a promise, and `guarantee: none` makes none. Remove one of them."
+        terms.guarantee != "none",
+        "`strata` keeps a promise, and `guarantee: none` makes none. Remove one (--without strata).",
     )
     require(names, f"Column {quote(column)}, which `strata` names, is empty.")
     for place, name in enumerate(names):

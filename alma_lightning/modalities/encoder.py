@@ -111,7 +111,7 @@ class Encoder(nn.Module):
 
     def describe_columns(self) -> dict[str, str]:
         """How each column is read, in a few words for the summary."""
-        return {}
+        return dict.fromkeys(self.modality.columns, f"kind {self.modality.kind}")
 
     # Which rows are present.
 

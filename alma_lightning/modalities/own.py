@@ -71,6 +71,8 @@ class OwnEncoder(Encoder):
         return self.reader.gaps(cells)
 
     def describe_columns(self) -> dict[str, str]:
+        if self.network is None:
+            return dict.fromkeys(self.modality.columns, f"read by {type(self.reader).__name__}")
         return self.reader.describe_columns()
 
     def add_head(self, classes: int) -> None:

@@ -37,7 +37,10 @@ def headline(metrics: Metrics) -> str:
     if metrics.get("chosen", {}).get("policy") == "panel" and metrics["chosen"]["modalities"] == panel["modalities"]:
         return f"A fixed panel is as good, so it is the plan: buy {names} for every case."
     if panel["interval"][1] < 0:
-        return f"A fixed panel is better: buy {names} for every case. Against it, ALMA {saving(panel)}."
+        return (
+            f"On the test cases, a fixed panel is better: {names}. Against it, ALMA {saving(panel)}. "
+            "To use it, fit again with its columns as the only modality."
+        )
     tested = f"as far as {metrics['test']['rows']:,} test cases can tell"
     return f"A fixed panel is as good, {tested}: {names}. Against it, ALMA {saving(panel)}."
 

@@ -72,7 +72,11 @@ def verdict(metrics: Metrics) -> str:
 
 def bill(metrics: Metrics) -> str:
     cost, full = metrics["test"]["mean_cost"], metrics["test"]["full_cost"]
-    return f"{money(cost)} a case, against {money(full)} for buying everything ({cost / (full or 1):.0%})."
+    words = f"{money(cost)} a case, against {money(full)} for buying everything ({cost / (full or 1):.0%})."
+    if metrics["terms"].get("error_costs") and metrics.get("savings"):
+        ours, panel = metrics["savings"]["cascade"]["total"], metrics["savings"]["rivals"]["panel"]["total"]
+        words += f" With the price of errors it is {money(ours)}, and {money(panel)} for the best fixed panel."
+    return words
 
 
 def cautions(metrics: Metrics) -> list[str]:
@@ -138,7 +142,9 @@ def choice(metrics: Metrics) -> str:
     chosen = metrics["chosen"]
     names = some(chosen["modalities"], 8)
     policy = {
-        "learnt": "Each case's next modality is chosen for it, which beat every fixed panel and order tried.",
+        "learnt": (
+            "Each case's next modality is chosen for it, which on the tuning rows beat every fixed panel and order."
+        ),
         "panel": f"Every case buys {names}: choosing case by case was not clearly cheaper.",
         "listed": "Cases buy in the listed order until they are sure: choosing case by case was not clearly cheaper.",
         "order": f"Cases buy {names} in turn until they are sure: choosing case by case was not clearly cheaper.",

@@ -8,7 +8,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
 from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first_rank
-from alma_lightning.training.folder import METRICS, PROTOCOL, REPORT, Folder
+from alma_lightning.training.folder import FINAL, METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.sources import renew_source
@@ -47,7 +47,7 @@ class JobCallback(Callback):
 
     def finish(self, job: Job) -> None:
         job.calibrate()
-        on_first_rank(job.trainer, lambda: self._report(job.module))
+        on_first_rank(job.trainer, lambda: self._report(job.module, job.folder.path / FINAL))
         on_first_rank(job.trainer, job.folder.drop_resume_points)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -99,7 +99,7 @@ class JobCallback(Callback):
         assert self._folder and isinstance(pl_module, JobModule)
         if trainer.is_global_zero:
             self._folder.set_aside(METRICS, REPORT, PROTOCOL, keep=True)
-        on_first_rank(trainer, lambda: self._report(pl_module))
+        on_first_rank(trainer, lambda: self._report(pl_module, trainer.ckpt_path))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._fitting:
@@ -128,8 +128,9 @@ class JobCallback(Callback):
         if hasattr(self, "job"):
             self.job.amend(checkpoint, running=self._fitting)
 
-    def _report(self, module: JobModule) -> None:
+    def _report(self, module: JobModule, checkpoint: str | Path | None) -> None:
         assert self._folder
+        module.metrics["checkpoint"] = checkpoint and Path(checkpoint).name
         self._folder.write_results(module.metrics, self.config, self.purpose)
         if self._shown:
             where = f"The report is {self._folder.path / REPORT}, and {PROTOCOL} beside it is the page to print."

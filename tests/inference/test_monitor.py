@@ -51,10 +51,8 @@ def test_every_later_case_counts(job):
     missed = sum(kind not in own.split("|") for kind, own in zip(table.kind[done], decided["set"][done], strict=True))
     assert metrics["test"]["rows"] == done.sum() == 2000 - metrics["monitor"]["unfinished"] < 2000
     assert metrics["test"]["mean_cost"] == pytest.approx(decided.cost[done].mean())
-    assert (
-        metrics["monitor"]["tests"][0]["missed"] == missed and "no sign" in out
+    assert metrics["monitor"]["tests"][0]["missed"] == missed and "no sign" in out
     assert ["lack a measurement" in warning for warning in metrics["monitor"]["warnings"]] == [True]
-    )
 
 
 def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):

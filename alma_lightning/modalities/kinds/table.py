@@ -1,6 +1,7 @@
 """Numbers, dates and categories."""
 
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -8,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning.errors import quote, require_choice, warn
+from alma_lightning.errors import quote, require_choice, some, warn
 from alma_lightning.files.cells import NO_VALUE, plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
 from alma_lightning.files.problems import Problems
@@ -78,7 +79,16 @@ class TableEncoder(Encoder):
                     continue
                 with problems.noting():
                     blocks.append((one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted))
-        return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
+        columns = list(zip(self.fitted["columns"].items(), blocks, strict=True))
+        if self.options.encoding == "rank":  # the second row of a column of numbers flags its empty cells
+            gaps = {name: block[1] for (name, own), block in columns if own["kind"] != "category" and own["width"] == 1}
+            if (empty := np.array(list(gaps.values()))).any():
+                names, row = some(compress(gaps, empty.any(1))), cells.index[empty.any(0)][0]
+                warn(
+                    f"Column {names} has empty cells, from row {row}, and had none in training. They count as typical."
+                )
+        kept = [block[: own["width"]] for (_, own), block in columns]
+        return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
 
     def column_of(self, feature: int) -> str:
         return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
@@ -143,7 +153,7 @@ def _scale(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
 
 
 def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:
-    """(width, cases)"""
+    """(2, cases) The scores, and which cells are empty."""
     scores, missing = np.interp(values, fitted["knots"], fitted["scores"]), np.isnan(values)
     scores[np.isnan(scores)] = 0
-    return np.array([scores, missing][: fitted["width"]], np.float32)
+    return np.array([scores, missing], np.float32)
