@@ -60,6 +60,8 @@ def measured(*arguments):
 def spread(values, digits=3):
     """A mean with its standard error."""
     values = np.asarray(values, float)
+    if len(values) == 1:
+        return f"{values[0]:.{digits}f}"
     return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / len(values) ** 0.5:.{digits}f}"
 
 

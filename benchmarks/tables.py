@@ -14,7 +14,7 @@ from benchmarks import data
 from benchmarks.common import fit, spread, table
 from benchmarks.panels import parts
 
-SPLITS = {"wine": 10, "heart": 10, "thyroid": 2, "mfeat": 2, "spam": 2, "nhanes": 2}
+SPLITS = {"wine": 10, "heart": 10, "thyroid": 1, "mfeat": 1, "spam": 1, "nhanes": 1}  # TabM takes minutes on these
 PATIENCE = 16
 
 

@@ -84,7 +84,7 @@ def test_kinds_and_too_few_rows():
 
 
 def test_ordinary_names_are_ordinary_inputs():
-    counts = np.random.default_rng(0).integers(100, size=400)
+    counts = np.random.default_rng(7).integers(100, size=400)
     specimens().assign(platelets=counts, patient_age=counts + 1, long_axis=counts / 7).to_csv("lab.csv", index=False)
     succeeds("init", "lab.csv", "--label", "kind")
     source = yaml.safe_load(Path("lab.yaml").read_text())["data"]["init_args"]

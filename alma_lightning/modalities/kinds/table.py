@@ -83,7 +83,7 @@ class TableEncoder(Encoder):
         if self.options.encoding == "rank":  # the second row of a column of numbers flags its empty cells
             gaps = {name: block[1] for (name, own), block in columns if own["kind"] != "category" and own["width"] == 1}
             if (empty := np.array(list(gaps.values()))).any():
-                names, row = some(compress(gaps, empty.any(1))), cells.index[empty.any(0)][0]
+                names, row = some(compress(gaps, map(any, empty))), cells.index[empty.any(0)][0]
                 warn(
                     f"Column {names} has empty cells, from row {row}, and had none in training. They count as typical."
                 )
