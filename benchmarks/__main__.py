@@ -9,6 +9,7 @@ NAMES = [
     "mimic",
     "jobs",
     "promise",
+    "silent",
     "estimators",
     "bill",
     "adaptive",

@@ -67,8 +67,10 @@ def test_mfeat_pictures_beside_another_view(real, tmp_path):
 
 
 def test_barcodes_families_answer_the_easy_cases(real):
-    test = fit(real.families(), estimator="DeepEnsemble").metrics["test"]
-    assert test["answered"] > 0.5 and test["coverage_interval"][1] > 0.95
+    from benchmarks.silent import families
+
+    covered, answered, _ = np.mean(families(0, draws=40), 0)
+    assert answered > 0.5 and covered > 0.94
 
 
 def test_thyroid_without_tsh_loses_answers_and_gains_no_errors(real):
