@@ -9,7 +9,9 @@ from alma_lightning.cases import Split
 
 
 def panels(prices):
-    return torch.tensor(list(product([False, True], repeat=len(prices))))[1:]
+    """What is free is in every one."""
+    every = torch.tensor(list(product([False, True], repeat=len(prices))))[1:]
+    return every[every[:, prices.costs == 0].all(1)]
 
 
 def parts(store, panel):
