@@ -130,7 +130,7 @@ def at_scale(classes, folder):
 
 def laplace():
     labels = torch.arange(10_000) % 1000
-    estimator, features = LaplaceNetwork(epochs=10), torch.randn(1000, 64)[labels] + torch.randn(10_000, 64)
+    estimator, features = LaplaceNetwork(epochs=20), torch.randn(1000, 64)[labels] + torch.randn(10_000, 64)
     estimator.begin(Rows(features, labels))
     fit_together([estimator])
     print(f"{(estimator.predict(features[:2000]).probabilities.argmax(1) == labels[:2000]).double().mean():.3f}")

@@ -13,7 +13,7 @@ from alma_lightning.estimators.network import Network
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.estimators.plain.laplace import PlainLaplace
 
-_MOST_CLASSES_EXACTLY = 100
+_MANY_CLASSES = 50
 
 
 class LaplaceNetwork(PlainLaplace, Network):
@@ -53,19 +53,15 @@ class LaplaceNetwork(PlainLaplace, Network):
     def finish(self, rows: Rows) -> None:
         from laplace import Laplace  # slow to import
 
+        from alma_lightning.estimators.curvature import LastLayerCurvature
+
         features = rows.features
         if self.network:
             with torch.no_grad():
                 features = self.net.eval().hidden(features.T[None], slice(None))[0].T
         loader = DataLoader(TensorDataset(features.cpu().double(), rows.labels.cpu()), batch_size=1024)
-        # The exact curvature takes a backward pass, and a matrix for every row, for each class.
-        curvature = {"stochastic": True} if self.classes > _MOST_CLASSES_EXACTLY else None
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            warnings.catch_warnings(action="ignore"),
-            seeds.seeded(self.seed, "curvature"),
-        ):
+        backend = LastLayerCurvature if self.classes > _MANY_CLASSES and self.weights == "last_layer" else None
+        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             try:
                 prior = self.prior_precision or 1.0
                 posterior: Any = Laplace(
@@ -74,7 +70,7 @@ class LaplaceNetwork(PlainLaplace, Network):
                     self.weights,
                     "kron",
                     prior_precision=prior,
-                    backend_kwargs=curvature,
+                    backend=backend,
                 )
                 posterior.fit(loader)
                 if self.prior_precision is None:

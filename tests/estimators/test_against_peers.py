@@ -107,3 +107,17 @@ def test_what_cannot_work_gets_a_clear_message():
         trained(lambda: DeepEnsemble(learning_rate=1e30), blobs(30))
     with pytest.raises(InputError, match="singular"):
         trained(lambda: LaplaceNetwork(prior_precision=1e-300, epochs=1), Rows(torch.zeros(6, 2), torch.arange(6) % 2))
+
+
+def test_the_curvature_for_many_classes_is_laplace_torchs_own():
+    from laplace import Laplace
+
+    from alma_lightning.estimators.curvature import LastLayerCurvature
+
+    network = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.ReLU(), torch.nn.Linear(6, 5)).double()
+    rows = torch.utils.data.TensorDataset(torch.randn(70, 4).double(), torch.arange(70) % 5)
+    ours, theirs = (Laplace(network, "classification", backend=own) for own in (LastLayerCurvature, None))
+    for posterior in (ours, theirs):
+        posterior.fit(torch.utils.data.DataLoader(rows, batch_size=32))
+    torch.testing.assert_close(ours.posterior_precision.to_matrix(), theirs.posterior_precision.to_matrix())
+    torch.testing.assert_close(ours.log_marginal_likelihood(), theirs.log_marginal_likelihood())
