@@ -71,9 +71,9 @@ def test_the_search_gives_the_distance_that_sets_of_8_mers_give():
 
     references = list(map(kmers, table.read))
     by_hand = [min(1 - len(own & other) / len(own) for other in references) for own in map(kmers, queries)]
-    assert nearest.distances[:, 0].tolist() == pytest.approx(by_hand) and nearest.classes[:, 0].tolist() == list(
-        range(24)
-    )
+    assert nearest.distances[:, 0].tolist() == pytest.approx(by_hand, abs=1e-4) and nearest.classes[
+        :, 0
+    ].tolist() == list(range(24))
 
 
 def test_reads_as_sequencers_give_them_and_a_species_of_one_specimen():

@@ -110,13 +110,13 @@ class Novelty:
         return taxa, logits.masked_fill(taxa == NO_TAXON, -torch.inf)
 
     def _sure_above(self, modality: int, nearest: Nearest, labels: Tensor, alpha: float, taxonomy: Taxonomy) -> float:
-        """Calibrated on rows whose whole species is left out of the search. Each species counts once."""
+        """Calibrated on rows whose whole species is left out of the search. It must hold by species and by rows."""
         nearest = nearest.without(labels)
         flagged = self.strangeness(modality, nearest) > self.limit
         taxa, logits = self._coarser(modality, nearest.take(flagged), taxonomy)
         truth = taxonomy.lineage[labels[flagged], 1:]
         surest_wrong = logits.masked_fill((taxa == truth) | (truth == NO_TAXON), -torch.inf).amax(1)
-        return threshold(surest_wrong, alpha, group_weights(labels[flagged])) + 1e-9
+        return max(threshold(surest_wrong, alpha, own) for own in (group_weights(labels[flagged]), None)) + 1e-9
 
 
 def _evidence(nearest: Nearest, taxonomy: Taxonomy) -> tuple[Tensor, Tensor]:

@@ -21,6 +21,7 @@ _NONE = 4**_K - 1  # TTTTTTTT, which is never the lesser
 _SKETCH = 256
 _CHUNK_READS = 500
 _CANDIDATES = (10, 6, 4, 2, 2, 1, 1, 1, 1, 1)  # references compared exactly, of the nearest class and the next
+_TIE_BREAK = 1e-4  # far less than one 8-mer. A partial read that fits two species goes to the commoner
 _FEWEST_KMERS = 100  # a shorter match counts as incomplete, unless the references are that short too
 
 
@@ -70,6 +71,7 @@ class ReadIndex(Index):
             held[own] = 0
             firsts = [0, *accumulate(map(len, chosen[:-1]))]
             distances[row] = 1 - np.maximum.reduceat(shared / self._counts[references].clip(max=counts[row]), firsts)
+        distances += _TIE_BREAK / np.diff(self._starts)[places.numpy()]
         ranked, order = torch.from_numpy(distances).masked_fill(best.isinf(), torch.inf).sort(dim=1, stable=True)
         return ranked, places.gather(1, order)
 
