@@ -17,7 +17,7 @@ from alma_lightning import load
 from alma_lightning.training import job as jobs
 from benchmarks.common import table
 from benchmarks.data import SCRATCH
-from tests.support import config, specimens, succeeds
+from tests.support import alma, config, specimens
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
 HUNG_AFTER = 120  # seconds
@@ -27,7 +27,8 @@ def one_rank(folder, environment, arguments):
     os.chdir(folder)
     os.environ.update(environment)
     jobs.SAVE_EVERY = 0.1
-    succeeds("fit", *arguments)
+    if error := alma("fit", *arguments).error:
+        sys.exit(int(error) if error.isdigit() else error)
 
 
 def run(job, ranks, sent=None, after=HUNG_AFTER):
