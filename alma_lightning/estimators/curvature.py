@@ -13,8 +13,9 @@ from torch import Tensor
 
 class LastLayerCurvature(GGNInterface):
     @torch.no_grad()
-    def kron(self, x: Tensor, y: Tensor, N: int, **_: Any) -> tuple[Tensor, Kron]:
+    def kron(self: Any, x: Any, y: Tensor, N: int, **_: Any) -> tuple[Tensor, Kron]:
         logits, hidden = self.model.forward_with_features(x)
         probabilities = logits.softmax(1)
         outputs = probabilities.sum(0).diag() - probabilities.T @ probabilities  # (classes, classes)
-        return self.lossfunc(logits, y), Kron([[outputs, hidden.T @ hidden / N], [outputs.clone()]])
+        factors: Any = [[outputs, hidden.T @ hidden / N], [outputs.clone()]]  # of the weights, and of the biases
+        return self.lossfunc(logits, y), Kron(factors)
