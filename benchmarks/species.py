@@ -14,7 +14,7 @@ from alma_lightning.training.together import fit_together
 from benchmarks import data
 from benchmarks.common import fit, measured, race, spread, table
 
-SPLITS = 5
+SPLITS = 3
 BACKWARDS = str.maketrans("ACGT", "TGCA")
 SIZES = {"test": 2000, "calibration": 2000, "validation": 2000}
 

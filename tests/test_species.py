@@ -316,3 +316,13 @@ def test_random_labels_go_on_until_each_class_can_be_calibrated():
     controller = ALMAController(1, 10, oracle=lambda rows: table.set_index("specimen").kind[rows.specimen].tolist())
     model = fit(data, controller=controller, guarantee="classwise", alpha=0.1, estimator="EvidentialKNN")
     assert min(model.metrics["calibration_rows"].values()) >= 9 and model.metrics["test"]["answered"] > 0.5
+
+
+def test_a_fragment_finds_either_end_of_an_unusually_long_reference():
+    table, genes = (
+        insects(letters=200),
+        insects(3, 1, seed=5, letters=1500).assign(species=lambda own: own.species + " long"),
+    )
+    model = barcodes(pd.concat([table, genes]), alpha=0.2)
+    for part in (genes.read.str[:150], genes.read.str[-150:]):
+        assert model.decide(genes.assign(read=part)).label.tolist() == genes.species.tolist()

@@ -27,12 +27,23 @@ _FEWEST_KMERS = 100  # a shorter match counts as incomplete, unless the referenc
 
 def pack(letters: np.ndarray) -> Tensor:
     """Features (reads, width) from letters (reads, 8 x width). Unknown letters are zeros."""
-    digits = ((letters + 1) % (UNKNOWN + 1)).reshape(len(letters), -1, LETTERS_A_FEATURE).astype(np.int32)
-    return torch.from_numpy((digits @ 8 ** np.arange(LETTERS_A_FEATURE, dtype=np.int32)).astype(np.float32))
+    words = ((letters + 1) * (letters != UNKNOWN)).view("<u8")  # eight letters, a byte each
+    for shift, mask in ((5, 0x003F003F003F003F), (10, 0x00000FFF00000FFF), (20, 0xFFFFFF)):  # each step halves the gaps
+        words = (words | words >> np.uint64(shift)) & np.uint64(mask)
+    return torch.from_numpy(words.astype(np.float32))
 
 
 class ReadIndex(Index):
     most_listed = len(_CANDIDATES)
+
+    def __init__(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
+        """A reference that is longer than most, such as a whole gene, counts as overlapping parts of the usual length."""
+        used = _used_features(points)
+        usual = min(int(1.1 * used.double().quantile(0.95)) + 2, points.shape[1])
+        steps = torch.arange(0, points.shape[1] + 1, max(usual // 2, 1))
+        owners, parts = ((steps == 0) | (steps - steps[1] + usual < used[:, None])).nonzero().T
+        starts = steps[parts].minimum(used[owners] - usual).clamp_min(0)
+        super().__init__(points.unfold(1, usual, 1)[owners, starts], labels[owners], groups[owners])
 
     @staticmethod
     def coordinates(points: Tensor) -> Tensor:
@@ -86,6 +97,11 @@ def _tables() -> tuple[np.ndarray, np.ndarray]:
     buckets = (mixed >> np.uint64(40)).astype(np.int32) % (2 * _SKETCH)
     buckets[_NONE] = 2 * _SKETCH
     return np.minimum(codes, reverse).astype(np.uint16), buckets
+
+
+def _used_features(packed: Tensor) -> Tensor:
+    """(reads,) up to each read's last letter."""
+    return packed.shape[1] - (packed != 0).flip(1).byte().argmax(1)
 
 
 def _kmer_sets(packed: Tensor) -> np.ndarray:

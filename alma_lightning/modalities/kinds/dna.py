@@ -70,8 +70,8 @@ class DnaEncoder(Encoder):
 
     def serve_search(self, cells: pd.DataFrame) -> None:
         """Then the features are the letters themselves."""
-        usual = np.quantile(list(map(len, _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0]))), 0.95)
-        width = int(min(1.1 * usual, _MOST_SEARCHED_LETTERS)) // LETTERS_A_FEATURE + 2
+        longest = max(map(len, _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0])))
+        width = int(min(1.05 * longest, _MOST_SEARCHED_LETTERS)) // LETTERS_A_FEATURE + 2
         self.fitted = {name: self.fitted[name] for name in ("shortest", "results")} | {"letters": True, "width": width}
 
     @property
