@@ -37,7 +37,7 @@ class ReadIndex(Index):
     most_listed = len(_CANDIDATES)
 
     def __init__(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
-        """A reference that is longer than most, such as a whole gene, counts as overlapping parts of the usual length."""
+        """An unusually long reference, such as a whole gene, counts as overlapping parts of the usual length."""
         used = _used_features(points)
         usual = min(int(1.1 * used.double().quantile(0.95)) + 2, points.shape[1])
         steps = torch.arange(0, points.shape[1] + 1, max(usual // 2, 1))
