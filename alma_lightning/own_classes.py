@@ -121,7 +121,9 @@ def _imported(path: str, base: type) -> type | None:
             if found.__module__.startswith("torch.nn.modules.") or not found.__module__.startswith("torch.")
             else None
         )
-    if "<locals>" in path:
+    if module != "__main__":  # defined within a function, or by `exec`
+        if module.partition(".")[0] == "torch":
+            return None
         return next((kind for kind in reversed(list(descendants(base))) if path_of(kind) == path), None)
     # One that was defined in a script when it was fitted may live in a module of the user's now.
     moved = {kind for kind in descendants(base) if path == f"__main__.{kind.__name__}" and not _is_installed(kind)}

@@ -11,10 +11,10 @@ from benchmarks.jobs import USUAL, alma, generated, job
 
 RELEASE = "b10d1db"
 ONE_CASE = """
-import timeit, pandas, alma_lightning
+import time, timeit, pandas, alma_lightning
 model, cases = alma_lightning.Cascade.load_from_checkpoint("usual/alma.ckpt"), pandas.read_csv("small.csv")
 rows = [cases.iloc[[row]] for row in range(len(cases))]
-print(min(timeit.repeat(lambda: list(map(model.decide, rows)), number=1, repeat=7)) / len(rows) * 1000)
+print(min(timeit.repeat(lambda: list(map(model.decide, rows)), timer=time.process_time, number=1)) / len(rows) * 1000)
 """
 
 

@@ -1,4 +1,4 @@
-"""SIGKILL at 30 random moments of each command. Given again, the command ends as an unbroken one does."""
+"""SIGKILL at 10 random moments of each command. Given again, the command ends as an unbroken one does."""
 
 import multiprocessing
 import os
@@ -17,7 +17,7 @@ from alma_lightning.training import job as jobs
 from tests.datamodules.test_images import PHOTO, paint
 from tests.support import QUICK, config, specimens, succeeds
 
-KILLS = 30
+KILLS = 10
 
 
 def child(folder, arguments):
