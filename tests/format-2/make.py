@@ -91,11 +91,13 @@ def guarantees():
 
 def floored():
     """Under `classwise`, steps that are too unsure to answer do not count, and dear ones count for less."""
-    terms = {"order": "adaptive", "guarantee": "classwise", "alpha": 0.1}
+    terms = {"order": "adaptive", "guarantee": "classwise", "alpha": 0.05}
     for seed in range(20):
-        data = Table(specimens(900), "kind", MODALITIES)
+        table = specimens(1500)
+        table.loc[::15, ["gene_a", "gene_b"]] = table.loc[::15, ["gene_b", "gene_a"]].to_numpy()  # mixed-up samples
+        data = Table(table, "kind", MODALITIES)
         model = fit(data, "floored", seed=seed, estimator=DeepEnsemble(2, **SMALL), **terms)
-        if model.fitted.calibrated.policy.discount:
+        if model.fitted.calibrated.policy.discount is not None:
             return store("floored", "floored/alma.ckpt", new_cases())
     raise AssertionError
 
