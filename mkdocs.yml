@@ -15,6 +15,7 @@ nav:
       - tables.md
       - terms.md
       - monitoring.md
+      - safety.md
       - labelling.md
       - species.md
       - bioscan.md

@@ -19,7 +19,7 @@ from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
-from alma_lightning.own_classes import import_classes
+from alma_lightning.own_classes import import_classes, vouch_for
 from alma_lightning.policy.terms import USUAL_ALPHA, Terms
 from alma_lightning.training.distributed import handle_requeue
 from alma_lightning.training.folder import LAST
@@ -104,9 +104,12 @@ class Cascade(JobModule):
         return self
 
     @classmethod
-    def load_from_checkpoint(cls, checkpoint_path: str | Path, map_location: Any = "cpu") -> Self:  # type: ignore[override]
-        """Runs no code from the file, and needs no network. Fitted again, it has the same terms and estimators."""
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = "cpu", trust: bool = False
+    ) -> Self:
+        """Open it as `load` does. Fitted again, it has the same terms and estimators."""
         path, cascade = Path(checkpoint_path), cls()
+        cascade.trust = trust
         checkpoint = storage.load(path)
         with storage.reading(path):
             cascade.on_load_checkpoint(checkpoint)
@@ -122,4 +125,5 @@ def _template(given: AnyEstimator) -> Estimator:
     remedy = "Pass a module as DeepEnsemble(network=...), and a class with its brackets."
     require(isinstance(template, Estimator), f"{type(template).__name__} is no estimator. {remedy}")
     import_classes(template.settings)
+    vouch_for(type(template), template.settings)
     return template

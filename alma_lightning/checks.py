@@ -30,7 +30,7 @@ def check_estimator(estimator: Estimator) -> None:
     train, new = Rows(features[:240], labels[:240]), features[240:]
 
     def trained(rows: Rows) -> Any:
-        copy: Any = rebuild_estimator(describe_estimator(estimator), trainable=True)
+        copy: Any = rebuild_estimator(describe_estimator(estimator), trainable=True, trust=True)
         copy.shape(_WIDTH, _CLASSES).begin(rows, seed=1)
         fit_together([copy])
         return copy
@@ -47,7 +47,7 @@ def check_estimator(estimator: Estimator) -> None:
     )
 
     def reloaded() -> Tensor:
-        copy = rebuild_estimator(describe_estimator(estimator), trainable=False).shape(_WIDTH, _CLASSES)
+        copy = rebuild_estimator(describe_estimator(estimator), trainable=False, trust=True).shape(_WIDTH, _CLASSES)
         copy.load_state_dict(_through_a_checkpoint(first.state_dict()))
         return copy.predict(new).probabilities
 
@@ -89,7 +89,7 @@ def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> N
 
     def reloaded() -> Tensor:
         fitted, weights = _through_a_checkpoint([encoder.fitted, encoder.state_dict()])
-        copy = rebuild_encoder(Modality(**plain_data(vars(own))), fitted)
+        copy = rebuild_encoder(Modality(**plain_data(vars(own))), fitted, trust=True)
         copy.load_state_dict(weights)
         return copy(cells)
 

@@ -11,6 +11,10 @@ class InputError(ValueError):
     """Bad input. The message is one line with the cause and the remedy."""
 
 
+class Untrusted(InputError):
+    """A checkpoint holds more than is known to be harmless."""
+
+
 class AlmaWarning(UserWarning):
     """Something that the user should know, though the work goes on."""
 
@@ -22,6 +26,12 @@ def warn(message: str) -> None:
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InputError(message)
+
+
+def require_trust(harmless: object, content: str) -> None:
+    if not harmless:
+        remedy = "If you trust whoever made it, add --trust (in Python, `trust=True`)."
+        raise Untrusted(f"The checkpoint holds {plain(content)[:200]}, which could run code or touch files. {remedy}")
 
 
 def require_positive(**settings: float | None) -> None:

@@ -1,24 +1,27 @@
 """Users' own classes, named by a path and plain arguments so that a checkpoint can hold them without a pickle.
 
 Only `import_classes` imports, and it is called only on what the user has written. A checkpoint's classes are looked
-for among those that are imported already.
+for among those that are imported already, and `require_harmless_call` says which of them it may call.
 """
 
 import inspect
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from torch import Tensor, nn
 
-from alma_lightning.errors import InputError, quote, require
+from alma_lightning.errors import InputError, quote, require, require_trust
 
 if TYPE_CHECKING:
     OwnClass = Any
 else:
     OwnClass = str | dict | None  # in a config. Python may also give a class or a module
+
+_VOUCHED_FOR: set[str] = set()  # the classes and the arguments that the user's own config or program has named
 
 
 class Named(dict):
@@ -71,12 +74,37 @@ def import_own(name: str) -> ModuleType:
 
 
 def import_classes(settings: Any) -> None:
-    """Import the module of every `class_path` in these settings."""
-    path = settings.get("class_path") if isinstance(settings, dict) else None
-    if isinstance(path, str) and "<locals>" not in path and not _imported(path, nn.Module):
-        import_own(path.rpartition(".")[0])
-    for part in settings.values() if isinstance(settings, dict) else settings if isinstance(settings, list) else ():
-        import_classes(part)
+    """Import the module of every `class_path` in these settings, which the user has written."""
+    if isinstance(settings, list):
+        for part in settings:
+            import_classes(part)
+    elif isinstance(settings, dict):
+        path = settings.get("class_path")
+        if isinstance(path, str) and "<locals>" not in path and not _imported(path, nn.Module):
+            import_own(path.rpartition(".")[0])
+        if isinstance(path, str) and (kind := _imported(path, nn.Module)):
+            vouch_for(kind, settings.get("init_args") or {})
+        import_classes(list(settings.values()))
+
+
+def vouch_for(kind: type, arguments: Mapping[str, Any]) -> None:
+    """The user makes this call anyway, so a checkpoint may make it too."""
+    _VOUCHED_FOR.add(_call(kind, arguments))
+    _VOUCHED_FOR.update(_call(kind, {name: value}) for name, value in arguments.items() if _holds_text(value))
+
+
+def require_harmless_call(kind: Any, arguments: Mapping[str, Any], written_for_alma: bool = False) -> None:
+    """A checkpoint may make torch's layers and the user's own classes. Text could name a file, so a class of the
+    user's gets only the text that it offers as a default or a `Literal`.
+    """
+    if _call(kind, arguments) in _VOUCHED_FOR or kind.__module__.startswith("torch.nn.modules."):
+        return
+    require_trust(written_for_alma or not _is_installed(kind), f"the library class {path_of(kind)}")
+    parameters = inspect.signature(getattr(kind, "Options", kind).__init__).parameters
+    for name, value in arguments.items():
+        offered = [parameters[name].default, *get_args(parameters[name].annotation)] if name in parameters else []
+        harmless = not _holds_text(value) or value in offered or _call(kind, {name: value}) in _VOUCHED_FOR
+        require_trust(harmless, f"the text {quote(value)} for `{name}` of {path_of(kind)}")
 
 
 def find_class(path: str, base: type = nn.Module) -> Any:
@@ -111,27 +139,28 @@ def descendants(kind: type) -> Iterator[type]:
         yield from descendants(child)
 
 
+def _call(kind: type, arguments: Mapping[str, Any]) -> str:
+    return json.dumps([path_of(kind), arguments], sort_keys=True, default=repr)
+
+
+def _holds_text(value: Any) -> bool:
+    return '"' in json.dumps(value, default=repr)
+
+
 def _imported(path: str, base: type) -> type | None:
     module, _, name = path.rpartition(".")
     found = vars(sys.modules[module]).get(name) if module in sys.modules else None
     if isinstance(found, type) and issubclass(found, base):
-        # Beyond its layers, torch has modules that compile code or open connections when they are made.
-        return (
-            found
-            if found.__module__.startswith("torch.nn.modules.") or not found.__module__.startswith("torch.")
-            else None
-        )
+        return found
     if module != "__main__":  # defined within a function, or by `exec`
-        if module.partition(".")[0] == "torch":
-            return None
         return next((kind for kind in reversed(list(descendants(base))) if path_of(kind) == path), None)
     # One that was defined in a script when it was fitted may live in a module of the user's now.
-    moved = {kind for kind in descendants(base) if path == f"__main__.{kind.__name__}" and not _is_installed(kind)}
+    moved = {kind for kind in descendants(base) if kind.__name__ == name and not _is_installed(kind)}
     return moved.pop() if len(moved) == 1 else None
 
 
 def _is_installed(kind: type) -> bool:
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "site-packages"
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     return "site-packages" in file or "dist-packages" in file or kind.__module__.startswith("alma_lightning.")
 
 

@@ -2,9 +2,7 @@
 
 import io
 import json
-import pickle
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -64,21 +62,11 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path | str) -> Iterator[None]:
     """Whatever a foreign file makes go wrong becomes one line."""
     try:
         yield
     except InputError:
         raise
-    except (
-        zipfile.BadZipFile,
-        zlib.error,
-        pickle.UnpicklingError,
-        EOFError,
-        RuntimeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-    ) as error:
+    except Exception as error:  # the readers of torch, skops and the backbones share no base class
         raise InputError(f"{path} is damaged or is not an ALMA checkpoint. Use the one that `fit` wrote.") from error

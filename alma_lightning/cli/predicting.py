@@ -34,7 +34,7 @@ def predict(arguments: list[str]) -> None:
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
     read = [Path(path).resolve() for path in (given.input, given.ckpt_path, *fastas) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
-    model = load(given.ckpt_path)
+    model = load(given.ckpt_path, given.trust)
     decider, modalities = model.decider(), model.modalities
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities))
     tally: Counter[tuple[str, ...]] = Counter()

@@ -38,7 +38,7 @@ def calibrate(arguments: list[str]) -> None:
     given = parser.parse_args(prepared(arguments))
     require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
     checkpoint = storage.load(given.ckpt_path)
-    model = model_in(checkpoint, given.ckpt_path)
+    model = model_in(checkpoint, given.ckpt_path, given.trust)
     changes = dict.fromkeys(given.without) | {name: given[name] for name in _TERMS if given[name] is not None}
     if changes.get("guarantee", "classwise") != "classwise" and "alpha" not in changes and model.terms.class_alphas:
         raise InputError("This checkpoint has an alpha for each class, which only classwise takes. Add --alpha.")
@@ -60,7 +60,7 @@ def export(arguments: list[str]) -> None:
     given = checkpoint_parser("export", "The checkpoint to hand to others.").parse_args(prepared(arguments))
     require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
     checkpoint = storage.load(given.ckpt_path)
-    model = model_in(checkpoint, given.ckpt_path)
+    model = model_in(checkpoint, given.ckpt_path, given.trust)
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
     if surely := some(name for name, keeps in keeps_rows.items() if keeps):

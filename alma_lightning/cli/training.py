@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning import requeue
 from alma_lightning.cascade import Cascade
-from alma_lightning.cli.options import add_import_option, parser_settings, prepared, settle_paths
+from alma_lightning.cli.options import add_import_option, add_trust_option, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import InputError, require
@@ -22,7 +22,7 @@ from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.sources import as_source
 
-_FOR_ONE_CALL = ("ckpt_path", "restart")
+_FOR_ONE_CALL = ("ckpt_path", "restart", "trust")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
@@ -42,6 +42,7 @@ class _CLI(LightningCLI):
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,  # it would import what a checkpoint's settings name
         )
+        self.model.trust = self.config.trust
         saved = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         self.saved = {key: value for key, value in saved.items() if key not in _FOR_ONE_CALL}
         # The Trainer's dozens of untouched settings would bury the run's own.
@@ -62,6 +63,7 @@ class _CLI(LightningCLI):
             "--restart", action="store_true", help="Start anew, even if the folder's job is unfinished."
         )
         add_import_option(parser)
+        add_trust_option(parser)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         super().parse_arguments(parser, args)

@@ -6,7 +6,7 @@ from alma_lightning import estimators
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, suggest
 from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator
-from alma_lightning.own_classes import descendants
+from alma_lightning.own_classes import descendants, find_class, named, require_harmless_call
 
 
 def name_of(kind: type[PlainEstimator]) -> str:
@@ -32,13 +32,21 @@ def describe_estimator(estimator: PlainEstimator) -> dict[str, Any]:
     return {"name": name_of(type(estimator)), "settings": plain_data(estimator.settings)}
 
 
-def rebuild_estimator(description: dict[str, Any], trainable: bool) -> PlainEstimator:
+def rebuild_estimator(description: dict[str, Any], trainable: bool, trust: bool) -> PlainEstimator:
     """`inherited` holds the defaults of an older format. Those that the class takes stand in for today's."""
     name, inherited = description["name"], description.get("inherited", {})
     kind: Any = BUILT_IN[name] if name in BUILT_IN and not trainable else find(name)
     if name not in BUILT_IN:
         inherited = {key: value for key, value in inherited.items() if key in kind.default_settings()}
-    return kind.from_settings(inherited | description["settings"])
+    settings = inherited | description["settings"]
+    if not trust and name not in BUILT_IN:
+        require_harmless_call(kind, settings | {"network": None}, written_for_alma=True)
+    if not trust and settings.get("network"):
+        network = named(settings["network"])
+        require_harmless_call(find_class(network["class_path"]), network["init_args"])
+    estimator = kind.from_settings(settings)
+    estimator.trusted = trust
+    return estimator
 
 
 def _is_ours(kind: type) -> bool:

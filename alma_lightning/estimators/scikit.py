@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from alma_lightning.errors import InputError, require, require_extra, require_positive
+from alma_lightning.checkpoint.classifiers import require_harmless_attributes, require_listed_types
+from alma_lightning.errors import InputError, Untrusted, require, require_extra, require_positive, warn
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.plain import Rows
-from alma_lightning.estimators.plain.scikit import PlainScikit, scikit_class, trusted_types
+from alma_lightning.estimators.plain.scikit import PlainScikit, create_classifier
 from alma_lightning.own_classes import OwnClass, is_plain, named, path_of
 
 
@@ -31,36 +32,31 @@ class ScikitClassifier(PlainScikit, Estimator):
 
     def finish(self, rows: Rows) -> None:
         features, labels = rows.features.cpu().double().numpy(), rows.labels.cpu().numpy()
-        self.fitted_members = []
-        for member in range(self.members):
-            random = np.random.default_rng([self.seed, member])
-            lots = random.random(len(labels))
-            # Within each class, so that no member lacks one.
-            rank = np.lexsort([lots, labels]).argsort() - np.searchsorted(np.sort(labels), labels)
-            chosen = (rank < (np.bincount(labels) * 4 // 5).clip(1)[labels]) | (self.members == 1)
-            try:
-                classifier = _create(self.classifier)
-                unseeded = [
-                    name
-                    for name, own in classifier.get_params().items()
-                    if name.endswith("random_state") and own is None
-                ]
-                classifier.set_params(**dict.fromkeys(unseeded, int(random.integers(2**31))))
-                with warnings.catch_warnings(action="ignore"):
-                    self.fitted_members.append(classifier.fit(features[chosen], labels[chosen]))
-            except (ValueError, TypeError) as error:
-                raise InputError(
-                    f"{self.classifier['class_path']} cannot be fitted: {' '.join(str(error).split())}"
-                ) from error
-            require(hasattr(classifier, "classes_"), f"{self.classifier['class_path']} is no classifier.")
+        self.fitted_members = [self._fit_member(member, features, labels) for member in range(self.members)]
         content = require_extra("skops.io", "sklearn").dumps(self.fitted_members)
-        try:
-            trusted_types(content)  # now, and not when the checkpoint is needed
-        except InputError as error:
-            raise InputError(
-                f"{self.classifier['class_path']} could not be loaded without running code: {error}"
-            ) from None
         self.saved = torch.frombuffer(bytearray(content), dtype=torch.uint8).to(self.anchor.device)
+        try:
+            require_listed_types(content, self.classifier)
+            require_harmless_attributes([self.fitted_members, create_classifier(self.classifier)])
+        except Untrusted:
+            warn(f"A checkpoint with this {self.classifier['class_path']} opens only with --trust, or `trust=True`.")
+
+    def _fit_member(self, member: int, features: np.ndarray, labels: np.ndarray) -> Any:
+        name, random = self.classifier["class_path"], np.random.default_rng([self.seed, member])
+        # The rows are drawn within each class, so that no member lacks one.
+        rank = np.lexsort([random.random(len(labels)), labels]).argsort() - np.searchsorted(np.sort(labels), labels)
+        quota = (np.bincount(labels) * 4 // 5).clip(1)
+        chosen = (rank < quota[labels]) | (self.members == 1)
+        try:
+            classifier = create_classifier(self.classifier)
+            unseeded = [key for key, own in classifier.get_params().items() if "random_state" in key and own is None]
+            classifier.set_params(**dict.fromkeys(unseeded, int(random.integers(2**31))))
+            with warnings.catch_warnings(action="ignore"):
+                classifier.fit(features[chosen], labels[chosen])
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{name} cannot be fitted: {' '.join(str(error).split())}") from error
+        require(hasattr(classifier, "classes_"), f"{name} is no classifier.")
+        return classifier
 
 
 def _describe(value: Any) -> Any:
@@ -77,16 +73,3 @@ def _describe(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value
     require(is_plain(value), f"A checkpoint cannot hold the classifier's setting {value!r}. Use numbers and text.")
     return value
-
-
-def _create(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_create, value))
-    if not isinstance(value, dict):
-        return value
-    if "class_path" in value:
-        arguments = value.get("init_args") or {}
-        return scikit_class(value["class_path"])(**{name: _create(each) for name, each in arguments.items()})
-    if set(value) == {"tuple"}:
-        return tuple(_create(value["tuple"]))
-    return dict(_create(value["pairs"])) if set(value) == {"pairs"} else value

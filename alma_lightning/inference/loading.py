@@ -11,14 +11,14 @@ _WEIGHTS_PREFIX = "fitted."  # where a Cascade keeps its model
 _GROUPS = re.compile(r"fitted\.predictor\.estimators\.\d+\.row_groups")
 
 
-def load(path: str | Path) -> FittedModel:
-    """The fitted model in a checkpoint, ready to `decide`. It runs no code from the file and needs no network."""
-    return model_in(storage.load(Path(path)), Path(path))
+def load(path: str | Path, trust: bool = False) -> FittedModel:
+    """The fitted model in a checkpoint, ready to `decide`. Only with `trust` may the file hold what could run code."""
+    return model_in(storage.load(Path(path)), Path(path), trust)
 
 
-def model_in(checkpoint: dict[str, Any], path: Path) -> FittedModel:
+def model_in(checkpoint: dict[str, Any], path: Path, trust: bool) -> FittedModel:
     with storage.reading(path):
-        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable=False)
+        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable=False, trust=trust)
         weights = {name.removeprefix(_WEIGHTS_PREFIX): tensor for name, tensor in checkpoint["state_dict"].items()}
         model.load_state_dict(weights)
     return model.eval()

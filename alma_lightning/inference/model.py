@@ -170,11 +170,11 @@ class FittedModel(nn.Module):
         }
 
     @classmethod
-    def rebuild(cls, saved: dict[str, Any], trainable: bool) -> Self:
+    def rebuild(cls, saved: dict[str, Any], trainable: bool, trust: bool) -> Self:
         """Unless `trainable`, the built-in estimators are plain modules, and Lightning is not imported."""
         modalities, classes = [Modality(**each) for each in saved["modalities"]], saved["classes"]
-        encoders = [rebuild_encoder(each, own) for each, own in zip(modalities, saved["encoders"], strict=True)]
-        estimators = [rebuild_estimator(each, trainable) for each in saved["estimators"]]
+        encoders = [rebuild_encoder(each, own, trust) for each, own in zip(modalities, saved["encoders"], strict=True)]
+        estimators = [rebuild_estimator(each, trainable, trust) for each in saved["estimators"]]
         kind = PREDICTORS[saved["predictor_class"]]
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
         terms, taxonomy = (

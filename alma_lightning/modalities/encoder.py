@@ -74,6 +74,10 @@ class Encoder(nn.Module):
         """Float32 features (cases, width), on a scale of about 1. From a kind, a row of NaN is a failed measurement."""
         raise NotImplementedError
 
+    @classmethod
+    def require_harmless(cls, fitted: dict[str, Any]) -> None:
+        """Check what a checkpoint that is not trusted says was fitted, if a library is to build something of it."""
+
     @property
     def width(self) -> int:
         return self.fitted["width"]

@@ -1,16 +1,19 @@
 """A pretrained transformer that embeds text. A checkpoint holds it whole, so deciding needs no network."""
 
 import json
+import re
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
-from alma_lightning.errors import InputError, quote, require_extra
+from alma_lightning.errors import InputError, quote, require_extra, require_trust
 
 _MOST_TOKENS = 256
 _BATCH = 32
+# Other architectures can hold a second config, or a backbone to fetch.
+_LISTED = r"(distil|modern|mobile|camem|al)?bert|(xlm-)?roberta|deberta(-v2)?|mpnet|electra|gpt2|llama|qwen[23]"
 
 
 class LanguageModel(nn.Module):
@@ -38,6 +41,11 @@ class LanguageModel(nn.Module):
 
     def describe(self) -> dict[str, str]:
         return {"config": self.network.config.to_json_string(use_diff=False), "tokenizer": self.tokenizer.to_str()}
+
+    @staticmethod
+    def require_listed(saved: dict[str, str]) -> None:
+        architecture = json.loads(saved["config"])["model_type"]
+        require_trust(re.fullmatch(_LISTED, architecture), f"a language model of the type {quote(architecture)}")
 
     @classmethod
     def rebuild(cls, saved: dict[str, str]) -> Self:

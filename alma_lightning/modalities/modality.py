@@ -10,7 +10,7 @@ from alma_lightning.modalities.kinds import encoder_class, known_kinds
 from alma_lightning.modalities.kinds.dna import DnaOptions
 from alma_lightning.modalities.kinds.image import ImageOptions
 from alma_lightning.modalities.kinds.table import TableOptions
-from alma_lightning.own_classes import Named, OwnClass, find_class, import_classes, named
+from alma_lightning.own_classes import Named, OwnClass, find_class, import_classes, named, vouch_for
 
 if TYPE_CHECKING:
     Name = str
@@ -100,6 +100,7 @@ class Modality:
         modality = given if isinstance(given, Modality) else cls(**given)
         import_classes(modality.encoder)
         modality.check()
+        vouch_for(modality.encoder_class, modality.options)
         return modality
 
     def priced_as(self, other: "Modality") -> "Modality":

@@ -17,7 +17,7 @@ from alma_lightning.files.problems import CellError, naming_cases
 from alma_lightning.modalities.encoder import Encoder, Learner
 from alma_lightning.modalities.modality import Modality
 from alma_lightning.modalities.networks import own_network
-from alma_lightning.own_classes import path_of
+from alma_lightning.own_classes import find_class, path_of, require_harmless_call
 
 if TYPE_CHECKING:
     from alma_lightning.cases import Cases
@@ -41,7 +41,13 @@ def fit_encoder(modality: Modality, cases: "Cases", rows: Tensor) -> Encoder:
     return own
 
 
-def rebuild_encoder(modality: Modality, fitted: dict[str, Any]) -> Encoder:
+def rebuild_encoder(modality: Modality, fitted: dict[str, Any], trust: bool) -> Encoder:
+    if not trust:
+        modality.encoder_class.require_harmless(fitted)
+    if not trust and modality.encoder:
+        options = {} if modality.network else modality.options
+        kind = find_class(modality.encoder["class_path"])
+        require_harmless_call(kind, options | modality.encoder["init_args"], written_for_alma=not modality.network)
     encoder = modality.encoder_class(modality, fitted)
     return OwnEncoder(encoder, pretrained=False) if _needs_wrapping(modality) else encoder
 

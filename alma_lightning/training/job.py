@@ -74,6 +74,7 @@ class Job:
 
     def check_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A class that a sheet has added needs a new model. That starts from all the labels in the folder."""
+        self.watchers.forget_foreign_files(checkpoint.get("callbacks", {}))
         if set(self.data.added_classes) - set(self.model.classes):
             checkpoint["optimizer_states"] = []
             self.module.start(self._asked_for)

@@ -37,6 +37,7 @@ class JobModule(LeanModule):
         super().__init__()
         self.plan, self.optimising, self.record = plan, optimising, Record()
         self.fitted: FittedModel | None = None
+        self.trust = False  # may a checkpoint that the Trainer loads hold what could run code?
         self.metrics: dict[str, Any] = {}
         self._learner: list[Learner] = []  # in a list, or torch would save its weights twice
         self._losses: list[Tensor] = []  # of this epoch
@@ -133,4 +134,10 @@ class JobModule(LeanModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         storage.upgrade(checkpoint)  # a user's own CheckpointIO will not have done it
         saved = checkpoint["alma"]
-        self.fitted, self.record = FittedModel.rebuild(saved["model"], trainable=True), Record(**saved["record"])
+        with storage.reading("The checkpoint"):
+            self.record = Record(**saved["record"])
+            self.fitted = FittedModel.rebuild(saved["model"], trainable=True, trust=self.trust)
+
+    def load_state_dict(self, *arguments: Any, **settings: Any) -> Any:
+        with storage.reading("The checkpoint"):
+            return super().load_state_dict(*arguments, **settings)

@@ -50,6 +50,17 @@ class Watchers:
         }
         return sorted(paths - {final})
 
+    def forget_foreign_files(self, states: dict[str, Any]) -> None:
+        """A saver overwrites and removes the files that its state names, so they must lie in its own folder."""
+        for saver in self._savers:
+            state = states.pop(saver.state_key, None)
+            if not state:
+                continue
+            files = [state.get(f"{which}_model_path") for which in ("best", "kth_best", "last")]
+            files += state.get("best_k_models", {})
+            if all(Path(file).resolve().is_relative_to(Path(str(saver.dirpath)).resolve()) for file in files if file):
+                states[saver.state_key] = state
+
     def release(self) -> None:
         upstream.callbacks_of(self._trainer).extend(self._stoppers)
         self._stoppers, self._trainer.limit_val_batches = [], self._validation_limit

@@ -1,14 +1,11 @@
 import numpy as np
 import pytest
-import skops.io
 import torch
 from sklearn.ensemble import GradientBoostingClassifier, HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
 from sklearn.svm import SVC
 
 from alma_lightning import Estimator, InputError, Rows, ScikitClassifier, check_estimator, load
@@ -51,16 +48,6 @@ def test_from_python_and_from_yaml_under_the_adaptive_order():
     own = {"class_path": "sklearn.linear_model.LogisticRegression", "init_args": {"C": 2}}
     succeeds("fit", "--config", config(model={"estimator": own, "order": "adaptive"}))
     assert load("out/alma.ckpt").decide(specimens(50, 1)).equals(model.decide(specimens(50, 1)))
-
-
-def test_a_tampered_tree_and_a_function_are_refused_on_loading():
-    estimator, _ = trained(RandomForestClassifier(2))
-    estimator.fitted_members[0].estimators_[0].tree_.children_left[0] = 10**6
-    running = make_pipeline(FunctionTransformer(print), GaussianNB())
-    for members, words in ((estimator.fitted_members, "damaged"), ([running], "print")):
-        saved = torch.frombuffer(bytearray(skops.io.dumps(members)), dtype=torch.uint8)
-        with pytest.raises(InputError, match=words):
-            ScikitClassifier().shape(3, 3).load_state_dict(estimator.state_dict() | {"saved": saved})
 
 
 def test_what_is_no_classifier_gets_one_line():

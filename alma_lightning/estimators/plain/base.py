@@ -42,6 +42,7 @@ class PlainEstimator(nn.Module):
     keeps_training_rows: ClassVar[bool | None] = None  # in its checkpoint; None where that is not known
     most_classes: ClassVar[float] = math.inf  # that it can serve in a usual amount of memory
     settings: dict[str, Any]  # the public class's arguments
+    trusted = False  # may it load more than is known to be harmless?
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,6 +54,8 @@ class PlainEstimator(nn.Module):
     def from_settings(cls, settings: dict[str, Any]) -> Self:
         """A plain estimator has no arguments of its own. Each setting becomes the attribute of that name."""
         estimator = cls()
+        if any(name in vars(estimator) or callable(getattr(cls, name, None)) for name in settings):
+            raise LookupError("A setting would hide a part of the estimator.")
         vars(estimator).update(settings, settings=settings)
         return estimator
 

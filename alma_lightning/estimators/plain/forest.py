@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from alma_lightning.errors import require
+from alma_lightning.checkpoint.classifiers import require_sound_tree
 from alma_lightning.estimators.plain.base import Belief, PlainEstimator
 from alma_lightning.uncertainty import Measure, entropy, variance
 
@@ -70,23 +70,13 @@ class PlainForest(PlainEstimator):
     def _tree(self, left: np.ndarray, right: np.ndarray, feature: np.ndarray, threshold: np.ndarray) -> Any:
         from sklearn.tree._tree import NODE_DTYPE, Tree
 
-        # The compiled code checks no index, and these come from a file.
-        own = np.arange(len(left))
-        sound = (
-            (own < left)
-            & (own < right)
-            & (np.maximum(left, right) < len(own))
-            & (feature >= 0)
-            & (feature < self.width)
-        )
-        require(len(own) and (sound | (left == -1)).all(), "The checkpoint's forest is damaged. Fit it again.")
-        nodes = np.zeros(len(own), NODE_DTYPE)
+        require_sound_tree(left, right, feature, left == -1, self.width)  # the compiled code checks no index
+        nodes = np.zeros(len(left), NODE_DTYPE)
         for field, column in zip(NODE_FIELDS.values(), (left, right, feature, threshold), strict=True):
             nodes[field] = column
         tree = Tree(self.width, np.ones(1, np.intp), 1)
-        tree.__setstate__(
-            {"max_depth": 0, "node_count": len(own), "nodes": nodes, "values": np.zeros((len(own), 1, 1))}
-        )
+        values = np.zeros((len(nodes), 1, 1))
+        tree.__setstate__({"max_depth": 0, "node_count": len(nodes), "nodes": nodes, "values": values})
         return tree
 
 

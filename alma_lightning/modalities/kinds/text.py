@@ -63,6 +63,11 @@ class TextEncoder(Encoder):
         sample = _joined(cells.iloc[:: len(cells) // _MOST_FITTED_ROWS + 1])
         return cls(modality, _fit_topics(sample, options.dimensions))
 
+    @classmethod
+    def require_harmless(cls, fitted: dict[str, Any]) -> None:
+        if "model" in fitted:
+            LanguageModel.require_listed(fitted["model"])
+
     def forward(self, cells: pd.DataFrame) -> Tensor:
         if self.model:
             return self.model(_joined(cells).to_pylist())
