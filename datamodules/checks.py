@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases, Layout
-from alma_lightning.errors import InputError, quote, require, some, warn
+from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.cells import fold, positions, spellings, text
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.headers import expand
@@ -77,17 +77,12 @@ def ids(table: pd.DataFrame, column: str | None) -> pd.Series:
         return pd.Series(range(1, len(table) + 1), table.index).astype("str")
     names = text(table[column])
     with Problems() as problems:
-        with problems.noting():
-            nameless = names.index[names == ""]
-            require(
-                nameless.empty, f"{source_of(table)} has no {quote(column)} in {rows_named(nameless)}. Give each an id."
-            )
+        if len(nameless := names.index[names == ""]):
+            problems.add(f"{source_of(table)} has no {quote(column)} in {rows_named(nameless)}. Give each an id.")
         repeated = names[names.duplicated(keep=False) & (names != "")]
         for name, own in islice(repeated.groupby(repeated, sort=False), _MOST_REPEATS_NAMED):
             rows = " and ".join(map(str, own.index[:3]))
-            problems.errors.append(
-                InputError(f"{source_of(table)}, rows {rows} share the id {quote(name)}. Keep or rename one.")
-            )
+            problems.add(f"{source_of(table)}, rows {rows} share the id {quote(name)}. Keep or rename one.")
     return names
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED
-from alma_lightning.errors import InputError, quote
+from alma_lightning.errors import quote
 from alma_lightning.files.cells import NO_VALUE, spellings, text
 from alma_lightning.files.problems import Problems, rows_named, source_of
 from alma_lightning.taxonomy import UNNAMED, Taxonomy
@@ -68,6 +68,4 @@ def _require_one_parent(taxa: pd.DataFrame, source: str) -> None:
             torn = pairs[pairs.groupby(finer)[coarser].transform("nunique") > 1]
             for name, own in islice(torn.groupby(finer, sort=False), _MOST_CONFLICTS_NAMED):
                 where = (f"{quote(parent)} in {rows_named(rows.index, 3)}" for parent, rows in own.groupby(coarser))
-                problems.errors.append(
-                    InputError(f"{source}: {finer} {quote(name)} has the {coarser} {' and '.join(where)}. Keep one.")
-                )
+                problems.add(f"{source}: {finer} {quote(name)} has the {coarser} {' and '.join(where)}. Keep one.")

@@ -60,9 +60,7 @@ def job(tmp_path_factory):
 
 @pytest.fixture
 def checkpoint(job):
-    config(
-        model={"estimator": {"class_path": "ScikitClassifier", "init_args": {"members": 1}}}, modalities=MODALITIES[:1]
-    )
+    write_config()
     return torch.load(job / "out" / "alma.ckpt")
 
 

@@ -1,11 +1,9 @@
-"""Text files with a separator. The usual parsers let a stray quote swallow rows, so lines become rows here."""
+"""Text files with a separator."""
 
-import csv
 import gzip
-import re
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO
@@ -19,10 +17,9 @@ from alma_lightning.errors import InputError, quote, require, warn
 from alma_lightning.files.headers import HEADER_WITHIN, find_header
 from alma_lightning.files.numbers import UNSURE
 from alma_lightning.files.problems import Problems, rows_named
+from alma_lightning.files.records import Records
 
 CHUNK_CELLS = 1_000_000
-_BETWEEN_CELLS = "\x1f"  # ASCII's unit separator, which no cell holds
-_MOST_LINES_IN_A_CELL = 1000
 _SAMPLED_LETTERS = 1_000_000
 
 
@@ -50,155 +47,96 @@ def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> It
     require(sample.strip(), f"{path} is empty. It needs a header row and a row for each case.")
     # A carriage return ends a line only in a file that has no line feed to do so. BOLD's exports have them in cells.
     ending = "\n" if "\n" in sample.rstrip() or "\r" not in sample else "\r"
-    first_lines = sample.split(ending)[:HEADER_WITHIN]
-    headers = {mark: find_header((_lenient(line, mark) for line in first_lines), wanted) for mark in ",;\t|"}
+
+    def lines() -> Iterator[str]:
+        with open_text(path, charset, newline=ending) as file:
+            yield from chain([next(file).removeprefix("\ufeff")], file)
+
+    @cache
+    def has_stray_quotes() -> bool:
+        records = Records(islice(lines(), above, None), separator)
+        return any(records.saw_a_stray_quote for _ in records)
+
+    marks = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"  # a table of one column gets the first
+    trials = [Records(lines(), mark) for mark in marks]
+    headers = {each.separator: find_header(map(each.cells_of, islice(each, HEADER_WITHIN)), wanted) for each in trials}
     separator = max(headers, key=headers.__getitem__)
     above = headers[separator].position
-    with open_text(path, charset, newline=ending) as file:
-        lines = chain([next(file).removeprefix("\ufeff")], file)
-        rows = _Rows(islice(lines, above, None), separator, path, above)
-        size = max(CHUNK_CELLS // len(rows.header), 1000)
-        while True:
-            chunk = rows.take(size)
-            chunk.attrs["decimal"] = UNSURE if separator == ";" else None
-            yield chunk
-            if rows.ended:
-                break
-    rows.report()
-
-
-def _lenient(line: str, separator: str) -> list[str]:
-    line = line[: csv.field_size_limit()].replace("\r", "").removeprefix("\ufeff")
-    return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    rows = _Rows(Records(lines(), separator, has_stray_quotes), above)
+    for chunk in rows.chunks():
+        chunk.attrs["decimal"] = UNSURE if separator == ";" else None
+        yield chunk
+    rows.report(path)
 
 
 class _Rows:
-    def __init__(self, lines: Iterator[str], separator: str, path: Path, above: int) -> None:
-        self._lines, self._separator, self._path = lines, separator, path
-        self._ahead: deque[str] = deque()  # lines that were looked at, and belong to later rows
-        self._row, self.ended, self._last_line = above + 1, False, ""
-        mark = re.escape(separator)
-        self._cell = re.compile(rf' *"([^"]*(?:""[^"]*)*)" *(?={mark}|\Z)|(?! *")([^{mark}]*)')
-        self._unclosed = re.compile(r' *"[^"]*(?:""[^"]*)*\Z')
-        self._short: dict[int, int] = {}  # row -> its cells
+    """Brings the records below the header to its width, and names those that are not simply rows of the table."""
+
+    def __init__(self, records: Records, above: int) -> None:
+        self._records = records
+        self._header = [name.strip() for name in records.cells_of(next(islice(records, above, None)))]
+        records.width = len(self._header)
+        self._short: dict[int, int] = {}  # each row's number of cells
         self._long: list[int] = []
         self._notes: list[int] = []
-        self._joined: list[int] = []
-        self.header: list[str] = []
-        self.header = [name.replace("\r", "") for name in self._cells(next(lines))]
 
-    def take(self, count: int) -> pd.DataFrame:
-        width, separator, records, numbers = len(self.header), self._separator, [], []
-        for _ in range(count):
-            line = self._ahead.popleft() if self._ahead else next(self._lines, None)
-            if line is None:
-                self.ended = True
-                break
-            self._row, self._last_line = self._row + 1, line
-            if '"' not in line and line.count(separator) == width - 1 and _BETWEEN_CELLS not in line:
-                records.append(line.replace(separator, _BETWEEN_CELLS))
-            elif cells := self._fitted(self._cells(line)):
-                records.append(_BETWEEN_CELLS.join(cell.replace(_BETWEEN_CELLS, " ") for cell in cells))
-            else:
-                continue
-            numbers.append(self._row)
-        every = pc.utf8_trim_whitespace(
-            pc.split_pattern(pa.array(records, pa.large_string()), _BETWEEN_CELLS).flatten()
-        )
-        columns = {place: pd.array(every.take(np.arange(place, len(every), width)), "str") for place in range(width)}
-        return pd.DataFrame(columns, pd.Index(numbers, "int64")).set_axis(self.header, axis=1)
+    def chunks(self) -> Iterator[pd.DataFrame]:
+        records, width = self._records, len(self._header)
+        size = max(CHUNK_CELLS // width, 1000)
+        rows: dict[int, list[str] | str] = {}
+        for record in records:
+            if isinstance(record, str) and record.count(records.separator) == width - 1:
+                rows[records.row] = record
+            elif cells := self._fitted(records.cells_of(record)):
+                rows[records.row] = cells
+            if len(rows) == size:
+                yield self._table(rows)
+                rows = {}
+        yield self._table(rows)
 
-    def report(self) -> None:
-        """Name every row that was not simply a row of the table."""
-        path, short = self._path, dict(self._short)
+    def report(self, path: Path) -> None:
+        records, short = self._records, dict(self._short)
+        last = short.pop(records.row, None)
         with Problems() as problems:
-            with problems.noting():
-                remedy = "Quote any cell that holds the separator."
-                require(
-                    not self._long,
-                    f"{path} has a broken row: more cells than the header in {rows_named(self._long)}. {remedy}",
-                )
-            last = short.pop(self._row, None)
-            with problems.noting():
-                whole = last is None or self._last_line.endswith(("\n", "\r")) or last in short.values()
-                remedy = "Copy the file again. If the row is whole, end it with a line break."
-                require(whole, f"{path} is cut short: row {self._row} has {last} of {len(self.header)} cells. {remedy}")
+            if self._long:
+                found = f"{path} has a broken row: more cells than the header in {rows_named(self._long)}."
+                problems.add(f"{found} Quote any cell that holds the separator.")
+            if last and not records.line.endswith(("\n", "\r")) and last not in short.values():
+                found = f"{path} is cut short: row {records.row} has {last} of {records.width} cells."
+                problems.add(f"{found} Copy the file again. If the row is whole, end it with a line break.")
+            if records.joined and records.separator == "\t":  # in one of TSV's two standards, a quote is a letter
+                found = f"{path}, {rows_named(records.joined)}: a quote may be a letter or open a cell of many lines."
+                problems.add(f"{found} If those lines are cases, remove the quotes. If not, save the file as CSV.")
         for rows, words in (
-            (list(self._short), "fewer cells than the header. The last ones count as empty."),
+            (self._short, "fewer cells than the header. The last ones count as empty."),
             (self._notes, "a line of text with no separator is no case, and was left out."),
-            (self._joined, "a quoted cell runs over lines that could be rows. Check its quotes."),
+            (records.joined, "a quoted cell runs over lines that could be rows. It is read as one cell."),
         ):
             if rows:
-                warn(f"{path}, {rows_named(rows)}: {words}")
+                warn(f"{path}, {rows_named(list(rows))}: {words}")
 
-    def _fitted(self, cells: list[str]) -> list[str] | None:
-        """The cells at the header's width, or None for a line that is no row of the table."""
-        width = len(self.header)
+    def _fitted(self, cells: list[str]) -> list[str]:
+        """The cells at the header's width, or none for a line that is no row of the table."""
+        width, row = len(self._header), self._records.row
         if not any(map(str.strip, cells)):
-            return None
+            return []
         if any(map(str.strip, cells[width:])):
-            self._long.append(self._row)
-            return None
+            self._long.append(row)
+            return []
         if len(cells) == 1 < width:
-            self._notes.append(self._row)
-            return None
-        if any(map(str.strip, self.header[len(cells) :])):
-            self._short[self._row] = len(cells)
+            self._notes.append(row)
+            return []
+        if any(self._header[len(cells) :]):
+            self._short[row] = len(cells)
         return cells[:width] + [""] * (width - len(cells))
 
-    def _cells(self, line: str) -> list[str]:
-        """The row that starts on this line. A quote that does not make it a better row is an ordinary letter."""
-        literal, width = self._literal(line), len(self.header)
-        cells, taken = self._quoted(line)
-        if taken and (len(cells) > width > 0 or self._are_rows(line, taken)):
-            self._ahead.extendleft(reversed(taken))
-            return self._quoted(line, most_lines=0)[0] if len(literal) != width else literal
-        dittos_paired_up = len(cells) != width == len(literal) and literal.count('"') > 1
-        return literal if dittos_paired_up else cells
-
-    def _quoted(self, line: str, most_lines: int = _MOST_LINES_IN_A_CELL) -> tuple[list[str], list[str]]:
-        """The cells as the CSV standard reads them, and the further lines that they take up."""
-        cells: list[str] = []
-        taken: list[str] = []
-        record, start = line.rstrip("\r\n"), 0
-        while start <= len(record):
-            found = self._cell.match(record, start)
-            if not found and self._unclosed.match(record, start):
-                record, found = self._continued(record, start, taken, most_lines)
-            if found:
-                cells.append(found[2] if found[1] is None else found[1].replace('""', '"'))
-            else:  # a stray quote
-                cells.append(record[start:].partition(self._separator)[0])
-            start = (found.end() if found else start + len(cells[-1])) + 1
-        return cells, taken
-
-    def _continued(self, record: str, start: int, taken: list[str], most: int) -> tuple[str, re.Match[str] | None]:
-        """Read on until the open cell closes. If it does not close as it should, the lines are put back."""
-        lines: list[str] = []
-        longer = record
-        while len(lines) < most and (line := self._ahead.popleft() if self._ahead else next(self._lines, None)):
-            lines.append(line)
-            longer += "\n" + line.rstrip("\r\n")
-            if '"' in line and not self._unclosed.match(longer, start):
-                if found := self._cell.match(longer, start):
-                    taken += lines
-                    return longer, found
-                break
-        self._ahead.extendleft(reversed(lines))
-        return record, None
-
-    def _are_rows(self, line: str, taken: list[str]) -> bool:
-        """Are the lines that a quoted cell would take up rows of their own?"""
-        first, *others = (self._literal(each) for each in (line, *taken) if each.strip())
-        if any(len(cells) != len(self.header) for cells in (first, *others)):
-            return False
-        opening = max(place for place, cell in enumerate(first) if cell.lstrip().startswith('"'))
-        digits = [place for place, cell in enumerate(first) if place != opening and re.search(r"\d", cell)]
-        alike = digits and all(any(re.search(r"\d", cells[place]) for place in digits) for cells in others)
-        if not (alike or first[opening].strip() == '"'):
-            self._joined.append(self._row)
-            return False
-        return True
-
-    def _literal(self, line: str) -> list[str]:
-        return line.rstrip("\r\n").split(self._separator)
+    def _table(self, rows: dict[int, list[str] | str]) -> pd.DataFrame:
+        """Arrow splits the plain lines, which is faster. Their cells come first, and `starts` restores the order."""
+        width, is_line = len(self._header), np.array([isinstance(row, str) for row in rows.values()], bool)
+        lines = pa.array([row for row in rows.values() if isinstance(row, str)], pa.large_string())
+        parsed = pa.array([cell for row in rows.values() if isinstance(row, list) for cell in row], pa.large_string())
+        split = pc.split_pattern(lines, self._records.separator).flatten()
+        cells = pc.utf8_trim_whitespace(pa.concat_arrays([split, parsed]))
+        starts = width * np.argsort(~is_line, kind="stable").argsort()
+        columns = {place: pd.array(cells.take(starts + place), "str") for place in range(width)}
+        return pd.DataFrame(columns, pd.Index(list(rows), "int64")).set_axis(self._header, axis=1)

@@ -67,6 +67,9 @@ class Problems:
         except InputError as error:
             self.errors.append(error)
 
+    def add(self, message: str) -> None:
+        self.errors.append(InputError(message))
+
     def check(self, column: pd.Series, bad: np.ndarray, problem: str) -> None:
         if bad.any():
             self.errors.append(CellError(column, bad, problem))

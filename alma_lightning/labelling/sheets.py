@@ -118,13 +118,11 @@ class Sheets:
         labels, strange = read_classes(names, self.cases.classes)
         with Problems() as problems:
             for line, case in ids[(rows < 0) & (names != "").to_numpy()].items():
-                remedy = "Correct it or clear its label."
-                problems.errors.append(InputError(f"{file}, row {line}: no case has the id {quote(case)}. {remedy}"))
+                problems.add(f"{file}, row {line}: no case has the id {quote(case)}. Correct it or clear its label.")
             for line, name in strange.items():
-                remedy = 'Correct it or write "can\'t tell". '
-                remedy += 'For a new class, write "new: NAME".'
+                remedy = 'Correct it or write "can\'t tell". For a new class, write "new: NAME".'
                 hint = suggest(name, self.cases.classes)
-                problems.errors.append(InputError(f"{file}, row {line}: {quote(name)} is not a class.{hint} {remedy}"))
+                problems.add(f"{file}, row {line}: {quote(name)} is not a class.{hint} {remedy}")
         labels = np.where(labels == UNLABELLED, self.cases.labels.numpy()[rows], labels)  # or typed into the table
         filled = (names != "").to_numpy() | (labels != UNLABELLED)
         read = {"case": rows, "label": labels, "filled": filled, "file": str(file), "line": ids.index}

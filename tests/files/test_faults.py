@@ -1,11 +1,15 @@
 """Tables as people save them. Each row becomes a case or is named, and what has two readings is asked about."""
 
+import csv
+import io
+import re
 from pathlib import Path
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alma_lightning import AlmaWarning, InputError, load
@@ -28,21 +32,78 @@ def cells(*values):
     return pd.Series(values, dtype="str", name="x")
 
 
-@pytest.mark.parametrize(
-    "notes",
-    [['"', "ok", '"', '5" vial'], ['"', '"', "ok", "ok"], ['"big', "ok", '5"', "ok"], ["ok", '"open', "ok", "ok"]],
-)
+def tab_separated(notes, order):
+    table = pd.DataFrame({"id": list("abcd"), "weight": ["1", "2", "3", "4"], "note": notes})[order]
+    return table, "".join("\t".join(row) + "\n" for row in [order, *table.to_numpy()])
+
+
+@pytest.mark.parametrize("notes", [['"', "ok", '"', '5" vial'], ["ok", '"open', "ok", "ok"]])
 @pytest.mark.parametrize("order", [["id", "weight", "note"], ["id", "note", "weight"]])
 def test_a_stray_quote_swallows_no_row(notes, order):
-    table = pd.DataFrame({"id": list("abcd"), "weight": ["1", "2", "3", "4"], "note": notes})[order]
-    content = "".join("\t".join(row) + "\n" for row in [order, *table.to_numpy()])
+    table, content = tab_separated(notes, order)
     assert read(content).to_dict("list") == table.to_dict("list")
 
 
+@pytest.mark.parametrize("notes", [['"', '"', "ok", "ok"], ['"big', "ok", '5"', "ok"]])
+@pytest.mark.parametrize("order", [["id", "weight", "note"], ["id", "note", "weight"]])
+def test_quotes_that_have_two_readings_are_refused_with_their_row(notes, order):
+    with pytest.raises(InputError, match="row 2: a quote may be a letter or open a cell"):
+        read(tab_separated(notes, order)[1])
+
+
 @given(st.lists(st.sampled_from(['"', "ok", '5" vial', '"a', 'b"', ""]), min_size=1, max_size=8))
-def test_whatever_the_quotes_every_row_is_a_case(notes):
+@settings(max_examples=300)
+def test_whatever_the_quotes_every_row_is_a_case_unless_the_standard_joins_it(notes):
     content = "id,weight,note\n" + "".join(f"c{row},{row},{note}\n" for row, note in enumerate(notes))
-    assert numbers(read(content).weight).tolist() == list(range(len(notes)))
+    cell = r'(?:[^",\n]*|"(?:[^"]|"")*")'
+    standard = list(csv.reader(io.StringIO(content)))[1:]
+    if re.fullmatch(rf"(?:{cell},{cell},{cell}\n)*", content) and len(standard) < len(notes):
+        with pytest.warns(AlmaWarning, match="read as one cell"):
+            assert read(content).id.tolist() == [row[0] for row in standard]
+    else:
+        assert numbers(read(content).weight).tolist() == list(range(len(notes)))
+
+
+CELLS = st.text('ab1 ,;|\t"\n\r\x1f\x00\u2028é', max_size=9).map(lambda cell: f"x{cell}x".replace("\r\n", "\n"))
+
+
+@given(
+    st.lists(st.tuples(CELLS, CELLS, CELLS | st.sampled_from(["", '"', '""'])), min_size=1, max_size=6),
+    st.sampled_from(",;\t|"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+@settings(max_examples=400)
+@pytest.mark.filterwarnings("ignore:.*read as one cell")
+def test_whatever_a_standard_writer_writes_is_read_back_whole(rows, separator, quoting):
+    content = io.StringIO()
+    csv.writer(content, delimiter=separator, quoting=quoting).writerows([WANTED, *rows])
+    assert list(read(content.getvalue()).itertuples(index=False, name=None)) == rows
+
+
+@pytest.mark.parametrize(("second_line", "warnings"), [("on ward 2, 14 days later, no pain", 0), ("c,3,like a row", 1)])
+def test_a_note_whose_second_line_could_be_a_row_stays_one_cell(second_line, warnings):
+    with catch_warnings(record=True, action="always") as caught:
+        table = read(f'id,weight,note\na,1,fine\nb,2,"since day 3\n{second_line}"\nd,4,none\n')
+    assert table.note.to_dict() == {2: "fine", 3: f"since day 3\n{second_line}", 4: "none"}
+    assert ["row 3: a quoted cell" in str(each.message) for each in caught] == [True] * warnings
+
+
+def test_a_cell_may_be_long():
+    note = "a line\n" * 50_000 + "and its end"
+    assert read(f'id,weight,note\na,1,"{note}"\n').note.tolist() == [note]
+
+
+@pytest.mark.parametrize(
+    ("line", "cells"),
+    [
+        ('"a" , "1" ,"x, y" ', ["a", "1", "x, y"]),
+        ('"a",1,"open', ["a", "1", '"open']),
+        ('a,","', ["a", '"', '"']),
+        ('"a, b",1,5" vial', ["a, b", "1", '5" vial']),
+    ],
+)
+def test_a_line_that_breaks_the_standard_keeps_its_cells(line, cells):
+    assert read(f"id,weight,note\n{line}\nb,2,y\n").to_numpy().tolist() == [cells, ["b", "2", "y"]]
 
 
 def test_a_quoted_cell_may_hold_lines_separators_and_quotes():
