@@ -51,15 +51,13 @@ __all__ = [
 _HOMES = {
     "cascade": ["Cascade"],
     "checks": ["check_encoder", "check_estimator"],
-    "estimators.reference": ["NearestReference"],
-    "estimators.scikit": ["ScikitClassifier"],
     "controller": ["ALMAController"],
-    "datamodules": ["BioscanDataModule", "MimicDataModule", "TableDataModule", "WineDataModule"],
+    "datamodules": [name for name in __all__ if name.endswith("DataModule")],
     "errors": ["AlmaWarning", "InputError"],
-    "estimators": ["DUQ", "DeepEnsemble", "Estimator", "EvidentialKNN", "LaplaceNetwork", "RandomForest", "Rows"],
     "inference.loading": ["load"],
     "modalities": ["Encoder", "Modality"],
     "single_case": ["trace_case"],
+    "estimators": __all__,  # all the rest
 }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma_lightning.files.cells import blanked
 from alma_lightning.files.columns import ColumnType
-from alma_lightning.modalities import Modality
+from alma_lightning.modality import Modality
 from alma_lightning.taxonomy import Taxonomy
 
 UNLABELLED = -1

@@ -19,7 +19,7 @@ from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
-from alma_lightning.modalities.modality import fasta_columns
+from alma_lightning.modality import fasta_columns
 from alma_lightning.taxonomy import UNNAMED
 
 from . import checks, splits

@@ -19,12 +19,13 @@ LAYERS = [
     "policy",
     "predictors",
     "estimators",
-    "cases modalities",
+    "modalities",
+    "cases modality",
     "references taxonomy",
     "checkpoint",
-    "drift conformal uncertainty upstream",
+    "beliefs drift conformal uncertainty upstream",
     "files own_classes",
-    "errors seeds requeue",
+    "errors seeds requeue plugins",
 ]
 
 

@@ -14,7 +14,7 @@ from alma_lightning.files.sheets import write_table
 from alma_lightning.files.tables import read_chunks
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.modalities.modality import fasta_columns
+from alma_lightning.modality import fasta_columns
 from alma_lightning.report.words import money
 
 _TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank"]

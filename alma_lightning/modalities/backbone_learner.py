@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from alma_lightning import seeds
 from alma_lightning.errors import quote, require
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # webdataset is slow to import
     from alma_lightning.files.shards import Shards
 
 BATCH = 100

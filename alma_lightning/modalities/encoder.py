@@ -3,20 +3,18 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from alma_lightning.cases import Cases
 from alma_lightning.files.cells import empty_and_failed
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
-
-if TYPE_CHECKING:
-    from alma_lightning.cases import Cases
-    from alma_lightning.modalities.modality import Modality
 
 _CHUNK_NUMBERS = 20_000_000  # features made in one call
 
@@ -60,13 +58,13 @@ class Encoder(nn.Module):
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
 
-    def __init__(self, modality: "Modality", fitted: dict[str, Any]) -> None:
+    def __init__(self, modality: Modality, fitted: dict[str, Any]) -> None:
         super().__init__()
         self.modality, self.fitted = modality, fitted
         self.options: Any = modality.kind_options()
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         """Learn what is needed from the cells of the training rows that have this modality."""
         return cls(modality, {})
 
@@ -104,12 +102,12 @@ class Encoder(nn.Module):
     # For a kind whose columns can be of several types.
 
     @classmethod
-    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
         """Decided once, from all rows that have the modality, and kept in `cases.column_types`. Names bad cells."""
         return {}
 
     @classmethod
-    def fit_cases(cls, modality: "Modality", cases: "Cases", rows: Tensor) -> Self:
+    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
         """`fit` on these rows of a data set."""
         return cls.fit(modality, cases.cells(modality, rows))
 
@@ -137,11 +135,11 @@ class Encoder(nn.Module):
     # For a kind whose cells name files that are too large for memory.
 
     @classmethod
-    def download(cls, modality: "Modality") -> None:
+    def download(cls, modality: Modality) -> None:
         """Fetch what `fit` will need from a network."""
 
     @classmethod
-    def open_stream(cls, modality: "Modality", cases: "Cases", cache: Path, workers: int) -> Any:
+    def open_stream(cls, modality: Modality, cases: Cases, cache: Path, workers: int) -> Any:
         """Prepare the files in the cache. What this returns is kept in `cases.streams`, unless it is None."""
 
     @classmethod
@@ -149,7 +147,7 @@ class Encoder(nn.Module):
         """For a label sheet: a picture of each case that has one, by its position."""
         return {}
 
-    def encode_cases(self, cases: "Cases") -> Tensor:
+    def encode_cases(self, cases: Cases) -> Tensor:
         """Features (cases, width) of a whole data set; zero where the modality is absent."""
         features = torch.zeros(len(cases.ids), self.width)
         rows = cases.present[self.modality.name].nonzero()[:, 0]
@@ -166,6 +164,6 @@ class Encoder(nn.Module):
     def add_head(self, classes: int) -> None:
         """Register the parameters that only training needs. Called on a trainable encoder, before any is loaded."""
 
-    def begin(self, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
+    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
         """Set up one training on these `rows`. `labels` is (cases,)."""
         raise NotImplementedError

@@ -2,20 +2,17 @@
 
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from alma_lightning.errors import InputError, quote
 from alma_lightning.files.tables import require_file
+from alma_lightning.modality import Modality
 from alma_lightning.own_classes import create
 
-if TYPE_CHECKING:
-    from alma_lightning.modalities.modality import Modality
 
-
-def own_network(modality: "Modality", pretrained: bool, width: int | None) -> nn.Module | None:
+def own_network(modality: Modality, pretrained: bool, width: int | None) -> nn.Module | None:
     """`pretrained` gives it the weights that the user brought. A checkpoint has its own."""
     if not modality.network:
         return None

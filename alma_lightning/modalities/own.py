@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,16 +11,14 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
+from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import text
 from alma_lightning.files.problems import CellError, naming_cases
 from alma_lightning.modalities.encoder import Encoder, Learner
-from alma_lightning.modalities.modality import Modality
 from alma_lightning.modalities.networks import own_network
+from alma_lightning.modality import Modality
 from alma_lightning.own_classes import find_class, path_of, require_harmless_call
-
-if TYPE_CHECKING:
-    from alma_lightning.cases import Cases
 
 _BATCH = 32
 _ENCODING_BATCH = 256
@@ -30,7 +28,7 @@ _PATIENCE = 15  # epochs
 _FARTHEST = 10  # standard deviations
 
 
-def fit_encoder(modality: Modality, cases: "Cases", rows: Tensor) -> Encoder:
+def fit_encoder(modality: Modality, cases: Cases, rows: Tensor) -> Encoder:
     """Of any modality, on these rows."""
     encoder = modality.encoder_class.fit_cases(modality, cases, rows)
     encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
@@ -84,7 +82,7 @@ class OwnEncoder(Encoder):
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.width, classes)
 
-    def begin(self, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
+    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
         with naming_cases(cases.table, cases.id_column):
             return HeadLearner(self, cases, rows, validation, labels, seed)
 
@@ -146,7 +144,7 @@ class HeadLearner:
     """Trains an encoder under a linear head, and keeps the weights that did best on the validation rows."""
 
     def __init__(
-        self, encoder: OwnEncoder, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int
+        self, encoder: OwnEncoder, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int
     ) -> None:
         self._encoder, self._seed, self._epochs = encoder, seed, encoder.modality.epochs or 1
         self._cells, validation = cases.cells(encoder.modality, rows), validation[:_MOST_SAMPLED_ROWS]

@@ -19,9 +19,7 @@ def letters(monkeypatch):
         re.search(r"(?s)```python\n(# alma_lightning/modalities/kinds/.*?)```", page)[1]
     )
     monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(Path("kinds").absolute())])
-    kinds.known_kinds.cache_clear()
     yield {"name": "name", "cost": 1, "kind": "letters", "columns": ["word"], "options": {"alphabet": "be1"}}
-    kinds.known_kinds.cache_clear()
     sys.modules.pop("alma_lightning.modalities.kinds.letters")
 
 

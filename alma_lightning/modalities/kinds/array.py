@@ -4,7 +4,7 @@ import json
 import re
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,9 +15,7 @@ from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import NO_VALUE, text
 from alma_lightning.files.problems import Problems
 from alma_lightning.modalities.encoder import Encoder
-
-if TYPE_CHECKING:
-    from alma_lightning.modalities.modality import Modality
+from alma_lightning.modality import Modality
 
 MOST_NUMBERS = 1_000_000  # in a cell
 _MOST_SAMPLED_NUMBERS = 20_000_000
@@ -29,7 +27,7 @@ class ArrayEncoder(Encoder):
     """Estimators see the numbers flat and standardised. A user's module gets them as they are."""
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         shapes = {name: _usual_shape(column) for name, column in cells.items()}
         encoder = cls(modality, {"shapes": shapes, "width": sum(int(np.prod(shape)) for shape in shapes.values())})
         values = encoder._flat(cells.iloc[:: len(cells) * encoder.width // _MOST_SAMPLED_NUMBERS + 1])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -14,11 +14,9 @@ from alma_lightning.files.cells import strings
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.problems import CellError
 from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
 from alma_lightning.references.reads import LETTERS_A_FEATURE, UNKNOWN, ReadIndex, pack
-
-if TYPE_CHECKING:
-    from alma_lightning.modalities.modality import Modality
 
 MOST_KMERS = 4096  # above k = 6, the commonest in the training rows
 _CHUNK_LETTERS = 200_000  # small enough to stay in the processor's cache
@@ -34,7 +32,7 @@ _DROPPED = b"-.~ \t\r\n\xa0"
 
 @dataclass
 class DnaOptions:
-    k: int = 4
+    k: int
 
     def __post_init__(self) -> None:
         require(1 <= self.k <= 15, f"k must be from 1 to 15, not {self.k}.")
@@ -48,14 +46,14 @@ class DnaEncoder(Encoder):
     takes_fasta = True
 
     @classmethod
-    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
         """It has none, but names all its bad reads at once."""
         reads = _letters(cells.iloc[:, 0])
         _require_length(cells.iloc[:, 0], reads, _shortest(reads))
         return {}
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         reads, k = _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0]), modality.kind_options().k
         strand = _strand_axis(reads)
         reads = _oriented(reads, strand)

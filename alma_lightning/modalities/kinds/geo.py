@@ -1,13 +1,14 @@
 """Places: coordinates, and names such as country and province."""
 
 import re
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, results_among_marks
@@ -15,10 +16,7 @@ from alma_lightning.files.numbers import numbers
 from alma_lightning.files.problems import CellError, Problems
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.kinds.table import fit_categories, one_hot
-
-if TYPE_CHECKING:
-    from alma_lightning.cases import Cases
-    from alma_lightning.modalities.modality import Modality
+from alma_lightning.modality import Modality
 
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
 _AXES = {"latitude": (r"lat(itude)?", 90), "longitude": (r"lon(g|gitude)?|lng", 180)}
@@ -37,7 +35,7 @@ class GeoEncoder(Encoder):
         return results_among_marks(cells, place=True)
 
     @classmethod
-    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
         types: dict[str, ColumnType] = {}
         with Problems() as problems:
             for name, column in cells.items():
@@ -46,11 +44,11 @@ class GeoEncoder(Encoder):
         return types
 
     @classmethod
-    def fit_cases(cls, modality: "Modality", cases: "Cases", rows: Tensor) -> Self:
+    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
         return cls.fit(modality, cases.cells(modality, rows), cases.column_types)
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
         types = types or cls.column_types(modality, cells)
         axes = {name: _axis(name) for name in cells if types[name]["kind"] == "number"}
         points = [name for name in cells if types[name]["kind"] == "point"]

@@ -4,7 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm
 
-from alma_lightning.errors import InputError, quote, require, require_choice, require_positive, warn
+from alma_lightning.cases import Cases
+from alma_lightning.errors import InputError, quote, require, require_positive, warn
 from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.cells import NO_VALUE, is_among, strings
@@ -20,11 +21,10 @@ from alma_lightning.modalities.backbone_learner import BATCH, BackboneLearner
 from alma_lightning.modalities.backbones import fetch_backbone, format_1_design, rebuild_backbone
 from alma_lightning.modalities.encoder import Encoder, Learner
 from alma_lightning.modalities.networks import own_network
+from alma_lightning.modality import Modality
 
-if TYPE_CHECKING:
-    from alma_lightning.cases import Cases
+if TYPE_CHECKING:  # webdataset is slow to import
     from alma_lightning.files.shards import Shards
-    from alma_lightning.modalities.modality import Modality
 
 _EMBEDDING_BATCH = 32
 _MOST_VALIDATION_CASES = 200
@@ -33,14 +33,13 @@ _IMAGENET_MEAN, _IMAGENET_SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 @dataclass
 class ImageOptions:
-    backbone: str = "resnet18.a1_in1k"
-    training: Literal["frozen", "finetune", "scratch"] = "frozen"
-    weights: str | None = None
-    size: int = 224
-    epochs: int = 10
+    backbone: str
+    training: str
+    weights: str | None
+    size: int
+    epochs: int
 
     def __post_init__(self) -> None:
-        require_choice("training", self.training, ("frozen", "finetune", "scratch"))
         require(16 <= self.size <= 1024, f"size must be from 16 to 1024, not {self.size}.")
         require_positive(epochs=self.epochs)
 
@@ -51,7 +50,7 @@ class ImageEncoder(Encoder):
     Options = ImageOptions
     holds_network = True
 
-    def __init__(self, modality: "Modality", fitted: dict[str, Any], backbone: nn.Module | None = None) -> None:
+    def __init__(self, modality: Modality, fitted: dict[str, Any], backbone: nn.Module | None = None) -> None:
         super().__init__(modality, fitted)
         self.design = fitted.get("design") or format_1_design(self.options.backbone, self.options.size)
         if backbone is None:
@@ -63,7 +62,7 @@ class ImageEncoder(Encoder):
         self.views = len(modality.columns)
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         options, backbone = modality.kind_options(), own_network(modality, True, None)
         design = {"side": options.size, "mean": _IMAGENET_MEAN, "std": _IMAGENET_SPREAD}
         if backbone is None:
@@ -75,11 +74,11 @@ class ImageEncoder(Encoder):
         return encoder
 
     @classmethod
-    def download(cls, modality: "Modality") -> None:
+    def download(cls, modality: Modality) -> None:
         cls.fit(modality, pd.DataFrame())
 
     @classmethod
-    def open_stream(cls, modality: "Modality", cases: "Cases", cache: Path, workers: int) -> "Shards":
+    def open_stream(cls, modality: Modality, cases: Cases, cache: Path, workers: int) -> "Shards":
         """A case whose image cannot be read is named, and goes on without it. The shards' rows are cases by views."""
         from alma_lightning.files.shards import write_shards  # webdataset is slow to import
         from alma_lightning.files.sheets import write_table
@@ -117,7 +116,7 @@ class ImageEncoder(Encoder):
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.embedding_width, classes)
 
-    def begin(self, cases: "Cases", rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
+    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
         shards = cases.streams[self.modality.name]
         slots = self._slots(shards, rows), self._slots(shards, validation[:_MOST_VALIDATION_CASES])
         return BackboneLearner(self, shards, *slots, labels.repeat_interleave(self.views), seed)
@@ -163,7 +162,7 @@ class ImageEncoder(Encoder):
                 seen[list(packed)] = True
         return self._side_by_side(embeddings, seen).masked_fill_(~seen.view(-1, self.views).any(1, True), math.nan)
 
-    def encode_cases(self, cases: "Cases") -> Tensor:
+    def encode_cases(self, cases: Cases) -> Tensor:
         """Each rank embeds its share. A frozen backbone's features stay beside the shards, for every later job."""
         shards = cases.streams[self.modality.name]
         slots = self._slots(shards, cases.present[self.modality.name].nonzero()[:, 0])
@@ -210,7 +209,7 @@ def _files(cells: pd.DataFrame, rows: Tensor | None = None) -> dict[int, Path]:
     return {slot: files[slot] for slot in np.flatnonzero(filled).tolist()}
 
 
-def _lost(modality: "Modality") -> str:
+def _lost(modality: Modality) -> str:
     return quote(modality.name) if len(modality.columns) == 1 else f"a view of {quote(modality.name)}"
 
 

@@ -2,22 +2,20 @@
 
 from dataclasses import dataclass
 from itertools import compress
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require_choice, some, warn
 from alma_lightning.files.cells import NO_VALUE, plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
 from alma_lightning.files.problems import Problems
 from alma_lightning.modalities.encoder import Encoder
-
-if TYPE_CHECKING:
-    from alma_lightning.cases import Cases
-    from alma_lightning.modalities.modality import Modality
+from alma_lightning.modality import Modality
 
 MOST_CATEGORIES = 100
 _KNOTS = 64
@@ -26,7 +24,7 @@ _FARTHEST = 10  # standard deviations
 
 @dataclass
 class TableOptions:
-    encoding: Literal["rank", "standard"] = "rank"
+    encoding: Literal["rank", "standard"]
 
     def __post_init__(self) -> None:
         require_choice("encoding", self.encoding, ("rank", "standard"))
@@ -42,7 +40,7 @@ class TableEncoder(Encoder):
         return results_among_marks(cells, place=False)
 
     @classmethod
-    def column_types(cls, modality: "Modality", cells: pd.DataFrame) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
         types = {}
         with Problems() as problems:
             for name, column in cells.items():
@@ -53,11 +51,11 @@ class TableEncoder(Encoder):
         return types
 
     @classmethod
-    def fit_cases(cls, modality: "Modality", cases: "Cases", rows: Tensor) -> Self:
+    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
         return cls.fit(modality, cases.cells(modality, rows), cases.column_types)
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
         types, encoding = types or cls.column_types(modality, cells), modality.kind_options().encoding
         columns = {
             name: fit_categories(column) if types[name] == CATEGORY else _fit_scale(column, types[name], encoding)

@@ -1,7 +1,7 @@
 """Free text in any script: TF-IDF of words and pairs of words, reduced by SVD; or a pretrained model's embedding."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,9 +15,7 @@ from alma_lightning.errors import require, require_positive
 from alma_lightning.files.cells import strings
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.language_model import LanguageModel
-
-if TYPE_CHECKING:
-    from alma_lightning.modalities.modality import Modality
+from alma_lightning.modality import Modality
 
 _MOST_TERMS = 12_000
 _MOST_FITTED_ROWS = 20_000
@@ -45,17 +43,17 @@ class TextEncoder(Encoder):
 
     Options = TextOptions
 
-    def __init__(self, modality: "Modality", fitted: dict[str, Any], model: LanguageModel | None = None) -> None:
+    def __init__(self, modality: Modality, fitted: dict[str, Any], model: LanguageModel | None = None) -> None:
         super().__init__(modality, fitted)
         self.model = model or (LanguageModel.rebuild(fitted["model"]) if "model" in fitted else None)
 
     @classmethod
-    def download(cls, modality: "Modality") -> None:
+    def download(cls, modality: Modality) -> None:
         if name := modality.kind_options().model:
             LanguageModel.fetch(name, modality.name)
 
     @classmethod
-    def fit(cls, modality: "Modality", cells: pd.DataFrame) -> Self:
+    def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         options = modality.kind_options()
         if options.model:
             model = LanguageModel.fetch(options.model, modality.name)

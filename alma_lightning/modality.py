@@ -4,12 +4,8 @@ import math
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from alma_lightning import plugins
 from alma_lightning.errors import InputError, quote, require, require_choice, suggest
-from alma_lightning.modalities.encoder import Encoder
-from alma_lightning.modalities.kinds import encoder_class, known_kinds
-from alma_lightning.modalities.kinds.dna import DnaOptions
-from alma_lightning.modalities.kinds.image import ImageOptions
-from alma_lightning.modalities.kinds.table import TableOptions
 from alma_lightning.own_classes import Named, OwnClass, find_class, import_classes, named, vouch_for
 
 if TYPE_CHECKING:
@@ -17,7 +13,9 @@ if TYPE_CHECKING:
 else:
     Name = str | int  # YAML reads a column named 2020 as a number
 
-_OWN_EPOCHS = 60
+_BACKBONE_EPOCHS, _OWN_EPOCHS = 10, 60
+_KINDS = "alma_lightning.modalities.kinds"
+_OF_AN_ENCODER = "encode_cases"  # a method by which to know one. That class is built on this one
 
 
 @dataclass
@@ -52,12 +50,12 @@ class Modality:
     alone: bool = False
     categorical: list[Name] = field(default_factory=list)
     # The first kinds' options are fields here too, since programs pass them by position. Each kind checks its own.
-    encoding: Literal["rank", "standard"] = TableOptions.encoding
-    k: int = DnaOptions.k
-    backbone: str = ImageOptions.backbone
+    encoding: Literal["rank", "standard"] = "rank"
+    k: int = 4
+    backbone: str = "resnet18.a1_in1k"
     training: Literal["frozen", "finetune", "scratch"] | None = None
-    weights: str | None = ImageOptions.weights
-    size: int = ImageOptions.size
+    weights: str | None = None
+    size: int = 224
     epochs: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
     given: bool = False
@@ -69,9 +67,10 @@ class Modality:
         own = f"Modality {quote(self.name)}"
         require(0 <= self.cost < math.inf, f"{own} costs {self.cost}. A cost is a finite number, 0 or more.")
         require(self.columns and not isinstance(self.columns, str), f"{own} needs a list of columns.")
-        require_choice(f"{own}: kind", self.kind, known_kinds())
+        require_choice(f"{own}: kind", self.kind, plugins.names_in(_KINDS))
         self.training = self.training or ("finetune" if self.encoder else "frozen")
-        self.epochs = self.epochs if self.epochs is not None else _OWN_EPOCHS if self.encoder else ImageOptions.epochs
+        if self.epochs is None:
+            self.epochs = _OWN_EPOCHS if self.encoder else _BACKBONE_EPOCHS
         self.name, self.cost = str(self.name), float(self.cost)
         self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
         self.after = [self.after] if isinstance(self.after, str) else list(map(str, self.after))
@@ -108,15 +107,17 @@ class Modality:
         return replace(self, cost=other.cost, fees=other.fees, after=other.after)
 
     @property
-    def encoder_class(self) -> type[Encoder]:
-        """What reads its cells."""
-        own = self.encoder and find_class(self.encoder["class_path"])
-        return own if own and issubclass(own, Encoder) else encoder_class(self.kind)
+    def encoder_class(self) -> Any:
+        """The Encoder that reads its cells: the user's own, or else its kind's."""
+        if self.encoder and not self.network:
+            return find_class(self.encoder["class_path"])
+        return plugins.class_in(f"{_KINDS}.{self.kind}", _OF_AN_ENCODER)
 
     @property
     def network(self) -> Named | None:
-        """The user's plain module, which comes after that."""
-        return self.encoder if self.encoder and self.encoder_class is encoder_class(self.kind) else None
+        """The user's `encoder`, if it is a plain module, which then comes after the kind's Encoder."""
+        is_plain = self.encoder and not hasattr(find_class(self.encoder["class_path"]), _OF_AN_ENCODER)
+        return self.encoder if is_plain else None
 
     def kind_options(self) -> Any:
         """Its kind's `Options`, from the fields of the same names and from `options`."""
