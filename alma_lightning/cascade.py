@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from alma_lightning.checkpoint import storage
-from alma_lightning.conformal.guarantees import Guarantee
 from alma_lightning.controller import ALMAController
 from alma_lightning.errors import require
 from alma_lightning.estimators import duq, ensemble, forest, laplace, neighbours, reference  # noqa: F401  for configs
@@ -20,6 +19,7 @@ from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
 from alma_lightning.own_classes import import_classes, vouch_for
+from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.policy.terms import USUAL_ALPHA, Terms
 from alma_lightning.training.distributed import handle_requeue
 from alma_lightning.training.folder import LAST
@@ -59,7 +59,7 @@ class Cascade(JobModule):
     def __init__(
         self,
         alpha: float | ByClass = 0.05,
-        guarantee: Guarantee = "cascade",
+        guarantee: str = "cascade",
         estimator: AnyEstimator | list[AnyEstimator] = "DeepEnsemble",
         measure: Literal["entropy", "variance", "credal"] = "entropy",
         delta: float = 0.05,
@@ -84,9 +84,8 @@ class Cascade(JobModule):
         """A plain Trainer gets a controller that buys no labels."""
         take_batches_from_module(self.trainer)
         handle_requeue(self.trainer, Path(self.trainer.default_root_dir, LAST))  # before the data is prepared
-        return (
-            [] if any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer)) else [ALMAController()]
-        )
+        has_one = any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer))
+        return [] if has_one else [ALMAController()]
 
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
         """One decision for each row: answer, acquire or abstain.
@@ -99,8 +98,8 @@ class Cascade(JobModule):
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, `strata`, or any of the terms from alpha to novelty, without retraining."""
         model = self.require_fitted()
-        model.recalibrate(costs or {}, terms)
-        self.plan.terms, self.metrics = model.terms, {}
+        recalibrate(model, costs or {}, terms)
+        self.plan.terms, self.results, self.metrics = model.terms, None, {}
         return self
 
     @classmethod
@@ -114,7 +113,7 @@ class Cascade(JobModule):
         with storage.reading(path):
             cascade.on_load_checkpoint(checkpoint)
             cascade.load_state_dict(checkpoint["state_dict"])
-            cascade.plan = Plan.behind(cascade.require_fitted(), checkpoint["alma"].get("reorder", False))
+            cascade.plan = Plan.behind(cascade.require_fitted(), checkpoint["alma"]["reorder"])
         return cascade.to(map_location)
 
 

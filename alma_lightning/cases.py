@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from alma_lightning.files.cells import blanked
@@ -50,14 +51,22 @@ class Cases:
     hidden: Tensor  # (cases,) labels that a simulation keeps back for its oracle
     groups: Tensor  # (cases,)
     split: Tensor  # (cases,)
+    unseen: Tensor  # (cases,) rows to test on whose class the model is not to know
+    later: Tensor  # (cases,) in a test, the rows that the fit never had
     present: dict[str, Tensor]  # modality -> (cases,)
     column_types: dict[str, ColumnType] = field(default_factory=dict)  # of the columns that have one
     streams: dict[str, Any] = field(default_factory=dict)  # modality -> what its encoder reads files through
     notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
     taxonomy: Taxonomy | None = None
     coarse: Tensor | None = None  # (cases,) the unnamed class of a row that is labelled only at a coarser rank
-    unseen: Tensor | None = None  # (cases,) rows to test on whose class the model is not to know
-    later: Tensor | None = None  # (cases,) in a test, the rows that the fit never had
+
+    @classmethod
+    def unsplit(
+        cls, table: pd.DataFrame, layout: Layout, ids: pd.Series, modalities: list[Modality], present: dict[str, Tensor]
+    ) -> Self:
+        """Make cases that have no labels, groups or split yet."""
+        nothing, nobody = torch.full([len(table)], UNLABELLED), torch.zeros(len(table), dtype=torch.bool)
+        return cls(table, layout, ids, modalities, [], nothing, nothing, nothing, nothing, nobody, nobody, present)
 
     @property
     def id_column(self) -> str | None:

@@ -64,19 +64,8 @@ def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> N
     own = Modality.of(modality)
     present = own.encoder_class.present_in(table[own.columns])
     _holds("at least three rows of the table have the modality", present.sum() >= 3)
-    nothing, rows = torch.zeros(len(table), dtype=torch.long), present.nonzero()[:, 0]
-    cases = Cases(
-        table,
-        Layout(None, []),
-        pd.Series(table.index),
-        [own],
-        [],
-        nothing,
-        nothing,
-        nothing,
-        nothing,
-        {own.name: present},
-    )
+    cases = Cases.unsplit(table, Layout(None, []), pd.Series(table.index), [own], {own.name: present})
+    rows = present.nonzero()[:, 0]
     cells, before = cases.cells(own, rows[:50]), table[own.columns].astype("str")
     encoder = _keeps("it can be fitted", lambda: fit_encoder(own, cases, rows))
     features = _keeps("forward takes the cells", lambda: encoder(cells))

@@ -77,12 +77,8 @@ class ALMAController(JobCallback):
     def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
         while self.rounds and not data.initial_labels:
             price = Prices(data.modalities).full if self.label_cost is None else self.label_cost
-            settings = (
-                module.plan,
-                folder / LABELS,
-                self.labels_per_round,
-                self.budget / price if price else math.inf,
-            )
+            affordable = self.budget / price if price else math.inf
+            settings = module.plan, folder / LABELS, self.labels_per_round, affordable
             news = on_first_rank(trainer, partial(draw_first_labels, data, *settings, self.oracle))
             if isinstance(news, Waiting):
                 trainer.print(news)
@@ -102,10 +98,8 @@ class ALMAController(JobCallback):
         steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed"
         require(steerable or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
         self._price = job.model.prices.full if self.label_cost is None else float(self.label_cost)
-        self._labeller, record = (
-            Labeller(job.model, job.store, self.oracle, job.folder.path / LABELS),
-            job.module.record,
-        )
+        self._labeller = Labeller(job.model, job.store, self.oracle, job.folder.path / LABELS)
+        record = job.module.record
         if not job.resumed:
             job.position.earlier_rounds, record.ledger = on_first_rank(job.trainer, self._earlier_labels)
         self._labeller.apply(record.ledger)
@@ -142,7 +136,7 @@ class ALMAController(JobCallback):
         }
         tuning, asking = model.predictor.tuning_rows(data), None
         if len(tuning.labels):
-            assessment = assess(model.terms, model.prices, model.backtest_tuning(tuning), model.backtest(tuning))
+            assessment = assess(model, tuning)
             figures |= assessment.figures
             asking = assessment.epistemic if self.routing == "paper" else assessment.unresolved
             logged = {name: figures[name] for name in ("labels", "spent", "bill")}

@@ -6,7 +6,6 @@ The defaults were tuned on thyroid, mfeat, Wine and spam, with seeds from 100. H
 import sys
 import time
 from collections import defaultdict
-from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -15,10 +14,8 @@ from sklearn.linear_model import LogisticRegression
 
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import aps, threshold
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify
 from benchmarks import data
-from benchmarks.common import fit, measured, on_test, spread, table
+from benchmarks.common import fit, measured, on_test, routes_of, spread, table
 from benchmarks.panels import out_of_fold, panels, parts
 
 SPLITS = 20
@@ -46,7 +43,7 @@ def bills(name):
             shares = end.covered, end.answered, end.sets.sum(1), end.cost / model.fitted.prices.full
             figures[key].append([own.double().mean().item() for own in shares])
             classes[key].append((labels.bincount(end.covered.double()) / labels.bincount()).numpy())
-            winners[key].append(model.fitted.forecast()["chosen"]["policy"])
+            winners[key].append(model.fitted.calibrated.policy.describe_choice()[0])
     rows = []
     for key, own in figures.items():
         covered, answered, size, bill = np.array(own).T
@@ -62,13 +59,12 @@ def spam():
     for seed in range(SPLITS):
         model, store = adaptive("spam", seed, alpha=0.075)
         model = model.fitted
-        policy, test = model.calibrated.policy, model.backtest(store.complete_rows(Split.TEST))
-        calibration, routes, points = model.backtest(model.held_out.calibration), test.routes(policy), []
-        with patch.object(calibration, "routes", return_value=calibration.routes(policy)):
-            for alpha in np.arange(0.2, 0.02, -0.0025):
-                end = outcome(routes, certify(policy, replace(model.terms, alpha=alpha), None, calibration))
-                right = routes.scores[end.step, torch.arange(len(test))].argmin(1) == test.labels
-                points.append([end.cost.mean().item(), right.double().mean().item()])
+        guarantee, points = model.calibrated.guarantee, []
+        calibration, test = (routes_of(model, store.complete_rows(part)) for part in (Split.CALIBRATION, Split.TEST))
+        for alpha in np.arange(0.2, 0.02, -0.0025):
+            end = guarantee.outcome(test, guarantee.under(alpha=alpha).calibrate(calibration, None))
+            right = test.beliefs_at(end).likeliest == test.labels
+            points.append([end.cost.mean().item(), right.double().mean().item()])
         for features in (5, 10):
             at[features].append(100 * np.interp(features, *np.array(points).T))
     table("spam", ["mean features", "accuracy, %"], [[features, spread(own, 1)] for features, own in at.items()])

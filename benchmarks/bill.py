@@ -10,10 +10,11 @@ import torch
 from alma_lightning import DeepEnsemble, Rows
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import aps, threshold
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify
+from alma_lightning.guarantees import guarantee_for
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.terms import Terms
+from alma_lightning.policy.walk import walk
 from alma_lightning.training.together import fit_together
 from benchmarks import data
 from benchmarks.common import fit, on_test, spread, table
@@ -78,14 +79,14 @@ def one_split(source, seed, alphas, results):
     model, store = fit(source, seed)
     fitted, costs = model.fitted, model.fitted.prices.costs
     labels = {split: store.labels[store.held_out(split)] for split in list(Split)[:4]}
-    samples = {split: fitted.backtest(store.complete_rows(split)).remembering() for split in list(Split)[1:4]}
-    plain = ListedPolicy.plain("stage", fitted.prices, len(fitted.classes))
-    beliefs = {split: own.walk(plain).probabilities for split, own in samples.items()}
-    routes, calibration = samples[Split.TEST].routes(plain), samples[Split.CALIBRATION]
+    plain, scoring = ListedPolicy.plain(fitted.prices, len(fitted.classes)), guarantee_for(Terms(guarantee="stage"))
+    samples = {split: Cohort.of(fitted.predictor, store.complete_rows(split)) for split in list(Split)[1:4]}
+    routes = {split: walk(own, plain, scoring) for split, own in samples.items()}
+    beliefs = {split: own.beliefs.probabilities for split, own in routes.items()}
+    calibration = routes[Split.CALIBRATION]
 
     def paper(alpha):
-        limits = certify(plain, Terms(alpha, "stage", 0.05, None, None, False), calibration, calibration)
-        end = outcome(routes, limits)
+        end = routes[Split.TEST].outcome(guarantee_for(Terms(alpha, "stage")).calibrate(calibration, None))
         return row(end.covered, end.answered, end.cost, costs.sum())
 
     for alpha in PAPER_ALPHAS[PAPER_ALPHAS * (len(calibration.labels) + 1) >= 1]:

@@ -13,7 +13,8 @@ from lightning.pytorch import Trainer, seed_everything
 
 from alma_lightning import ALMAController, Cascade
 from alma_lightning.cases import Split
-from alma_lightning.policy.backtest import outcome
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.walk import walk
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
@@ -32,8 +33,12 @@ def fit(data, seed, controller=None, **model):
 def on_test(model, store, **terms):
     """The test rows' outcome, and their labels, under other terms."""
     fitted = (model.recalibrate(**terms) if terms else model).fitted
-    test = fitted.backtest(store.complete_rows(Split.TEST))
-    return outcome(test.routes(fitted.calibrated.policy), fitted.calibrated.thresholds), test.labels
+    routes = routes_of(fitted, store.complete_rows(Split.TEST))
+    return fitted.calibrated.guarantee.outcome(routes, fitted.calibrated.thresholds), routes.labels
+
+
+def routes_of(model, rows):
+    return walk(Cohort.of(model.predictor, rows), model.calibrated.policy, model.calibrated.guarantee)
 
 
 def race(repeats=3, **runners):

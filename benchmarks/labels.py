@@ -10,11 +10,12 @@ from skactiveml.pool import Badge, UncertaintySampling
 
 from alma_lightning import ALMAController
 from alma_lightning.cases import Split
+from alma_lightning.guarantees import guarantee_for
 from alma_lightning.labelling.queries import STRATEGIES
 from alma_lightning.labelling.routing import payoff
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
+from alma_lightning.policy.walk import walk
 from benchmarks import data
 from benchmarks.common import fit, spread, table
 
@@ -38,10 +39,11 @@ class Watched(ALMAController):
 
     def _assess(self, job):
         model, prices = job.model, job.model.prices
-        calibration, test = (model.backtest(job.store.complete_rows(part)) for part in (Split.CALIBRATION, Split.TEST))
-        policy = ListedPolicy.plain("cascade", prices, len(model.classes))
-        end = outcome(test.routes(policy), certify(policy, model.terms, calibration, calibration))
-        bill = (end.cost + model.terms.price_of_abstaining(prices.full) * ~end.answered).mean() / prices.full
+        policy, guarantee = ListedPolicy.plain(prices, len(model.classes)), guarantee_for(model.terms)
+        held_out = (job.store.complete_rows(part) for part in (Split.CALIBRATION, Split.TEST))
+        calibration, test = (walk(Cohort.of(model.predictor, rows), policy, guarantee) for rows in held_out)
+        end = test.outcome(guarantee.calibrate(calibration, None))
+        bill = (end.cost + guarantee.price_of_abstaining(prices.full) * ~end.answered).mean() / prices.full
         self.bills = [*getattr(self, "bills", []), bill.item()]
         return super()._assess(job)
 

@@ -5,10 +5,9 @@ import torch
 
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import group_weights
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify
+from alma_lightning.judging.forecast import untested_metrics
 from benchmarks import data
-from benchmarks.common import fit, on_test, spread, table
+from benchmarks.common import fit, on_test, routes_of, spread, table
 
 SPLITS = 3
 
@@ -17,12 +16,12 @@ def families(seed, draws=20):
     """Coverage, share answered and the open cases' set size, with calibration and test groups dealt anew."""
     model, store = fit(data.families(), seed)
     model, rows = model.fitted, torch.cat([store.held_out(Split.CALIBRATION), store.held_out(Split.TEST)])
-    pool, figures = model.backtest(store.encoded(rows)).remembering(), []
-    routes, groups = pool.routes(model.calibrated.policy), pool.groups.unique()
+    pool, guarantee, figures = routes_of(model, store.encoded(rows)), model.calibrated.guarantee, []
+    groups, count = pool.groups.unique(), len(model.held_out.calibration.groups.unique())
     for _ in range(draws):
-        drawn = torch.isin(pool.groups, groups[torch.randperm(len(groups))[: model.forecast()["calibration_groups"]]])
-        thresholds = certify(model.calibrated.policy, model.terms, None, pool.take(drawn.nonzero()[:, 0]))
-        end, weights = outcome(routes, thresholds).take(~drawn), group_weights(pool.groups[~drawn])
+        drawn = torch.isin(pool.groups, groups[torch.randperm(len(groups))[:count]])
+        end = guarantee.outcome(pool, guarantee.calibrate(pool.take(drawn), None)).take(~drawn)
+        weights = group_weights(pool.groups[~drawn])
         size = end.sets.sum(1)[~end.answered].double().mean()
         figures.append(
             [weights[end.covered].sum() / weights.sum(), end.answered.double().mean(), size / len(model.classes)]
@@ -34,7 +33,8 @@ def thyroid(seed):
     model, store = fit(data.thyroid(test=0.3), seed)
     sick = store.cases.table.iloc[store.cases.rows(Split.TEST).numpy()].query("`class` != '3'")
     cleared = [(model.decide(cases).label == "3").mean() for cases in (sick, sick.assign(TSH="failed"))]
-    end, expected = on_test(model, store, guarantee="answers", alpha=0.02)[0], model.fitted.forecast()["expected"]
+    end, _ = on_test(model, store, guarantee="answers", alpha=0.02)
+    expected = untested_metrics(model.fitted).forecast.expected
     return [*cleared, expected["answered"], end.answered.double().mean(), expected["mean_cost"], end.cost.mean()]
 
 

@@ -10,6 +10,7 @@ import torch
 
 from alma_lightning import LaplaceNetwork, Rows, TableDataModule, load
 from alma_lightning.cases import Split
+from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.training.together import fit_together
 from benchmarks import data
 from benchmarks.common import fit, measured, race, spread, table
@@ -60,7 +61,7 @@ def barcodes_alone(seed):
     found["reversed"] = likeliest(model, test.assign(read=test.read.str.translate(BACKWARDS).str[::-1]))
     found["short"] = likeliest(model, test.assign(read=test.read.str[-313:]))
     right = {name: (own == test.species.to_numpy()).mean() for name, own in found.items()}
-    model.recalibrate({}, {"novelty": 0.05})
+    recalibrate(model, {}, {"novelty": 0.05})
     letters = ["".join(own) for own in np.random.default_rng(seed).choice(list("ACGT"), (400, 650))]
     strangers = model.decide(new)
     flagged = strangers.reason == "novel"

@@ -182,8 +182,9 @@ class TableDataModule(LightningDataModule):
     def require_unchanged(self, saved: dict[str, Any]) -> None:
         """What is trained already would not fit other values, and the promise would fail in silence."""
         source = self.read_cases()
-        old = saved.get("cells", {}), saved["keys"].numpy()  # format 1 kept no fingerprints
-        changed = changed_columns(*old, source, splits.keys(source.ids), self._other_columns())
+        changed = changed_columns(
+            saved["cells"], saved["keys"].numpy(), source, splits.keys(source.ids), self._other_columns()
+        )
         require(
             not changed,
             f"{self.path} has other values in {some(changed)} than when this job began. Undo the change, or fit with "
@@ -208,12 +209,7 @@ class TableDataModule(LightningDataModule):
         )
         renumbered = torch.tensor([*places, UNLABELLED])
         strangers = (source.labels != UNLABELLED) & (renumbered[source.labels] == UNLABELLED)
-        source = replace(
-            source,
-            classes=classes,
-            labels=renumbered[source.labels],
-            unseen=strangers if source.unseen is None else strangers | source.unseen,
-        )
+        source = replace(source, classes=classes, labels=renumbered[source.labels], unseen=strangers | source.unseen)
         if source.taxonomy and source.coarse is not None:
             source.taxonomy, source.coarse = source.taxonomy.among(classes), renumbered[source.coarse]
 
@@ -262,9 +258,8 @@ class TableDataModule(LightningDataModule):
                 classes, labels = checks.classes(named.mask(unseen), self.added_classes)
             with problems.noting():
                 types = checks.column_types(table, modalities, present, self.id)
-        nothing = torch.full_like(labels, UNLABELLED)
-        cases = Cases(table, layout, ids, modalities, classes, labels, nothing, nothing, nothing, present, types)
-        cases.unseen = torch.from_numpy(unseen)
+        cases = Cases.unsplit(table, layout, ids, modalities, present)
+        cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen), column_types=types)
         if self.ranks:
             cases.taxonomy, cases.coarse = read_ranks(table, self.label, self.ranks, classes, labels, ~unseen)
             cases.classes = cases.taxonomy.names[0]
@@ -277,7 +272,7 @@ class TableDataModule(LightningDataModule):
     def _assign(self, source: Cases, split: np.ndarray) -> None:
         self._split = torch.tensor(split)
         split = np.where((split != Split.TRAIN) & ~_usable(source), Split.UNUSED, split)
-        split = np.where(source.unseen.numpy(), Split.UNUSED, split) if source.unseen is not None else split
+        split = np.where(source.unseen.numpy(), Split.UNUSED, split)
         hide = torch.zeros(len(split), dtype=torch.bool)
         if self.initial_labels:
             rows = np.flatnonzero((split == Split.TRAIN) & (source.labels != UNLABELLED).numpy())

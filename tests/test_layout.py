@@ -1,5 +1,7 @@
 import ast
 import re
+from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 
 import alma_lightning
 from tests.support import ROOT
@@ -15,7 +17,10 @@ LAYERS = [
     "labelling",
     "training",
     "report",
+    "judging",
+    "planning",
     "inference",
+    "guarantees",
     "policy",
     "predictors",
     "estimators",
@@ -23,22 +28,57 @@ LAYERS = [
     "cases modality",
     "references taxonomy",
     "checkpoint",
-    "beliefs drift conformal uncertainty upstream",
+    "drift conformal uncertainty upstream",
+    "beliefs",
     "files own_classes",
     "errors seeds requeue plugins",
 ]
 
 
+SOURCES = [*(ROOT / "alma_lightning").rglob("*.py"), *(ROOT / "datamodules").glob("*.py")]
+
+
+def name_of(file):
+    parts = file.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "alma_lightning" else ("alma_lightning", *parts))
+
+
+def imports():
+    """Each module's own imports, with those within functions and those for type hints."""
+    modules = {name_of(file).removesuffix(".__init__"): file for file in SOURCES}
+    graph = {module: set() for module in modules}
+    for module, file in modules.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                origin = resolve_name("." * node.level + (node.module or ""), name_of(file).rpartition(".")[0])
+                for inner in (f"{origin}.{alias.name}" for alias in node.names):
+                    graph[module] |= {inner if inner in modules else origin} & modules.keys()
+    return graph
+
+
 def test_imports_run_one_way():
     depth = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
-    files = {
-        file: file.relative_to(ROOT / "alma_lightning").parts[0] for file in (ROOT / "alma_lightning").rglob("*.py")
-    }
-    for file, owner in (files | dict.fromkeys((ROOT / "datamodules").glob("*.py"), "datamodules")).items():
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("alma_lightning"):
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert depth[name] >= depth[owner.removesuffix(".py")], f"{file} imports {name}"
+    for module, imported in imports().items():
+        for other in imported:
+            own, theirs = (depth[f"{name}.__init__".split(".")[1]] for name in (module, other))
+            assert theirs >= own, f"{module} imports {other}"
+
+
+def test_no_imports_run_in_a_circle():
+    graph = imports()
+    assert "alma_lightning.policy.walk" in graph["alma_lightning.inference.deciding"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_only_a_guarantees_own_file_knows_which_it_is():
+    asking = re.compile(r"""(?<!for )guarantee["'\]]* *(==|!=|(not )?in\b)|guarantees\.(?!base)\w+ import""")
+    files = [*SOURCES, *(ROOT / "alma_lightning").rglob("*.html")]
+    assert [file.name for file in files if asking.search(file.read_text())] == []
+
+
+def test_only_the_checkpoints_files_allow_for_an_old_format():
+    knowing = {file.parent.name for file in SOURCES if re.search(r"(?i)format[ _]\d", file.read_text())}
+    assert knowing == {"checkpoint"}
 
 
 def test_every_public_name_exists_and_is_in_the_reference():
@@ -49,5 +89,4 @@ def test_every_public_name_exists_and_is_in_the_reference():
 
 def test_only_a_kinds_own_file_asks_for_that_kind():
     asking = re.compile(r"modality\.kind *(==|!=|in\b)|kinds\.\w+ import \w*Encoder")
-    sources = [*(ROOT / "alma_lightning").rglob("*.py"), *(ROOT / "datamodules").glob("*.py")]
-    assert [file.name for file in sources if asking.search(file.read_text())] == []
+    assert [file.name for file in SOURCES if asking.search(file.read_text())] == []

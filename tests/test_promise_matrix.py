@@ -1,7 +1,8 @@
-"""Guarantee by bundled config by awkward data. Each cell keeps its promise, or ends in one clear line.
+"""Guarantee by bundled config by awkward data. Each cell keeps its promise.
 
-A config lends its model and its shares of held-out rows. The cases are generated, so that thousands of new ones can
-show what a fit really covers. One fit serves a row of guarantees, each over many draws of the calibration groups.
+A config lends its model and its shares of held-out rows. One fit serves a row of guarantees. Calibration groups are
+drawn many times from one pool of generated cases, and the rest of that pool are the new cases. The promise then holds
+exactly, so the only noise left is that of the draws.
 """
 
 import numpy as np
@@ -10,15 +11,15 @@ import pytest
 import torch
 import yaml
 
-from alma_lightning import Cascade, InputError
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify
+from alma_lightning import Cascade
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.walk import walk
 from alma_lightning.predictors.base import CompleteRows
-from tests.support import QUICK, ROOT, alma, config, specimens
+from tests.support import QUICK, ROOT, config, specimens, succeeds
 
 JOBS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}
 JOBS = {name: job for name, job in JOBS.items() if "data" in job and name != "bioscan-species"}  # its tests are apart
-DRAWS = 40
+DRAWS = 150
 
 
 def awkward(kind, rows, seed):
@@ -38,41 +39,50 @@ def awkward(kind, rows, seed):
 def encoded(model, table):
     features = [encoder(table[encoder.modality.columns]) for encoder in model.encoders]
     labels = torch.tensor(pd.Index(model.classes).get_indexer(table.kind))
-    return model.backtest(CompleteRows(features, labels, torch.tensor(table.tray.to_numpy())))
+    return Cohort.of(model.predictor, CompleteRows(features, labels, torch.tensor(table.tray.to_numpy())))
+
+
+def fitted(name, kind):
+    shares = JOBS[name]["data"].get("init_args", {})
+    shares = {key: shares[key] for key in ("validation", "calibration") if shares.get(key, 1) < 1}
+    settings = JOBS[name].get("model", {}) | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}}
+    succeeds(
+        "fit", "--config", config(awkward(kind, 1800 if kind == "groups" else 700, 0), settings, group="tray", **shares)
+    )
+    return Cascade.load_from_checkpoint("out/alma.ckpt")
+
+
+def keeps_the_promise(model, table, laxity=1):
+    """`laxity` calibrates at a multiple of the alpha that is promised."""
+    policy, guarantee, alpha = model.calibrated.policy, model.calibrated.guarantee, model.terms.alpha
+    tuning = walk(Cohort.of(model.predictor, model.held_out.tuning, tuning=True), policy, guarantee)
+    pool = walk(encoded(model, table), policy, guarantee)
+    groups, count, misses = pool.groups.unique(), len(model.held_out.calibration.groups.unique()), []
+    for _ in range(DRAWS):
+        drawn = torch.isin(pool.groups, groups[torch.randperm(len(groups))[:count]])
+        end = guarantee.outcome(pool, guarantee.under(alpha=laxity * alpha).calibrate(pool.take(drawn), tuning))
+        if model.terms.guarantee == "classwise":
+            weights = pool.weights_in_class * ~drawn
+            misses.append(pool.labels.bincount(weights * ~end.covered) / pool.labels.bincount(weights).clamp_min(1e-9))
+        else:
+            weights = pool.weights * (end.answered if model.terms.guarantee == "answers" else ~drawn)
+            misses.append((weights * ~end.covered).sum() / weights.sum().clamp_min(1e-9))
+    misses = torch.stack(misses)
+    if model.terms.guarantee == "answers":
+        delta = model.terms.delta
+        return (misses > alpha).double().mean() <= delta + 3 * (delta * (1 - delta) / DRAWS) ** 0.5
+    return (misses.mean(0) <= alpha + 3 * misses.std(0) / DRAWS**0.5).all()
 
 
 @pytest.mark.parametrize("kind", ["groups", "rare classes", "ties", "partly measured"])
 @pytest.mark.parametrize("name", JOBS)
-def test_the_promise_holds_or_is_refused(name, kind):
-    shares = JOBS[name]["data"].get("init_args", {})
-    shares = {key: shares[key] for key in ("validation", "calibration") if shares.get(key, 1) < 1}
-    settings = JOBS[name].get("model", {}) | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}}
-    job = config(awkward(kind, 700, 0), settings, group="tray", **shares)
-    assert alma("fit", "--config", job).error is None
-    cascade = Cascade.load_from_checkpoint("out/alma.ckpt")
-    model, groups = cascade.fitted, len(cascade.fitted.held_out.calibration.groups.unique())
-    others, new = (encoded(model, awkward(kind, 3000, seed)).remembering() for seed in (1, 2))
+def test_the_promise_holds(name, kind):
+    cascade, table = fitted(name, kind), awkward(kind, 3000, 1)
     for guarantee in ("cascade", "classwise", "answers"):
-        try:
-            cascade.recalibrate(guarantee=guarantee)
-        except InputError as error:
-            assert "\n" not in str(error) and f"and has {groups}" in str(error)
-            continue
-        policy, alpha, misses = model.calibrated.policy, model.terms.alpha, []
-        routes, tuning, pool = new.routes(policy), model.backtest(model.held_out.tuning), others.groups.unique()
-        for _ in range(DRAWS):
-            drawn = torch.isin(others.groups, pool[torch.randperm(len(pool))[:groups]]).nonzero()[:, 0]
-            end = outcome(routes, certify(policy, model.terms, tuning, others.take(drawn)))
-            if guarantee == "classwise":
-                weights = routes.weights_in_class
-                misses.append(routes.labels.bincount(weights * ~end.covered) / routes.labels.bincount(weights))
-            else:
-                weights = routes.weights * (end.answered | (guarantee == "cascade"))
-                misses.append((weights * ~end.covered).sum() / weights.sum().clamp_min(1e-9))
-        # The new cases and the pool of calibration groups are samples too.
-        noise = 3 * (2 * alpha * (1 - alpha) / len(pool) * (3 if guarantee == "classwise" else 1)) ** 0.5
-        misses = torch.stack(misses)
-        if guarantee == "answers":
-            assert (misses > alpha + noise).double().mean() <= 2 * model.terms.delta
-        else:
-            assert (misses.mean(0) <= alpha + noise + 2 * misses.std(0) / DRAWS**0.5).all(), guarantee
+        assert keeps_the_promise(cascade.recalibrate(guarantee=guarantee).fitted, table), guarantee
+
+
+@pytest.mark.parametrize(("guarantee", "laxity"), [("cascade", 1.25), ("classwise", 2), ("answers", 2), ("stage", 1)])
+def test_the_check_notices_a_promise_that_is_broken(guarantee, laxity):
+    model = fitted("wine", "partly measured").recalibrate(guarantee=guarantee, alpha=0.1).fitted
+    assert not keeps_the_promise(model, awkward("partly measured", 3000, 1), laxity)

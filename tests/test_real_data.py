@@ -33,7 +33,7 @@ def test_mfeat_with_defaults_only(real):
 def test_thyroid_classwise_protects_what_cascade_neglects(real):
     data = real.thyroid()
     model = fit(data, estimator="DeepEnsemble")
-    assert "badly covered" in summarise(model.metrics)
+    assert "badly covered" in summarise(model.results)
     from benchmarks.common import on_test
 
     end, labels = on_test(model, FeatureStore(data.cases, model.fitted.encoders), guarantee="classwise")

@@ -12,9 +12,10 @@ import torch
 import yaml
 
 from alma_lightning import ALMAController, DeepEnsemble, InputError, Modality, TableDataModule, load
+from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
 from alma_lightning.datamodules.bioscan import METADATA
 from alma_lightning.inference.novelty import Novelty
-from alma_lightning.predictors import opinions
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.references.reads import ReadIndex
 from tests.datamodules.test_images import PHOTO, paint
 from tests.support import MODALITIES, ROOT, config, fit, refusal, source, specimens, succeeds
@@ -142,12 +143,12 @@ def test_new_species_are_flagged_and_get_a_coarser_taxon(order):
 def test_novelty_on_tables_bounds_its_false_alarms_and_keeps_the_sets():
     model, new = fit(source(specimens(1500)), novelty=0.05), specimens(4000, 1)
     flagged, shares = model.decide(new), []
-    held_out = model.fitted.held_out
+    tuning = Cohort.of(model.fitted.predictor, model.fitted.held_out.tuning)
     for seed in range(2, 22):
         table = specimens(99, seed)
         features = [encoder(table[encoder.modality.columns]) for encoder in model.fitted.encoders]
-        rows = held_out.calibration._replace(features=features, labels=torch.zeros(99).long(), groups=torch.arange(99))
-        novelty = Novelty.fit(model.fitted.indexes(), held_out.tuning, rows, 0.05, 0.05, None)
+        rows = Cohort(None, torch.zeros(99).long(), torch.arange(99), 3, features)
+        novelty = Novelty.fit(model.fitted.indexes(), tuning, rows, 0.05, 0.05, None)
         whole = [encoder(new[encoder.modality.columns]) for encoder in model.fitted.encoders]
         shares.append(novelty.judge(model.fitted.indexes(), whole, torch.ones(4000, 3).bool(), None)[0].double().mean())
     assert 0.035 < np.mean(shares) < 0.065
@@ -164,7 +165,7 @@ def test_beyond_a_thousand_classes_sets_stay_short_and_still_cover(estimator):
     table, new = insects(1200, 3, letters=120), insects(1200, 1, seed=1, letters=120)
     model = barcodes(table, [PLACE | {"columns": ["lat"]}, DNA | {"k": 2}], estimator=estimator, alpha=0.1)
     decided = model.decide(new)
-    assert model.metrics["class_count"] == 1200 > opinions.MOST_CLASSES_IN_FULL and len(model.metrics["classes"]) == 200
+    assert model.metrics["class_count"] == 1200 > MOST_CLASSES_IN_FULL and len(model.metrics["classes"]) == 200
     assert decided["set"].str.count(r"\|").max() <= 20 and model.metrics["test"]["coverage_interval"][1] > 0.9
     if estimator == "NearestReference":
         assert (decided.label == new.species).mean() > 0.85

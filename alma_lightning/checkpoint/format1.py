@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from alma_lightning.drift import profile
+from alma_lightning.own_classes import find_class
 
 # A network made in Python stored only the settings that it was given. These are the ones that it inherited.
-NETWORK_DEFAULTS = {
+_NETWORK_DEFAULTS = {
     "hidden": [200, 50],
     "epochs": 200,
     "batch_size": 256,
@@ -25,10 +26,6 @@ _RENAMED_WEIGHTS = {
 
 def upgrade(checkpoint: dict[str, Any]) -> None:
     old, stages = checkpoint["alma"], checkpoint["alma"]["stages"]
-    estimators = [
-        each if each["name"] in _WITHOUT_NETWORKS else each | {"inherited": NETWORK_DEFAULTS}
-        for each in stages["estimators"]
-    ]
     model = {
         "order": "listed",
         "terms": old["terms"],
@@ -36,7 +33,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         "layout": {"id_column": old["id_column"], "empty": []},
         "modalities": stages["modalities"],
         "encoders": stages["encoders"],
-        "estimators": estimators,
+        "estimators": [each | {"settings": _in_full(each)} for each in stages["estimators"]],
         "measure": stages["measure"],
         "predictor_class": "PrefixPredictor",
         "taxonomy": None,
@@ -51,6 +48,42 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     checkpoint["state_dict"] = {_renamed(name): weights for name, weights in checkpoint["state_dict"].items()}
 
 
+def fill_gaps(model: dict[str, Any], record: dict[str, Any]) -> None:
+    """Give what format 1 did not store the values under which a model decides as it did."""
+    model["held_out_strata"] = model["held_out_strata"] or {}
+    if record["split"]:
+        record["split"].setdefault("cells", {})  # without fingerprints, no change is noticed
+    for modality, fitted in zip(model["modalities"], model["encoders"], strict=True):
+        kind = None if modality.get("encoder") else modality["kind"]
+        if kind == "dna" and "shortest" not in fitted:
+            fitted |= {"shortest": 0, "strand": torch.zeros(256, dtype=torch.float64)}  # which turns no read
+        elif kind == "geo":
+            fitted.setdefault("points", [])
+        elif kind == "image" and "design" not in fitted:
+            fitted["design"] = _design(modality["backbone"], modality["size"])
+
+
+def inherited_settings(taken: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
+    """The defaults that a network had, for those of the settings that it has `taken` which were not `stored`."""
+    return {name: own for name, own in _NETWORK_DEFAULTS.items() if name in taken and name not in stored}
+
+
+def _in_full(estimator: dict[str, Any]) -> dict[str, Any]:
+    name, stored = estimator["name"], estimator["settings"]
+    if name in _WITHOUT_NETWORKS:
+        return stored
+    taken = find_class(name).default_settings() if "." in name else _NETWORK_DEFAULTS
+    return inherited_settings(taken, stored) | stored
+
+
+def _design(backbone: str, size: int) -> dict[str, Any]:
+    import timm  # slow to import
+
+    config: Any = timm.models.get_pretrained_cfg(backbone)
+    arguments = {"img_size": size} if config.fixed_input_size else {}
+    return {"architecture": backbone, "arguments": arguments, "side": size, "mean": config.mean, "std": config.std}
+
+
 def _calibrated(policy: dict[str, Any], evidence: list[dict[str, Any]]) -> dict[str, Any]:
     _, calibration = evidence
     return {
@@ -60,6 +93,7 @@ def _calibrated(policy: dict[str, Any], evidence: list[dict[str, Any]]) -> dict[
         "first_modality": 0,
         "profile": profile(torch.as_tensor(calibration["features"][0])),
         "forecast": None,
+        "novelty": None,
     }
 
 

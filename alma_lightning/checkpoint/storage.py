@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from alma_lightning.checkpoint import format1
+from alma_lightning.checkpoint import format1, format2
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.tables import require_file
 
-FORMAT = 2
-_UPGRADES = {1: format1.upgrade}  # each brings a checkpoint of that format to the next
+FORMAT = 3
+_UPGRADES = {1: format1.upgrade, 2: format2.upgrade}  # each brings a checkpoint of that format to the next
 
 
 def plain_data(settings: Any) -> Any:
@@ -47,9 +47,7 @@ def load(path: Path) -> dict[str, Any]:
         version = checkpoint["alma"]["format"]
         require(version <= FORMAT, f"{path} has format {version}, but this ALMA reads up to {FORMAT}. Upgrade ALMA.")
         upgrade(checkpoint)
-        if {"model", "record"} - set(checkpoint["alma"]) or {"state_dict", "pytorch-lightning_version"} - set(
-            checkpoint
-        ):
+        if not {"state_dict", "pytorch-lightning_version"} <= set(checkpoint):
             raise LookupError
     # Lightning would import what these name.
     return {key: value for key, value in checkpoint.items() if "hyper_parameters" not in key}

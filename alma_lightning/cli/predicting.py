@@ -62,25 +62,20 @@ def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
         return int(counts.cases[(counts[list(wanted)] == list(wanted.values())).all(axis=1)].sum())
 
     answered, waiting, abstained = (cases(decision=decision) for decision in ("answer", "acquire", "abstain"))
-    yield (
-        f"{counts.cases.sum():,} cases: {answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained."
-    )
+    guarantee, terms = model.calibrated.guarantee, model.terms
+    decided = f"{answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained"
+    yield f"{counts.cases.sum():,} cases: {decided}."
     if model.taxonomy:
-        yield (
-            "Answers by rank: "
-            + ", ".join(f"{plain(rank)} {cases(rank=rank):,}" for rank in model.taxonomy.ranks)
-            + "."
-        )
-    if model.terms.novelty:
-        yield (
-            f"{cases(reason='novel'):,} are unlike any case seen. Of ordinary cases, "
-            f"at most {model.terms.novelty:.1%} would be."
-        )
-    if model.terms.guarantee in ("stage", "none"):
-        yield f"The {model.terms.guarantee} guarantee promises nothing about these decisions."
+        by_rank = ", ".join(f"{plain(rank)} {cases(rank=rank):,}" for rank in model.taxonomy.ranks)
+        yield f"Answers by rank: {by_rank}."
+    if terms.novelty:
+        novel = cases(reason="novel")
+        yield f"{novel:,} are unlike any case seen. Of ordinary cases, at most {terms.novelty:.1%} would be."
+    if not guarantee.promises:
+        yield f"The {terms.guarantee} guarantee promises nothing about these decisions."
     elif unpromised := cases(promised="no"):
         cause = "had a failed measurement" + " or no known stratum" * bool(model.layout.strata)
-        cause += " or a coarser answer" * bool(model.taxonomy and model.terms.guarantee == "answers")
+        cause += " or a coarser answer" * bool(model.taxonomy and guarantee.about_answers)
         found = f"{unpromised:,} {cause}, and {cases(promised='no', decision='answer'):,} of those are answered"
         yield f"{found}. The promise does not cover them: their `promised` is no."
     total, fees = 0.0, {modality.name: modality.fees for modality in model.modalities}

@@ -4,18 +4,16 @@ from typing import Any
 
 from alma_lightning.checkpoint import storage
 from alma_lightning.cli.options import checkpoint_parser, prepared
-from alma_lightning.conformal.guarantees import Guarantee
-from alma_lightning.errors import InputError, require, some, warn
+from alma_lightning.errors import require, some, warn
 from alma_lightning.estimators.names import name_of
 from alma_lightning.inference.loading import exported, model_in
+from alma_lightning.judging.forecast import untested_metrics, usual
+from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.report.words import cautions, money, promise
 
 _TERMS: dict[str, tuple[Any, str]] = {
-    "alpha": (
-        float | dict[Any, float],
-        "The error that the promise allows; under classwise also {sick: 0.02, well: 0.2}.",
-    ),
-    "guarantee": (Guarantee, "What is promised."),
+    "alpha": (float | dict[Any, float], "The error allowed; under classwise also {sick: 0.02, well: 0.2}."),
+    "guarantee": (str, "What is promised: cascade, classwise, answers, stage or none."),
     "delta": (float, "The chance that the answers guarantee fails."),
     "max_cost": (float, "The most to spend on one case; inf lifts a cap."),
     "abstention_cost": (float, "What an unanswered case costs you."),
@@ -40,14 +38,12 @@ def calibrate(arguments: list[str]) -> None:
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
     changes = dict.fromkeys(given.without) | {name: given[name] for name in _TERMS if given[name] is not None}
-    if changes.get("guarantee", "classwise") != "classwise" and "alpha" not in changes and model.terms.class_alphas:
-        raise InputError("This checkpoint has an alpha for each class, which only classwise takes. Add --alpha.")
-    model.recalibrate(changes.pop("costs", None) or {}, changes)
+    recalibrate(model, changes.pop("costs", None) or {}, changes)
+    metrics = untested_metrics(model)
     checkpoint["alma"]["model"] = model.describe()
     storage.save(checkpoint, given.output)
-    metrics: dict[str, Any] = model.forecast() | {"test": {"rows": 0}, "classes": []}
     print(promise(metrics))
-    if point := metrics["expected"]:
+    if point := metrics.forecast.expected:
         print(f"On validation rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
         priced = f" Wrong answers add {money(point['error_cost'])} a case." if "error_cost" in point else ""
         print(f"{point['error']:.1%} of them are missed.{priced}")
@@ -61,6 +57,7 @@ def export(arguments: list[str]) -> None:
     require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
+    untested_metrics(model), usual(model)  # the model keeps these, which need its held-out rows
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
     if surely := some(name for name, keeps in keeps_rows.items() if keeps):
@@ -69,9 +66,8 @@ def export(arguments: list[str]) -> None:
             + " NearestReference counts the validation rows among them." * ("NearestReference" in keeps_rows)
         )
     if model.references and model.terms.novelty:
-        warn(
-            "`novelty` compares a case with the training rows, so the checkpoint still holds their features and labels."
-        )
+        kept = "so the checkpoint still holds their features and labels"
+        warn(f"`novelty` compares a case with the training rows, {kept}.")
     if perhaps := some(name for name, keeps in keeps_rows.items() if keeps is None):
         warn(f"ALMA cannot tell whether {perhaps} keeps training rows. All that it has learnt is in the checkpoint.")
     print(f"{given.output} decides alike, and holds no held-out rows and no ids. It cannot be calibrated again.")

@@ -1,1 +1,1 @@
-"""Scores, thresholds and guarantees, as pure tensor functions."""
+"""Scores, thresholds and routes, as pure tensor functions."""

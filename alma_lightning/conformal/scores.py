@@ -3,10 +3,12 @@
 import math
 from fractions import Fraction
 
+import numpy as np
 import torch
 from torch import Tensor
 
 _SUM_ROUNDING = 1e-8
+_HIGHEST_SCORE = 15  # makes a probability of 0 finite, tied with all that rounding cannot tell from it
 
 
 def aps(probabilities: Tensor) -> Tensor:
@@ -22,6 +24,12 @@ def lac(probabilities: Tensor) -> Tensor:
     """One minus each class's probability; 0 for the likeliest, so that no set is empty."""
     probabilities = probabilities.double()
     return (1 - probabilities).masked_fill_(probabilities == probabilities.amax(-1, keepdim=True), 0)
+
+
+def on_log_scale(scores: Tensor) -> Tensor:
+    """Turn scores into -log(1 - score): the same order, on a scale where steps differ by an offset."""
+    # The likeliest class scores minus infinity, so that it is in the set whatever the offset.
+    return (-(-scores).log1p()).clamp_max(_HIGHEST_SCORE).masked_fill(scores == 0, -math.inf)
 
 
 def threshold(scores: Tensor, alpha: float, weights: Tensor | None = None) -> float:
@@ -45,6 +53,16 @@ def group_weights(groups: Tensor) -> Tensor:
     """One over the size of each row's group (rows,), so that every group counts once."""
     _, group, sizes = groups.unique(return_inverse=True, return_counts=True)
     return 1 / sizes[group].double()
+
+
+def first_of_each(groups: Tensor) -> Tensor:
+    """The position of each group's first row."""
+    return torch.from_numpy(np.unique(groups.numpy(), return_index=True)[1])
+
+
+def reachable(alpha: float, rows: int) -> float:
+    """Alpha, or the least above it for which so few rows give a finite threshold."""
+    return max(alpha, 1 / (rows + 0.999))
 
 
 def rows_needed(alpha: float) -> int:

@@ -9,12 +9,13 @@ from typing import Any
 
 import pandas as pd
 
-from alma_lightning.conformal.guarantees import calibration_rows_needed
 from alma_lightning.drafts.columns import Guess
 from alma_lightning.drafts.prices import Priced
 from alma_lightning.errors import plain, quote, some
 from alma_lightning.files.cells import empty_and_failed, spellings, text
 from alma_lightning.files.columns import results_among_marks
+from alma_lightning.guarantees import guarantee_for
+from alma_lightning.policy.terms import Terms
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
 UNPRICED = "PRICE"
@@ -50,7 +51,7 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
         sparse += [each.name] * bool((empty | failed).mean() > _SPARSE)
     units = table[usable].drop_duplicates(group) if group else table[usable]
     what, count = f"groups of {quote(group)}" if group else "rows", round(_CALIBRATION * len(units))
-    needed, for_answers = (calibration_rows_needed(each, _ALPHA, 0.05) for each in ("cascade", "answers"))
+    needed, for_answers = (guarantee_for(Terms(guarantee=each)).rows_needed(_ALPHA) for each in ("cascade", "answers"))
     judgement = "That is enough."
     if count < needed:
         judgement = f"That is TOO FEW: label {math.ceil(needed / _CALIBRATION) - len(units):,} more, or raise alpha."

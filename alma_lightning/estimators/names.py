@@ -33,12 +33,8 @@ def describe_estimator(estimator: PlainEstimator) -> dict[str, Any]:
 
 
 def rebuild_estimator(description: dict[str, Any], trainable: bool, trust: bool) -> PlainEstimator:
-    """`inherited` holds the defaults of an older format. Those that the class takes stand in for today's."""
-    name, inherited = description["name"], description.get("inherited", {})
+    name, settings = description["name"], description["settings"]
     kind: Any = BUILT_IN[name] if name in BUILT_IN and not trainable else find(name)
-    if name not in BUILT_IN:
-        inherited = {key: value for key, value in inherited.items() if key in kind.default_settings()}
-    settings = inherited | description["settings"]
     if not trust and name not in BUILT_IN:
         require_harmless_call(kind, settings | {"network": None}, written_for_alma=True)
     if not trust and settings.get("network"):

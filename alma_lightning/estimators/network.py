@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
-from alma_lightning.checkpoint.format1 import NETWORK_DEFAULTS
+from alma_lightning.checkpoint import format1
 from alma_lightning.errors import require, require_positive
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.plain import Rows
@@ -73,9 +73,8 @@ class Network(PlainNetwork, Estimator):
         super().begin(rows, validation, seed, warm)
         self.sources = {"train": Rows(rows.features[None].float(), rows.labels[None])}
         if self.patience and validation is not None and len(validation.labels):
-            step = math.ceil(
-                len(validation.labels) / min(_MOST_VALIDATION_ROWS, _MOST_VALIDATION_LOGITS / self.classes)
-            )
+            most = min(_MOST_VALIDATION_ROWS, _MOST_VALIDATION_LOGITS / self.classes)
+            step = math.ceil(len(validation.labels) / most)
             self.sources["validation"] = Rows(*(part[None, ::step] for part in validation))
         self.seeds = [seed + member for member in range(self.members)]
         self.progress = {"seen": 0}
@@ -128,9 +127,8 @@ class Network(PlainNetwork, Estimator):
         finite = sum(parameter.sum() for parameter in self.net.parameters())
         require(math.isfinite(finite), f"The loss of {type(self).__name__} turned to NaN. Lower its learning_rate.")
         if "validation" not in self.sources and self._checks and len(self._checks.labels):
-            self.validation_loss = (
-                self._losses(Rows(*(part[None].to(self.anchor.device) for part in self._checks))).mean().item()
-            )
+            checks = Rows(*(part[None].to(self.anchor.device) for part in self._checks))
+            self.validation_loss = self._losses(checks).mean().item()
         exhausted = self.progress["seen"] >= self.epochs * self.sources["train"].labels.shape[1]
         return ("validation" in self.sources and self._stalled()) or exhausted
 
@@ -145,10 +143,9 @@ class Network(PlainNetwork, Estimator):
         super().conclude()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint.get("hyper_parameters", self.settings)
-        for name in (NETWORK_DEFAULTS.keys() & self.settings.keys()) - stored.keys():
-            self.settings[name] = NETWORK_DEFAULTS[name]
-            setattr(self, name, NETWORK_DEFAULTS[name])
+        inherited = format1.inherited_settings(self.settings, checkpoint.get("hyper_parameters", self.settings))
+        self.settings |= inherited
+        vars(self).update(inherited)
         super().on_load_checkpoint(checkpoint)
 
     def _stalled(self) -> bool:

@@ -49,7 +49,7 @@ def write_shards(
 
 def _identity(file: Path) -> tuple[object, ...]:
     stamp = (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else ()
-    # Format 1 packed TIFFs of floats as nearly black, so its shards of TIFFs are not taken.
+    # A cache may hold shards of TIFFs whose floats were not scaled. The mark keeps those from being taken.
     return str(file.absolute()), *stamp, *(["scaled"] if file.suffix.lower() in (".tif", ".tiff") else [])
 
 

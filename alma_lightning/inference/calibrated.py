@@ -5,31 +5,46 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.policy.base import Policy
-from alma_lightning.policy.orders import POLICIES
+from alma_lightning.policy.fixed import FixedPolicy
+from alma_lightning.policy.learnt import LearntPolicy
+from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.prices import Prices
+from alma_lightning.policy.terms import Terms
+
+POLICIES = {policy.__name__: policy for policy in (ListedPolicy, FixedPolicy, LearntPolicy)}  # as checkpoints name them
 
 
 @dataclass
 class Calibrated:
     policy: Policy
+    guarantee: Guarantee  # as it was tuned for the policy
     thresholds: Tensor  # (modalities, classes or 1)
     margins: Tensor  # (modalities,) how much surer a case must be once that modality has failed
     first_modality: int  # every case buys it, so new cases can be checked for drift there
     profile: Tensor  # of the calibration rows in that modality
-    forecast: dict[str, Any] | None
     strata: list[str] | None = None  # the thresholds then have these, and a last for any other, in front
     novelty: Novelty | None = None
-    usual: dict[str, Any] | None = None  # what the calibration rows bought and spent, to compare later cases with
+    # `judging/` works these out from the held-out rows when it first needs them. An export has them in their place.
+    forecast: dict[str, Any] | None = None
+    usual: dict[str, Any] | None = None
 
     def describe(self) -> dict[str, Any]:
-        policy = {"name": type(self.policy).__name__} | self.policy.describe()
-        return vars(self) | {"policy": policy, "novelty": self.novelty and vars(self.novelty)}
+        policy = {name: own for name, own in vars(self.policy).items() if name != "prices"}
+        return vars(self) | {
+            "policy": {"name": type(self.policy).__name__} | policy,
+            "guarantee": {name: own for name, own in vars(self.guarantee).items() if name != "terms"},
+            "novelty": self.novelty and vars(self.novelty),
+        }
 
     @classmethod
-    def rebuild(cls, saved: dict[str, Any], prices: Prices) -> Self:
+    def rebuild(cls, saved: dict[str, Any], prices: Prices, terms: Terms) -> Self:
         settings = dict(saved["policy"])
-        policy: Any = POLICIES[settings.pop("name")](prices=prices, **settings)
-        novelty: Any = saved.get("novelty") and Novelty(**saved["novelty"])
-        return cls(**saved | {"policy": policy, "novelty": novelty})
+        parts: dict[str, Any] = {
+            "policy": POLICIES[settings.pop("name")](prices, **settings),
+            "guarantee": guarantee_for(terms, **saved["guarantee"]),
+            "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
+        }
+        return cls(**saved | parts)

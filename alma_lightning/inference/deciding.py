@@ -1,7 +1,8 @@
 """A table of cases in, a table of decisions out."""
 
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,18 +11,21 @@ import torch
 from torch import Tensor
 
 from alma_lightning import drift
-from alma_lightning.conformal.guarantees import NOTHING
+from alma_lightning.beliefs import Belief, places_for, set_sizes
+from alma_lightning.cases import UNLABELLED, Layout
+from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
+from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.measurements import Acquire, Measurements
-from alma_lightning.inference.naming import Names, name_cases
+from alma_lightning.inference.naming import NamedOutcome, name_cases
 from alma_lightning.inference.strata import strata_in
-from alma_lightning.policy.walk import Steps, walk
-from alma_lightning.predictors.opinions import classes_at, places_for, set_sizes
-
-if TYPE_CHECKING:
-    from alma_lightning.inference.model import FittedModel
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.walk import Read, walk
+from alma_lightning.predictors.base import CompleteRows, Predictor
+from alma_lightning.references.index import Index
+from alma_lightning.taxonomy import Taxonomy
 
 MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 _CHUNK_NUMBERS = 4_000_000
@@ -45,15 +49,23 @@ class Reason(IntEnum):
     NOVEL = 3
 
 
+@dataclass
 class Decider:
     """Decides on one table after another, and keeps a sample of their first modality to check for drift."""
 
-    def __init__(self, model: "FittedModel", acquire: Acquire | None) -> None:
-        self.model, self.encoders, self.calibrated = model, list(model.encoders), model.calibrated
-        self.classes, self.layout, self.names, self.acquire = model.classes, model.layout, model.names, acquire or {}
-        columns = [name for modality in model.modalities for name in modality.columns]
-        strata = [model.layout.strata] if model.layout.strata and model.layout.strata not in columns else []
-        self.columns = [*columns, *strata, model.layout.id_column or "id"]
+    predictor: Predictor
+    calibrated: Calibrated
+    classes: list[str]
+    layout: Layout
+    taxonomy: Taxonomy | None
+    indexes: list[Index]  # of the training rows, for `novelty`
+    acquire: Acquire
+
+    def __post_init__(self) -> None:
+        self.encoders, self.names = self.predictor.encoders, self.predictor.names
+        columns = [name for encoder in self.encoders for name in encoder.modality.columns]
+        strata = [self.layout.strata] if self.layout.strata and self.layout.strata not in columns else []
+        self.columns = [*columns, *strata, self.layout.id_column or "id"]
         self._decided = 0
         self._hinted: set[int] = set()
         self._sampled: list[Tensor] = []
@@ -66,29 +78,36 @@ class Decider:
             return self._decide(cases)
         return pd.concat([self._decide(cases.iloc[first : first + size]) for first in range(0, len(cases), size)])
 
+    def walk(self, cohort: Cohort, read: Read) -> tuple[Routes, NamedOutcome]:
+        """Take the cases as far as they go. Test rows come this way too."""
+        own = self.calibrated
+        routes = walk(cohort, own.policy, own.guarantee, own.thresholds, read, own.margins)
+        return routes, name_cases(routes, cohort.features, own, self.taxonomy, self.indexes)
+
     def warn_of_drift(self) -> None:
         if sum(map(len, self._sampled)) < drift.FEWEST_ROWS:
             return
-        if features := drift.unlike_features(drift.profile(torch.cat(self._sampled)), self.calibrated.profile):
-            encoder = self.encoders[self.calibrated.first_modality]
-            where = f"{quote(encoder.modality.name)} (column {some(dict.fromkeys(map(encoder.column_of, features)))})"
+        encoder = self.encoders[self.calibrated.first_modality]
+        if columns := encoder.drifted_columns(torch.cat(self._sampled), self.calibrated.profile):
+            where = f"{quote(encoder.modality.name)} (column {some(columns)})"
             warn(f"These cases look unlike the calibration rows in {where}, so the promise may not hold for them.")
 
     def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
-        table, calibrated = self.layout.blanked(select_columns(cases, self.columns)), self.calibrated
+        table = self.layout.blanked(select_columns(cases, self.columns))
         measured = Measurements(self.encoders, cases, table, self.layout, self.acquire)
-        believe, strata = self.model.predictor.believer(measured.features), self._strata(table)
+        unlabelled = CompleteRows(measured.features, torch.full([len(table)], UNLABELLED), torch.arange(len(table)))
+        cohort = Cohort.of(self.predictor, unlabelled)
+        cohort.strata = self._strata(table)
         with naming_cases(table, self.layout.id_column), measured.problems:
-            policy, thresholds, margins = calibrated.policy, calibrated.thresholds, calibrated.margins
-            steps = walk(policy, len(table), len(self.classes), believe, thresholds, measured.read, margins, strata)
-        self._hint_at_renamed_columns(table, steps.awaiting)
+            routes, end = self.walk(cohort, measured.read)
+        self._hint_at_renamed_columns(table, routes.awaiting)
         if len(self._sampled) < _DRIFT_CHUNKS:
-            first = measured.features[calibrated.first_modality][steps.modality[0] == calibrated.first_modality]
-            self._sampled.append(first[:: len(table) // _DRIFT_ROWS_A_CHUNK + 1].clone())
+            first = self.calibrated.first_modality
+            features = measured.features[first][routes.bought[:, first]]
+            self._sampled.append(features[:: len(table) // _DRIFT_ROWS_A_CHUNK + 1].clone())
         ids = table.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
         self._decided += len(table)
-        output = self._output(steps, name_cases(self.model, steps, measured.features, strata), strata)
-        return pd.DataFrame({"id": ids.array, **output}, index=cases.index, copy=False)
+        return pd.DataFrame({"id": ids.array, **self._output(routes, end)}, index=cases.index, copy=False)
 
     def _strata(self, table: pd.DataFrame) -> Tensor | None:
         strata = strata_in(table, self.layout.strata, self.calibrated.strata)
@@ -108,52 +127,52 @@ class Decider:
                     warn(f"{lacking}, but has {quote(other)}. If that is it, rename it.")
                     break
 
-    def _output(self, steps: Steps, names: Names, strata: Tensor | None) -> dict[str, Any]:
-        final, guarantee, taxonomy = steps.final, self.calibrated.policy.guarantee, self.model.taxonomy
-        stage, waiting, answered = steps.modality[final], steps.awaiting != NOTHING, names.rank >= 0
-        begun, probabilities, failed = stage != NOTHING, steps.probabilities[final], steps.failed.any(1)
-        decision = torch.where(answered, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
-
-        ranked = probabilities.argsort(dim=1, descending=True, stable=True)
-        probability = probabilities.gather(1, ranked[:, :1])[:, 0]
-        within = probabilities.where(names.sets, 0).sum(1)
-        probability = within.where(answered & ~names.novel, probability).where(begun, torch.nan)
-        aleatoric, epistemic = (part[final].where(begun, torch.nan) for part in (steps.aleatoric, steps.epistemic))
-
-        reason = torch.where(epistemic >= aleatoric, Reason.EPISTEMIC, Reason.ALEATORIC)
-        reason = reason.masked_fill(~begun | (failed & ~waiting), Reason.MISSING).masked_fill(answered, _BLANK)
-        promised = ~failed & (guarantee not in ("stage", "none"))
-        if guarantee == "answers":  # only answers of one class were certified
-            promised &= ~answered | ((names.sets.sum(1) == 1) & ~names.novel)
-        if strata is not None:
-            promised &= strata < len(self.calibrated.strata or ())
+    def _output(self, routes: Routes, end: NamedOutcome) -> dict[str, Any]:
+        belief, taxonomy = routes.beliefs_at(end), self.taxonomy
+        begun, waiting, named = end.stage != NOTHING, routes.awaiting != NOTHING, end.rank >= 0
+        decision = torch.where(named, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
+        of_the_set = belief.probabilities.where(end.sets, 0).sum(1)
+        probability = of_the_set.where(named & ~end.novel, belief.probabilities.amax(1))
+        reason = torch.where(belief.epistemic >= belief.aleatoric, Reason.EPISTEMIC, Reason.ALEATORIC)
+        reason = reason.masked_fill(~begun | (routes.failed.any(1) & ~waiting), Reason.MISSING)
+        reason = reason.masked_fill(named, _BLANK).masked_fill(end.novel, Reason.NOVEL)
         taxa = taxonomy.names if taxonomy else [self.classes]
-        labels = [
-            taxa[rank][taxon] if rank >= 0 else ""
-            for rank, taxon in zip(names.rank.tolist(), names.taxon.tolist(), strict=True)
-        ]
+        answers = zip(end.rank.tolist(), end.taxon.tolist(), strict=True)
+
+        def rounded(figures: Tensor) -> np.ndarray:
+            return figures.where(begun, torch.nan).numpy().round(6)
+
         return {
             "decision": _spell([each.name.lower() for each in Decision], decision),
-            "label": _column(labels),
-            "set": self._spell_sets(names, ranked),
-            "stage": _spell(self.names, stage),
-            "next_modality": _spell(self.names, steps.awaiting),
-            "cost": steps.spent[final].numpy().round(9),
-            "aleatoric": aleatoric.numpy().round(6),
-            "epistemic": epistemic.numpy().round(6),
-            "reason": _spell([each.name.lower() for each in Reason], reason.masked_fill(names.novel, Reason.NOVEL)),
-            "probability": probability.numpy().round(6),
-            "bought": _spell_lists(self.names, steps.modality.T),
-            "promised": _spell(["no", "yes"], promised.long()),
-            "rank": _spell(taxonomy.ranks if taxonomy else [""], names.rank),
+            "label": _column([taxa[rank][taxon] if rank >= 0 else "" for rank, taxon in answers]),
+            "set": self._spell_sets(belief, end.sets),
+            "stage": _spell(self.names, end.stage),
+            "next_modality": _spell(self.names, routes.awaiting),
+            "cost": end.cost.numpy().round(9),
+            "aleatoric": rounded(belief.aleatoric),
+            "epistemic": rounded(belief.epistemic),
+            "reason": _spell([each.name.lower() for each in Reason], reason),
+            "probability": rounded(probability),
+            "bought": _spell_lists(self.names, routes.purchases),
+            "promised": _spell(["no", "yes"], self._promised(routes, end).long()),
+            "rank": _spell(taxonomy.ranks if taxonomy else [""], end.rank),
         }
 
-    def _spell_sets(self, names: Names, ranked: Tensor) -> Any:
-        members = classes_at(ranked, names.shortlist).where(names.sets.gather(1, ranked), _BLANK)
-        if names.shortlist is None and not self.model.taxonomy:
+    def _promised(self, routes: Routes, end: NamedOutcome) -> Tensor:
+        guarantee = self.calibrated.guarantee
+        in_a_known_stratum = routes.strata < len(self.calibrated.strata or [None])
+        promised = ~routes.failed.any(1) & in_a_known_stratum & guarantee.promises
+        if guarantee.about_answers:  # only answers of one class were certified
+            promised &= (end.rank < 0) | ((end.sets.sum(1) == 1) & ~end.novel)
+        return promised
+
+    def _spell_sets(self, belief: Belief, sets: Tensor) -> Any:
+        ranked = belief.probabilities.argsort(dim=1, descending=True, stable=True)
+        members = belief.classes_at(ranked).where(sets.gather(1, ranked), _BLANK)
+        if belief.shortlist is None and not self.taxonomy:
             return _spell_lists(self.classes, members)
         members = members[:, :MOST_NAMED_IN_A_SET]
-        more = set_sizes(names.sets, len(self.classes)) - (members != _BLANK).sum(1)
+        more = set_sizes(sets, len(self.classes)) - (members != _BLANK).sum(1)
         return _spell_lists(self.classes, members, more)
 
 

@@ -26,14 +26,13 @@ def model_in(checkpoint: dict[str, Any], path: Path, trust: bool) -> FittedModel
 
 def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     """What it takes to decide alike. Parts are named one by one, so that nothing private comes along unseen."""
-    model.forecast()  # while its rows are at hand
     record = {"history": checkpoint["alma"]["record"]["history"], "split": {}, "ledger": {}}
     # A group is the hash of an id, and only tuning needs it.
     references = [[points, labels, groups * 0] for points, labels, groups in model.references if model.terms.novelty]
-    described = model.describe() | {"held_out": None, "held_out_strata": None, "references": references}
+    described: dict[str, Any] = model.describe() | {"held_out": None, "held_out_strata": {}, "references": references}
     weights = {name: own * 0 if _GROUPS.fullmatch(name) else own for name, own in checkpoint["state_dict"].items()}
     return {
-        "alma": {"format": storage.FORMAT, "model": described, "record": record},
+        "alma": {"format": storage.FORMAT, "model": described, "record": record, "reorder": False},
         "state_dict": weights,
         "pytorch-lightning_version": checkpoint["pytorch-lightning_version"],
     }

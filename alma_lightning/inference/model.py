@@ -1,8 +1,8 @@
 """The fitted model: encoders, a predictor and a calibrated policy."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
-from typing import Any, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any, NamedTuple, Self
 
 import pandas as pd
 from torch import Tensor, nn
@@ -12,12 +12,9 @@ from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
 from alma_lightning.inference.calibrated import Calibrated
-from alma_lightning.inference.calibrating import HeldOut, calibrate
 from alma_lightning.inference.deciding import Acquire, Decider
-from alma_lightning.inference.forecast import forecast
-from alma_lightning.modalities import Encoder, Modality
+from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import rebuild_encoder
-from alma_lightning.policy.backtest import Backtest
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
@@ -28,13 +25,20 @@ from alma_lightning.taxonomy import Taxonomy
 _MOST_REFERENCES = 50_000
 
 
+class HeldOut(NamedTuple):
+    """The rows that a model keeps so that it can be calibrated again."""
+
+    tuning: CompleteRows
+    calibration: CompleteRows
+    strata: dict[str, dict[str, Any]]  # from `possible_strata`
+
+
 class FittedModel(nn.Module):
     """What `alma_lightning.load` returns. Its public parts are `decide` and `classes`."""
 
     def __init__(
         self,
         order: str,
-        encoders: Sequence[Encoder],
         predictor: Predictor,
         classes: list[str],
         terms: Terms,
@@ -43,13 +47,13 @@ class FittedModel(nn.Module):
     ) -> None:
         super().__init__()
         self.order, self.classes, self.terms, self.layout = order, classes, terms, layout
-        self.encoders: Any = nn.ModuleList(encoders)
+        self.encoders: Any = nn.ModuleList(predictor.encoders)
         self.predictor, self.taxonomy = predictor, taxonomy
         self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
         self._indexes: list[Index] = []
         self.held_out: HeldOut | None = None
         self._calibrated: Calibrated | None = None
-        for encoder in encoders:
+        for encoder in predictor.encoders:
             if encoder.trainable:
                 encoder.add_head(len(classes))
 
@@ -65,8 +69,10 @@ class FittedModel(nn.Module):
         return decisions
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
-        self._require_known(acquire or {})
-        return Decider(self, acquire)
+        acquire = acquire or {}
+        self.require_known(acquire)
+        indexes = self.indexes() if self.calibrated.novelty else []
+        return Decider(self.predictor, self.calibrated, self.classes, self.layout, self.taxonomy, indexes, acquire)
 
     @property
     def modalities(self) -> list[Modality]:
@@ -91,19 +97,8 @@ class FittedModel(nn.Module):
         return self._calibrated is not None
 
     def adopt(self, calibrated: Calibrated | None) -> None:
-        """Take the calibration that another rank has made; or None, when training goes on."""
+        """Take a calibration; or None, when training goes on."""
         self._calibrated = calibrated
-
-    def backtest(self, rows: CompleteRows) -> Backtest:
-        return Backtest.of(self.predictor, rows)
-
-    def backtest_tuning(self, rows: CompleteRows) -> Backtest:
-        return Backtest.of_tuning(self.predictor, rows)
-
-    def calibrate(self, held_out: HeldOut) -> None:
-        """Choose the policy on the tuning rows, and then set its thresholds on the calibration rows."""
-        self._calibrated, self.terms = calibrate(self, held_out, self.terms, self.modalities, self.layout.strata)
-        self.held_out = held_out
 
     def keep_references(self, data: TrainingData) -> None:
         """The training rows, from which `novelty` measures how far a case lies."""
@@ -120,34 +115,12 @@ class FittedModel(nn.Module):
         require(indexes, "This checkpoint keeps no training rows to compare cases with. Fit again with `novelty`.")
         return indexes
 
-    def recalibrate(self, costs: Mapping[str, float], changes: Mapping[str, Any]) -> None:
-        """Under other prices or terms. If they are refused, nothing changes."""
-        if self.calibrated and self.held_out is None:
-            raise InputError("An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
-        assert self.held_out
-        self._require_known(costs)
-        modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in self.modalities]
-        changes = dict(changes)
-        strata = changes.pop("strata", self.layout.strata)
-        self._calibrated, terms = calibrate(self, self.held_out, self.terms.changed(**changes), modalities, strata)
-        self.layout = self.layout._replace(strata=strata)
-        self.reprice(modalities, terms)
-
     def reprice(self, modalities: Sequence[Modality], terms: Terms) -> None:
         """Take these terms, and the prices of these modalities."""
         by_name = {modality.name: modality for modality in modalities}
         for encoder in self.encoders:
             encoder.modality = encoder.modality.priced_as(by_name[encoder.modality.name])
         self.terms = terms.aimed(self.classes)
-
-    def forecast(self) -> dict[str, Any]:
-        """What can be said without test rows."""
-        if self.calibrated.forecast is None:  # format 1 did not store it
-            assert self.held_out
-            tuning, calibration = map(self.backtest, self.held_out[:2])
-            policy, thresholds = self.calibrated.policy, self.calibrated.thresholds
-            self.calibrated.forecast = forecast(policy, thresholds, self.terms, self.classes, tuning, calibration)
-        return self.calibrated.forecast
 
     def describe(self) -> dict[str, Any]:
         """Plain data, from which `rebuild` makes the same model, ready for its weights."""
@@ -166,7 +139,7 @@ class FittedModel(nn.Module):
             "references": self.references,
             "calibrated": self._calibrated and self._calibrated.describe(),
             "held_out": self.held_out and [rows._asdict() for rows in self.held_out[:2]],
-            "held_out_strata": self.held_out and self.held_out.strata,
+            "held_out_strata": self.held_out.strata if self.held_out else {},
         }
 
     @classmethod
@@ -177,20 +150,17 @@ class FittedModel(nn.Module):
         estimators = [rebuild_estimator(each, trainable, trust) for each in saved["estimators"]]
         kind = PREDICTORS[saved["predictor_class"]]
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
-        terms, taxonomy = (
-            Terms(**saved["terms"]).aimed(classes, ranked=bool(saved["taxonomy"])),
-            saved["taxonomy"] and Taxonomy(**saved["taxonomy"]),
-        )
-        model = cls(saved["order"], encoders, predictor, classes, terms, Layout(**saved["layout"]), taxonomy)
+        taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
+        terms = Terms(**saved["terms"]).aimed(classes, ranked=bool(taxonomy))
+        model = cls(saved["order"], predictor, classes, terms, Layout(**saved["layout"]), taxonomy)
         model.references = saved["references"]
         if saved["calibrated"]:
-            model.adopt(Calibrated.rebuild(saved["calibrated"], model.prices))
+            model.adopt(Calibrated.rebuild(saved["calibrated"], model.prices, terms))
         if saved["held_out"]:
-            model.held_out = HeldOut(
-                CompleteRows(**saved["held_out"][0]), CompleteRows(**saved["held_out"][1]), saved["held_out_strata"]
-            )
+            tuning, calibration = (CompleteRows(**rows) for rows in saved["held_out"])
+            model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"])
         return model
 
-    def _require_known(self, names: Iterable[str]) -> None:
+    def require_known(self, names: Iterable[str]) -> None:
         for name in names:
             require(name in self.names, f"There is no modality {quote(name)}.{suggest(name, self.names)}")

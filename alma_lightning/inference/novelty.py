@@ -11,9 +11,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.scores import group_weights, rows_needed, threshold
+from alma_lightning.conformal.scores import group_weights, reachable, rows_needed, threshold
 from alma_lightning.errors import require
-from alma_lightning.predictors.base import CompleteRows
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.references.index import Index, Nearest
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy, lowest_of
 
@@ -24,11 +24,9 @@ _MOST_CALIBRATION_ROWS = 10_000
 
 
 def require_rows_for_novelty(share: float, calibration_groups: int) -> None:
-    require(
-        calibration_groups >= rows_needed(share),
-        f"`novelty: {share:g}` needs at least {rows_needed(share):,} calibration rows and has {calibration_groups:,}. "
-        "Raise `calibration` or `novelty`.",
-    )
+    needed = rows_needed(share)
+    found = f"`novelty: {share:g}` needs at least {needed:,} calibration rows and has {calibration_groups:,}."
+    require(calibration_groups >= needed, f"{found} Raise `calibration` or `novelty`.")
 
 
 @dataclass
@@ -43,8 +41,8 @@ class Novelty:
     def fit(
         cls,
         indexes: Sequence[Index],
-        tuning: CompleteRows,
-        calibration: CompleteRows | None,
+        tuning: Cohort,
+        calibration: Cohort | None,
         share: float,
         alpha: float,
         taxonomy: Taxonomy | None,
@@ -58,21 +56,16 @@ class Novelty:
         telling = (ahead.double().mean(1) - 1).clamp_min(1e-3).square()  # from the area under the ROC curve
         novelty = cls(usual, (telling / telling.max()).clamp_min(_LEAST_WEIGHT), 0)
         found, rows = tuned, tuning
-        if calibration:
-            rows = CompleteRows(
-                [own[:_MOST_CALIBRATION_ROWS] for own in calibration.features],
-                *(part[:_MOST_CALIBRATION_ROWS] for part in calibration[1:3]),
-            )
+        if calibration is not None:
+            rows = calibration.first(_MOST_CALIBRATION_ROWS)
             require_rows_for_novelty(share, len(rows.groups.unique()))
             found = [index.nearest(own) for index, own in zip(indexes, rows.features, strict=True)]
         strangest = torch.stack([novelty.strangeness(number, each) for number, each in enumerate(found)]).amax(0)
-        possible = max(share, 1 / (len(rows.groups.unique()) + 0.999))
+        possible = reachable(share, len(rows.groups.unique()))
         novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9
-        if taxonomy and calibration:
+        if taxonomy and calibration is not None:
             novelty.sureness = torch.stack([_fit_sureness(each, tuning.labels, taxonomy) for each in tuned])
-            limits = [
-                novelty._sure_above(number, each, rows.labels, alpha, taxonomy) for number, each in enumerate(found)
-            ]
+            limits = [novelty._sure_above(*each, rows.labels, alpha, taxonomy) for each in enumerate(found)]
             novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
         return novelty
 

@@ -23,7 +23,7 @@ from alma_lightning.labelling.queries import REASONS, STRATEGIES, Pool
 from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import apportion
 from alma_lightning.labelling.sheets import Sheets
-from alma_lightning.predictors.opinions import classes_at
+from alma_lightning.policy.listed import prefixes
 from alma_lightning.training.features import FeatureStore
 
 _SUGGESTED = 3  # classes, on a sheet
@@ -66,23 +66,16 @@ class Labeller:
         answerable = (self.cases.hidden != UNLABELLED) | (not self.simulated)
         return pool & answerable & self.store.present[:, 0]
 
-    def pool_for(self, stage: int, rows: Tensor, unresolved: Tensor, generator: torch.Generator) -> Pool:
-        """These rows of the pool as the stage sees them, beside the inputs of the cases that it left open."""
+    def pool_for(self, subset: Tensor, rows: Tensor, unresolved: Tensor, generator: torch.Generator) -> Pool:
+        """These rows of the pool as seen with this subset, beside the inputs of the cases that it left open."""
         predictor, features, present = self.model.predictor, self.store.features, self.store.present
 
         def inputs(positions: Tensor) -> Tensor:
             own = rows[positions]
-            return predictor.stage_inputs(stage, [each[own] for each in features], present[own])
+            return predictor.inputs_for(subset, [each[own] for each in features], present[own])
 
-        return Pool(
-            len(rows),
-            inputs,
-            partial(predictor.believe_roughly, stage),
-            unresolved,
-            generator,
-            predictor.classes,
-            predictor.spread_by,
-        )
+        believe = partial(predictor.believe_roughly, subset)
+        return Pool(len(rows), inputs, believe, unresolved, generator, predictor.classes, predictor.spread_by)
 
     def choose(
         self, query: str, count: int, wants: list[float], unresolved: Tensor, seed: int
@@ -96,15 +89,15 @@ class Labeller:
             pool[rows], chosen, lacks = False, [rows], [torch.zeros_like(present[rows])]
             why = [f"Unlike any labelled case{f', and like {size - 1:,} more' * (size > 1)}" for size in sizes.tolist()]
         for stage, share in enumerate(apportion(count - len(why), wants)):
-            needed = predictor.needs(stage)
+            subset = prefixes(len(wants))[stage]
+            needed = predictor.needs(subset)
             # A simulation cannot measure anything.
             rows = (pool & present[:, needed].all(1) if self.simulated else pool).nonzero()[:, 0]
             if share := min(share, len(rows)):
                 open_features = [features[unresolved[stage]] for features in tuning.features]
-                open_cases = predictor.stage_inputs(stage, open_features, needed.expand(len(open_features[0]), -1))
-                picks = rows[
-                    STRATEGIES[query](self.pool_for(stage, rows, open_cases, seeds.generator(seed, stage)), share)
-                ]
+                open_cases = predictor.inputs_for(subset, open_features, needed.expand(len(open_features[0]), -1))
+                candidates = self.pool_for(subset, rows, open_cases, seeds.generator(seed, stage))
+                picks = rows[STRATEGIES[query](candidates, share)]
                 pool[picks] = False
                 chosen.append(picks)
                 lacks.append(~present[picks] & needed)
@@ -162,9 +155,9 @@ class Labeller:
 
     def _likeliest(self, rows: Tensor) -> list[str]:
         """From all that each case has."""
-        opinion = self.model.predictor.believer(self.store.features)(rows, self.store.present[rows])
-        chances, places = opinion.probabilities.topk(min(_SUGGESTED, len(self.cases.classes)))
-        ranked = zip(classes_at(places, opinion.shortlist).tolist(), chances.tolist(), strict=True)
+        belief = self.model.predictor.believer(self.store.features)(rows, self.store.present[rows])
+        chances, places = belief.probabilities.topk(min(_SUGGESTED, len(self.cases.classes)))
+        ranked = zip(belief.classes_at(places).tolist(), chances.tolist(), strict=True)
         return [
             ", ".join(f"{self.cases.classes[k]} {chance:.0%}" for k, chance in zip(*own, strict=True) if k >= 0)
             for own in ranked

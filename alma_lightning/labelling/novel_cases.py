@@ -6,9 +6,10 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from alma_lightning import seeds
+from alma_lightning.conformal.scores import first_of_each
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
-from alma_lightning.policy.backtest import first_of_each
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.predictors.base import TrainingData
 
 _MOST_SEARCHED = 20_000
@@ -19,7 +20,8 @@ def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: i
     """One row for each cluster, the largest first, and the clusters' sizes. No calibration row is read."""
     assert model.terms.novelty
     model.keep_references(data)
-    novelty = Novelty.fit(model.indexes(), model.predictor.tuning_rows(data), None, model.terms.novelty, 0, None)
+    tuning = Cohort.of(model.predictor, model.predictor.tuning_rows(data))
+    novelty = Novelty.fit(model.indexes(), tuning, None, model.terms.novelty, 0, None)
     rows = pool.nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seed, "novel"))[:_MOST_SEARCHED]]
     rows = rows[novelty.judge(model.indexes(), [own[rows] for own in data.features], data.present[rows], None)[0]]

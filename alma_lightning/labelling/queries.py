@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from alma_lightning.predictors.opinions import Opinion
+from alma_lightning.beliefs import Belief
 
 Query = Literal["diverse", "epistemic", "neighbours", "random"]
 _CHUNK = 8192
@@ -19,13 +19,13 @@ class Pool(NamedTuple):
 
     size: int
     features: Callable[[Tensor], Tensor]  # positions -> (cases, width)
-    believe: Callable[[Tensor], Opinion]  # features -> belief
+    believe: Callable[[Tensor], Belief]  # features -> belief
     unresolved: Tensor  # (cases, width) validation cases that the stage left open
     generator: torch.Generator
     classes: int = 2
     coordinates: Callable[[Tensor], Tensor] = torch.as_tensor  # features -> where like cases lie near
 
-    def each(self, score: Callable[[Opinion], Tensor]) -> Tensor:
+    def each(self, score: Callable[[Belief], Tensor]) -> Tensor:
         chunks = torch.arange(self.size).split(min(_CHUNK, _CHUNK_PROBABILITIES // self.classes))
         return torch.cat([score(self.believe(self.features(chunk))) for chunk in chunks])
 

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from alma_lightning.policy.backtest import Backtest
-from alma_lightning.policy.bills import bills
-from alma_lightning.policy.calibration import self_calibrated
-from alma_lightning.policy.listed_search import onward_prices, plain_policy
-from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import Terms
-from alma_lightning.predictors.base import Predictor, TrainingData
+from alma_lightning.guarantees import guarantee_for
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.planning.listed_search import onward_prices, plain_policy
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.listed import prefixes
+from alma_lightning.policy.walk import walk
+from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 
 Routing = Literal["payoff", "paper"]
 Round = dict[str, Any]
@@ -26,41 +26,36 @@ class Assessment(NamedTuple):
     epistemic: Tensor  # (stages, rows) those among them with EU >= AU
 
 
-def assess(terms: Terms, prices: Prices, tuning: Backtest, as_in_use: Backtest) -> Assessment:
-    """Every modality in turn, so that one round compares with the next whatever policy is chosen in the end.
-
-    `as_in_use` has the same rows under the whole predictor, since one fold alone has no epistemic uncertainty.
-    """
-    stages, tuning = torch.arange(len(prices)), tuning.remembering()
-    policy = plain_policy(terms, prices, tuning.classes)
-    routes = tuning.routes(policy)
-    end = self_calibrated(policy, routes, terms.alpha)
-    on_route = (routes.modality == stages[:, None, None]).any(1)
-    unresolved = on_route & ((end.stage > stages[:, None]) | ~end.answered)
-    beliefs = [tuning.believe_all(stages <= stage) for stage in stages]
-    epistemic = unresolved.clone()
-    for stage in stages:
-        rows = unresolved[stage].nonzero()[:_MOST_OPEN_ROWS, 0]
-        belief = as_in_use.take(rows).believe_all(stages <= stage)
-        epistemic[stage] = False
-        epistemic[stage, rows] = belief.epistemic >= belief.aleatoric
+def assess(model: FittedModel, rows: CompleteRows) -> Assessment:
+    """The rows buy every modality in turn, so that one round compares with the next whatever policy is chosen."""
+    guarantee, prices, subsets = guarantee_for(model.terms), model.prices, prefixes(len(model.names))
+    tuning = Cohort.of(model.predictor, rows, tuning=True).remembering()
+    as_in_use = Cohort.of(model.predictor, rows)  # one fold alone has no epistemic uncertainty
+    routes = walk(tuning, plain_policy(guarantee, prices, tuning.classes), guarantee)
+    end = guarantee.rehearse(routes, model.terms.alpha)
+    answered_later = end.stage > torch.arange(len(subsets))[:, None]
+    unresolved = routes.bought.T & (answered_later | ~end.answered)
+    epistemic = torch.zeros_like(unresolved)
+    for stage, subset in enumerate(subsets):
+        open_rows = unresolved[stage].nonzero()[:_MOST_OPEN_ROWS, 0]
+        belief = as_in_use.take(open_rows).believe_all(subset)
+        epistemic[stage, open_rows] = belief.epistemic >= belief.aleatoric
     figures = {
-        "bill": bills(terms, policy, routes).mean().item(),
-        "accuracy": [(each.likeliest == tuning.labels).double().mean().item() for each in beliefs],
-        "waste": (unresolved.double().mean(1) * onward_prices(terms, prices)).tolist(),
+        "bill": guarantee.bills(routes).mean().item(),
+        "accuracy": list(map(tuning.accuracy, subsets)),
+        "waste": (unresolved.double().mean(1) * onward_prices(guarantee, prices)).tolist(),
         "epistemic": epistemic.double().mean(1).tolist(),
     }
     return Assessment(figures, unresolved, epistemic)
 
 
 def training_accuracy(predictor: Predictor, data: TrainingData) -> list[float]:
-    """Each stage's, on a sample of its own training rows."""
-    stages, accuracy = torch.arange(len(data.features)), []
-    for stage in stages.tolist():
-        rows = (data.labelled & data.present[:, predictor.needs(stage)].all(1)).nonzero()[:, 0]
-        rows = rows[:: len(rows) // _MOST_TRAINING_ROWS + 1]
-        guesses = Backtest.of(predictor, data.complete_rows(rows)).believe_all(stages <= stage).likeliest
-        accuracy.append((guesses == data.labels[rows]).double().mean().item())
+    """Measure each stage on a sample of its own training rows."""
+    accuracy = []
+    for subset in prefixes(len(data.features)):
+        rows = (data.labelled & data.present[:, predictor.needs(subset)].all(1)).nonzero()[:, 0]
+        sample = data.complete_rows(rows[:: len(rows) // _MOST_TRAINING_ROWS + 1])
+        accuracy.append(Cohort.of(predictor, sample).accuracy(subset))
     return accuracy
 
 

@@ -10,10 +10,10 @@ import torch
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
-from alma_lightning.conformal.guarantees import calibration_rows_needed
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import text
+from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.strata import strata_of, stratum_names
 from alma_lightning.labelling.oracles import Request, ask_function
 from alma_lightning.labelling.sheets import START, Sheets, Waiting
@@ -30,11 +30,10 @@ def draw_first_labels(
     cases, terms = data.read_cases(), plan.terms
     sheets, present = Sheets(folder, cases), torch.stack(list(cases.present.values()), 1)
     labelled, complete = cases.labels != UNLABELLED, present.all(1)
-    needed = max(calibration_rows_needed(terms.guarantee, terms.alpha, terms.delta), rows_needed(terms.novelty or 0.5))
+    needed = max(guarantee_for(terms).rows_needed(terms.alpha), rows_needed(terms.novelty or 0.5))
     share, by_number = data.sizes.calibration, sum(size for size in data.sizes if size >= 1)
-    wanted = max(
-        math.ceil((needed + 1) / share) if 0 < share < 1 else 0, by_number + _FEWEST_OTHERS if by_number else 0
-    )
+    for_the_share = math.ceil((needed + 1) / share) if 0 < share < 1 else 0
+    wanted = max(for_the_share, by_number + _FEWEST_OTHERS if by_number else 0)
     usable = labelled & complete
     lacking = wanted - (len(cases.groups[usable].unique()) if share < 1 else int(usable.sum()))
     drawn, unfinished = sheets.drawn()
@@ -47,10 +46,8 @@ def draw_first_labels(
         return False  # the split will say what is missing
     require(cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
     count = max(lacking, at_least, len(drawn) // 2)
-    require(
-        len(drawn) + count <= affordable,
-        f"The budget does not cover the {count:,} random labels that calibration needs.",
-    )
+    covered = len(drawn) + count <= affordable
+    require(covered, f"The budget does not cover the {count:,} random labels that calibration needs.")
     # One row of each group. Rows that are measured in full need only a label.
     rows = (pool & complete if (pool & complete).sum() >= count else pool).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seeds.global_seed(), "start", len(drawn)))]
@@ -78,7 +75,6 @@ def _can_calibrate(data: Any, plan: Plan, needed: int, begun: bool) -> bool:
     parts = torch.zeros_like(cases.labels)
     if column := cases.layout.strata:
         parts = strata_of(cases.table[column], stratum_names(cases.table[column]))
-    if plan.terms.guarantee == "classwise":
-        parts = parts * len(cases.classes) + cases.labels
+    parts = parts * len(cases.classes) + guarantee_for(plan.terms).parts(cases.labels)
     shares = parts[cases.labels != UNLABELLED].bincount() / (cases.labels != UNLABELLED).sum()
     return bool((parts[rows].bincount(minlength=len(shares)) >= needed)[shares >= _COMMON].all())

@@ -47,16 +47,6 @@ def fetch_backbone(name: str, weights: str | None, pretrained: bool, size: int) 
     return backbone, design
 
 
-def format_1_design(name: str, size: int) -> dict[str, Any]:
-    """Format 1 stored only the name."""
-    import timm
-
-    _require_registered(name)
-    config: Any = timm.models.get_pretrained_cfg(name)
-    arguments = {"img_size": size} if config.fixed_input_size else {}
-    return {"architecture": name, "arguments": arguments, "side": size, "mean": config.mean, "std": config.std}
-
-
 def rebuild_backbone(design: dict[str, Any]) -> Any:
     import timm
 

@@ -10,6 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from alma_lightning import drift
 from alma_lightning.cases import Cases
 from alma_lightning.files.cells import empty_and_failed
 from alma_lightning.files.columns import ColumnType
@@ -91,6 +92,10 @@ class Encoder(nn.Module):
     def column_of(self, feature: int) -> str:
         """The column that a feature comes from."""
         return self.modality.columns[0]
+
+    def drifted_columns(self, features: Tensor, usual: Tensor) -> list[str]:
+        """Name the columns in which these features (cases, width) are unlike a `usual` profile, the worst first."""
+        return list(dict.fromkeys(map(self.column_of, drift.unlike_features(drift.profile(features), usual))))
 
     def serve_search(self, cells: pd.DataFrame) -> None:
         """Its features are to be searched by `index_class`, not learnt from. Called once, after `fit`."""

@@ -1,1 +1,1 @@
-"""What a case buys next and when it stops, and the calibration that makes a promise of that."""
+"""What a case buys next, and the walk that follows that."""

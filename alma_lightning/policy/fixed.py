@@ -6,33 +6,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.guarantees import NOTHING
-from alma_lightning.policy.base import Advice, Policy
+from alma_lightning.policy.base import Advice, Policy, Situation, first_of
 
 
 @dataclass
 class FixedPolicy(Policy):
-    order: Tensor  # (modalities,) all of them
+    order: Tensor  # (modalities,) all of them, each after its prerequisites
     panel: Tensor | None  # (modalities,) what every case buys before it answers. None: it may answer at any step
     abstaining: float  # the price of going on when nothing is left
 
-    def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
-        allowed = self.prices.allowed(bought, failed)
-        unfinished = torch.zeros(len(bought), dtype=torch.bool)
+    def advise(self, situation: Situation) -> Advice:
+        allowed = situation.allowed
         if self.panel is not None:  # what lies outside it is bought only to make up for a failure
-            unfinished = (allowed & self.panel).any(1)
-            allowed = allowed & torch.where(unfinished[:, None], self.panel, failed.any(1, keepdim=True))
-        modality = self.order[allowed[:, self.order].byte().argmax(1)]
-        price = self.prices.marginal(bought).gather(1, modality[:, None])[:, 0] + self.prices.negligible
-        offset = price.where(allowed.any(1), self.abstaining).log()
-        return Advice(modality.where(allowed.any(1), NOTHING), offset.masked_fill(unfinished, -math.inf))
+            allowed = allowed & situation.failed.any(1, keepdim=True)
+        request = first_of(allowed[:, self.order])[:, self.order.argsort()]
+        price = (self.prices.marginal(situation.bought) * request).sum(1) + self.prices.negligible
+        offset = price.where(request.any(1), self.abstaining).log()
+        if self.panel is None:
+            return Advice(request, offset)
+        lacking = situation.untried & self.panel
+        unfinished = lacking.any(1)
+        return Advice(lacking.where(unfinished[:, None], request), offset.masked_fill(unfinished, -math.inf))
 
     @property
-    def only_panel(self) -> Tensor | None:
-        return self.panel
+    def sequence(self) -> Tensor:
+        return self.order
 
-    def describe_choice(self) -> dict[str, object]:
+    def describe_choice(self) -> tuple[str, list[int]]:
         if self.panel is not None:
-            return {"policy": "panel", "modalities": self.panel.nonzero()[:, 0].tolist()}
-        listed = torch.equal(self.order, torch.arange(len(self.order)))
-        return {"policy": "listed" if listed else "order", "modalities": self.order.tolist()}
+            return "panel", self.panel.nonzero()[:, 0].tolist()
+        return "listed" if torch.equal(self.order, torch.arange(len(self.order))) else "order", self.order.tolist()

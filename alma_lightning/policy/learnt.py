@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from alma_lightning.conformal.guarantees import NOTHING
-from alma_lightning.policy.base import Advice, Policy
+from alma_lightning.policy.base import Advice, Policy, Situation
 
 _MOST_NAMED_CLASSES = 32  # with more, the state has only the highest probabilities, in falling order
 _LIKELIEST = 8
@@ -23,17 +22,18 @@ class LearntPolicy(Policy):
     layers: list[Tensor]  # each layer's weight, then its bias
     error_price: float  # as a share of buying everything, as the network's outputs are
     abstaining: float
+    weights: Tensor | None  # (classes,) how much an error on each counts
 
-    def advise(self, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
-        risk, unit = risk_of(probabilities, self.weights), self.prices.full or 1.0
-        outputs = perceptron(self.layers, state_of(probabilities, risk, bought))
-        onward = (outputs + log_scale(self.error_price * risk)[:, None]).exp()
-        bills = self.prices.marginal(bought) + self.prices.negligible + unit * onward
-        lowest, modality = bills.masked_fill(~self.prices.allowed(bought, failed), math.inf).min(1)
-        return Advice(modality.where(lowest.isfinite(), NOTHING), lowest.clamp_max(self.abstaining).log())
+    def advise(self, situation: Situation) -> Advice:
+        risk = risk_of(situation.probabilities, self.weights)
+        outputs = perceptron(self.layers, state_of(situation.probabilities, risk, situation.bought))
+        onward = (self.prices.full or 1.0) * (outputs + log_scale(self.error_price * risk)[:, None]).exp()
+        bills = self.prices.marginal(situation.bought) + self.prices.negligible + onward
+        lowest, modality = bills.masked_fill(~situation.allowed, math.inf).min(1)
+        return Advice(situation.allowed & (self.sequence == modality[:, None]), lowest.clamp_max(self.abstaining).log())
 
-    def describe_choice(self) -> dict[str, object]:
-        return {"policy": "learnt", "modalities": []}
+    def describe_choice(self) -> tuple[str, list[int]]:
+        return "learnt", []
 
 
 def risk_of(probabilities: Tensor, weights: Tensor | None) -> Tensor:

@@ -9,7 +9,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.guarantees import NOTHING
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.modalities import Modality
 
@@ -28,7 +27,7 @@ class Prices:
         self._fees = torch.tensor(list(fees.values()), dtype=torch.float64)
         self._charges = torch.tensor([[fee in each.fees for fee in fees] for each in modalities]).double()
         self._needs = torch.tensor([[other.name in each.after for each in modalities] for other in modalities]).double()
-        self._any_given, self._any_needed = bool(self.given.any()), bool(self._needs.any())
+        self.any_given, self._any_needed = bool(self.given.any()), bool(self._needs.any())
         self.full = self.costs.sum().item() + self._fees.sum().item()  # the price of buying everything
         self.negligible = self.full / 10_000 or 1e-6  # stands in for a price of 0, where its logarithm is needed
 
@@ -58,31 +57,24 @@ class Prices:
             allowed = allowed & (self.total(bought)[:, None] + self.marginal(bought) <= self.max_cost + _ROUNDING)
         if self._any_needed:
             allowed = allowed & (untried.double() @ self._needs == 0)
-        if self._any_given:
+        if self.any_given:
             allowed = allowed & (self.given | ~(untried & self.given).any(1, keepdim=True))
         return allowed
 
-    def still_given(self, bought: Tensor, failed: Tensor) -> Tensor | None:
-        """(rows,) The next of the modalities that every case starts from, or NOTHING. None if there are no such."""
-        if not self._any_given:
-            return None
-        due = self.allowed(bought, failed) & self.given
-        return due.byte().argmax(1).where(due.any(1), NOTHING)
-
     def can_buy(self, panels: Tensor) -> Tensor:
         """(panels,) Is each something that a case could end with?"""
-        whole = (panels | ~self.given).all(1) & ~(panels & ((~panels).double() @ self._needs > 0)).any(1)
-        return panels.any(1) & whole & (self.total(panels) <= self.max_cost + _ROUNDING)
+        has_given = (panels | ~self.given).all(1)
+        lacks_a_prerequisite = (panels & ((~panels).double() @ self._needs > 0)).any(1)
+        return panels.any(1) & has_given & ~lacks_a_prerequisite & (self.total(panels) <= self.max_cost + _ROUNDING)
 
     def require_a_start(self) -> None:
         nothing = torch.zeros(1, len(self), dtype=torch.bool)
         least, what = self.total(self.given[None]).item(), "what is `given`"
-        if not self._any_given:
+        if not self.any_given:
             possible = self.without_cap().allowed(nothing, nothing)
             least, what = self.marginal(nothing)[possible].min().item(), "the cheapest modality to start from"
-        require(
-            least <= self.max_cost + _ROUNDING, f"max_cost is {self.max_cost:g}, but {what} costs {least:g}. Raise it."
-        )
+        affordable = least <= self.max_cost + _ROUNDING
+        require(affordable, f"max_cost is {self.max_cost:g}, but {what} costs {least:g}. Raise it.")
 
     def _paid(self, bought: Tensor) -> Tensor:
         """(rows, fees)"""
@@ -94,11 +86,8 @@ def _fees(modalities: Sequence[Modality]) -> dict[str, float]:
     for modality in modalities:
         for fee, price in modality.fees.items():
             first_price, first_owner = fees.setdefault(fee, (price, modality.name))
-            require(
-                price == first_price,
-                f"The fee {quote(fee)} is {first_price:g} for {quote(first_owner)} and {price:g} for "
-                f"{quote(modality.name)}. Give it one price, or two names.",
-            )
+            prices = f"{first_price:g} for {quote(first_owner)} and {price:g} for {quote(modality.name)}"
+            require(price == first_price, f"The fee {quote(fee)} is {prices}. Give it one price, or two names.")
     return {fee: price for fee, (price, _) in fees.items()}
 
 

@@ -2,23 +2,20 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, Self, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
 from alma_lightning.checkpoint.storage import plain_data
-from alma_lightning.conformal.guarantees import Guarantee
-from alma_lightning.errors import InputError, quote, require, require_choice, require_positive, some, suggest
+from alma_lightning.errors import InputError, quote, require, require_positive, some, suggest
 from alma_lightning.files.cells import positions
-from alma_lightning.predictors.opinions import MOST_CLASSES_IN_FULL
 from alma_lightning.taxonomy import UNNAMED
 
 USUAL_ALPHA = 0.05
-_NEVER = 1000  # times the dearest other outcome: a price of abstaining that nobody pays
-_ANSWER_ANYWAY = 100.0  # an offset under which any lead of one class is an answer
 _TIE_BREAK = 1e-9
 
 
@@ -26,17 +23,17 @@ _TIE_BREAK = 1e-9
 class Terms:
     """The settings that can change without retraining. `Cascade` documents each."""
 
-    alpha: float  # with `class_alphas`, the least of them
-    guarantee: Guarantee
-    delta: float
-    max_cost: float | None
-    abstention_cost: float | None
-    economise: bool
+    alpha: float = USUAL_ALPHA  # with `class_alphas`, the least of them
+    guarantee: str = "cascade"
+    delta: float = 0.05
+    max_cost: float | None = None
+    abstention_cost: float | None = None
+    economise: bool = True
     class_alphas: dict[str, float] | None = None
     error_costs: dict[str, float] | None = None
     mean_cost: float | None = None
     novelty: float | None = None
-    # What `aimed` adds. It belongs to the data, and is not stored.
+    # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
     ranked: bool = False  # may a class stand for the unnamed specimens of a taxon?
@@ -46,7 +43,6 @@ class Terms:
         for name, share in shares + [("alpha", each) for each in (self.class_alphas or {}).values()]:
             sound = share is None or 1e-6 <= share < 1
             require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")
-        require_choice("guarantee", self.guarantee, get_args(Guarantee))
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost, mean_cost=self.mean_cost)
         for name, price in (self.error_costs or {}).items():
             require(0 < price < math.inf, f"The error cost of {quote(name)} must be above 0, not {price}.")
@@ -65,95 +61,49 @@ class Terms:
         if changes.get("error_costs") is not None:
             changes["error_costs"] = _by_name(changes["error_costs"], "error_costs")
         terms = replace(self, **changes)
-        terms.require_consistent()
+        remedy = "Lower the one, or raise the other."
+        affordable = (terms.mean_cost or 0) <= (terms.max_cost or math.inf)
+        require(affordable, f"`mean_cost` is above `max_cost`, which no case may pass. {remedy}")
         return terms
 
-    def require_consistent(self) -> None:
-        contradictions = {
-            "An alpha for each class needs `guarantee: classwise`. Add it, or give one alpha.": (
-                self.class_alphas and self.guarantee != "classwise"
-            ),
-            "`guarantee: none` spends least on measurements and errors together. Price errors under `error_costs`.": (
-                self.guarantee == "none" and not self.error_costs
-            ),
-            "`guarantee: none` finds its own spending, and `mean_cost` fixes it. Remove one of them.": (
-                self.guarantee == "none" and self.mean_cost
-            ),
-            "`guarantee: stage` is the paper's, which has no `error_costs`. Remove them, or use another guarantee.": (
-                self.guarantee == "stage" and self.error_costs
-            ),
-            "`mean_cost` is above `max_cost`, which no case may pass. Lower the one, or raise the other.": (
-                (self.mean_cost or 0) > (self.max_cost or math.inf)
-            ),
-        }
-        for message, found in contradictions.items():
-            require(not found, message)
+    def aimed(self, classes: Sequence[str], ranked: bool | None = None) -> Self:
+        """Aim them at these classes. What is given for each class is then in their order and spelling."""
+        terms = replace(self, classes=classes, calibration_groups=0, ranked=self.ranked if ranked is None else ranked)
+        if self.error_costs:
+            terms.require_few_classes()
+        class_alphas = self.class_alphas and _for_each(self.class_alphas, terms, "alpha")
+        error_costs = self.error_costs and _for_each(self.error_costs, terms, "error_costs")
+        return replace(terms, class_alphas=class_alphas, error_costs=error_costs)
 
-    def aimed(self, classes: Sequence[str], calibration_groups: int = 0, ranked: bool | None = None) -> Self:
-        """At these classes. What is given for each class is then in their order and spelling."""
-        by_class = self.guarantee == "classwise" or self.error_costs
-        require(
-            len(classes) <= MOST_CLASSES_IN_FULL or not by_class,
-            f"`classwise` and `error_costs` serve up to {MOST_CLASSES_IN_FULL:,} classes, and there are "
-            f"{len(classes):,}. Use `cascade` or `answers`.",
-        )
-        terms = replace(
-            self,
-            classes=classes,
-            calibration_groups=calibration_groups,
-            ranked=self.ranked if ranked is None else ranked,
-        )
-        return replace(
-            terms,
-            class_alphas=self.class_alphas and _for_each(self.class_alphas, terms, "alpha"),
-            error_costs=self.error_costs and _for_each(self.error_costs, terms, "error_costs"),
-        )
+    def require_few_classes(self) -> None:
+        """A shortlist has no place for each class."""
+        limit = f"`classwise` and `error_costs` serve up to {MOST_CLASSES_IN_FULL:,} classes"
+        count = len(self.classes)
+        require(count <= MOST_CLASSES_IN_FULL, f"{limit}, and there are {count:,}. Use `cascade` or `answers`.")
+
+    def alpha_of(self, name: str) -> float:
+        return (self.class_alphas or {}).get(name, self.alpha)
 
     def is_unnamed(self, name: str) -> bool:
         """No case's true class is such a class, so nothing is promised of it."""
         return self.ranked and name.endswith(UNNAMED)
 
-    def within_strata(self, count: int) -> Self:
-        """The chance that `answers` fails is shared among them."""
-        return replace(self, delta=self.delta / count)
-
     def describe(self) -> dict[str, Any]:
-        stored = asdict(replace(self, classes=()))
-        return plain_data(
-            {name: own for name, own in stored.items() if name not in ("classes", "calibration_groups", "ranked")}
-        )
-
-    @property
-    def skipping(self) -> bool:
-        """May a case pass over a modality?"""
-        return self.economise and self.guarantee != "stage"
+        of_the_data = ("classes", "calibration_groups", "ranked")
+        return plain_data({name: own for name, own in vars(self).items() if name not in of_the_data})
 
     @property
     def error_prices(self) -> Tensor:
-        """(classes,)"""
+        """The price (classes,) of a wrong answer, by true class."""
         return torch.tensor(list((self.error_costs or {}).values()), dtype=torch.float64)
 
-    def price_of_abstaining(self, full_price: float) -> float:
-        if self.guarantee == "none":
-            return self.abstention_cost or _NEVER * (full_price + self.error_prices.max().item())
-        return self.abstention_cost or 2 * full_price or 1.0
-
-    def policy_settings(self) -> dict[str, Any]:
-        """What any policy takes over from these terms."""
-        settings: dict[str, Any] = {}
-        if self.guarantee == "classwise" and (self.class_alphas or self.ranked):
-            alphas = (
-                1 if self.is_unnamed(name) else (self.class_alphas or {}).get(name, self.alpha) for name in self.classes
-            )
-            settings["leniency"] = [math.inf if alpha == 1 else alpha / self.alpha for alpha in alphas]
-        if self.error_costs:
-            prices = self.error_prices
-            settings["weights"] = prices / prices.mean() * (1 - _TIE_BREAK * torch.arange(len(prices)).double())
-        if self.guarantee == "none":
-            # A case then answers once its expected error costs less than going on.
-            settings["threshold"] = self.error_prices.mean().log().item()
-            settings["closing"] = -math.inf if self.abstention_cost else _ANSWER_ANYWAY
-        return settings
+    @property
+    def weights(self) -> Tensor | None:
+        """Those prices around 1, with no two equal, so that one class is always the likeliest."""
+        if not self.error_costs:
+            return None
+        prices = self.error_prices
+        return prices / prices.mean() * (1 - _TIE_BREAK * torch.arange(len(prices)).double())
 
 
 def _by_name(given: Any, setting: str) -> dict[str, float]:

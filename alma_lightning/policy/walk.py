@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.guarantees import NOTHING, Routes, limits_of, runner_up
-from alma_lightning.policy.base import Advice, Policy
-from alma_lightning.predictors.opinions import REST, Believe, place_of, places_for
+from alma_lightning.beliefs import Belief
+from alma_lightning.conformal.routes import NOTHING, Routes
+from alma_lightning.policy.base import Advice, Policy, Situation, first_of
+from alma_lightning.policy.cohort import Cohort
 
 
 class Reading(IntEnum):
@@ -25,142 +26,118 @@ class Reading(IntEnum):
 Read = Callable[[Tensor, Tensor], Tensor]  # rows, and the modality that each asks for -> each one's Reading
 
 
-@dataclass
-class Steps:
-    """What each row bought at each step, and what was then believed of it."""
+class Scoring(Protocol):
+    """What the walk asks of a guarantee."""
 
-    modality: Tensor  # (steps, rows); NOTHING after the row has stopped
-    spent: Tensor  # (steps, rows)
-    offsets: Tensor  # (steps, rows)
-    aleatoric: Tensor  # (steps, rows)
-    epistemic: Tensor  # (steps, rows)
-    probabilities: Tensor  # (steps, rows, places)
-    scores: Tensor  # (steps, rows, places)
-    shortlist: Tensor | None  # (steps, rows, places) among many classes, each place's class
-    awaiting: Tensor  # (rows,) the modality that is still to be measured, or NOTHING
-    failed: Tensor  # (rows, modalities) those that a row asked for and could not have
-    widening: float  # the policy's
+    def scores(self, probabilities: Tensor) -> Tensor: ...
 
-    @property
-    def final(self) -> tuple[Tensor, Tensor]:
-        """The index of each row's last step. A row that took none gets the blank first one."""
-        taken = (self.modality != NOTHING).sum(0)
-        return (taken - 1).clamp_min(0), torch.arange(len(taken))
-
-    @property
-    def bought(self) -> Tensor:
-        """(rows, modalities)"""
-        marks = torch.zeros(self.modality.shape[1], len(self.modality) + 1, dtype=torch.bool)
-        return marks.scatter_(1, self.modality.T % (len(self.modality) + 1), True)[:, :-1]
-
-    def routes(self, labels: Tensor, groups: Tensor) -> Routes:
-        places = place_of(labels, self.shortlist)
-        routes = Routes.of(labels, groups, self.modality, self.spent, self.offsets, self.scores, places)
-        return replace(routes, widening=self.widening)
+    def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor: ...
 
 
 def walk(
+    cohort: Cohort,
     policy: Policy,
-    count: int,
-    classes: int,
-    believe: Believe,
+    scoring: Scoring,
     thresholds: Tensor | None = None,
     read: Read | None = None,
     margins: Tensor | None = None,
-    strata: Tensor | None = None,
-) -> Steps:
-    """Take `count` rows along their routes, each until its set holds one class.
+) -> Routes:
+    """Take the cases along their routes, each until its set holds one class.
 
-    Without `thresholds` ([strata,] modalities, classes or 1), every row goes to the end of its route.
-    Without `read`, every modality is present.
-    After a failure, a row's offsets are lowered by the largest of its failed modalities' `margins` (modalities,).
+    Without `thresholds`, every case goes to the end of its route. Without `read`, every modality is present.
+    After a failure, a case's offsets are lowered by the largest of its failed modalities' `margins` (modalities,).
     """
-    steps = _blank_steps(policy, count, classes)
-    bought, taken = torch.zeros_like(steps.failed), torch.zeros(count, dtype=torch.long)
-    latest = torch.full((count, places_for(classes)), 1 / classes, dtype=torch.float64)
-    heading = torch.full((count,), first_modality(policy, classes))
-    row_strata = torch.zeros_like(taken) if strata is None else strata
+    routes, sequence = _blank_routes(cohort, policy), policy.sequence
+    requests = torch.zeros_like(routes.bought)
+    steps_taken = torch.zeros_like(cohort.labels)
+    newest = torch.full_like(cohort.labels, NOTHING)  # bought, and not yet in the case's belief
 
-    def wait(rows: Tensor) -> None:
-        steps.awaiting[rows] = heading[rows]
-        heading[rows] = NOTHING
+    def fetch(rows: Tensor) -> None:
+        """Read the next modality of each row's request."""
+        modality = sequence[requests[rows][:, sequence].byte().argmax(1)]
+        requests[rows, modality] = False
+        if read and (reading := read(rows, modality)).any():
+            requests[rows, modality] = reading == Reading.LATER
+            routes.failed[rows, modality] = reading == Reading.FAILED
+            routes.awaiting[rows] = modality.where(reading == Reading.ABSENT, NOTHING)
+            requests[rows[reading == Reading.ABSENT]] = False
+            rows, modality = rows[reading == Reading.PRESENT], modality[reading == Reading.PRESENT]
+        routes.purchases[rows, routes.bought[rows].sum(1)] = newest[rows] = modality
+        routes.bought[rows, modality] = True
 
-    def go_without(rows: Tensor) -> None:
-        steps.failed[rows, heading[rows]] = True
-        look_ahead(rows)  # going on may now cost so much more that the case answers with what it has
-
-    def buy(rows: Tensor) -> None:
-        modality, here = heading[rows], (taken[rows], rows)
-        bought[rows, modality] = True
-        belief = believe(rows, bought[rows])
-        steps.modality[here], steps.spent[here] = modality, policy.prices.total(bought[rows])
-        steps.probabilities[here], steps.aleatoric[here], steps.epistemic[here] = belief[:3]
-        if steps.shortlist is not None and belief.shortlist is not None:
-            steps.shortlist[here] = belief.shortlist
-        steps.scores[here], steps.offsets[here] = policy.scores(belief.probabilities), -math.inf
-        latest[rows] = belief.probabilities
-        taken[rows] += 1
-        look_ahead(rows)
+    def take_a_step(rows: Tensor) -> None:
+        here, bought = (steps_taken[rows], rows), routes.bought[rows]
+        belief = cohort.believe(rows, bought)
+        routes.beliefs.put(here, belief)
+        routes.scores[here] = scores = scoring.scores(belief.probabilities)
+        routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
+        routes.stage[here], routes.spent[here] = newest[rows], policy.prices.total(bought)
+        steps_taken[rows] += 1
+        newest[rows] = NOTHING
 
     def look_ahead(rows: Tensor) -> None:
-        heading[rows], offset = _advice(policy, latest[rows], bought[rows], steps.failed[rows])
-        if policy.closing > -math.inf:
-            offset = offset.masked_fill(heading[rows] == NOTHING, policy.closing)
+        """After a failure, going on may cost so much more that the case answers with what it has."""
+        here = (steps_taken[rows] - 1).clamp_min(0), rows
+        request, offset = _advice(policy, cohort, routes, rows, routes.beliefs.probabilities[here])
         if margins is not None:
-            offset = offset - margins.where(steps.failed[rows], 0).amax(1)
-        begun = taken[rows] > 0
-        rows, offset = rows[begun], offset[begun]
-        here = taken[rows] - 1, rows
-        scores = steps.scores[here]
-        if policy.floor > -math.inf:
-            offset = policy.floored(offset, runner_up(scores), steps.spent[here])
-        steps.offsets[here] = offset = offset.maximum(steps.offsets[here])
-        if thresholds is not None:
-            sets = scores + offset[:, None] <= limits_of(thresholds, row_strata[rows], steps.modality[here])
-            heading[rows[sets.sum(1) == 1]] = NOTHING
+            offset = offset - margins.where(routes.failed[rows], 0).amax(1)
+        share_spent = routes.spent[here] / (routes.full_price or 1)
+        offset = scoring.offsets(offset, ~request.any(1), routes.runner_up[here], share_spent)
+        routes.offsets[here] = offset.maximum(routes.offsets[here]).where(routes.stage[here] != NOTHING, -math.inf)
+        requests[rows] = request if thresholds is None else request & ~routes.stops(thresholds, *here)[:, None]
 
-    while len(rows := (heading != NOTHING).nonzero()[:, 0]):
-        if read is None or not (readings := read(rows, heading[rows])).any():  # all are present
-            buy(rows)
-            continue
-        for reading, act in ((Reading.ABSENT, wait), (Reading.FAILED, go_without), (Reading.PRESENT, buy)):
-            if len(concerned := rows[readings == reading]):
-                act(concerned)
-    return steps
+    openers = torch.arange(len(cohort))[: 1 if cohort.available is None else None]  # like cases all begin alike
+    requests[:] = _advice(policy, cohort, routes, openers, routes.beliefs.probabilities[0, openers]).request
+    while len(rows := requests.any(1).nonzero()[:, 0]):
+        fetch(rows)
+        served = rows[~requests[rows].any(1)]
+        if len(buyers := served[newest[served] != NOTHING]):
+            take_a_step(buyers)
+        if len(going_on := served[routes.awaiting[served] == NOTHING]):
+            look_ahead(going_on)
+    return routes.take(slice(None), steps=slice(int(steps_taken.max().clamp_min(1)) if len(cohort) else 1))
 
 
 def first_modality(policy: Policy, classes: int) -> int:
-    """What every case buys first."""
-    nothing = torch.zeros(1, len(policy.prices), dtype=torch.bool)
-    even = torch.full((1, places_for(classes)), 1 / classes, dtype=torch.float64)
-    return int(_advice(policy, even, nothing, nothing).modality)
+    """What every case reads first, unless it is limited."""
+    one_case = Cohort(NotImplemented, torch.tensor([0]), torch.tensor([0]), classes)
+    waiting = walk(one_case, policy, NotImplemented, read=lambda rows, _: torch.full_like(rows, Reading.ABSENT))
+    return int(waiting.awaiting)
 
 
-def _advice(policy: Policy, probabilities: Tensor, bought: Tensor, failed: Tensor) -> Advice:
-    """Whatever the policy, a case reads all that is `given` before it answers or buys."""
-    advice, due = policy.advise(probabilities, bought, failed), policy.prices.still_given(bought, failed)
-    if due is None:
-        return advice
-    return Advice(advice.modality.where(due == NOTHING, due), advice.offset.masked_fill(due != NOTHING, -math.inf))
+def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Advice:
+    """Whatever the policy, a case buys nothing that it may not, and first reads all that is `given`."""
+    bought, failed = routes.bought[rows], routes.failed[rows]
+    ruled_out = failed if cohort.available is None else failed | ~cohort.available[rows]
+    untried, allowed = ~(bought | ruled_out), policy.prices.allowed(bought, ruled_out)
+
+    def measured(modality: int) -> Tensor:
+        return cohort.features[modality][rows].where(bought[:, [modality]], 0)
+
+    request, offset = policy.advise(Situation(probabilities, measured, bought, failed, untried, allowed))
+    if policy.prices.any_given:
+        due = first_of(allowed & policy.prices.given)
+        request, offset = due.where(due.any(1, keepdim=True), request), offset.masked_fill(due.any(1), -math.inf)
+    return Advice(request & untried, offset)
 
 
-def _blank_steps(policy: Policy, count: int, classes: int) -> Steps:
-    modalities = len(policy.prices)
-    spent, offsets, aleatoric, epistemic = torch.zeros(4, modalities, count, dtype=torch.float64)
-    probabilities, scores = torch.zeros(2, modalities, count, places_for(classes), dtype=torch.float64)
-    shortlist = torch.full(scores.shape, REST) if places_for(classes) < classes else None
-    modality, awaiting = torch.full((modalities, count), NOTHING), torch.full((count,), NOTHING)
-    failed = torch.zeros(count, modalities, dtype=torch.bool)
-    return Steps(
-        modality,
-        spent,
-        offsets,
-        aleatoric,
-        epistemic,
-        probabilities,
-        scores,
-        shortlist,
-        awaiting,
-        failed,
-        policy.widening,
+def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:
+    rows, modalities = len(cohort), len(policy.prices)
+    beliefs = Belief.blank([modalities, rows], cohort.classes, shortlisted=True)
+    beliefs.probabilities[0] = 1 / cohort.classes
+    return Routes(
+        labels=cohort.labels,
+        groups=cohort.groups,
+        strata=torch.zeros_like(cohort.labels) if cohort.strata is None else cohort.strata,
+        purchases=torch.full((rows, modalities), NOTHING),
+        bought=torch.zeros(rows, modalities, dtype=torch.bool),
+        failed=torch.zeros(rows, modalities, dtype=torch.bool),
+        awaiting=torch.full((rows,), NOTHING),
+        stage=torch.full((modalities, rows), NOTHING),
+        spent=torch.zeros_like(beliefs.aleatoric),
+        offsets=torch.full_like(beliefs.aleatoric, -math.inf),
+        runner_up=torch.full_like(beliefs.aleatoric, -math.inf),
+        scores=torch.full_like(beliefs.probabilities, -math.inf),
+        beliefs=beliefs,
+        full_price=policy.prices.full,
     )

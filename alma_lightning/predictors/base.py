@@ -6,13 +6,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from alma_lightning.estimators.plain import Belief, PlainEstimator
+from alma_lightning.beliefs import Belief, Believe
+from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.modalities import Encoder, Learner
-from alma_lightning.predictors.opinions import Believe, Opinion
 from alma_lightning.references.index import Index
-from alma_lightning.uncertainty import MEASURES
 
 _CHUNK_PROBABILITIES = 4_000_000
+_SHARE_IN_FULL = 0.15  # of the masks drawn
 
 
 class CompleteRows(NamedTuple):
@@ -57,40 +57,62 @@ class Predictor(nn.Module):
         fitted: dict[str, Any],
     ) -> None:
         super().__init__()
+        self.encoders = list(encoders)  # in a list, or torch would save their weights twice
         self.names = [encoder.modality.name for encoder in encoders]
         self.widths = [encoder.width for encoder in encoders]
         self.estimators: Any = nn.ModuleList(estimators)
         self.classes, self.measure, self.fitted = classes, measure, fitted
+        self.build()
+
+    def build(self) -> None:
+        """Give each estimator its shape."""
+        raise NotImplementedError
 
     @classmethod
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
         """How many copies of an estimator it is made of."""
         raise NotImplementedError
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
-        """The features of a modality that a row has not bought never matter."""
+    def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
+        """The features of a modality that a row has not bought never matter.
+
+        With `tuning_groups` (rows,), these are its own `tuning_rows`, and it answers as if it had not learnt from them.
+        """
         raise NotImplementedError
 
-    def believe_tuning(self, features: Sequence[Tensor], bought: Tensor, groups: Tensor) -> Belief:
-        """Of its `tuning_rows`, as if it had not learnt from them. Only the probabilities are needed."""
-        return self.believe(features, bought)
-
     def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
-        """For a walk over these rows. With `tuning_groups` (rows,), they are its own tuning rows."""
+        """As `believe`, for a walk over these rows, and with a shortlist among many classes."""
 
-        def believe(rows: Tensor, bought: Tensor) -> Opinion:
-            size = max(_CHUNK_PROBABILITIES // self.classes, 1)
-            if len(rows) > size:
-                opinion = Opinion.blank(len(rows), self.classes)
-                for part in torch.arange(len(rows)).split(size):
-                    opinion.put(part, believe(rows[part], bought[part]))
-                return opinion
-            own = [each.index_select(0, rows) for each in features]
-            if tuning_groups is None:
-                return Opinion.of(self.believe(own, bought))
-            return Opinion.of(self.believe_tuning(own, bought, tuning_groups[rows]))
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            groups = None if tuning_groups is None else tuning_groups[rows]
+            return self.believe([each.index_select(0, rows) for each in features], bought, groups).shortlisted()
 
-        return believe
+        return self.in_chunks(believe, max(_CHUNK_PROBABILITIES // self.classes, 1))
+
+    def in_chunks(self, believe: Believe, size: int) -> Believe:
+        def chunked(rows: Tensor, bought: Tensor) -> Belief:
+            if 0 < len(rows) <= size:
+                return believe(rows, bought)
+            belief = Belief.blank([len(rows)], self.classes, shortlisted=True)
+            for part in (slice(first, first + size) for first in range(0, len(rows), size)):
+                belief.put(part, believe(rows[part], bought[part]))
+            return belief
+
+        return chunked
+
+    def draw_masks(self, present: Tensor, generator: torch.Generator) -> Tensor:
+        """Draw subsets of what rows have (rows, modalities), to learn from. As in use, small and cheap ones are the
+        likelier, and none is empty.
+        """
+        costs = torch.tensor([encoder.modality.cost for encoder in self.encoders])
+        given = present & torch.tensor([encoder.modality.given for encoder in self.encoders])
+        dearness = (costs + 1e-9) / (costs[costs > 0].median() if costs.any() else 1)
+        rate = torch.rand(len(present), 1, generator=generator).pow(1.5).mul(1 + _SHARE_IN_FULL).clamp_max(1)
+        lots = torch.rand(present.shape, generator=generator).pow(dearness.pow(-0.3).clamp(0.5, 2))
+        lots = lots.masked_fill(~present, 2)
+        drawn = lots <= rate
+        last_resort = (lots == lots.amin(1, keepdim=True)) & ~given.any(1, keepdim=True)
+        return present & (given | drawn | last_resort)
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
         """Set up the training of one of its estimators. With `skipping`, cases may pass over modalities."""
@@ -114,19 +136,20 @@ class Predictor(nn.Module):
         """The rows on which a policy is chosen."""
         return data.complete_rows(data.validation)
 
-    # Labels are chosen for one stage at a time: a modality, with those listed before it.
+    # Labels are chosen for one `subset` (modalities,) at a time.
 
-    def needs(self, stage: int) -> Tensor:
-        """The modalities (modalities,) that a labelled row must have to teach this stage."""
-        return torch.arange(len(self.widths)) <= stage
+    def needs(self, subset: Tensor) -> Tensor:
+        """The modalities (modalities,) that a labelled row must have to improve the beliefs from this subset."""
+        return subset
 
-    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
-        """The rows as that stage sees them (rows, width), whatever they lack."""
+    def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
+        """The rows (rows, width) as they are seen with this subset bought, whatever they lack."""
         raise NotImplementedError
 
     def spread_by(self, inputs: Tensor) -> Tensor:
         """Coordinates of such rows, in which like cases lie near."""
         return inputs
 
-    def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
-        return Opinion.of(self.estimators[stage].predict_roughly(inputs, MEASURES[self.measure]))
+    def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
+        """Believe such rows quickly, to rank a pool."""
+        raise NotImplementedError

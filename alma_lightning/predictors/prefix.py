@@ -1,14 +1,13 @@
 """One estimator for each prefix of the list of modalities. What a case has skipped is imputed."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from alma_lightning.errors import quote, require
 from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
-from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import Predictor, TrainingData
 from alma_lightning.predictors.imputer import fit_factors, impute
 from alma_lightning.predictors.masks import by_subset, last_bought
@@ -21,27 +20,20 @@ _MOST_IMPUTER_ROWS = 5000
 
 
 class PrefixPredictor(Predictor):
-    def __init__(
-        self,
-        encoders: Sequence[Encoder],
-        estimators: Sequence[PlainEstimator],
-        classes: int,
-        measure: str,
-        fitted: dict[str, Any],
-    ) -> None:
-        super().__init__(encoders, estimators, classes, measure, fitted)
-        self._alone = [encoder.modality.alone for encoder in encoders]
-        for stage, estimator in enumerate(estimators):
-            estimator.shape(sum(self.widths[modality] for modality in self._seen_by(stage)), classes)
+    """The listed order's own. Its stage for a subset is that of the subset's last modality in the list."""
+
+    def build(self) -> None:
+        for stage, estimator in enumerate(self.estimators):
+            estimator.shape(sum(self.widths[modality] for modality in self._seen_by(stage)), self.classes)
 
     @classmethod
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
         return modalities
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
-        belief = Belief.blank(len(bought), self.classes)
+    def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
+        belief = Belief.blank([len(bought)], self.classes)
         for subset, rows in by_subset(bought):
-            stage = int(last_bought(subset[None]))
+            stage = _stage_of(subset)
             inputs = self._inputs(stage, features, rows, subset)
             belief.put(rows, self.estimators[stage].predict(inputs, MEASURES[self.measure]))
         return belief
@@ -53,7 +45,7 @@ class PrefixPredictor(Predictor):
         self.fitted["factors"] = fit_factors(torch.cat([features[rows] for features in data.features], 1))
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
-        stage, needed = number, self.needs(number)
+        stage, needed = number, self._needed_by(number)
         rows = (data.labelled & data.present[:, needed].all(1)).nonzero()[:, 0]
         name = quote(self.names[stage])
         require(len(rows), f"No labelled training row has all that stage {name} needs. Label or measure more rows.")
@@ -68,17 +60,24 @@ class PrefixPredictor(Predictor):
         self.estimators[stage].begin(train, validation, seed=seed, warm=warm)
         return self.estimators[stage]
 
-    def needs(self, stage: int) -> Tensor:
-        return torch.tensor([modality in self._seen_by(stage) for modality in range(len(self.widths))])
+    def needs(self, subset: Tensor) -> Tensor:
+        return self._needed_by(_stage_of(subset))
 
-    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
+    def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
+        stage = _stage_of(subset)
         inputs = torch.empty(len(present), self.estimators[stage].width)
-        for subset, rows in by_subset(present[:, : stage + 1]):
-            inputs[rows] = self._inputs(stage, features, rows, subset)
+        for at_hand, rows in by_subset(present[:, : stage + 1]):
+            inputs[rows] = self._inputs(stage, features, rows, at_hand)
         return inputs
 
+    def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
+        return self.estimators[_stage_of(subset)].predict_roughly(inputs, MEASURES[self.measure]).shortlisted()
+
+    def _needed_by(self, stage: int) -> Tensor:
+        return torch.tensor([modality in self._seen_by(stage) for modality in range(len(self.widths))])
+
     def _seen_by(self, stage: int) -> range:
-        return range(stage if self._alone[stage] else 0, stage + 1)
+        return range(stage if self.encoders[stage].modality.alone else 0, stage + 1)
 
     def _inputs(self, stage: int, features: Sequence[Tensor], rows: Tensor, subset: Tensor) -> Tensor:
         """A stage's input for rows that all have this `subset` (modalities,)."""
@@ -94,6 +93,10 @@ class PrefixPredictor(Predictor):
         subsets = []
         for end in reversed(self._seen_by(stage)[2:]):
             for start in range(max(end - LONGEST_SKIP, 1), end):  # the first modality is never skipped
-                subsets.append(self.needs(stage))
+                subsets.append(self._needed_by(stage))
                 subsets[-1][start:end] = False
         return subsets[:_MOST_SKIPS_TRAINED]
+
+
+def _stage_of(subset: Tensor) -> int:
+    return int(last_bought(subset[None]))

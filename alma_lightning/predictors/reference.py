@@ -1,18 +1,17 @@
 """Nearest references in each modality, weighed together. It serves any subset, and any number of classes."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from alma_lightning import seeds
+from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, REST, SHORTLIST, Belief, Believe
 from alma_lightning.errors import quote, require
-from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
-from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.estimators.plain import PlainEstimator, Rows
+from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
-from alma_lightning.predictors.masks import last_bought, random_masks
-from alma_lightning.predictors.opinions import MOST_CLASSES_IN_FULL, REST, SHORTLIST, Believe, Opinion
+from alma_lightning.predictors.masks import last_bought
 from alma_lightning.references import voting
 from alma_lightning.references.index import NO_CLASS, Index, Nearest
 
@@ -26,18 +25,9 @@ class ReferencePredictor(Predictor):
 
     serves_rare_classes = True
 
-    def __init__(
-        self,
-        encoders: Sequence[Encoder],
-        estimators: Sequence[PlainEstimator],
-        classes: int,
-        measure: str,
-        fitted: dict[str, Any],
-    ) -> None:
-        super().__init__(encoders, estimators, classes, measure, fitted)
-        self.encoders = list(encoders)  # in a list, or torch would save their weights twice
-        for encoder, estimator in zip(encoders, self.estimators, strict=True):
-            estimator.shape(encoder.width, classes).index_class = encoder.index_class
+    def build(self) -> None:
+        for encoder, estimator in zip(self.encoders, self.estimators, strict=True):
+            estimator.shape(encoder.width, self.classes).index_class = encoder.index_class
 
     @classmethod
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
@@ -46,21 +36,9 @@ class ReferencePredictor(Predictor):
     def indexes(self) -> list[Index]:
         return [estimator.index for estimator in self.estimators]
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
-        votes = _Searches(self, features, None).ballot(torch.arange(len(bought)), bought)
-        probabilities, aleatoric, epistemic = self._weighed(votes, bought)
-        return Belief(voting.in_full(votes, probabilities, self.classes), aleatoric, epistemic)
-
     def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
         searches = _Searches(self, features, tuning_groups)
-
-        def believe(rows: Tensor, bought: Tensor) -> Opinion:
-            opinion = Opinion.blank(len(rows), self.classes)
-            for part in torch.arange(len(rows)).split(_CHUNK_ROWS) if len(rows) else ():
-                opinion.put(part, self._opinion(searches.ballot(rows[part], bought[part]), bought[part]))
-            return opinion
-
-        return believe
+        return self.in_chunks(lambda rows, bought: self._weigh(searches.ballot(rows, bought), bought), _CHUNK_ROWS)
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
         rows = torch.cat([(data.labelled & data.present[:, number]).nonzero()[:, 0], data.validation])
@@ -71,12 +49,7 @@ class ReferencePredictor(Predictor):
     def conclude(self, data: TrainingData) -> None:
         tuning = self.tuning_rows(data)
         rows = torch.arange(min(len(tuning.labels), _MOST_FITTED_ROWS))
-        costs, given = (
-            torch.tensor([getattr(each.modality, name) for each in self.encoders]) for name in ("cost", "given")
-        )
-        masks = random_masks(
-            torch.ones(len(rows), len(costs), dtype=torch.bool), costs, given, seeds.generator("masks")
-        )
+        masks = self.draw_masks(torch.ones(len(rows), len(self.names), dtype=torch.bool), seeds.generator("masks"))
         votes = _Searches(self, tuning.features, tuning.groups).ballot(rows, masks)
         self.fitted["sharpness"] = voting.fit_sharpness(votes, tuning.labels[rows], self.classes)
 
@@ -91,31 +64,26 @@ class ReferencePredictor(Predictor):
             rows = rows[:_FEWEST_TUNING_ROWS]
         return data.complete_rows(rows)
 
-    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
+    def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
         """The features, and last the mask."""
-        bought = present & self.needs(stage)
+        bought = present & subset
         parts = [own * bought[:, [number]] for number, own in enumerate(features)]
         return torch.cat([*parts, bought], 1)
 
-    def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
+    def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
         *features, bought = inputs.split([*self.widths, len(self.widths)], 1)
         return self.believer(features)(torch.arange(len(inputs)), bought.bool())
 
     def spread_by(self, inputs: Tensor) -> Tensor:
         *features, _ = inputs.split([*self.widths, len(self.widths)], 1)
-        return torch.cat(
-            [each.index_class.coordinates(own) for each, own in zip(self.estimators, features, strict=True)], 1
-        )
+        parts = [each.index_class.coordinates(own) for each, own in zip(self.estimators, features, strict=True)]
+        return torch.cat(parts, 1)
 
-    def _weighed(self, votes: voting.Ballot, bought: Tensor) -> Belief:
-        """Over the ballot's places."""
+    def _weigh(self, votes: voting.Ballot, bought: Tensor) -> Belief:
         probabilities = voting.log_probabilities(votes, self.fitted["sharpness"], self.classes).exp()
-        return Belief(probabilities, *voting.uncertainty(votes, probabilities, bought, self.classes))
-
-    def _opinion(self, votes: voting.Ballot, bought: Tensor) -> Opinion:
-        probabilities, aleatoric, epistemic = self._weighed(votes, bought)
+        aleatoric, epistemic = voting.uncertainty(votes, probabilities, bought, self.classes)
         if self.classes <= MOST_CLASSES_IN_FULL:
-            return Opinion(voting.in_full(votes, probabilities, self.classes), aleatoric, epistemic)
+            return Belief(voting.in_full(votes, probabilities, self.classes), aleatoric, epistemic)
         rest, named = probabilities[:, -1:], votes.classes != NO_CLASS
         highest, places = probabilities.where(named, -1).topk(min(SHORTLIST + 1, named.shape[1]))
         shortlist = torch.full((len(bought), SHORTLIST + 1), REST)
@@ -123,7 +91,7 @@ class ReferencePredictor(Predictor):
         shortlist[:, -1] = REST
         listed = rest.repeat(1, SHORTLIST + 1)
         listed[:, : places.shape[1]] = highest.maximum(rest)
-        return Opinion(listed, aleatoric, epistemic, shortlist)
+        return Belief(listed, aleatoric, epistemic).over(shortlist)
 
 
 class _Searches:

@@ -5,22 +5,20 @@ beliefs choose between the estimator and a linear model, fit their temperatures,
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from alma_lightning import seeds
+from alma_lightning.beliefs import Belief
 from alma_lightning.errors import require
-from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
-from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.estimators.plain import PlainEstimator, Rows
+from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.blending import choose_blend
 from alma_lightning.predictors.folds import FoldLearner, MaskedRows
 from alma_lightning.predictors.linear import Discriminant
-from alma_lightning.predictors.masks import random_masks
-from alma_lightning.predictors.opinions import Opinion
 from alma_lightning.predictors.ramps import find_cuts, ramp_count, ramps
 from alma_lightning.uncertainty import MEASURES
 
@@ -39,41 +37,29 @@ _CHUNK_NUMBERS = 1_000_000
 class SubsetPredictor(Predictor):
     """It has one estimator whose members are the folds, or else a whole estimator for each fold."""
 
-    def __init__(
-        self,
-        encoders: Sequence[Encoder],
-        estimators: Sequence[PlainEstimator],
-        classes: int,
-        measure: str,
-        fitted: dict[str, Any],
-    ) -> None:
-        super().__init__(encoders, estimators, classes, measure, fitted)
-        self._costs = torch.tensor([encoder.modality.cost for encoder in encoders])
-        self._given = torch.tensor([encoder.modality.given for encoder in encoders])
-        self._encoders_learn = any(encoder.trainable for encoder in encoders)
-        self._owners = torch.arange(len(encoders)).repeat_interleave(torch.tensor(self.widths))  # (width,)
-        self._narrow = (torch.tensor(self.widths)[self._owners] <= _WIDEST_WITH_RAMPS).nonzero()[:, 0]
-        self._stacked = len(estimators) == 1
-        self.folds = estimators[0].members_as_folds if self._stacked else len(estimators)
-        for estimator in estimators:
-            estimator.shape(len(self._owners) + ramp_count(len(self._narrow)) + len(encoders), classes)
+    def build(self) -> None:
+        widths = torch.tensor(self.widths)
+        self._owners = torch.arange(len(widths)).repeat_interleave(widths)  # (width,)
+        self._narrow = (widths[self._owners] <= _WIDEST_WITH_RAMPS).nonzero()[:, 0]
+        self._stacked = len(self.estimators) == 1
+        self.folds = self.estimators[0].members_as_folds if self._stacked else len(self.estimators)
+        for estimator in self.estimators:
+            estimator.shape(len(self._owners) + ramp_count(len(self._narrow)) + len(widths), self.classes)
 
     @classmethod
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
         return 1 if template.members_as_folds else FOLDS
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor) -> Belief:
-        belief, joined = Belief.blank(len(bought), self.classes), torch.cat(list(features), 1)
-        for rows in self._chunks(len(bought)):
-            inputs = self._inputs(joined[rows], bought[rows]).double()
-            belief.put(rows, self._believe(inputs))
-        return belief
-
-    def believe_tuning(self, features: Sequence[Tensor], bought: Tensor, groups: Tensor) -> Belief:
-        belief, joined = Belief.blank(len(bought), self.classes), torch.cat(list(features), 1)
-        for rows in self._chunks(len(bought)):
-            opinions = self._out_of_fold(joined[rows], bought[rows], groups[rows], self.fitted["blend"])
-            belief.probabilities[rows] = (opinions @ opinions.new_tensor(self.fitted["blend"])).softmax(1)
+    def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
+        belief, joined = Belief.blank([len(bought)], self.classes), torch.cat(list(features), 1)
+        blend = self.fitted["blend"]
+        size = max(_CHUNK_NUMBERS // (self.estimators[0].width + 10 * self.classes), 1)
+        for rows in (slice(first, first + size) for first in range(0, len(bought), size)):
+            if tuning_groups is None:
+                belief.put(rows, self._believe(self._inputs(joined[rows], bought[rows]).double()))
+            else:  # tuning needs only the probabilities
+                opinions = self._out_of_fold(joined[rows], bought[rows], tuning_groups[rows], blend)
+                belief.probabilities[rows] = (opinions @ opinions.new_tensor(blend)).softmax(1)
         return belief
 
     def prepare(self, data: TrainingData) -> None:
@@ -93,7 +79,7 @@ class SubsetPredictor(Predictor):
         features, present, labels = _joined(data, rows), data.present[rows], data.labels[rows]
 
         def draw_masks(own: Tensor, generator: torch.Generator) -> Tensor:
-            return random_masks(present[own], self._costs, self._given, generator)
+            return self.draw_masks(present[own], generator)
 
         if self._stacked:
             # Few rows for their width are learnt by heart, unless they are blurred. Ramps and masks stay sharp.
@@ -118,7 +104,7 @@ class SubsetPredictor(Predictor):
         most = min(_BLENDING_ROWS, _CHUNK_NUMBERS * 10 // self.classes)
         rows = (rows if len(rows) else _learning_rows(data))[:most]
         rows = rows.repeat(max(min(most // len(rows), 2 ** len(self.widths) - 1, 20), 1))
-        masks = random_masks(data.present[rows], self._costs, self._given, seeds.generator("blend"))
+        masks = self.draw_masks(data.present[rows], seeds.generator("blend"))
         opinions = self._out_of_fold(_joined(data, rows), masks, data.groups[rows], [1, 1, 1])
         self.fitted["chosen"], self.fitted["blend"] = choose_blend(opinions, data.labels[rows], data.groups[rows])
 
@@ -129,26 +115,22 @@ class SubsetPredictor(Predictor):
         rows = self._honest_rows(data)
         return data.complete_rows(rows[data.present[rows].all(1)][:_MOST_TUNING_ROWS])
 
-    def stage_inputs(self, stage: int, features: Sequence[Tensor], present: Tensor) -> Tensor:
-        return self._inputs(torch.cat(list(features), 1), present & self.needs(stage))
+    def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
+        return self._inputs(torch.cat(list(features), 1), present & subset)
 
-    def believe_roughly(self, stage: int, inputs: Tensor) -> Opinion:
-        return Opinion.of(self._believe(inputs))
+    def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
+        return self._believe(inputs).shortlisted()
 
     def _honest_rows(self, data: TrainingData) -> Tensor:
         """In random order. An encoder that learns has seen every training label, and queried rows are the hard ones."""
         rows = data.validation
-        if not (self._encoders_learn and len(rows)):
+        if not (len(rows) and any(encoder.trainable for encoder in self.encoders)):
             rows = torch.cat([rows, (data.labelled & ~data.queried & data.present.any(1)).nonzero()[:, 0]])
         return rows[torch.randperm(len(rows), generator=seeds.generator("tuning"))]
 
     def _outside(self, fold: int, groups: Tensor) -> Tensor:
         rows = (groups % self.folds != fold).nonzero()[:, 0]
         return rows if len(rows) else torch.arange(len(groups))
-
-    def _chunks(self, count: int) -> list[slice]:
-        size = max(_CHUNK_NUMBERS // (self.estimators[0].width + 10 * self.classes), 1)
-        return [slice(first, first + size) for first in range(0, count, size)]
 
     def _input_owners(self) -> Tensor:
         """The modality that each input belongs to. The ramps that found no cut stay zero."""

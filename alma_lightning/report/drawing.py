@@ -48,11 +48,7 @@ def data_url(content: bytes, form: str) -> str:
     return f"data:image/{form};base64,{base64.b64encode(content).decode()}"
 
 
-def _span(interval: list[float] | None) -> str:
-    return " to ".join(map(words.share, interval or []))
-
-
 def fill(template: str, **values: Any) -> str:
     templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    templates.filters.update(share=words.share, money=words.money, signed=findings.signed, span=_span)
+    templates.filters.update(share=words.share, money=words.money, signed=findings.signed, span=words.span)
     return templates.get_template(template).render(words=words, findings=findings, **values)

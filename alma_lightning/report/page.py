@@ -1,4 +1,4 @@
-"""report.html: one file, made from metrics.json alone."""
+"""report.html: one file, made from the metrics alone."""
 
 from datetime import date
 from importlib.metadata import version
@@ -10,20 +10,20 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from alma_lightning.errors import plain
+from alma_lightning.judging.metrics import Metrics, Stage
 from alma_lightning.report.drawing import BLUE, GREY, ORANGE, RED, embedded, fill, styled
-from alma_lightning.report.words import Metrics
 
 _MOST_STAGES_DRAWN = 8
 
 
 def render(metrics: Metrics, config: str) -> str:
-    stages = metrics["stages"][:_MOST_STAGES_DRAWN] if metrics["test"]["rows"] else []
-    learnt = len(metrics["rounds"]) > 1 and "accuracy" in metrics["rounds"][0]
+    stages = metrics.stages[:_MOST_STAGES_DRAWN] if metrics.test.rows else []
+    learnt = len(metrics.rounds) > 1 and metrics.forecast.validation_rows
     with styled():
         figures = {
-            "frontier": embedded(_frontier(metrics)) if metrics["frontier"] else None,
+            "frontier": embedded(_frontier(metrics)) if metrics.forecast.frontier else None,
             "reliability": embedded(_reliability(metrics)) if stages else None,
-            "scatters": [(stage["name"], embedded(_scatter(stage))) for stage in stages],
+            "scatters": [(stage.name, embedded(_scatter(stage))) for stage in stages],
             "curves": [embedded(draw(metrics)) for draw in (_accuracy_curves, _bill_curve) if learnt],
         }
     versions = {name: version(name) for name in ("alma-lightning", "torch", "lightning")} | {"Python": python_version()}
@@ -44,12 +44,11 @@ def _axes(x: str, y: str, size: tuple[float, float] = (3.8, 2.9)) -> tuple[Figur
 
 def _frontier(metrics: Metrics) -> Figure:
     figure, axes = _axes("Cases whose set misses the class", "Cost a case")
-    points, test = metrics["frontier"], metrics["test"]
-    axes.plot(
-        [p["error"] for p in points], [p["mean_cost"] for p in points], color=BLUE, label="Other alphas (validation)"
-    )
-    if test["rows"]:
-        axes.plot(1 - test["coverage"], test["mean_cost"], "*", color=RED, markersize=13, label="This run (test)")
+    points, test = metrics.forecast.frontier, metrics.test
+    errors, costs = ([point[name] for point in points] for name in ("error", "mean_cost"))
+    axes.plot(errors, costs, color=BLUE, label="Other alphas (validation)")
+    if test.rows:
+        axes.plot(1 - test.coverage, test.mean_cost, "*", color=RED, markersize=13, label="This run (test)")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     axes.legend(loc="lower left")
@@ -58,7 +57,7 @@ def _frontier(metrics: Metrics) -> Figure:
 
 def _reliability(metrics: Metrics) -> Figure:
     figure, axes = _axes("Probability given", "Share that came true")
-    bins = metrics["calibration"]["bins"]
+    bins = (metrics.calibration or {})["bins"]
     given, right = (np.array([each[name] for each in bins]) for name in ("probability", "right"))
     low, high = np.array([each["interval"] for each in bins]).T
     axes.axline((1, 1), slope=1, color=GREY, linestyle=":", marker="")
@@ -69,9 +68,9 @@ def _reliability(metrics: Metrics) -> Figure:
     return figure
 
 
-def _scatter(stage: Metrics) -> Figure:
+def _scatter(stage: Stage) -> Figure:
     figure, axes = _axes("Aleatoric (AU)", "Epistemic (EU)", (3.2, 2.7))
-    aleatoric, epistemic, right = map(np.array, stage["scatter"])
+    aleatoric, epistemic, right = map(np.array, stage.scatter)
     for chosen, mark, colour, label in ((right == 1, ".", BLUE, "right"), (right == 0, "x", ORANGE, "wrong")):
         axes.plot(aleatoric[chosen], epistemic[chosen], mark, color=colour, alpha=0.75, label=label)
     axes.axline((0, 0), slope=1, color=GREY, linestyle=":", marker="")
@@ -81,17 +80,17 @@ def _scatter(stage: Metrics) -> Figure:
 
 def _accuracy_curves(metrics: Metrics) -> Figure:
     figure, axes = _axes("Labels", "Validation accuracy")
-    rounds, stages = metrics["rounds"], metrics["stages"][:_MOST_STAGES_DRAWN]
+    rounds, stages = metrics.rounds, metrics.stages[:_MOST_STAGES_DRAWN]
     lines = axes.plot([each["labels"] for each in rounds], [each["accuracy"][: len(stages)] for each in rounds])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.legend(lines, [plain(stage["name"])[:20] for stage in stages], ncols=2, fontsize=8)
+    axes.legend(lines, [plain(stage.name)[:20] for stage in stages], ncols=2, fontsize=8)
     return figure
 
 
 def _bill_curve(metrics: Metrics) -> Figure:
     figure, axes = _axes("Labels", "Bill a case, with abstentions")
-    axes.plot(*zip(*((each["labels"], each["bill"]) for each in metrics["rounds"]), strict=True))
+    axes.plot(*zip(*((each["labels"], each["bill"]) for each in metrics.rounds), strict=True))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     return figure

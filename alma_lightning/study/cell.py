@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from lightning.pytorch import Trainer, seed_everything
 from alma_lightning import seeds
 from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
-from alma_lightning.conformal.guarantees import Guarantee
 from alma_lightning.controller import ALMAController
+from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify
+from alma_lightning.judging.intervals import mean
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
+from alma_lightning.policy.walk import walk
 from alma_lightning.study.plan import Cell, Study
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
@@ -61,19 +63,18 @@ def _fit_as_a_job(cascade: Cascade, data: Any, accelerator: str, folder: Path) -
 
 def _score(model: FittedModel, store: FeatureStore, cases: int) -> Iterator[tuple[str, dict[str, Any]]]:
     classes = len(model.classes)
-    calibration = model.backtest(store.complete_rows(Split.CALIBRATION)).remembering()
-    test = model.backtest(store.complete_rows(Split.TEST))
-    guarantees: tuple[Guarantee, ...] = ("stage", "cascade")
-    policies = {name: ListedPolicy.plain(name, model.prices, classes) for name in guarantees}
-    thresholds = {name: certify(policy, model.terms, calibration, calibration) for name, policy in policies.items()}
-    steps = test.walk(policies["stage"])  # no modality is skipped, so each step is a stage
-    for guarantee in guarantees:
-        end = outcome(steps.routes(test.labels, test.groups), thresholds[guarantee])
-        figures = {"coverage": end.covered, "answered": end.answered, "mean_cost": end.cost}
-        yield "cascades", {"guarantee": guarantee} | {name: own.double().mean().item() for name, own in figures.items()}
-    right = steps.probabilities.argmax(2) == test.labels  # (stages, rows)
-    sizes = (steps.scores <= thresholds["stage"][:, None]).sum(2)
-    reliable, epistemic = sizes == 1, steps.epistemic >= steps.aleatoric
+    calibration = Cohort.of(model.predictor, store.complete_rows(Split.CALIBRATION)).remembering()
+    test = Cohort.of(model.predictor, store.complete_rows(Split.TEST))
+    policy, paper = ListedPolicy.plain(model.prices, classes), guarantee_for(model.terms)
+    calibrating, routes = walk(calibration, policy, paper), walk(test, policy, paper)  # each step is a stage
+    for guarantee in (paper, guarantee_for(replace(model.terms, guarantee="cascade"))):  # they score alike
+        end = guarantee.outcome(routes, guarantee.calibrate(calibrating, calibrating))
+        figures = {"coverage": mean(end.covered), "answered": mean(end.answered), "mean_cost": mean(end.cost)}
+        yield "cascades", {"guarantee": guarantee.terms.guarantee} | figures
+    beliefs = routes.beliefs
+    right = beliefs.probabilities.argmax(2) == routes.label_place  # (stages, rows)
+    sizes = routes.sets(paper.calibrate(calibrating, calibrating), slice(None), slice(None)).sum(2)
+    reliable, epistemic = sizes == 1, beliefs.epistemic >= beliefs.aleatoric
     ids = store.cases.ids.iloc[store.held_out(Split.TEST)[:cases].numpy()]
     for stage, name in enumerate(model.names):
         counts = {
@@ -87,6 +88,6 @@ def _score(model: FittedModel, store: FeatureStore, cases: int) -> Iterator[tupl
         recall = test.labels.bincount(right[stage].double(), classes) / test.labels.bincount(minlength=classes)
         for label, value in zip(model.classes, recall.tolist(), strict=True):
             yield "recall", {"stage": name, "class": label, "recall": value}
-        columns = (part[stage].tolist() for part in (sizes, steps.aleatoric, steps.epistemic))
+        columns = (part[stage].tolist() for part in (sizes, beliefs.aleatoric, beliefs.epistemic))
         for case, size, au, eu in zip(ids, *columns, strict=False):
             yield "uncertainty", {"stage": name, "id": case, "set_size": size, "aleatoric": au, "epistemic": eu}

@@ -129,9 +129,9 @@ class JobCallback(Callback):
             self.job.amend(checkpoint, running=self._fitting)
 
     def _report(self, module: JobModule, checkpoint: str | Path | None) -> None:
-        assert self._folder
-        module.metrics["checkpoint"] = checkpoint and Path(checkpoint).name
-        self._folder.write_results(module.metrics, self.config, self.purpose)
+        assert self._folder and module.results
+        module.results.checkpoint = module.metrics["checkpoint"] = Path(checkpoint).name if checkpoint else None
+        self._folder.write_results(module.results, self.config, self.purpose)
         if self._shown:
             where = f"The report is {self._folder.path / REPORT}, and {PROTOCOL} beside it is the page to print."
-            print(f"{summarise(module.metrics)}\n\n{where}")
+            print(f"{summarise(module.results)}\n\n{where}")

@@ -4,12 +4,12 @@ import json
 import shutil
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
 from alma_lightning.errors import InputError, warn
 from alma_lightning.files.atomic import write_text, writing
+from alma_lightning.judging.metrics import Metrics
 from alma_lightning.report.page import render, render_protocol
 
 FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
@@ -67,8 +67,8 @@ class Folder:
             self.set_aside(CONFIG, keep=True)
         write_text(file, config)
 
-    def write_results(self, metrics: dict[str, Any], config: str, purpose: str) -> None:
-        write_text(self.path / METRICS, json.dumps(metrics, indent=1, ensure_ascii=False))
+    def write_results(self, metrics: Metrics, config: str, purpose: str) -> None:
+        write_text(self.path / METRICS, json.dumps(metrics.as_json(), indent=1, ensure_ascii=False))
         write_text(self.path / REPORT, render(metrics, config))
         write_text(self.path / PROTOCOL, render_protocol(metrics, purpose))
 

@@ -17,10 +17,10 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require
 from alma_lightning.estimators.names import describe_estimator
-from alma_lightning.inference.calibrating import HeldOut
-from alma_lightning.inference.evaluation import scalars
-from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.inference.strata import possible_strata
+from alma_lightning.judging.evaluation import scalars
+from alma_lightning.planning.calibrating import calibrate
 from alma_lightning.training import tasks
 from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.features import FeatureStore
@@ -153,9 +153,9 @@ class Job:
         tuning = model.predictor.tuning_rows(store.training_data())
         calibration = store.complete_rows(Split.CALIBRATION)
         assert tuning.positions is not None and calibration.positions is not None
-        model.calibrate(
-            HeldOut(tuning, calibration, possible_strata(store.cases, tuning.positions, calibration.positions))
-        )
+        strata = possible_strata(store.cases, tuning.positions, calibration.positions)
+        model.held_out = HeldOut(tuning, calibration, strata)
+        calibrate(model, model.terms, model.modalities, model.layout.strata)
         model.adopt(self.trainer.strategy.broadcast(model.calibrated))
         self.module.record.history["device"] = device_name(self.trainer)
         self.module.evaluate(store)
@@ -237,8 +237,7 @@ class Job:
 
 def _trained_parts(model: FittedModel) -> object:
     """What cannot change once training has begun. Prices can, and so can the file that first gave a backbone."""
-    modalities = {
-        each.name: asdict(replace(each, cost=0, fees={}, after=[], weights=None)) for each in model.modalities
-    }
+    unpriced = [replace(each, cost=0, fees={}, after=[], weights=None) for each in model.modalities]
+    modalities = {each.name: asdict(each) for each in unpriced}
     estimators = dict(zip(model.names, cycle(map(describe_estimator, model.predictor.estimators)), strict=False))
     return model.order, modalities, estimators

@@ -1,7 +1,7 @@
 """The LightningModule's side of a job: it holds the model, and passes each step on to the learner of the moment."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pandas as pd
@@ -12,14 +12,15 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import InputError, require
 from alma_lightning.estimators.base import Epochs
-from alma_lightning.inference.evaluation import scalars, validation_figures
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.judging.evaluation import scalars, validation_figures
+from alma_lightning.judging.metrics import Metrics
 from alma_lightning.modalities import Learner
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
 from alma_lightning.training.sources import source_of_job
-from alma_lightning.training.testing import figures_on_test
+from alma_lightning.training.testing import metrics_on_test
 from alma_lightning.upstream import LeanModule
 
 
@@ -38,7 +39,8 @@ class JobModule(LeanModule):
         self.plan, self.optimising, self.record = plan, optimising, Record()
         self.fitted: FittedModel | None = None
         self.trust = False  # may a checkpoint that the Trainer loads hold what could run code?
-        self.metrics: dict[str, Any] = {}
+        self.results: Metrics | None = None
+        self.metrics: dict[str, Any] = {}  # the same, as metrics.json has them
         self._learner: list[Learner] = []  # in a list, or torch would save its weights twice
         self._losses: list[Tensor] = []  # of this epoch
 
@@ -60,12 +62,8 @@ class JobModule(LeanModule):
         self._learner = [] if learner is None else [learner]
 
     def evaluate(self, store: FeatureStore) -> None:
-        model = self.require_fitted()
-        tested = figures_on_test(model, store)
-        columns = {name: words for encoder in model.encoders for name, words in encoder.describe_columns().items()}
-        self.metrics = (
-            self.record.history | model.forecast() | tested | {"notes": store.cases.notes, "columns": columns}
-        )
+        self.results = replace(metrics_on_test(self.require_fitted(), store), **self.record.history)
+        self.metrics = self.results.as_json()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         learner = self.learner or self.require_fitted().predictor.estimators[0]
@@ -115,9 +113,8 @@ class JobModule(LeanModule):
         model = self.require_fitted()
         data = source_of_job(self.trainer)
         cases = data.restore_split(self.record.split, model.classes, Split.TEST, novelty=bool(model.terms.novelty))
-        require(
-            len(cases.rows(Split.TEST)) or cases.later.any(), "No row is fit to test on: the fit has used them all."
-        )
+        testable = len(cases.rows(Split.TEST)) or cases.later.any()
+        require(testable, "No row is fit to test on: the fit has used them all.")
         with torch.autocast(self.device.type, enabled=False):  # as it was calibrated, and as it will decide
             self.evaluate(FeatureStore(cases, model.encoders))
         self.log_dict(scalars(self.metrics), batch_size=1, sync_dist=True)

@@ -1,7 +1,7 @@
 """From a cascade's settings and some cases to a model that is ready to be trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Self
 
@@ -13,15 +13,16 @@ from alma_lightning.errors import quote, require, require_choice, some, warn
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.files.problems import naming_cases
+from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import require_rows_for_novelty
-from alma_lightning.inference.strata import possible_strata, require_rows_in_strata
+from alma_lightning.inference.strata import possible_strata
 from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.modalities.own import fit_encoder
-from alma_lightning.policy.calibration import require_enough_rows
-from alma_lightning.policy.orders import ORDERS, only_listed
+from alma_lightning.planning.calibrating import require_rows
+from alma_lightning.planning.orders import ORDERS, only_listed
+from alma_lightning.planning.reordering import cheapest_order
 from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.reordering import cheapest_order
 from alma_lightning.policy.terms import Terms
 from alma_lightning.predictors.base import Predictor
 from alma_lightning.predictors.choice import predictor_class
@@ -43,6 +44,7 @@ class Plan:
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
+        guarantee_for(self.terms)  # refuses terms that contradict it
         require_choice("measure", self.measure, MEASURES)
         require_choice("order", self.order, ORDERS)
         if self.order != "listed":
@@ -66,30 +68,26 @@ class Plan:
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
-        order = ORDERS[self.order]
+        order, kind = ORDERS[self.order], self.predictor_class(cases.modalities)
+        guarantee = guarantee_for(self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None))
         if not self.reorder:
-            order.check(self.terms, cases.modalities)
-        terms, kind = (
-            self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None),
-            self.predictor_class(cases.modalities),
-        )
-        _check_rows(terms, cases, kind.serves_rare_classes)
+            order.check(guarantee, cases.modalities)
+        _check_rows(guarantee, cases, kind.serves_rare_classes)
         with seeds.seeded(seeds.global_seed(), "build"):
-            store = FeatureStore(
-                cases, [encoder.to(device) for encoder in _fit_encoders(cases, kind.serves_rare_classes)]
-            )
+            encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind.serves_rare_classes)]
+            store = FeatureStore(cases, encoders)
             if self.reorder:
-                store.encoders = [store.encoders[place] for place in self._cheapest_order(store)]
-                order.check(self.terms, [encoder.modality for encoder in store.encoders])
-            in_turn = cycle(templates[encoder.modality.name] for encoder in store.encoders)
+                encoders = store.encoders = [encoders[place] for place in self._cheapest_order(store)]
+                order.check(guarantee, [encoder.modality for encoder in encoders])
+            in_turn = cycle(templates[encoder.modality.name] for encoder in encoders)
             count = kind.estimator_count(self.templates[0], len(templates))
             estimators = list(map(_untrained, islice(in_turn, count)))
-            predictor = kind(store.encoders, estimators, len(cases.classes), self.measure, {})
-            parts = store.encoders, predictor, cases.classes, terms, cases.layout, cases.taxonomy
-            return FittedModel(self.order, *parts), store
+            predictor = kind(encoders, estimators, len(cases.classes), self.measure, {})
+            model = FittedModel(self.order, predictor, cases.classes, guarantee.terms, cases.layout, cases.taxonomy)
+        return model, store
 
     def predictor_class(self, modalities: Sequence[Modality]) -> type[Predictor]:
-        return predictor_class(self.order != "listed", self.terms.skipping, self.templates, modalities)
+        return predictor_class(self.order != "listed", guarantee_for(self.terms).skipping, self.templates, modalities)
 
     def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
         count = len(self.templates)
@@ -114,17 +112,17 @@ def _untrained(estimator: PlainEstimator) -> PlainEstimator:
     return type(estimator).from_settings(estimator.settings)
 
 
-def _check_rows(terms: Terms, cases: Cases, serves_rare_classes: bool) -> None:
-    """Before any training."""
-    rows = cases.rows(Split.CALIBRATION)
+def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -> None:
+    """Refuse too few calibration rows before any training, and warn of rare classes."""
+    rows, terms = cases.rows(Split.CALIBRATION), guarantee.terms
     labels, groups = cases.labels[rows], cases.groups[rows]
-    lenient = replace(terms, alpha=0.5) if terms.mean_cost else terms  # its alpha is not known yet
-    require_enough_rows(lenient, groups)
+    lenient = guarantee.under(alpha=0.5) if terms.mean_cost else guarantee  # a budget's alpha is not known yet
+    lenient.require_rows(labels, groups)
     if terms.novelty:
         require_rows_for_novelty(terms.novelty, len(groups.unique()))
     if column := cases.layout.strata:
         kept = possible_strata(cases, rows[:0], rows)[column]
-        require_rows_in_strata(lenient, column, kept["names"], kept["calibration"], labels, groups)
+        require_rows(lenient, labels, groups, column, kept["names"], kept["calibration"])
     known = cases.labels.maximum(cases.hidden)
     counts = known[known != UNLABELLED].bincount(minlength=len(cases.classes)).tolist()
     rare = [name for name, count in zip(cases.classes, counts, strict=True) if 0 < count < _RARE]

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from alma_lightning.cases import Split
 from alma_lightning.errors import quote, require
+from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Learner
 from alma_lightning.training.features import FeatureStore
@@ -39,4 +40,4 @@ def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: 
     data = store.training_data()
     if task.number == 0:
         model.predictor.prepare(data)
-    return model.predictor.begin(task.number, data, seed, warm, model.terms.skipping)
+    return model.predictor.begin(task.number, data, seed, warm, guarantee_for(model.terms).skipping)

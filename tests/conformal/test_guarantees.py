@@ -1,6 +1,7 @@
 """Each promise over many generated splits, beside a control that breaks it."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alma_lightning import Modality
-from alma_lightning.conformal.guarantees import NOTHING, Routes, cascade_scores, class_scores
-from alma_lightning.policy.backtest import Backtest, outcome
-from alma_lightning.policy.calibration import certify
+from alma_lightning.beliefs import Belief
+from alma_lightning.conformal.routes import NOTHING, cascade_scores
+from alma_lightning.guarantees import guarantee_for
+from alma_lightning.planning.listed_search import choose_listed_policy
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.listed_search import choose_listed_policy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
-from alma_lightning.predictors.opinions import Opinion
+from alma_lightning.policy.walk import walk
 
 MODALITIES = [Modality(name, cost, [name]) for name, cost in {"a": 1, "b": 20, "c": 5}.items()]
 PRIOR = torch.tensor([0.8, 0.14, 0.06])
@@ -33,18 +35,29 @@ def sample(rows, tied=False, repeated=1):
         probabilities = (PRIOR.log() + (evidence[:, rows] * bought.T[..., None]).sum(0)).double().softmax(1)
         if tied:
             probabilities = (probabilities * 10).round() / (probabilities * 10).round().sum(1, keepdim=True)
-        return Opinion(probabilities, probabilities[:, 0], probabilities[:, 0])
+        return Belief(probabilities, probabilities[:, 0], probabilities[:, 0])
 
-    return Backtest(believe, labels, torch.arange(rows).repeat(repeated), 3)
+    return Cohort(believe, labels, torch.arange(rows).repeat(repeated), 3)
 
 
-def trials(guarantee, rows, tied=False, splits=150, max_cost=None, repeated=1):
-    terms = Terms(0.1 if guarantee != "answers" else 0.05, guarantee, 0.1, max_cost, None, True)
+def chosen(tuning, prices, *terms, **more):
+    """The listed policy for these terms, and the guarantee as it is tuned."""
+    guarantee = guarantee_for(Terms(*terms, **more).aimed(list(map(str, range(tuning.classes)))))
+    return choose_listed_policy(guarantee, prices, tuning)
+
+
+def ends_of(policy, guarantee, test, calibrations, tuning=None):
+    routes, tuning = walk(test, policy, guarantee), tuning and walk(tuning, policy, guarantee)
+    limits = (guarantee.calibrate(walk(each, policy, guarantee), tuning) for each in calibrations)
+    return [guarantee.outcome(routes, each) for each in limits]
+
+
+def trials(name, rows, tied=False, splits=150, max_cost=None, repeated=1):
     validation, test = sample(1000, tied), sample(10_000, tied)
-    policy = choose_listed_policy(terms, Prices(MODALITIES, max_cost), validation)
-    routes = test.routes(policy)
-    limits = [certify(policy, terms, validation, sample(rows, tied, repeated)) for _ in range(splits)]
-    return policy, [outcome(routes, each) for each in limits], test.labels
+    alpha = 0.05 if name == "answers" else 0.1
+    policy, guarantee = chosen(validation, Prices(MODALITIES, max_cost), alpha, name, 0.1, max_cost)
+    calibrations = (sample(rows, tied, repeated) for _ in range(splits))
+    return policy, ends_of(policy, guarantee, test, calibrations, validation), test.labels
 
 
 def covered(ends, rows=slice(None)):
@@ -85,9 +98,8 @@ def test_answers_fails_in_at_most_delta_of_the_splits(tied, repeated):
 
 
 def test_the_control_for_answers_fails_about_half_the_time():
-    terms, policy = Terms(0.05, "cascade", 0.1, None, None, False), ListedPolicy.plain("cascade", Prices(MODALITIES), 3)
-    routes = sample(10_000).routes(policy)
-    ends = [outcome(routes, certify(policy, terms, None, sample(300))) for _ in range(60)]
+    policy, guarantee = ListedPolicy.plain(Prices(MODALITIES), 3), guarantee_for(Terms(0.05))
+    ends = ends_of(policy, guarantee, sample(10_000), (sample(300) for _ in range(60)))
     assert np.mean([(end.answered & ~end.covered).sum() / end.answered.sum() > 0.05 for end in ends]) > 0.25
 
 
@@ -95,36 +107,39 @@ def test_the_control_for_answers_fails_about_half_the_time():
 def test_a_row_whose_score_is_within_the_threshold_is_covered(seed, common, widening):
     torch.manual_seed(seed)
     counts = torch.randint(4, (4, 50, 3)).double() + torch.tensor([1e-9, 0, 0])
-    modality = torch.arange(4)[:, None].where(torch.arange(4)[:, None] <= torch.randint(4, (50,)), NOTHING)
-    scores, offsets = class_scores(counts / counts.sum(2, keepdim=True), "cascade"), torch.randn(4, 50).double()
-    routes = Routes.of(torch.randint(3, (50,)), torch.arange(50), modality, offsets.abs(), offsets, scores)
-    routes.widening = widening
-    end = outcome(routes, torch.full((4, 1), common, dtype=torch.float64))
-    assert end.covered[cascade_scores(routes) <= common - 1e-9].all()
-    assert torch.equal(end.sets, outcome(routes, torch.full((4, 3), common, dtype=torch.float64)).sets)
+    chances = counts / counts.sum(2, keepdim=True)
+
+    def believe(rows, bought):
+        return Belief(chances[bought.sum(1) - 1, rows], *torch.zeros(2, len(rows)).double())
+
+    available = torch.arange(4) <= torch.randint(4, (50, 1))
+    cohort = Cohort(believe, torch.randint(3, (50,)), torch.arange(50), 3, available=available)
+    policy = ListedPolicy.plain(Prices([Modality(name, 1, [name]) for name in "abcd"]), 3)
+    routes = walk(cohort, policy, guarantee_for(Terms()))
+    assert torch.equal(routes.stage != NOTHING, available.T)
+    routes = routes.with_offsets(torch.randn(4, 50).double())
+    end = routes.outcome(torch.full((4, 1), common, dtype=torch.float64), widening)
+    assert end.covered[cascade_scores(routes, widening) <= common - 1e-9].all()
+    assert torch.equal(end.sets, routes.outcome(torch.full((4, 3), common, dtype=torch.float64), widening).sets)
     assert end.sets.any(1).all()
 
 
 @pytest.mark.parametrize("guarantee", ["cascade", "classwise"])
 def test_groups_of_equal_rows_count_once(guarantee):
     """With 25 groups of ten, the control that counts 250 rows takes the 24th score of 25, and covers 24/26."""
-    terms = Terms(0.05, guarantee, 0.1, None, None, False)
-    policy = ListedPolicy.plain(guarantee, Prices(MODALITIES[:1]), 2)
+    plan = ListedPolicy.plain(Prices(MODALITIES[:1]), 2), guarantee_for(Terms(0.05, guarantee).aimed(["a", "b"]))
 
     def one_class(groups, repeated):
         chances = torch.rand(groups).double().repeat(repeated) / 2
 
         def believe(rows, bought):
-            return Opinion(torch.stack([chances, 1 - chances], 1)[rows], chances[rows], chances[rows])
+            return Belief(torch.stack([chances, 1 - chances], 1)[rows], chances[rows], chances[rows])
 
-        return Backtest(believe, torch.zeros(groups * repeated).long(), torch.arange(groups).repeat(repeated), 2)
+        return Cohort(believe, torch.zeros(groups * repeated).long(), torch.arange(groups).repeat(repeated), 2)
 
-    routes, grouped, control = one_class(5000, 1).routes(policy), [], []
-    for _ in range(400):
-        calibration = one_class(25, 10)
-        grouped.append(outcome(routes, certify(policy, terms, None, calibration)))
-        calibration.groups = torch.arange(250)
-        control.append(outcome(routes, certify(policy, terms, None, calibration)))
+    test, calibrations = one_class(5000, 1), [one_class(25, 10) for _ in range(400)]
+    grouped = ends_of(*plan, test, calibrations)
+    control = ends_of(*plan, test, (replace(each, groups=torch.arange(250)) for each in calibrations))
     assert covered(grouped) == pytest.approx(25 / 26, abs=0.008)
     if guarantee == "cascade":
         assert covered(control) == pytest.approx(24 / 26, abs=0.01)
@@ -137,12 +152,11 @@ def test_with_a_long_tail_the_error_is_spent_on_answers():
         labels, easy = torch.randint(40, (rows,)), torch.rand(rows, 1) < 0.6
         ahead = torch.eye(40)[labels].where(easy, torch.eye(40)[torch.randint(40, (rows,))])
         chances = (ahead * (5 + 2 * easy) + torch.randn(rows, 40) / 2).double().softmax(1)
-        return Backtest(lambda own, _: Opinion(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
+        return Cohort(lambda own, _: Belief(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
 
-    terms, tuning, test = Terms(0.05, "cascade", 0.1, None, None, True), long_tail(1000), long_tail(4000)
-    policy = choose_listed_policy(terms, Prices(MODALITIES[:1]), tuning)
-    routes = test.routes(policy)
-    ends = [outcome(routes, certify(policy, terms, tuning, long_tail(300))) for _ in range(60)]
+    tuning, test = long_tail(1000), long_tail(4000)
+    policy, guarantee = chosen(tuning, Prices(MODALITIES[:1]), 0.05)
+    ends = ends_of(policy, guarantee, test, (long_tail(300) for _ in range(60)))
     assert 0.94 < covered(ends) < 0.96 and np.mean([end.answered.double().mean() for end in ends]) > 0.55
-    policy.widening = 0
-    assert outcome(test.routes(policy), certify(policy, terms, tuning, long_tail(3000))).answered.double().mean() < 0.45
+    (narrow,) = ends_of(policy, replace(guarantee, widening=0), test, [long_tail(3000)])
+    assert narrow.answered.double().mean() < 0.45

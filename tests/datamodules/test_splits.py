@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from alma_lightning.cases import Split
 from alma_lightning.datamodules import splits
-from alma_lightning.inference.evaluation import interval
+from alma_lightning.judging.evaluation import interval
 from tests.support import source, specimens
 
 

@@ -1,7 +1,5 @@
 """`order: adaptive`, on generated cases."""
 
-from dataclasses import replace
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,10 +7,8 @@ import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from alma_lightning import ALMAController, DeepEnsemble, InputError, TableDataModule, load
-from alma_lightning.conformal.guarantees import cascade_threshold
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify, self_calibrated
 from alma_lightning.policy.learnt import LearntPolicy
+from alma_lightning.policy.walk import walk
 from alma_lightning.predictors.linear import Discriminant
 from alma_lightning.report.summary import summarise
 from alma_lightning.training import job as jobs
@@ -51,7 +47,7 @@ def fork(tmp_path_factory):
 def test_each_case_buys_only_what_it_needs(fork):
     new = forked(500, 1)
     decided = fork.decide(new)
-    assert isinstance(fork.fitted.calibrated.policy, LearntPolicy) and "chosen for it" in summarise(fork.metrics)
+    assert isinstance(fork.fitted.calibrated.policy, LearntPolicy) and "chosen for it" in summarise(fork.results)
     assert decided.cost.mean() < 6.6 and (decided.label == new.kind).mean() > 0.96
     assert (decided.bought == np.where(new.side == 0, "side|left", "side|right")).mean() > 0.85
 
@@ -68,29 +64,26 @@ def test_predict_measure_and_predict_again_ends_as_with_everything_at_hand(fork)
 def test_coverage_over_200_splits_and_a_control_that_tunes_on_calibration_rows():
     model = adaptive(specimens(600), MODALITIES, alpha=0.1).fitted
     pool = encoded(model, specimens(4000, 1).assign(tray=range(4000))).tabulated(3)
-    policy, honest, peeking = model.calibrated.policy, [], []
-    routes = pool.routes(policy)
+    guarantee, honest, peeking = model.calibrated.guarantee, [], []
+    routes = walk(pool, model.calibrated.policy, guarantee)
     shifts = 2 * torch.randn(12, 3, dtype=torch.float64)  # as many policies, which differ in each modality's offset
+    others = [routes.with_offsets(routes.offsets + shift[routes.stage]) for shift in shifts]
+
+    def coverage(own, rows):
+        return guarantee.outcome(own, guarantee.calibrate(own.take(rows), None)).covered.double().mean()
+
     for _ in range(200):
         rows = torch.randperm(len(pool))[:29]
-        calibration = pool.take(rows)
-        honest.append(outcome(routes, certify(policy, model.terms, None, calibration)).covered.double().mean())
-        own = calibration.routes(policy)
-        tried = [replace(own, offsets=own.offsets + shift[own.modality]) for shift in shifts]
-        best = int(np.argmin([self_calibrated(policy, each, 0.1).cost.mean() for each in tried]))
-        limit = torch.tensor([[cascade_threshold(tried[best], 0.1) + 1e-9]] * 3, dtype=torch.float64)
-        peeking.append(
-            outcome(replace(routes, offsets=routes.offsets + shifts[best][routes.modality]), limit)
-            .covered.double()
-            .mean()
-        )
+        honest.append(coverage(routes, rows))
+        best = np.argmin([guarantee.rehearse(own.take(rows), 0.1).cost.mean() for own in others])
+        peeking.append(coverage(others[best], rows))
     assert np.mean(honest) > 0.89 > np.mean(peeking)
 
 
 def test_noise_does_not_beat_the_one_modality_that_tells():
     table = forked(400).assign(side=lambda table: table.kind, left=np.random.default_rng(1).normal(size=400))
     model = adaptive(table, FORKED)
-    assert model.metrics["chosen"]["modalities"] == ["side"] and "A fixed panel is as good" in summarise(model.metrics)
+    assert model.metrics["chosen"]["modalities"] == ["side"] and "A fixed panel is as good" in summarise(model.results)
 
 
 def test_given_after_fees_a_cap_and_failures():

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from alma_lightning import AlmaWarning, Cascade, TableDataModule, load
-from alma_lightning.policy.backtest import outcome
-from alma_lightning.policy.calibration import certify, certify_strata
+from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.policy.walk import walk
 from tests.support import MODALITIES, ROOT, config, fit, refusal, specimens, succeeds
 from tests.test_promise_matrix import encoded
 
@@ -32,23 +32,21 @@ def checkpoint(tmp_path_factory):
     return folder / "alma.ckpt"
 
 
-def over_splits(model, thresholds_from):
+def over_splits(model, strata=None):
     """The new rows' chance of being covered, over 100 draws of 400 calibration rows."""
-    table = two_sites(12_000, 1)
+    table, policy, guarantee = two_sites(12_000, 1), model.calibrated.policy, model.calibrated.guarantee
     pool = encoded(model, table).remembering()
     pool.strata = torch.tensor((table.site == "south").to_numpy()).long()
-    routes = pool.routes(model.calibrated.policy)
-    draws = (pool.take(torch.randperm(len(pool))[:400]) for _ in range(100))
-    return table.assign(
-        covered=torch.stack([outcome(routes, thresholds_from(each)).covered for each in draws]).double().mean(0)
-    )
+    routes, covered = walk(pool, policy, guarantee), []
+    for _ in range(100):
+        held_out = HeldOutCohorts(pool.first(0), pool.take(torch.randperm(len(pool))[:400]), strata)
+        covered.append(guarantee.outcome(routes, held_out.thresholds(policy, guarantee)).covered)
+    return table.assign(covered=torch.stack(covered).double().mean(0))
 
 
 def test_strata_keep_the_promise_where_one_threshold_breaks_it(checkpoint):
-    model = load(checkpoint)
-    parts = model.calibrated.policy, model.terms, None
-    apart = over_splits(model, lambda rows: certify_strata(*parts, rows, 2)).groupby("site").covered.mean()
-    together = over_splits(model, lambda rows: certify(*parts, rows)).groupby("site").covered.mean()
+    apart = over_splits(load(checkpoint), ["north", "south"]).groupby("site").covered.mean()
+    together = over_splits(load(checkpoint)).groupby("site").covered.mean()
     assert apart.between(0.89, 0.92).all() and together["south"] < 0.85
 
 
@@ -67,11 +65,7 @@ def test_an_alpha_for_each_class_holds_where_their_mean_does_not(checkpoint):
         model = (
             Cascade.load_from_checkpoint(checkpoint).recalibrate(guarantee="classwise", alpha=alpha, strata=None).fitted
         )
-        return (
-            over_splits(model, lambda rows: certify(model.calibrated.policy, model.terms, None, rows))
-            .groupby("kind")
-            .covered.mean()
-        )
+        return over_splits(model).groupby("kind").covered.mean()
 
     own, control = coverage(ALPHAS), coverage(0.14)
     assert all(own[name] > 1 - alpha - 0.008 for name, alpha in ALPHAS.items()) and own["NA"] < 0.9

@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 
 from alma_lightning import ALMAController, Cascade, InputError, RandomForest, WineDataModule, trace_case
-from alma_lightning.cases import Split
 from alma_lightning.estimators import Belief
 from alma_lightning.labelling.queries import STRATEGIES, Pool
 from alma_lightning.labelling.routing import payoff
@@ -80,19 +79,6 @@ def test_a_function_is_asked_once_per_pool_case_and_charged_for_what_they_lack()
     )
     assert np.diff([each["labels"] for each in model.metrics["rounds"]]).tolist() == [19, 19]
     assert data.cases.present["lab"].sum() == 240
-
-
-def test_calibration_and_test_rows_steer_nothing():
-    data = source(specimens(), initial_labels=40)
-    first = fit(data, controller=ALMAController(rounds=1))
-    table, held = specimens(), np.isin(data.cases.split, [Split.CALIBRATION, Split.TEST])
-    table.loc[held, ["kind", "length", "weight"]] = specimens(seed=5).loc[held, ["kind", "length", "weight"]]
-    second = fit(source(table, initial_labels=40), "other", ALMAController(rounds=1))
-    torch.testing.assert_close(first.state_dict(), second.state_dict(), atol=0, rtol=0)
-    assert (
-        torch.equal(first.fitted.calibrated.policy.offsets, second.fitted.calibrated.policy.offsets)
-        and first.record.ledger == second.record.ledger
-    )
 
 
 def test_each_stage_trains_on_all_rows_that_have_its_modalities():

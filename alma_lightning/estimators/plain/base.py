@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from alma_lightning.beliefs import Belief
 from alma_lightning.errors import require
 from alma_lightning.uncertainty import Measure, entropy
 
@@ -15,26 +16,6 @@ class Rows(NamedTuple):
 
     features: Tensor  # (cases, width)
     labels: Tensor  # (cases,)
-
-
-class Belief(NamedTuple):
-    """What an estimator makes of some cases, in float64."""
-
-    probabilities: Tensor  # (cases, classes)
-    aleatoric: Tensor  # (cases,)
-    epistemic: Tensor  # (cases,)
-
-    @classmethod
-    def blank(cls, cases: int, classes: int) -> Self:
-        shapes = [(cases, classes), (cases,), (cases,)]
-        return cls(*(torch.zeros(shape, dtype=torch.float64) for shape in shapes))
-
-    def take(self, rows: Tensor) -> "Belief":
-        return Belief(*(part[rows] for part in self))
-
-    def put(self, rows: Tensor | slice, belief: "Belief") -> None:
-        for whole, part in zip(self, belief, strict=True):
-            whole[rows] = part
 
 
 class PlainEstimator(nn.Module):
@@ -100,7 +81,7 @@ class PlainEstimator(nn.Module):
 
     @torch.no_grad()
     def _predict(self, features: Tensor, measure: Measure, precision: torch.dtype) -> Belief:
-        belief, device, was_training = Belief.blank(len(features), self.classes), self.anchor.device, self.training
+        belief, device, was_training = Belief.blank([len(features)], self.classes), self.anchor.device, self.training
         lacks_float64 = device.type == "mps"
         if lacks_float64:
             self.cpu()

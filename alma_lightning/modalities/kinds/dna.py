@@ -78,12 +78,12 @@ class DnaEncoder(Encoder):
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         reads = _letters(cells.iloc[:, 0])
-        _require_length(cells.iloc[:, 0], reads, self.fitted.get("shortest", 0))  # format 1 had no least, and no strand
+        _require_length(cells.iloc[:, 0], reads, self.fitted["shortest"])
         if "letters" in self.fitted:
             length = self.width * LETTERS_A_FEATURE
             padded = b"".join(_middle(read.strip(_UNKNOWN), length).ljust(length, _UNKNOWN) for read in reads)
             return pack(np.frombuffer(padded, np.uint8).reshape(len(reads), length))
-        reads = _oriented(reads, self.fitted["strand"]) if "strand" in self.fitted else reads
+        reads = _oriented(reads, self.fitted["strand"])
         frequencies = _frequencies(_count(reads, self.options.k, self.fitted["kmers"].numpy()))
         return frequencies.sub_(self.fitted["mean"]).div_(self.fitted["spread"]).nan_to_num_().clamp_(-10, 10)
 

@@ -63,7 +63,7 @@ class GeoEncoder(Encoder):
             for name, axis in self.fitted["axes"].items():
                 with problems.noting():
                     blocks.append(_waves(_degrees(cells[name], axis)))
-            for name in self.fitted.get("points", []):  # format 1 had none
+            for name in self.fitted["points"]:
                 with problems.noting():
                     blocks += map(_waves, _points(cells[name]))
         blocks += [one_hot(cells[name], fitted) for name, fitted in self.fitted["places"].items()]
@@ -71,13 +71,13 @@ class GeoEncoder(Encoder):
 
     def column_of(self, feature: int) -> str:
         widths = dict.fromkeys(self.fitted["axes"], 2 * len(_WAVES) + 1)
-        widths |= dict.fromkeys(self.fitted.get("points", []), 2 * (2 * len(_WAVES) + 1))
+        widths |= dict.fromkeys(self.fitted["points"], 2 * (2 * len(_WAVES) + 1))
         widths |= {name: place["width"] for name, place in self.fitted["places"].items()}
         return [name for name, width in widths.items() for _ in range(width)][feature]
 
     def describe_columns(self) -> dict[str, str]:
         words = {name: f"{axis}s" for name, axis in self.fitted["axes"].items()}
-        words |= dict.fromkeys(self.fitted.get("points", []), "latitudes with longitudes")
+        words |= dict.fromkeys(self.fitted["points"], "latitudes with longitudes")
         return words | dict.fromkeys(self.fitted["places"], "place names")
 
 

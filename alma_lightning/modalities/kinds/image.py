@@ -18,7 +18,7 @@ from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.cells import NO_VALUE, is_among, strings
 from alma_lightning.modalities.backbone_learner import BATCH, BackboneLearner
-from alma_lightning.modalities.backbones import fetch_backbone, format_1_design, rebuild_backbone
+from alma_lightning.modalities.backbones import fetch_backbone, rebuild_backbone
 from alma_lightning.modalities.encoder import Encoder, Learner
 from alma_lightning.modalities.networks import own_network
 from alma_lightning.modality import Modality
@@ -52,7 +52,7 @@ class ImageEncoder(Encoder):
 
     def __init__(self, modality: Modality, fitted: dict[str, Any], backbone: nn.Module | None = None) -> None:
         super().__init__(modality, fitted)
-        self.design = fitted.get("design") or format_1_design(self.options.backbone, self.options.size)
+        self.design = fitted["design"]
         if backbone is None:
             backbone = own_network(modality, False, None) if modality.network else rebuild_backbone(self.design)
         self.backbone: Any = backbone.to(memory_format=torch.channels_last)  # type: ignore[union-attr]

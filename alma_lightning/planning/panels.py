@@ -5,9 +5,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from alma_lightning.policy.backtest import Backtest
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.prices import Prices
-from alma_lightning.predictors.opinions import place_of
 
 _MOST_MODALITIES_FOR_ALL_PANELS = 7
 _PANEL_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50)
@@ -15,7 +14,7 @@ _RANKING_ROWS = 500
 _RIVALS = 4  # tried again at each turn. What a modality adds seldom grows, so an old figure bounds the rest
 
 
-def greedy_order(prices: Prices, tuning: Backtest) -> Tensor:
+def greedy_order(prices: Prices, tuning: Cohort) -> Tensor:
     """(modalities,) Next comes the one that lowers the Brier score most for its price."""
     sample = tuning.first(_RANKING_ROWS)
     shares = sample.labels.bincount().double() / len(sample)
@@ -27,9 +26,9 @@ def greedy_order(prices: Prices, tuning: Backtest) -> Tensor:
         rivals = ranked[: min(max(_RIVALS, int((worth.isinf() & allowed).sum())), int(allowed.sum()))]
         subsets = (bought | torch.eye(len(prices), dtype=torch.bool)[rivals]).repeat_interleave(len(sample), 0)
         rows = torch.arange(len(sample)).repeat(len(rivals))
-        opinion = sample.believe(rows, subsets)
-        right = opinion.probabilities.gather(1, place_of(sample.labels[rows], opinion.shortlist)[:, None])[:, 0]
-        losses = (opinion.probabilities.square().sum(1) - 2 * right + 1).view(len(rivals), -1).mean(1)
+        belief = sample.believe(rows, subsets)
+        right = belief.probability_of(sample.labels[rows])
+        losses = (belief.probabilities.square().sum(1) - 2 * right + 1).view(len(rivals), -1).mean(1)
         worth[rivals] = (loss - losses) / (prices.marginal(bought)[0, rivals] + prices.negligible)
         best = int(worth[rivals].argmax())
         order.append(int(rivals[best]))

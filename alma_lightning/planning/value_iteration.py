@@ -6,17 +6,16 @@ kept to learn from. The risk is the predictor's own and not the label's, which i
 
 import math
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.conformal.guarantees import Guarantee
-from alma_lightning.policy.backtest import Backtest
+from alma_lightning.beliefs import places_for
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, risk_of, state_of
 from alma_lightning.policy.prices import Prices
-from alma_lightning.predictors.opinions import places_for
 
 _HIDDEN = (64, 64)
 _WALKERS = 512
@@ -38,28 +37,23 @@ class _States(NamedTuple):
 
 
 def learn_policies(
-    guarantee: Guarantee,
-    prices: Prices,
-    settings: dict[str, Any],
-    abstaining: float,
-    error_prices: Tensor,
-    tuning: Backtest,
+    prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Cohort
 ) -> list[LearntPolicy]:
-    """One for each error price (heads,), which is a share of buying everything."""
+    """Learn one for each error price (heads,), which is a share of buying everything."""
     with seeds.seeded("value iteration"), torch.inference_mode(False):
-        learner = _Learner(prices, settings.get("weights"), abstaining, error_prices, tuning)
+        learner = _Learner(prices, weights, abstaining, error_prices, tuning)
         learner.run()
     *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
     heads = zip(error_prices.tolist(), weight.split(len(prices)), bias.split(len(prices)), strict=True)
     return [
-        LearntPolicy(guarantee, prices, [*shared, weight.clone(), bias.clone()], price, abstaining, **settings)
+        LearntPolicy(prices, [*shared, weight.clone(), bias.clone()], price, abstaining, weights)
         for price, weight, bias in heads
     ]
 
 
 class _Learner:
     def __init__(
-        self, prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Backtest
+        self, prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Cohort
     ) -> None:
         self.prices, self.weights, self.tuning, self.error_prices = prices, weights, tuning, error_prices.float()
         self.unit = prices.full or 1.0
@@ -97,9 +91,8 @@ class _Learner:
         """Some steps towards targets that the Q of the moment gives, on a sample of all that was seen."""
         share = min(_BATCH * _UPDATES_A_SWEEP // 2 // len(seen), _WALKERS)
         picks = [torch.randperm(_WALKERS)[:share] for _ in seen]
-        parts = [
-            torch.cat([own[pick] for own, pick in zip(part, picks, strict=True)]) for part in zip(*seen, strict=True)
-        ]
+        samples = [[part[pick] for part in sweep] for sweep, pick in zip(seen, picks, strict=True)]
+        parts = list(map(torch.cat, zip(*samples, strict=True)))
         here, tried, there = _States(*parts[:3]), parts[3], _States(*parts[4:])
         with torch.no_grad():
             stopping = there.risk[..., None] * self.error_prices  # (states, tries, heads)
@@ -122,9 +115,8 @@ class _Learner:
 
     def _states(self, rows: Tensor, bought: Tensor) -> _States:
         begun = bought.any(1)
-        probabilities = torch.full(
-            (len(rows), places_for(self.tuning.classes)), 1 / self.tuning.classes, dtype=torch.float64
-        )
+        classes = self.tuning.classes
+        probabilities = torch.full((len(rows), places_for(classes)), 1 / classes, dtype=torch.float64)
         if begun.any():
             probabilities[begun] = self.tuning.believe(rows[begun], bought[begun]).probabilities
         risk = risk_of(probabilities, self.weights)

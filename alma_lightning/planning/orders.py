@@ -4,29 +4,25 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from alma_lightning.errors import quote, require, some
+from alma_lightning.guarantees import Guarantee
 from alma_lightning.modalities import Modality
-from alma_lightning.policy.adaptive_search import choose_adaptive_policy
-from alma_lightning.policy.backtest import Backtest
+from alma_lightning.planning.adaptive_search import choose_adaptive_policy
+from alma_lightning.planning.listed_search import choose_listed_policy
 from alma_lightning.policy.base import Policy
-from alma_lightning.policy.fixed import FixedPolicy
-from alma_lightning.policy.learnt import LearntPolicy
-from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.listed_search import choose_listed_policy
 from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import Terms
 
 
 class Order(NamedTuple):
-    choose_policy: Callable[[Terms, Prices, Backtest], Policy]
-    check: Callable[[Terms, Sequence[Modality]], None]  # before any training, and before calibrating anew
+    choose_policy: Callable[..., tuple[Policy, Guarantee]]  # from a `guarantee`, `prices` and the `tuning` cohort
+    check: Callable[[Guarantee, Sequence[Modality]], None]  # before any training, and before calibrating anew
 
 
 def only_listed(setting: str) -> str:
     return f"{setting} has a meaning only for a list of modalities. Remove it, or use `order: listed`."
 
 
-def _check_listed(terms: Terms, modalities: Sequence[Modality]) -> None:
-    prices, names = Prices(modalities, terms.max_cost), [modality.name for modality in modalities]
+def _check_listed(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
+    prices, names = Prices(modalities, guarantee.terms.max_cost), [modality.name for modality in modalities]
     first = modalities[0].cost + sum(modalities[0].fees.values())
     require(prices.max_cost >= first, f"max_cost must cover the first modality: {first:g}.")
     prices.require_a_start()
@@ -37,9 +33,10 @@ def _check_listed(terms: Terms, modalities: Sequence[Modality]) -> None:
         require(prices.given[: place + 1].all() or not modality.given, f"{own} is `given`. List it first, {remedy}")
 
 
-def _check_adaptive(terms: Terms, modalities: Sequence[Modality]) -> None:
+def _check_adaptive(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
+    terms = guarantee.terms
     Prices(modalities, terms.max_cost).require_a_start()
-    require(terms.guarantee != "stage", only_listed("`guarantee: stage`"))
+    require(guarantee.allows_any_route, only_listed(f"`guarantee: {terms.guarantee}`"))
     require(terms.economise, only_listed("`economise: false`"))
     for modality in modalities:
         require(not modality.alone, only_listed(f"`alone`, on modality {quote(modality.name)},"))
@@ -49,4 +46,3 @@ ORDERS = {
     "listed": Order(choose_listed_policy, _check_listed),
     "adaptive": Order(choose_adaptive_policy, _check_adaptive),
 }
-POLICIES = {policy.__name__: policy for policy in (ListedPolicy, FixedPolicy, LearntPolicy)}  # as checkpoints name them

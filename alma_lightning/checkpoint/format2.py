@@ -1,0 +1,33 @@
+"""Format 2, which release 1.1.0 wrote, brought to format 3."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+from alma_lightning.checkpoint import format1
+
+_TUNED = {"cascade": ["widening"], "classwise": ["floor", "discount"], "none": ["shift"]}
+_OF_THE_GUARANTEE = ("guarantee", "widening", "floor", "discount", "weights", "leniency", "threshold", "closing")
+_OF_THE_MODEL = ("terms", "order", "chosen", "strata_column")  # a forecast repeated these
+
+
+def upgrade(checkpoint: dict[str, Any]) -> None:
+    saved = checkpoint["alma"] = {"reorder": False} | checkpoint["alma"] | {"format": 3}
+    format1.fill_gaps(saved["model"], saved["record"])  # release 1.1.0 passed them on when it saved such a model again
+    if calibrated := saved["model"]["calibrated"]:
+        _part_policy_and_guarantee(calibrated, saved["model"]["terms"])
+        if forecast := calibrated["forecast"]:
+            calibrated["forecast"] = {name: own for name, own in forecast.items() if name not in _OF_THE_MODEL}
+
+
+def _part_policy_and_guarantee(calibrated: dict[str, Any], terms: dict[str, Any]) -> None:
+    """A policy held the settings of every guarantee, some switched off by an infinity."""
+    old = {"widening": 0, "floor": -math.inf, "discount": None, "weights": None} | calibrated["policy"]
+    old["floor"] = None if old["floor"] == -math.inf else old["floor"]
+    tuned = ["weights", *_TUNED.get(old["guarantee"], [])]
+    if "shift" in tuned:
+        old["shift"] = old["threshold"] - math.log(fmean(terms["error_costs"].values()))
+    calibrated["guarantee"] = {name: old[name] for name in tuned}
+    calibrated["policy"] = {name: own for name, own in old.items() if name not in (*_OF_THE_GUARANTEE, "shift")}
+    if old["name"] == "LearntPolicy":
+        calibrated["policy"]["weights"] = old["weights"]

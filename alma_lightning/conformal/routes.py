@@ -1,0 +1,145 @@
+"""The steps that cases take, and where along them they stop.
+
+A case's route is the steps that it would take if no set ever held a single class. Routes do not depend on the
+thresholds, which only say where along its route a case stops. That is what lets one score stand for a row.
+A class is in a step's set while its score, plus the step's offset, is at most the threshold.
+"""
+
+import math
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from alma_lightning.beliefs import Belief
+from alma_lightning.conformal.scores import group_weights
+
+NOTHING = -1  # in place of a modality
+_BY_ROW = ("labels", "groups", "strata", "purchases", "bought", "failed", "awaiting")
+_BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores")
+
+
+@dataclass
+class Outcome:
+    """How each case ends. Every field has the rows in its first dimension."""
+
+    step: Tensor
+    stage: Tensor  # the modality last bought
+    cost: Tensor
+    sets: Tensor  # (rows, places)
+    answered: Tensor  # with one class
+    covered: Tensor  # the set holds the label
+
+    @property
+    def wrong(self) -> Tensor:
+        return self.answered & ~self.covered
+
+    def take(self, rows: Tensor | slice) -> Self:
+        return type(self)(**{name: part[rows] for name, part in vars(self).items()})
+
+
+@dataclass
+class Routes:
+    """A step is one request, of one modality or of several. Past a route's end, its scores are minus infinity."""
+
+    labels: Tensor  # (rows,)
+    groups: Tensor  # (rows,)
+    strata: Tensor  # (rows,)
+    purchases: Tensor  # (rows, modalities) in their order, and then NOTHING
+    bought: Tensor  # (rows, modalities)
+    failed: Tensor  # (rows, modalities) those that a row asked for and could not have
+    awaiting: Tensor  # (rows,) the modality that is still to be measured, or NOTHING
+    stage: Tensor  # (steps, rows) the modality last bought; NOTHING past the route's end
+    spent: Tensor  # (steps, rows) up to and with that step
+    offsets: Tensor  # (steps, rows)
+    runner_up: Tensor  # (steps, rows) the second lowest score
+    scores: Tensor  # (steps, rows, places)
+    beliefs: Belief  # (steps, rows)
+    full_price: float  # of buying everything
+
+    def take(self, rows: Tensor | slice, steps: slice = slice(None)) -> "Routes":
+        by_row = {name: getattr(self, name)[rows] for name in _BY_ROW}
+        by_step = {name: getattr(self, name)[steps, rows] for name in _BY_STEP}
+        return replace(self, **by_row, **by_step, beliefs=self.beliefs.take((steps, rows)))
+
+    def with_offsets(self, offsets: Tensor) -> Self:
+        """Offsets change no route, so the rows need not walk again, and what is cached stays true."""
+        routes = copy(self)
+        routes.offsets = offsets
+        return routes
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """One over the size of each row's group (rows,)."""
+        return group_weights(self.groups)
+
+    @cached_property
+    def weights_in_class(self) -> Tensor:
+        """As `weights`, among the rows of each row's class."""
+        return group_weights(self.groups.unique(return_inverse=True)[1] + len(self.groups) * self.labels)
+
+    @cached_property
+    def label_place(self) -> Tensor:
+        return self.beliefs.place_of(self.labels).clamp_min(0)  # a row may have no label
+
+    @cached_property
+    def label_score(self) -> Tensor:
+        return self.scores.gather(2, self.label_place[..., None])[..., 0]
+
+    @cached_property
+    def is_last(self) -> Tensor:
+        """Where each route ends (steps, rows)."""
+        return torch.arange(len(self.stage))[:, None] == (self.stage != NOTHING).sum(0) - 1
+
+    @property
+    def confidence(self) -> Tensor:
+        """A step (steps, rows) answers under any threshold below this."""
+        return self.runner_up + self.offsets
+
+    @property
+    def confidence_before(self) -> Tensor:
+        """Under any threshold below this (steps, rows), an earlier step has answered."""
+        best = self.confidence.cummax(0).values.roll(1, 0)
+        best[0] = -math.inf
+        return best
+
+    def beliefs_at(self, end: Outcome) -> Belief:
+        return self.beliefs.take((end.step, torch.arange(len(end.step))))
+
+    def limits(self, thresholds: Tensor, steps: Any, rows: Any) -> Tensor:
+        """Pick these steps' own from the `thresholds` ([strata,] modalities, classes or 1)."""
+        stage = self.stage[steps, rows]
+        return thresholds[stage] if thresholds.ndim == 2 else thresholds[self.strata[rows], stage]
+
+    def sets(self, thresholds: Tensor, steps: Any, rows: Any, widening: Tensor | float = 0) -> Tensor:
+        shifted = self.scores[steps, rows] + self.offsets[steps, rows][..., None]
+        return shifted - widening <= self.limits(thresholds, steps, rows)
+
+    def stops(self, thresholds: Tensor, steps: Any = slice(None), rows: Any = slice(None)) -> Tensor:
+        """The stopping rule: a case stops as soon as its set holds one class."""
+        if thresholds.shape[-1] > 1:
+            return self.sets(thresholds, steps, rows).sum(-1) == 1
+        # The likeliest class is in every set, so under one threshold the runner-up alone decides.
+        return self.runner_up[steps, rows] + self.offsets[steps, rows] > self.limits(thresholds, steps, rows)[..., 0]
+
+    def outcome(self, thresholds: Tensor, widening: float = 0) -> Outcome:
+        """`widening` is taken off the scores of a case that ends without an answer, and waits for nothing."""
+        stops = self.stops(thresholds)
+        here = step, rows = (stops | self.is_last).byte().argmax(0), torch.arange(len(self.labels))
+        stage = self.stage[here]
+        own_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
+        sets = self.sets(thresholds, step, rows, own_widening[:, None]) & (stage != NOTHING)[:, None]
+        return Outcome(step, stage, self.spent[here], sets, sets.sum(1) == 1, sets[rows, self.label_place[here]])
+
+
+def cascade_scores(routes: Routes, widening: float = 0) -> Tensor:
+    """For each row, the largest threshold under which the cascade would still miss its label."""
+    left_out_below = routes.label_score + routes.offsets
+    # A step answers only under thresholds below its confidence. The last one ends the case under any, with a set.
+    wrong_below = left_out_below.minimum(routes.confidence)
+    missed_below = torch.where(routes.is_last, wrong_below.maximum(left_out_below - widening), wrong_below)
+    never_reached = missed_below <= routes.confidence_before
+    return missed_below.masked_fill(never_reached, -math.inf).amax(0)

@@ -1,0 +1,193 @@
+"""What every guarantee does. A subclass writes `threshold` and `promise`, and overrides whatever else differs."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from alma_lightning.conformal.monitoring import tolerated_rate
+from alma_lightning.conformal.routes import Outcome, Routes, cascade_scores
+from alma_lightning.conformal.scores import aps, on_log_scale, reachable, rows_needed, threshold
+from alma_lightning.errors import require
+from alma_lightning.policy.terms import Terms
+
+_ROUNDING = 1e-9  # a score that ties with the threshold is in the set, whatever batch it was computed in
+_ALPHA_SPREAD = 1.5
+_ERROR_PRICES = (0.2, 60)  # the least and the most that are implied, as shares of buying everything
+
+
+@dataclass(frozen=True)
+class Guarantee:
+    """A subclass's further fields are what it has tuned. They are numbers or tensors, and a checkpoint stores them."""
+
+    terms: Terms
+    weights: Tensor | None  # (classes,) how much an error on each class counts, if they differ
+
+    promises: ClassVar[bool] = True  # does it promise anything of a case's final decision?
+    calibrates: ClassVar[bool] = True  # if not, nothing makes up for offsets that are no true prices
+    allows_any_route: ClassVar[bool] = True  # or must every case go down the list?
+    by_class: ClassVar[bool] = False  # is it kept within each true class?
+    about_answers: ClassVar[bool] = False  # is it judged by the answers of one class alone, and not by every set?
+    if_nothing_is_answered: ClassVar[str] = ""  # what to tell the user
+
+    def promise(self) -> str:
+        """Word the promise, for the summary and the pages."""
+        raise NotImplementedError
+
+    def threshold(self, routes: Routes, alpha: float) -> Tensor | float:
+        """Keep the promise by these labelled routes. A tensor is (modalities or 1, classes or 1)."""
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Refuse terms that it cannot keep."""
+        sound = self.by_class or not self.terms.class_alphas
+        require(sound, "An alpha for each class needs `guarantee: classwise`. Add it, or give one alpha.")
+
+    def under(self, **changes: Any) -> Self:
+        """The same guarantee, as it was tuned, under other terms."""
+        return replace(self, terms=replace(self.terms, **changes))
+
+    @property
+    def skipping(self) -> bool:
+        """May a case pass over a modality?"""
+        return self.terms.economise and self.allows_any_route
+
+    # Scoring.
+
+    def scores(self, probabilities: Tensor) -> Tensor:
+        """The lower a class's score (rows, places), the sooner it is in the set. The likeliest's is minus infinity."""
+        if self.weights is None:
+            return on_log_scale(aps(probabilities))
+        weighted = probabilities * self.weights
+        total = weighted.sum(1, keepdim=True)
+        return on_log_scale(aps(weighted / total)) - total.log()
+
+    def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
+        """Turn the policy's offsets into those that the sets are drawn with. All five have one shape."""
+        return advised
+
+    def readvised(self, routes: Routes, advised: Tensor) -> Routes:
+        """The routes as they would be, had the policy advised these offsets (steps, rows)."""
+        share_spent = routes.spent / (routes.full_price or 1)
+        return routes.with_offsets(self.offsets(advised, routes.is_last, routes.runner_up, share_spent))
+
+    def outcome(self, routes: Routes, thresholds: Tensor) -> Outcome:
+        return routes.outcome(thresholds)
+
+    # Calibrating.
+
+    def rows_needed(self, alpha: float) -> int:
+        return rows_needed(alpha)
+
+    def count(self, groups: Tensor) -> int:
+        """How many calibration rows these (rows,) are worth."""
+        return len(groups.unique())
+
+    def require_rows(self, labels: Tensor, groups: Tensor, where: str = "") -> None:
+        """Refuse calibration rows that are too few. `where` names their stratum."""
+        alpha = max((self.terms.class_alphas or {}).values(), default=self.terms.alpha)
+        needed, have = self.rows_needed(alpha), self.count(groups)
+        unit, remedy = "rows", "Label and measure more rows in full"
+        if have < len(groups):
+            unit, remedy = "groups", "Rows of one group count once. Add groups"
+        found = f"needs at least {needed:,} calibration {unit}{where} and has {have:,}"
+        subject = f"The {self.terms.guarantee} guarantee at alpha = {alpha}"
+        require(have >= needed, f"{subject} {found}. {remedy}, or raise `calibration` or `alpha`.")
+
+    def parts(self, labels: Tensor) -> Tensor:
+        """The part of the promise (rows,) that each row belongs to. One part's errors make up for no other's."""
+        return labels if self.by_class else torch.zeros_like(labels)
+
+    def calibrate(self, calibration: Routes, tuning: Routes) -> Tensor:
+        """Set the thresholds (modalities, classes or 1). This is all that the calibration rows decide."""
+        return spread(self.threshold(calibration, self.terms.alpha), calibration)
+
+    def tolerated(self, alpha: float, calibration_groups: int, tests: int) -> float:
+        """The share of later cases that may be missed before the monitor, with this many tests, takes it as a sign."""
+        return tolerated_rate(alpha, calibration_groups, tests)
+
+    # Trying it on tuning rows, which set the thresholds themselves.
+
+    def rehearse(self, routes: Routes, alpha: float) -> Outcome:
+        """Calibrate on these rows, as strictly as their number allows, and see how they end."""
+        possible = reachable(alpha, round(routes.weights.sum().item()))
+        return self.outcome(routes, spread(self.threshold(routes, possible), routes))
+
+    def foresee(self, routes: Routes, alpha: float, calibration_groups: int) -> Outcome:
+        """As `rehearse`, but true to a calibration of that size, where speed matters less."""
+        return self.rehearse(routes, alpha)
+
+    def frontier(self, routes: Routes, alphas: list[float], thresholds: Tensor) -> dict[float, Outcome]:
+        """What other alphas would give. `thresholds` are the ones in use."""
+        return {alpha: self.foresee(routes, alpha, len(routes.labels)) for alpha in alphas}
+
+    def likely_alphas(self, share: float = 1) -> list[float]:
+        """The error that a calibration really gives strays the further from alpha, the fewer rows it may miss."""
+        centre, width = share * self.terms.alpha, _ALPHA_SPREAD
+        if self.terms.calibration_groups:
+            width = max(math.exp(1.2 / math.sqrt(max(centre * self.terms.calibration_groups, 1))), 1.15)
+        return [centre / width, centre, min(centre * min(width, _ALPHA_SPREAD), 0.99)]
+
+    def rehearsals(self, routes: Routes) -> list[Outcome]:
+        return [self.rehearse(routes, alpha) for alpha in self.likely_alphas()]
+
+    def bills(self, routes: Routes, error_price: float = 0) -> Tensor:
+        """Each row's bill, abstention included. A mean over several calibrations smooths the luck of one threshold."""
+        abstaining = self.price_of_abstaining(routes.full_price)
+        bills = [end.cost + abstaining * ~end.answered + error_price * ~end.covered for end in self.rehearsals(routes)]
+        return torch.stack(bills).mean(0)
+
+    def price_of_abstaining(self, full_price: float) -> float:
+        return self.terms.abstention_cost or 2 * full_price or 1.0
+
+    def price_of_an_open_case(self, full_price: float) -> float:
+        """What the verdict charges for a case that got no answer."""
+        return self.price_of_abstaining(full_price)
+
+    def price_of_an_error(self, routes: Routes) -> float:
+        """The price that the terms imply."""
+        implied, unit = math.exp(min(self.usual_confidence(routes), 30)), routes.full_price or 1.0
+        return min(max(implied, _ERROR_PRICES[0] * unit), _ERROR_PRICES[1] * unit)
+
+    def saving_of_an_error(self, routes: Routes) -> float:
+        """What one more error saves. With errors priced so, a policy that dodges one by luck shows as noise."""
+        strict, loose = (self.rehearse(routes, alpha) for alpha in self.likely_alphas()[::2])
+        errors = max(int(strict.covered.sum() - loose.covered.sum()), 1)
+        return max((strict.cost - loose.cost).sum().item(), 0) / errors
+
+    def usual_confidence(self, routes: Routes) -> float:
+        """About where the threshold will lie."""
+        scores, parts = cascade_scores(routes, widening=math.inf), self.parts(routes.labels)
+        of_parts = [scores[parts == part] for part in parts.unique()]
+        limits = torch.tensor([threshold(own, reachable(self.terms.alpha, len(own))) for own in of_parts])
+        finite = routes.confidence[routes.confidence.isfinite()]
+        return max(limits.quantile(0.5, interpolation="higher").item(), finite.min().item() if len(finite) else 0)
+
+    # Tuning its own stopping rule, on tuning rows.
+
+    def for_comparing(self, labels: Tensor) -> Self:
+        """The settings under which unlike policies are compared, on rows with these labels."""
+        return self
+
+    def tune_steps(self, routes: Routes) -> Self:
+        """Choose how readily each step answers, for one of those policies."""
+        return self
+
+    def tune_sets(self, routes: Routes) -> Self:
+        """Choose the sets of the cases that get no answer."""
+        return self
+
+    def cheapest(self, others: list[Self], routes: Routes) -> Self:
+        """The first of these tunings that has the lowest bill."""
+        return min(others, key=lambda other: other.bills(other.readvised(routes, routes.offsets)).mean())
+
+
+def spread(limit: Tensor | float, routes: Routes) -> Tensor:
+    """Give every modality its thresholds (modalities, classes or 1)."""
+    return torch.zeros(routes.bought.shape[1], 1, dtype=torch.float64) + limit + _ROUNDING
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.4g}%"

@@ -1,0 +1,106 @@
+"""The final set's promise for each true class, from a threshold for each. Only its own threshold excludes a class.
+
+A row scores as at its worst step. So steps that are too unsure for anyone to answer need not count, and dear steps may
+count for less, or one row that is wrong with everything bought would block all cheap answers.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from alma_lightning import seeds
+from alma_lightning.conformal.routes import Outcome, Routes
+from alma_lightning.conformal.scores import lac, on_log_scale, reachable, threshold
+from alma_lightning.errors import quote, require
+from alma_lightning.guarantees.base import Guarantee, percent, spread
+
+_HIGHEST_SCORE = 60  # with the far tail, where one class's threshold may come to lie
+_DRAWS = 8
+_DISCOUNTS = (None, 0, 5, 10, 15)
+_FLOORS = (-1, -0.5, 0, 0.25, 1, 1.5, 2)  # around the confidence at which cases answer
+
+
+@dataclass(frozen=True)
+class EachClass(Guarantee):
+    floor: float | None = None  # of confidence; below it, the set is every class
+    discount: float | None = None  # above the floor, the offset is minus this times the share of the full price spent
+    by_class = True
+
+    def promise(self) -> str:
+        each = [f"{percent(1 - alpha)} of {quote(name)}" for name, alpha in (self.terms.class_alphas or {}).items()]
+        shares = ", ".join(each) or f"{percent(1 - self.terms.alpha)} of every class"
+        return f"On average, the final set holds the true class for at least {shares}."
+
+    def check(self) -> None:
+        self.terms.require_few_classes()
+
+    def scores(self, probabilities: Tensor) -> Tensor:
+        if self.weights is None:
+            return on_log_scale(lac(probabilities))
+        weighted = probabilities * self.weights
+        likeliest = weighted == weighted.amax(1, keepdim=True)
+        return (-weighted.log()).clamp_max(_HIGHEST_SCORE).masked_fill(likeliest, -math.inf)
+
+    def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
+        if self.floor is None:
+            return advised
+        offsets = advised if self.discount is None else -self.discount * share_spent
+        return offsets.where(runner_up + advised >= self.floor, -math.inf)
+
+    def threshold(self, routes: Routes, alpha: float) -> Tensor:
+        return self._thresholds(routes, self._alphas(alpha), slice(None))
+
+    def require_rows(self, labels: Tensor, groups: Tensor, where: str = "") -> None:
+        """Without strata, a class that has too few is only warned of."""
+        super().require_rows(labels, groups, where)
+        for label, name in enumerate(self.terms.classes if where else ()):
+            needed, have = self.rows_needed(self.terms.alpha_of(name)), self.count(groups[labels == label])
+            found = f"Class {quote(name)} needs {needed} calibration rows{where} and has {have}."
+            remedy = "Label more, raise `calibration` or `alpha`, or merge strata."
+            require(have >= needed or self.terms.is_unnamed(name), f"{found} {remedy}")
+
+    def rehearse(self, routes: Routes, alpha: float, rows: Tensor | slice = slice(None)) -> Outcome:
+        """Only these `rows` set the thresholds. A class with none gets an alpha above 1, and blocks no other."""
+        groups = routes.labels[rows].bincount(routes.weights_in_class[rows], minlength=len(self.terms.classes))
+        alphas = list(map(reachable, self._alphas(alpha), groups.round().tolist()))
+        return self.outcome(routes, spread(self._thresholds(routes, alphas, rows), routes))
+
+    def rehearsals(self, routes: Routes) -> list[Outcome]:
+        """A class has few calibration rows, and one unlucky threshold blocks every other class's answers."""
+        if not self.terms.calibration_groups:
+            return super().rehearsals(routes)
+        count = min(round(self.terms.calibration_groups / routes.weights.mean().item()), 4 * len(routes.labels))
+        draws = torch.randint(len(routes.labels), (_DRAWS, count), generator=seeds.generator("calibration"))
+        return [self.rehearse(routes, self.terms.alpha, rows) for rows in draws]
+
+    def for_comparing(self, labels: Tensor) -> Self:
+        """An error counts the more, the fewer of them its class is allowed."""
+        if self.terms.error_costs:
+            return self
+        counts = labels.bincount(minlength=len(self.terms.classes)).double() + 1
+        allowed = counts * torch.tensor(self._leniency()).nan_to_num(posinf=1)
+        return replace(self, weights=allowed.mean() / allowed)
+
+    def tune_steps(self, routes: Routes) -> Self:
+        usual = self.usual_confidence(routes)
+        discounted = self.cheapest([replace(self, floor=usual + 0.5, discount=each) for each in _DISCOUNTS], routes)
+        floored = [replace(discounted, floor=usual + shift) for shift in _FLOORS]
+        return self.cheapest([self, discounted, *floored], routes)
+
+    def _leniency(self) -> list[float]:
+        """Each class's alpha as a multiple of the least. Nothing is promised of an unnamed class."""
+        terms = self.terms
+        return [math.inf if terms.is_unnamed(name) else terms.alpha_of(name) / terms.alpha for name in terms.classes]
+
+    def _alphas(self, least: float) -> list[float]:
+        """They are rounded, so that a multiple gives back the very alpha that the user wrote."""
+        return [1 if times == math.inf else min(round(least * times, 12), 0.99) for times in self._leniency()]
+
+    def _thresholds(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
+        worst = (routes.label_score + routes.offsets).amax(0)[rows]
+        labels, weights = routes.labels[rows], routes.weights_in_class[rows]
+        limits = [threshold(worst[labels == k], alpha, weights[labels == k]) for k, alpha in enumerate(alphas)]
+        return worst.new_tensor([limits])

@@ -1,0 +1,69 @@
+"""No promise: a case answers as soon as its expected error costs less than going on."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from alma_lightning.conformal.routes import Outcome, Routes
+from alma_lightning.errors import require
+from alma_lightning.guarantees.base import Guarantee
+
+_NEVER = 1000  # times the dearest other outcome: a price of abstaining that nobody pays
+_ANSWER_ANYWAY = 100.0  # an offset under which any lead of one class is an answer
+_WEIGHT_OF_LABELS = 0.5
+_SHIFTS = (0, -2, -1.5, -1, -0.5, 0.5)
+
+
+@dataclass(frozen=True)
+class LeastCost(Guarantee):
+    shift: float = 0  # of the threshold, for a policy that misjudges the price of going on
+    promises = False
+    calibrates = False
+    about_answers = True
+
+    def promise(self) -> str:
+        return "Nothing is promised. The plan spends least on measurements and errors together."
+
+    def check(self) -> None:
+        super().check()
+        aim, own = "spends least on measurements and errors together", "finds its own spending"
+        require(self.terms.error_costs, f"`guarantee: none` {aim}. Price errors under `error_costs`.")
+        require(not self.terms.mean_cost, f"`guarantee: none` {own}, and `mean_cost` fixes it. Remove one of them.")
+
+    def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
+        return advised if self.terms.abstention_cost else advised.masked_fill(is_last, _ANSWER_ANYWAY)
+
+    def rows_needed(self, alpha: float) -> int:
+        return 0
+
+    def require_rows(self, labels: Tensor, groups: Tensor, where: str = "") -> None:
+        remedy = "Remove one (--without strata)."
+        require(not where, f"`strata` keeps a promise, and `guarantee: none` makes none. {remedy}")
+
+    def threshold(self, routes: Routes, alpha: float) -> float:
+        return self.terms.error_prices.mean().log().item() + self.shift
+
+    def frontier(self, routes: Routes, alphas: list[float], thresholds: Tensor) -> dict[float, Outcome]:
+        return {}
+
+    def bills(self, routes: Routes, error_price: float = 0) -> Tensor:
+        """One dear error is mostly luck, so what the predictor expected counts too."""
+        end, prices = self.rehearse(routes, self.terms.alpha), self.terms.error_prices
+        expected = prices.mean() * (-routes.runner_up[end.step, torch.arange(len(end.step))]).exp()
+        errors = expected.lerp(prices[routes.labels] * ~end.covered, _WEIGHT_OF_LABELS)
+        return end.cost + errors.where(end.answered, self.price_of_abstaining(routes.full_price))
+
+    def price_of_abstaining(self, full_price: float) -> float:
+        return self.terms.abstention_cost or _NEVER * (full_price + self.terms.error_prices.max().item())
+
+    def price_of_an_open_case(self, full_price: float) -> float:
+        """Without the user's price only a novel case goes without an answer, and it counts as an error."""
+        return self.terms.abstention_cost or self.terms.error_prices.mean().item()
+
+    def price_of_an_error(self, routes: Routes) -> float:
+        return self.terms.error_prices.mean().item()
+
+    def tune_steps(self, routes: Routes) -> Self:
+        return self.cheapest([replace(self, shift=shift) for shift in _SHIFTS], routes)

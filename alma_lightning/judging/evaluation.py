@@ -1,0 +1,186 @@
+"""How a calibrated cascade does on labelled rows whose walks finish."""
+
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor
+from torchmetrics.functional.classification import binary_calibration_error
+
+from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, set_sizes
+from alma_lightning.conformal.routes import NOTHING
+from alma_lightning.conformal.scores import group_weights
+from alma_lightning.errors import require
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.judging.forecast import untested_metrics
+from alma_lightning.judging.intervals import interval, mean, weighted_mean
+from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
+from alma_lightning.judging.savings import savings
+from alma_lightning.judging.traces import traces
+from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.listed import prefixes
+from alma_lightning.policy.walk import Reading
+
+_SCATTER_ROWS = 400
+_MOST_CLASSES_LISTED = 200  # beyond 1,000: those with the most test rows
+_MOST_ROUTES = 8
+_WORTH_ROWS = 2000
+_CALIBRATION_EDGES = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.01)
+
+
+def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series) -> Metrics:
+    """`readings` (rows, modalities) says which modalities each row has."""
+    held_out = HeldOutCohorts.of(model, model.layout.strata) if model.held_out else None
+    metrics = untested_metrics(model, held_out)
+    if not len(test):
+        return metrics
+    tested = _Test(model, test, readings)
+    metrics.test = tested.totals("", slice(None))
+    metrics.test.full_cost = model.prices.full
+    metrics.stages = list(map(tested.stage, range(len(model.names))))
+    metrics.classes = list(map(tested.of_class, tested.listed_classes))
+    metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
+    metrics.calibration = tested.calibration()
+    metrics.traces = traces(model, tested.routes, tested.end, ids)
+    if tested.present.all():
+        metrics.savings = held_out and savings(model, held_out, test, tested.end)
+        _add_worth(metrics.stages, test.first(_WORTH_ROWS))
+    if strata := model.calibrated.strata:
+        metrics.strata = [tested.totals(name, tested.routes.strata == place) for place, name in enumerate(strata)]
+    if model.taxonomy:
+        metrics.ranks = tested.ranks(model.taxonomy.ranks, model.taxonomy.lineage)
+    if model.calibrated.novelty:
+        metrics.test.novel = mean(tested.end.novel)
+    return metrics
+
+
+def validation_figures(model: FittedModel) -> dict[str, float]:
+    """These are of the tuning rows. The loss and the accuracy are with every modality bought."""
+    require(model.held_out and len(model.held_out.tuning.labels), "This checkpoint holds no validation rows.")
+    held_out = HeldOutCohorts.of(model, model.layout.strata)
+    expected, labels = untested_metrics(model, held_out).forecast.expected or {}, held_out.tuning.labels
+    belief = held_out.tuning.believe_all(torch.ones(len(model.names), dtype=torch.bool))
+    return {
+        "val_loss": -mean(belief.probability_of(labels).clamp_min(1e-9).log()),
+        "val_accuracy": mean(belief.likeliest == labels),
+        "val_coverage": 1 - expected["error"],
+        "val_answered": expected["answered"],
+        "val_mean_cost": expected["mean_cost"],
+    }
+
+
+def scalars(metrics: dict[str, Any]) -> dict[str, float]:
+    """The figures of metrics.json that a logger can take."""
+    parts = {"test": metrics["test"]}
+    parts |= {f"stage/{each['name']}": each for each in metrics["stages"]}
+    parts |= {f"class/{each['name']}": each for each in metrics["classes"]}
+    figures = {f"{prefix}/{name}": value for prefix, part in parts.items() for name, value in part.items()}
+    return {name: float(value) for name, value in figures.items() if isinstance(value, int | float)}
+
+
+class _Test:
+    """The test rows, once they have taken the walk that `decide` takes."""
+
+    def __init__(self, model: FittedModel, rows: Cohort, readings: Tensor) -> None:
+        self.model, self.rows, self.present = model, rows, readings == Reading.PRESENT
+        self.routes, self.end = model.decider().walk(rows, lambda own, asked: readings[own, asked])
+        self.listed_classes = list(range(rows.classes))
+        if rows.classes > MOST_CLASSES_IN_FULL:
+            tested, counts = rows.labels.unique(return_counts=True)
+            self.listed_classes = tested[_commonest(counts, _MOST_CLASSES_LISTED)].tolist()
+
+    def totals(self, name: str, rows: Tensor | slice) -> Totals:
+        """What is promised is about a random row of a new group, so there each group counts once."""
+        end, groups = self.end.take(rows), self.rows.groups[rows]
+        wrong, weights = ~end.covered[end.answered], group_weights(groups)
+        return Totals(
+            name=name,
+            rows=len(groups),
+            groups=len(groups.unique()),
+            coverage=weighted_mean(end.covered, weights),
+            coverage_interval=interval(end.covered, groups, weights),
+            answered=mean(end.answered),
+            wrong=int(wrong.sum()),
+            error_among_answered=weighted_mean(wrong, weights[end.answered]) if len(wrong) else 0.0,
+            error_interval=interval(wrong, groups[end.answered], weights[end.answered]),
+            mean_cost=mean(end.cost),
+            unanswered_set_size=mean(set_sizes(end.sets, self.rows.classes)[~end.answered]),
+        )
+
+    def of_class(self, label: int) -> Totals:
+        """Sensitivity and the like are shares of the answered cases."""
+        has, called = self.rows.labels == label, self.end.taxon == label
+        totals = self.totals(self.model.classes[label], has)
+        shares = {"sensitivity": (called, has), "specificity": (~called, ~has)}
+        shares |= {"ppv": (has, called), "npv": (~has, ~called)}
+        for name, (hits, among) in shares.items():
+            rows = among & self.end.answered
+            totals.diagnostics[name] = mean(hits[rows])
+            totals.diagnostics[f"{name}_interval"] = interval(hits[rows], self.rows.groups[rows])
+        return totals
+
+    def stage(self, stage: int) -> Stage:
+        model, prefix = self.model, prefixes(len(self.model.names))[stage]
+        having = self.rows.take(self.present[:, prefix].all(1).nonzero()[:, 0])
+        belief = having.believe_all(prefix)
+        right = belief.likeliest == having.labels
+        hits = having.labels[right].bincount(minlength=having.classes).tolist()
+        rows = having.labels.bincount(minlength=having.classes).tolist()
+        scatter = [part[:_SCATTER_ROWS].tolist() for part in (belief.aleatoric, belief.epistemic, right)]
+        return Stage(
+            name=model.names[stage],
+            cost=model.modalities[stage].cost,
+            accuracy=mean(right),
+            reached=mean(self.routes.bought[:, stage]),
+            answered=mean(self.end.answered & (self.end.stage == stage)),
+            wrong=int((self.end.wrong & (self.end.stage == stage)).sum()),
+            recall={model.classes[k]: hits[k] / rows[k] if rows[k] else None for k in self.listed_classes},
+            scatter=[[float(f"{value:.3g}") for value in part] for part in scatter],
+        )
+
+    def commonest_routes(self) -> Table:
+        routes, which, counts = self.routes.purchases.unique(dim=0, return_inverse=True, return_counts=True)
+        table = []
+        for number in _commonest(counts, _MOST_ROUTES):
+            end = self.end.take(which == number)
+            names = [self.model.names[modality] for modality in routes[number] if modality != NOTHING]
+            share = mean(which == number)
+            table.append({"modalities": names, "share": share, "cost": mean(end.cost), "answered": mean(end.answered)})
+        return table
+
+    def calibration(self) -> dict[str, Any]:
+        """Does a case's likeliest class, where it stops, come true as often as its probability says?"""
+        belief = self.routes.beliefs_at(self.end)
+        probability, right = belief.probabilities.amax(1), belief.likeliest == self.rows.labels
+        bins = torch.bucketize(probability, torch.tensor(_CALIBRATION_EDGES).double(), right=True)
+        points = []
+        for own in (bins == number for number in bins.unique()):
+            point = {"rows": int(own.sum()), "probability": mean(probability[own]), "right": mean(right[own])}
+            points.append(point | {"interval": interval(right[own], self.rows.groups[own])})
+        error = binary_calibration_error(probability.clamp(0, 1), right.long(), n_bins=10)
+        return {"bins": points, "error": error.item()}
+
+    def ranks(self, names: list[str], lineage: Tensor) -> Table:
+        right = self.end.taxon[:, None] == lineage[self.rows.labels]  # (rows, ranks)
+        given = self.end.rank[:, None] == torch.arange(len(names))
+        parts = zip(names, given.T, (given & ~right).T, strict=True)
+        return [{"name": name, "answered": mean(own), "wrong": int(wrong.sum())} for name, own, wrong in parts]
+
+    def confused(self) -> Table:
+        classes = self.model.classes
+        pairs, counts = (self.rows.labels * len(classes) + self.end.taxon)[self.end.wrong].unique(return_counts=True)
+        named = [(*divmod(int(pairs[place]), len(classes)), int(counts[place])) for place in _commonest(counts, 10)]
+        return [{"class": classes[truth], "answer": classes[answer], "rows": rows} for truth, answer, rows in named]
+
+
+def _commonest(counts: Tensor, most: int) -> list[int]:
+    return counts.argsort(descending=True, stable=True)[:most].tolist()
+
+
+def _add_worth(stages: list[Stage], sample: Cohort) -> None:
+    """Measure each modality's accuracy alone, and what leaving it out of everything loses."""
+    whole = sample.accuracy(torch.ones(len(stages), dtype=torch.bool))
+    for stage, alone in zip(stages, torch.eye(len(stages), dtype=torch.bool), strict=True):
+        lost = whole - sample.accuracy(~alone) if len(stages) > 1 else None
+        stage.worth = {"alone": sample.accuracy(alone), "lost": lost}

@@ -1,0 +1,85 @@
+"""The adaptive order's choice, on tuning rows: a fixed panel, a fixed order, or the learnt policy.
+
+A learnt policy can fit noise, so the simplest candidate whose bill is within a standard error of the best wins.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from alma_lightning.beliefs import places_for
+from alma_lightning.errors import require
+from alma_lightning.guarantees import Guarantee
+from alma_lightning.planning.candidates import Candidate, cheapest, clearly_cheaper
+from alma_lightning.planning.panels import candidate_panels, greedy_order
+from alma_lightning.planning.value_iteration import learn_policies
+from alma_lightning.policy.base import Policy
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.fixed import FixedPolicy
+from alma_lightning.policy.prices import Prices
+
+_AROUND = torch.tensor([-0.5, 0.25, 1, 1.75]).exp()  # the error prices tried, as multiples of the one implied
+_SHARE_OF_ERROR_PRICE = 0.3  # in full, a single row would hide a clear saving on a small table
+_MOST_STEPS_WALKED = 60_000  # rows times modalities
+_FEWEST_ROWS_WALKED = 1500
+_MOST_REMEMBERED = 20_000_000  # probabilities
+
+
+def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[Policy, Guarantee]:
+    require(len(tuning) > 1, "The adaptive order needs training rows with a label and every modality. Add some.")
+    if 2 ** len(prices) * len(tuning) * places_for(tuning.classes) <= _MOST_REMEMBERED and len(prices) <= 8:
+        tuning = tuning.tabulated(len(prices))
+    sample = _sample(prices, tuning)
+    order = greedy_order(prices, sample)
+    candidates = []
+    if len(prices) == 1 or not guarantee.terms.mean_cost:  # a panel cannot spend a budget on the hard cases
+        candidates.append(_best_panel(guarantee, prices, order, sample))
+    if len(prices) > 1:
+        candidates += _stepwise(guarantee.for_comparing(tuning.labels), prices, order, tuning, sample)
+    best = cheapest(candidates)
+    error_price = _SHARE_OF_ERROR_PRICE * best.guarantee.saving_of_an_error(best.routes)
+    bills = [each.guarantee.bills(each.routes, error_price) for each in candidates]
+    lowest = min(bills, key=lambda own: own.mean())
+    winner = next(each for each, own in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, own))
+    return winner.policy, winner.guarantee.tune_sets(winner.routes)
+
+
+def rival_panels(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[dict[str, Policy], Guarantee]:
+    """What a lab might do instead: buy everything, the best fixed panel, or the cheapest modality."""
+    prices, sample = prices.without_cap(), _sample(prices, tuning)
+    order = greedy_order(prices, sample)
+    best = _best_panel(guarantee, prices, order, sample)
+    assert isinstance(best.policy, FixedPolicy)
+    everything = replace(best.policy, panel=torch.ones(len(prices), dtype=torch.bool))
+    least = replace(best.policy, panel=candidate_panels(prices, order)[0])
+    return {"panel": best.policy, "everything": everything, "cheapest": least}, best.guarantee
+
+
+def _sample(prices: Prices, tuning: Cohort) -> Cohort:
+    return tuning.first(max(_MOST_STEPS_WALKED // len(prices), _FEWEST_ROWS_WALKED))
+
+
+def _best_panel(guarantee: Guarantee, prices: Prices, order: Tensor, rows: Cohort) -> Candidate:
+    guarantee, abstaining = guarantee.for_comparing(rows.labels), guarantee.price_of_abstaining(prices.full)
+    tried: list[Candidate] = []
+    for panel in candidate_panels(prices, order):
+        if tried and prices.total(panel[None]) >= cheapest(tried).bill:  # they come cheapest first
+            break
+        tried = [cheapest([*tried, Candidate.walked(FixedPolicy(prices, order, panel, abstaining), guarantee, rows)])]
+    return tried[0]
+
+
+def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohort, sample: Cohort) -> list[Candidate]:
+    """Try the listed order, the greedy one, and the best of the learnt policies."""
+    abstaining = guarantee.price_of_abstaining(prices.full)
+
+    def tuned(policy: Policy) -> Candidate:
+        routes = Candidate.walked(policy, guarantee, sample).routes
+        own = guarantee.tune_steps(routes)
+        return Candidate(policy, own, own.readvised(routes, routes.offsets))
+
+    listed, greedy = (tuned(FixedPolicy(prices, each, None, abstaining)) for each in (order.sort().values, order))
+    error_price = guarantee.price_of_an_error(greedy.routes) / (prices.full or 1.0)
+    learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning)
+    return [listed, greedy, cheapest(list(map(tuned, learnt)))]

@@ -1,0 +1,127 @@
+"""From held-out rows and terms to all that deciding needs. Tuning rows choose the policy, and calibration rows set its
+thresholds. Strata and novelty wrap any guarantee.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from alma_lightning import drift
+from alma_lightning.errors import InputError, quote, require, some, suggest
+from alma_lightning.guarantees import Guarantee, guarantee_for
+from alma_lightning.inference.calibrated import Calibrated
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.novelty import Novelty
+from alma_lightning.modality import Modality
+from alma_lightning.planning.budget import within_budget
+from alma_lightning.planning.failures import failure_margins
+from alma_lightning.planning.orders import ORDERS
+from alma_lightning.policy.base import Policy
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.prices import Prices
+from alma_lightning.policy.terms import Terms
+from alma_lightning.policy.walk import first_modality, walk
+
+
+class HeldOutCohorts(NamedTuple):
+    tuning: Cohort
+    calibration: Cohort
+    strata: list[str] | None  # their names
+
+    @classmethod
+    def of(cls, model: FittedModel, column: str | None) -> "HeldOutCohorts":
+        """The model's held-out rows, within the strata of this column."""
+        if model.held_out is None:
+            raise InputError("An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
+        tuning = Cohort.of(model.predictor, model.held_out.tuning, tuning=True)
+        calibration = Cohort.of(model.predictor, model.held_out.calibration)
+        if column is None:
+            return cls(tuning, calibration, None)
+        kept = model.held_out.strata
+        require(kept, "This checkpoint kept no strata. Fit again with `strata`.")
+        hint = suggest(column, kept) or f" It has {some(kept, 10)}."
+        require(column in kept, f"The checkpoint has no strata {quote(column)}.{hint} For another, fit again.")
+        tuning.strata, calibration.strata = kept[column]["tuning"].long(), kept[column]["calibration"].long()
+        return cls(tuning, calibration, kept[column]["names"])
+
+    def guarantee(self, terms: Terms) -> Guarantee:
+        """The terms' guarantee, still untuned, which knows how many groups each of its calibrations will get."""
+        groups = len(self.calibration.groups.unique()) // len(self.strata or [None])
+        return guarantee_for(replace(terms, calibration_groups=groups))
+
+    def thresholds(self, policy: Policy, guarantee: Guarantee) -> Tensor:
+        """With strata they are (strata + 1, ...). The last, for a case of no known stratum, are the strictest."""
+        tuning, calibration = walk(self.tuning, policy, guarantee), walk(self.calibration, policy, guarantee)
+        if self.strata is None:
+            return guarantee.calibrate(calibration, tuning)
+        shared = _shared_among(guarantee, self.strata)
+        of_strata = [calibration.take(calibration.strata == place) for place in range(len(self.strata))]
+        thresholds = torch.stack([shared.calibrate(own, tuning) for own in of_strata])
+        return torch.cat([thresholds, thresholds.amax(0, keepdim=True)])
+
+    def fewest_groups(self, guarantee: Guarantee) -> int:
+        """Count the calibration groups of each part of the promise in each stratum, and return the least."""
+        parts, groups = guarantee.parts(self.calibration.labels), self.calibration.groups
+        if self.strata and self.calibration.strata is not None:
+            known = self.calibration.strata < len(self.strata)
+            parts, groups = (parts * len(self.strata) + self.calibration.strata)[known], groups[known]
+        part_of_each_group = torch.stack([parts, groups]).unique(dim=1)[0]
+        return min(part_of_each_group.unique(return_counts=True)[1].tolist(), default=0)
+
+
+def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None) -> None:
+    """Give the model these terms, prices and strata, and calibrate it. If they are refused, nothing changes."""
+    order, prices, held_out = ORDERS[model.order], Prices(modalities, terms.max_cost), HeldOutCohorts.of(model, column)
+    tuning, calibration, strata = held_out
+    guarantee = held_out.guarantee(terms.aimed(model.classes))
+    order.check(guarantee, modalities)
+    choose = partial(order.choose_policy, prices=prices, tuning=tuning)
+    if terms.mean_cost:
+        shared = _shared_among(guarantee, strata or [""])
+        policy, tuned = within_budget(shared, tuning, held_out.fewest_groups(guarantee), choose)
+        guarantee = guarantee.under(alpha=tuned.terms.alpha)
+    require_rows(guarantee, calibration.labels, calibration.groups, column, strata, calibration.strata)
+    if not terms.mean_cost:
+        policy, tuned = choose(guarantee)
+    guarantee = replace(tuned, terms=guarantee.terms)
+    thresholds = held_out.thresholds(policy, guarantee)
+    margins = failure_margins(policy, guarantee, thresholds, calibration)
+    first = first_modality(policy, len(model.classes))
+    profile = drift.profile((calibration or tuning).features[first])
+    calibrated = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata)
+    if terms.novelty:
+        rates = terms.novelty, guarantee.terms.alpha
+        calibrated.novelty = Novelty.fit(model.indexes(), tuning, calibration, *rates, model.taxonomy)
+    model.adopt(calibrated)
+    model.reprice(modalities, guarantee.terms)
+    model.layout = model.layout._replace(strata=column)
+
+
+def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping[str, Any]) -> None:
+    """Change some prices, terms or the strata of a model that is calibrated already."""
+    model.require_known(costs)
+    modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in model.modalities]
+    terms = model.calibrated.guarantee.terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
+    calibrate(model, terms, modalities, changes.get("strata", model.layout.strata))
+
+
+def require_rows(
+    guarantee: Guarantee, labels: Tensor, groups: Tensor, column: str | None, names: Any, strata: Any
+) -> None:
+    """Refuse calibration rows that are too few. With a `column`, each row's `strata` (rows,) is one of the `names`."""
+    if not column:
+        return guarantee.require_rows(labels, groups)
+    require(names, f"Column {quote(column)}, which `strata` names, is empty.")
+    for place, name in enumerate(names):
+        own, where = strata == place, f" where {quote(column)} is {quote(name)}"
+        _shared_among(guarantee, names).require_rows(labels[own], groups[own], where)
+    return None
+
+
+def _shared_among(guarantee: Guarantee, strata: list[str]) -> Guarantee:
+    """The chance that a guarantee fails is shared among the strata."""
+    return guarantee.under(delta=guarantee.terms.delta / len(strata))

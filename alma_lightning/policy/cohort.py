@@ -1,0 +1,77 @@
+"""Some cases that are ready to walk: new ones, or held-out rows on which a policy is tried."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from alma_lightning.beliefs import Belief, Believe
+from alma_lightning.predictors.base import CompleteRows, Predictor
+from alma_lightning.predictors.masks import by_subset, codes_of, subsets_of
+
+
+@dataclass
+class Cohort:
+    believe: Believe
+    labels: Tensor  # (rows,) UNLABELLED where it is not known
+    groups: Tensor  # (rows,)
+    classes: int
+    features: Sequence[Tensor] = ()  # for each modality, (rows, width)
+    strata: Tensor | None = None  # (rows,)
+    available: Tensor | None = None  # (rows, modalities) what each case may buy. None allows everything
+
+    @classmethod
+    def of(cls, predictor: Predictor, rows: CompleteRows, tuning: bool = False) -> Self:
+        """With `tuning`, these are the predictor's own tuning rows, from some of which it may have learnt."""
+        believe = predictor.believer(rows.features, rows.groups if tuning else None)
+        return cls(believe, rows.labels, rows.groups, predictor.classes, rows.features)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def take(self, chosen: Tensor) -> "Cohort":
+        """Pick rows by position. One may be taken twice."""
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            return self.believe(chosen[rows], bought)
+
+        features = [own[chosen] for own in self.features]
+        strata, available = (None if part is None else part[chosen] for part in (self.strata, self.available))
+        return Cohort(believe, self.labels[chosen], self.groups[chosen], self.classes, features, strata, available)
+
+    def first(self, count: int) -> "Cohort":
+        """Held-out rows come in random order, so these are a fair sample."""
+        return self if count >= len(self) else self.take(torch.arange(count))
+
+    def believe_all(self, subset: Tensor) -> Belief:
+        """What would be believed of every row, had it bought this `subset` (modalities,)."""
+        return self.believe(torch.arange(len(self)), subset.expand(len(self), -1))
+
+    def accuracy(self, subset: Tensor) -> float:
+        return (self.believe_all(subset).likeliest == self.labels).double().mean().item()
+
+    def remembering(self) -> Self:
+        """Cache the beliefs, for a search that asks about the same few subsets again and again."""
+
+        @cache
+        def of_all(subset: tuple[bool, ...]) -> Belief:
+            return self.believe_all(torch.tensor(subset))
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            belief = Belief.blank([len(rows)], self.classes, shortlisted=True)
+            for subset, alike in by_subset(bought):
+                belief.put(alike, of_all(tuple(subset.tolist())).take(rows[alike]))
+            return belief
+
+        return replace(self, believe=believe)
+
+    def tabulated(self, modalities: int) -> Self:
+        """Work out all beliefs now, for a search that asks about every subset of a few modalities."""
+        subsets = subsets_of(torch.arange(1, 2**modalities), modalities)
+        table = Belief.blank([len(subsets), len(self)], self.classes, shortlisted=True)
+        for number, subset in enumerate(subsets):
+            table.put(number, self.believe_all(subset))
+        return replace(self, believe=lambda rows, bought: table.take((codes_of(bought) - 1, rows)))
