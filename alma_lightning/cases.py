@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import pandas as pd
 import torch
@@ -24,6 +24,14 @@ class Split(IntEnum):
     CALIBRATION = 2
     TEST = 3
     UNUSED = 4  # incomplete or unlabelled, in a group that is held out
+
+
+class Sizes(NamedTuple):
+    """Shares of the complete, labelled rows, or numbers of them."""
+
+    test: float
+    calibration: float
+    validation: float
 
 
 class Layout(NamedTuple):
@@ -77,3 +85,31 @@ class Cases:
 
     def cells(self, modality: Modality, rows: Tensor) -> pd.DataFrame:
         return self.table[modality.columns].iloc[rows.numpy()]
+
+
+class Source(Protocol):
+    """What a job needs of a data module."""
+
+    modalities: list[Modality]
+    sizes: Sizes
+    initial_labels: int | None
+    added_classes: list[str]  # that label sheets have brought
+    cases: Cases  # once they are split
+
+    def read_cases(self) -> Cases:
+        """The cases before any split, read once."""
+
+    def amend(self, labels: dict[int, str], classes: list[str]) -> None:
+        """Take labels, by row position, as if the table had them; and classes that no row of it has."""
+
+    def draw_split(self, queried: Tensor, every_class: bool = False) -> None:
+        """Rows that were once `queried` are never held out. With `every_class`, each class gets a training row."""
+
+    def describe_split(self) -> dict[str, Any]:
+        """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""
+
+    def restore_split(self, saved: dict[str, Any], classes: list[str], newcomers: Split, novel: bool = False) -> Cases:
+        """A model's rows keep their split, and its classes their numbers. With `novel`, other classes may appear."""
+
+    def require_unchanged(self, saved: dict[str, Any]) -> None:
+        """What is trained already would not fit other values, and the promise would fail in silence."""

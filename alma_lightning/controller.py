@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from alma_lightning import seeds, upstream
-from alma_lightning.cases import Split
+from alma_lightning.cases import Source, Split
 from alma_lightning.errors import require, require_choice, require_positive
 from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.ledger import Ledger, committed, spent
@@ -71,10 +71,10 @@ class ALMAController(JobCallback):
         self.budget = math.inf if budget is None else budget
         self.routing, self.query, self.oracle = routing, query, oracle
 
-    def read_sheets(self, data: Any, folder: Path) -> None:
+    def read_sheets(self, data: Source, folder: Path) -> None:
         data.amend(*Sheets(folder / LABELS, data.read_cases()).named())
 
-    def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
+    def before_building(self, trainer: Trainer, module: JobModule, data: Source, folder: Path) -> None:
         while self.rounds and not data.initial_labels:
             price = Prices(data.modalities).full if self.label_cost is None else self.label_cost
             affordable = self.budget / price if price else math.inf

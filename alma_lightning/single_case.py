@@ -12,7 +12,7 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.beliefs import Belief
 from alma_lightning.cascade import Cascade
-from alma_lightning.cases import Split
+from alma_lightning.cases import Source, Split
 from alma_lightning.conformal.scores import aps, threshold
 from alma_lightning.errors import quote, require, require_positive
 from alma_lightning.files.headers import expand, select_columns
@@ -33,7 +33,7 @@ from alma_lightning.training.together import fit_together
 
 def trace_case(
     model: Cascade,
-    datamodule: Any,
+    datamodule: Source,
     case: pd.DataFrame,
     oracle: Callable[[pd.DataFrame], Any] | None = None,
     labels_per_step: int = 1,

@@ -20,23 +20,23 @@ from alma_lightning.files.problems import source_of
 _BUCKETS = 256
 
 
-def fingerprints(cases: Cases, keys: np.ndarray, others: list[str]) -> dict[str, list[Tensor]]:
-    """Of the modalities' columns and these `others`. `keys` (cases,) are the hashed ids."""
+def fingerprints(cases: Cases, keys: np.ndarray, group: str | None) -> dict[str, list[Tensor]]:
+    """Of the modalities' columns, the label and the group. `keys` (cases,) are the hashed ids."""
     return {
         name: [torch.from_numpy(np.packbits(filled)), _sums(hashes[filled], keys[filled])]
-        for name, filled, hashes in _columns(cases, others)
+        for name, filled, hashes in _columns(cases, group)
     }
 
 
 def changed_columns(
-    saved: dict[str, list[Tensor]], old_keys: np.ndarray, cases: Cases, keys: np.ndarray, others: list[str]
+    saved: dict[str, list[Tensor]], old_keys: np.ndarray, cases: Cases, keys: np.ndarray, group: str | None
 ) -> list[str]:
     rows = pd.Index(keys).get_indexer(old_keys)
     checkable = ~np.isin(np.arange(_BUCKETS), old_keys[rows < 0] % _BUCKETS)
     if not checkable.any():
         warn(f"{source_of(cases.table)} has lost too many rows to check that the others are unchanged.")
     changed = []
-    for name, _, hashes in _columns(cases, others):
+    for name, _, hashes in _columns(cases, group):
         if name in saved:
             was_filled, sums = saved[name]
             own = rows[np.unpackbits(was_filled.numpy(), count=len(rows)).astype(bool) & (rows >= 0)]
@@ -45,9 +45,10 @@ def changed_columns(
     return changed
 
 
-def _columns(cases: Cases, others: list[str]) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+def _columns(cases: Cases, group: str | None) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Each column's name, which of its cells are filled, and their hashes."""
-    for name in dict.fromkeys([*(name for modality in cases.modalities for name in modality.columns), *others]):
+    measured = [name for modality in cases.modalities for name in modality.columns]
+    for name in dict.fromkeys([*measured, cases.layout.label, *([group] if group else [])]):
         column, own_type = cases.table[name], cases.column_types.get(name, {})
         if own_type.get("kind") in ("number", "date"):
             readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), [FAILED]))

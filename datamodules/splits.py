@@ -1,11 +1,9 @@
 """Rows are split once, at random and by group. The split of a row depends on its id, not on its place in the file."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 
-from alma_lightning.cases import Split
+from alma_lightning.cases import Sizes, Split
 from alma_lightning.errors import require
 from alma_lightning.files.cells import text
 from alma_lightning.files.problems import CellError, naming_cases
@@ -21,14 +19,6 @@ _SPELLINGS = {
     }.items()
     for spelling in spellings
 }
-
-
-class Sizes(NamedTuple):
-    """Shares of the complete, labelled rows, or numbers of them."""
-
-    test: float
-    calibration: float
-    validation: float
 
 
 def keys(names: pd.Series, seed: int = 0) -> np.ndarray:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from alma_lightning import seeds
-from alma_lightning.cases import UNLABELLED, Split
+from alma_lightning.cases import UNLABELLED, Source, Split
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import text
@@ -24,7 +24,7 @@ _COMMON = 0.05  # a rarer class would take thousands of random labels
 
 
 def draw_first_labels(
-    data: Any, plan: Plan, folder: Path, at_least: int, affordable: float, oracle: Callable[..., Any] | None
+    data: Source, plan: Plan, folder: Path, at_least: int, affordable: float, oracle: Callable[..., Any] | None
 ) -> Waiting | bool:
     """Returns whether the oracle has given new labels, or that people have a sheet."""
     cases, terms = data.read_cases(), plan.terms
@@ -33,7 +33,7 @@ def draw_first_labels(
     needed = max(guarantee_for(terms).rows_needed(terms.alpha), rows_needed(terms.novelty or 0.5))
     share, by_number = data.sizes.calibration, sum(size for size in data.sizes if size >= 1)
     for_the_share = math.ceil((needed + 1) / share) if 0 < share < 1 else 0
-    wanted = max(for_the_share, by_number + _FEWEST_OTHERS if by_number else 0)
+    wanted = max(for_the_share, int(by_number) + _FEWEST_OTHERS if by_number else 0)
     usable = labelled & complete
     lacking = wanted - (len(cases.groups[usable].unique()) if share < 1 else int(usable.sum()))
     drawn, unfinished = sheets.drawn()
@@ -62,7 +62,7 @@ def draw_first_labels(
     return True
 
 
-def _can_calibrate(data: Any, plan: Plan, needed: int, begun: bool) -> bool:
+def _can_calibrate(data: Source, plan: Plan, needed: int, begun: bool) -> bool:
     """Once random sheets have `begun`, they go on until each stratum and each common class has its rows too."""
     try:
         every_class = plan.predictor_class(data.modalities).serves_rare_classes

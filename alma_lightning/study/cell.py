@@ -13,6 +13,7 @@ from alma_lightning import seeds
 from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
 from alma_lightning.controller import ALMAController
+from alma_lightning.datamodules import TableDataModule
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean
@@ -29,7 +30,7 @@ Tables = dict[str, list[dict[str, Any]]]
 _CASES_KEPT = 500  # of the first repeat, for the scatter and the traces
 
 
-def run_cell(study: Study, cell: Cell, data: Any, seed: int, accelerator: str, scratch: Path) -> Tables:
+def run_cell(study: Study, cell: Cell, data: TableDataModule, seed: int, accelerator: str, scratch: Path) -> Tables:
     data.initial_labels, fitted, learners = cell.size, [], []
     device = torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
     for repeat in cell.repeats:
@@ -53,7 +54,9 @@ def run_cell(study: Study, cell: Cell, data: Any, seed: int, accelerator: str, s
     return tables
 
 
-def _fit_as_a_job(cascade: Cascade, data: Any, accelerator: str, folder: Path) -> tuple[FittedModel, FeatureStore]:
+def _fit_as_a_job(
+    cascade: Cascade, data: TableDataModule, accelerator: str, folder: Path
+) -> tuple[FittedModel, FeatureStore]:
     """A backbone trains for long, and cannot be stacked. As a job of its own, it resumes."""
     controller = ALMAController()
     trainer = Trainer(callbacks=controller, default_root_dir=folder, **quiet_trainer(accelerator))

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 
 from alma_lightning import seeds
 from alma_lightning.cases import Split
+from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import write_text, writing
 from alma_lightning.files.sheets import write_table
@@ -23,7 +24,7 @@ from alma_lightning.study.cell import run_cell
 from alma_lightning.study.plan import Study
 
 
-def run(study: Study, data: Any, config: dict[str, Any], folder: Path, turn: slice) -> bool:
+def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Path, turn: slice) -> bool:
     """Run this task's `turn` of the cells. Returns whether none of them crashed."""
     seed, data.initial_labels = config["seed_everything"], None
     seed_everything(seed, verbose=False)

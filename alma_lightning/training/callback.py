@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from alma_lightning.cases import Source
 from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
 from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first_rank
@@ -31,10 +32,10 @@ class JobCallback(Callback):
         self._folder: Folder | None = None  # while it is claimed
         self._fitting = self._shown = False
 
-    def read_sheets(self, data: Any, folder: Path) -> None:
+    def read_sheets(self, data: Source, folder: Path) -> None:
         """The labels and the classes can still change."""
 
-    def before_building(self, trainer: Trainer, module: JobModule, data: Any, folder: Path) -> None:
+    def before_building(self, trainer: Trainer, module: JobModule, data: Source, folder: Path) -> None:
         """Must draw the split."""
         raise NotImplementedError
 

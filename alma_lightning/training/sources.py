@@ -6,12 +6,13 @@ from weakref import WeakKeyDictionary
 from lightning.pytorch import Trainer
 
 from alma_lightning import upstream
+from alma_lightning.cases import Source
 from alma_lightning.errors import require
 
-_MADE: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_MADE: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 
 
-def as_source(data: Any) -> Any:
+def as_source(data: Any) -> Source:
     if hasattr(data, "restore_split"):
         return data
     usable = "a TableDataModule, or one of your own with a method `table_data` that returns one"
@@ -22,11 +23,11 @@ def as_source(data: Any) -> Any:
     return _MADE[data]
 
 
-def source_of_job(trainer: Trainer) -> Any:
+def source_of_job(trainer: Trainer) -> Source:
     return as_source(upstream.datamodule_of(trainer))
 
 
-def renew_source(trainer: Trainer) -> Any:
+def renew_source(trainer: Trainer) -> Source:
     """Once for each call of the Trainer, after the data module's own `setup`."""
     if (data := upstream.datamodule_of(trainer)) is not None:
         _MADE.pop(data, None)

@@ -1,0 +1,131 @@
+"""What a source of cases does with them: it draws their split, describes it for a checkpoint, and restores it."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+
+from alma_lightning import seeds
+from alma_lightning.cases import UNLABELLED, Cases, Sizes, Split
+from alma_lightning.errors import require, some
+from alma_lightning.files.cells import positions, text
+from alma_lightning.taxonomy import UNNAMED
+
+from . import checks, splits
+from .fingerprints import changed_columns, fingerprints
+
+
+class SplittingDataModule(LightningDataModule):
+    """A subclass reads the cases, and sets these attributes."""
+
+    path: Path
+    sizes: Sizes
+    group: str | None
+    split_column: str | None
+    initial_labels: int | None
+    cases: Cases  # once they are split
+    _seed = 0
+
+    def read_cases(self) -> Cases:
+        raise NotImplementedError
+
+    def setup(self, stage: str) -> None:
+        """Under a Trainer, the controller draws the split, once it has read the label sheets."""
+        if stage == TrainerFn.FITTING and not (self.trainer and self.trainer.state.status == TrainerStatus.RUNNING):
+            self.draw_split(torch.zeros(0, dtype=torch.long))
+
+    def draw_split(self, queried: torch.Tensor, every_class: bool = False) -> None:
+        source, self._seed = self.read_cases(), seeds.global_seed()
+        checks.check_fit_to_train(source)
+        fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
+        lots = splits.keys(self._group_names(source), self._seed)
+        split = self._draw(source, lots, fair)
+        if every_class and not self.split_column:
+            split = splits.with_every_class(split, lots, source.labels.numpy())
+        self._assign(source, split)
+
+    def describe_split(self) -> dict[str, Any]:
+        keys = splits.keys(self.cases.ids)
+        rows = {"keys": torch.tensor(keys), "groups": self.cases.groups, "split": self._split}
+        table = {"file": self.path.name, "labels": self._labels_digest(len(keys)), "seed": self._seed}
+        return rows | table | {"cells": fingerprints(self.read_cases(), keys, self.group)}
+
+    def require_unchanged(self, saved: dict[str, Any]) -> None:
+        source = self.read_cases()
+        changed = changed_columns(saved["cells"], saved["keys"].numpy(), source, splits.keys(source.ids), self.group)
+        found = f"{self.path} has other values in {some(changed)} than when this job began."
+        remedy = "Undo the change, or fit with --restart, which keeps the labels that were paid for."
+        require(not changed, f"{found} {remedy} Adding rows and filling empty cells is fine.")
+
+    def restore_split(self, saved: dict[str, Any], classes: list[str], newcomers: Split, novel: bool = False) -> Cases:
+        source, testing = self._renumbered(classes, novel), newcomers == Split.TEST
+        self._seed = saved.get("seed", seeds.global_seed())
+        if not (saved and (source.id_column or saved["labels"] == self._labels_digest(len(saved["split"])))):
+            require(testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart.")
+            self._assign(source, np.full(len(source.ids), newcomers, np.int8))
+            self.cases.later = torch.ones(len(source.ids), dtype=torch.bool)
+            lacking = "This table" if saved else "An exported checkpoint"
+            self.cases.notes.append(f"{lacking} has no ids, so any rows that the fit has used are tested too.")
+            return self.cases
+        old_rows = pd.Index(saved["keys"].numpy()).get_indexer(splits.keys(source.ids))
+        split = np.where(old_rows >= 0, saved["split"].numpy()[old_rows], splits.UNASSIGNED)
+        # The checkpoint's rows count too, since a file to test on may hold none of them.
+        joined = np.concatenate([split, saved["split"]]), np.concatenate([source.groups, saved["groups"]])
+        split = splits.extend(*joined, newcomers)[: len(split)]
+        self._assign(source, split)
+        self.cases.later = torch.from_numpy((old_rows < 0) & (split == Split.TEST))
+        if testing and self.path.name != saved["file"] and (used := int((split != Split.TEST).sum())):
+            self.cases.notes.append(f"{used:,} rows are left out, because the fit has used their ids or groups.")
+        return self.cases
+
+    def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        if self.split_column:
+            return splits.given(cases.table, self.split_column, lots)
+        return splits.draw(lots, usable, self.sizes)
+
+    def _notes(self, cases: Cases) -> list[str]:
+        return []
+
+    def _renumbered(self, classes: list[str], novel: bool) -> Cases:
+        """Number the cases' classes as a model does. A row of any other class is `unseen`."""
+        source = self.read_cases()
+        places = positions(pd.Series(source.classes, dtype="str"), classes)
+        new = some(name for name in np.array(source.classes)[places < 0] if not name.endswith(UNNAMED))
+        require(novel or not new, f"{self.path} has classes that the checkpoint lacks: {new}. Fit with --restart.")
+        numbers = torch.tensor([*places, UNLABELLED])
+        strangers = (source.labels != UNLABELLED) & (numbers[source.labels] == UNLABELLED)
+        source = replace(source, classes=classes, labels=numbers[source.labels], unseen=strangers | source.unseen)
+        if source.taxonomy and source.coarse is not None:
+            source.taxonomy, source.coarse = source.taxonomy.among(classes), numbers[source.coarse]
+        return source
+
+    def _assign(self, source: Cases, split: np.ndarray) -> None:
+        self._split = torch.tensor(split)
+        unused = ((split != Split.TRAIN) & ~_usable(source)) | source.unseen.numpy()
+        split = np.where(unused, Split.UNUSED, split)
+        hide = torch.zeros(len(split), dtype=torch.bool)
+        if self.initial_labels:
+            rows = np.flatnonzero((split == Split.TRAIN) & (source.labels != UNLABELLED).numpy())
+            hide[rows[splits.keys(source.ids.iloc[rows], self._seed + 1).argsort()[self.initial_labels :]]] = True
+        labels, hidden = source.labels.where(~hide, UNLABELLED), source.labels.where(hide, UNLABELLED)
+        own = {"table": source.table.copy(deep=False), "present": dict(source.present)}  # an oracle may add to these
+        self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
+        self.cases.notes = source.notes + self._notes(self.cases)
+
+    def _group_names(self, cases: Cases) -> pd.Series:
+        """A row without a group is a group of its own."""
+        groups = text(cases.table[self.group]) if self.group else None
+        return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
+
+    def _labels_digest(self, rows: int) -> int:
+        """Without ids, the labels tell whether a table still begins with the same rows."""
+        return seeds.derive(self.read_cases().labels[:rows].numpy().tobytes().hex())
+
+
+def _usable(cases: Cases) -> np.ndarray:
+    return ((cases.labels != UNLABELLED) & torch.stack(list(cases.present.values())).all(0)).numpy()
