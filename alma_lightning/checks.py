@@ -42,9 +42,8 @@ def check_estimator(estimator: Estimator) -> None:
     _holds("it tells three clear clusters apart", (belief.probabilities.argmax(1) == labels[240:]).float().mean() > 0.8)
     alone = torch.cat([first.predict(row[None]).probabilities for row in new[:5]])
     _holds("a case's belief depends on no other row", _close(alone, belief.probabilities[:5]))
-    _holds(
-        "the same seed gives the same model", _close(trained(train).predict(new).probabilities, belief.probabilities)
-    )
+    again = trained(train).predict(new)
+    _holds("the same seed gives the same model", _close(again.probabilities, belief.probabilities))
 
     def reloaded() -> Tensor:
         copy = rebuild_estimator(describe_estimator(estimator), trainable=False, trust=True).shape(_WIDTH, _CLASSES)
@@ -54,9 +53,8 @@ def check_estimator(estimator: Estimator) -> None:
     rule = "all that it learns is in parameters or buffers"
     _holds(rule, _close(_keeps(rule, reloaded), belief.probabilities))
     two_classes = Rows(*(part[train.labels != 1] for part in train))
-    _keeps(
-        "it trains when a class has no row, and stays finite far away", lambda: trained(two_classes).predict(50 * new)
-    )
+    rule = "it trains when a class has no row, and stays finite far away"
+    _keeps(rule, lambda: trained(two_classes).predict(50 * new))
 
 
 def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> None:

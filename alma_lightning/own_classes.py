@@ -114,9 +114,8 @@ def find_class(path: str, base: type = nn.Module) -> Any:
     if module == "__main__":
         raise InputError(f"{name} was defined in a script. Move it to a module, and import that (`--import MODULE`).")
     require(module not in sys.modules, f"{module} has no class {quote(name)} that is a {base.__name__}.")
-    raise InputError(
-        f"The class {quote(path)} is not imported. Add `--import {module}`, or `import {module}` in Python."
-    )
+    remedy = f"Add `--import {module}`, or `import {module}` in Python."
+    raise InputError(f"The class {quote(path)} is not imported. {remedy}")
 
 
 def create(description: Mapping[str, Any], **offered: Any) -> nn.Module:
@@ -183,10 +182,8 @@ def _of_module(module: nn.Module) -> Named:
         alike = repr(twin) == repr(module) and _plain_attributes(twin) == _plain_attributes(module)
     except (InputError, RuntimeError):
         alike = False
-    require(
-        alike,
-        f"ALMA cannot tell the arguments of this {type(module).__name__}. Keep each as an attribute of the same name, "
-        "or pass {'class_path': the class, 'init_args': {...}}.",
-    )
+    found = f"ALMA cannot tell the arguments of this {type(module).__name__}."
+    remedy = "Keep each as an attribute of the same name, or pass {'class_path': the class, 'init_args': {...}}."
+    require(alike, f"{found} {remedy}")
     description.weights = {name: tensor.detach().cpu().clone() for name, tensor in module.state_dict().items()}
     return description

@@ -78,13 +78,9 @@ class BioscanDataModule(TableDataModule):
             insects = """SELECT processid, "order" FROM source WHERE class = 'Insecta' AND "order" IS NOT NULL"""
             insects += " AND species IS NOT NULL" if finer else ""
             db.execute(f"CREATE TABLE insects AS {insects} AND list_contains(?, split)", [at_hand])
-            known = [
-                name
-                for (name,) in db.sql('SELECT "order" FROM insects GROUP BY 1 ORDER BY count(*) DESC, 1').fetchall()
-            ]
-            orders = (
-                known[: self.orders] if isinstance(self.orders, int) else [name.capitalize() for name in self.orders]
-            )
+            commonest = db.sql('SELECT "order" FROM insects GROUP BY 1 ORDER BY count(*) DESC, 1')
+            known = [name for (name,) in commonest.fetchall()]
+            orders = known[: self.orders] if isinstance(self.orders, int) else list(map(str.capitalize, self.orders))
             unknown = some(name for name in orders if name not in known)
             require(orders and not unknown, f"{root} has no insects with images{f' in {unknown}' if unknown else ''}.")
             db.execute(

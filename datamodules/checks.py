@@ -1,7 +1,7 @@
 """What a table must be before it becomes cases."""
 
 from dataclasses import replace
-from itertools import islice
+from itertools import compress, islice
 
 import pandas as pd
 import torch
@@ -91,9 +91,8 @@ def classes(column: pd.Series, added: list[str]) -> tuple[list[str], Tensor]:
     names = text(column)
     meant = spellings(names[names != ""])
     known = sorted(set(meant.values()))
-    known += [
-        name for name, place in zip(added, positions(pd.Series(added, dtype="str"), known), strict=True) if place < 0
-    ]
+    in_table = positions(pd.Series(added, dtype="str"), known) >= 0
+    known += list(compress(added, ~in_table))
     found = f"{source_of(column)} has {len(known):,} classes in {quote(column.name)}"
     require(len(known) <= MOST_CLASSES, f"{found}, over the limit of {MOST_CLASSES:,}. Is that the label?")
     like_ids = len(known) > max(_MOST_CLASSES_OF_ONE_ROW, 0.95 * (names != "").sum())
@@ -101,9 +100,8 @@ def classes(column: pd.Series, added: list[str]) -> tuple[list[str], Tensor]:
     if merged := [name for name, main in meant.items() if name != main]:
         warn(f"The labels {some(merged)} are read as {some(meant[name] for name in merged)}. Rename any that differ.")
     if (alike := pd.Index(map(fold, known)).duplicated(keep=False)).any():
-        warn(
-            f"The classes {some(pd.Index(known)[alike])} differ only in letter case. If they are one, spell it one way."
-        )
+        twins = some(pd.Index(known)[alike])
+        warn(f"The classes {twins} differ only in letter case. If they are one, spell it one way.")
     places = {name: place for place, name in enumerate(known)}
     return known, torch.tensor(names.map({n: places[m] for n, m in meant.items()} | {"": UNLABELLED}).to_numpy("int64"))
 

@@ -54,18 +54,12 @@ class MimicDataModule(TableDataModule):
     ) -> None:
         require_positive(hours=hours)
         require(len(costs) == 3, "`costs` takes three prices: chart, laboratory and microbiology.")
-        given = {
-            "diagnoses": diagnoses,
-            "laboratory": laboratory,
-            "tests": tests,
-            "organisms": organisms,
-            "antibiotics": antibiotics,
-        }
+        given: dict[str, Any] = {"diagnoses": diagnoses, "laboratory": laboratory}
+        given |= {"tests": tests, "organisms": organisms, "antibiotics": antibiotics}
         chosen = yaml.safe_load((files("alma_lightning.configs") / "mimic-variables.yaml").read_text("utf-8"))
         chosen |= {name: value for name, value in given.items() if value is not None}
-        chosen["diagnoses"] = [
-            each if isinstance(each, Diagnosis) else Diagnosis(**each) for each in chosen["diagnoses"]
-        ]
+        listed = chosen["diagnoses"]
+        chosen["diagnoses"] = [each if isinstance(each, Diagnosis) else Diagnosis(**each) for each in listed]
         self.recipe = Recipe(hours, **chosen)
         columns = {"chart": CHART, "laboratory": ["lab *"], "microbiology": ["micro *"]}
         modalities = [Modality(n, cost, columns[n], encoding=encoding) for n, cost in zip(columns, costs, strict=True)]
@@ -90,7 +84,6 @@ class MimicDataModule(TableDataModule):
         return found
 
     def _notes(self, cases: Cases) -> list[str]:
-        small = (
-            f"With {len(cases.ids):,} stays, this run shows that the job works. It is too small to measure accuracy."
-        )
+        small = f"With {len(cases.ids):,} stays, this run shows that the job works."
+        small += " It is too small to measure accuracy."
         return [small] if len(cases.ids) < _FEWEST_STAYS else []

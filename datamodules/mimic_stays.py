@@ -194,9 +194,8 @@ def _codes(recipe: Recipe, known: pd.DataFrame) -> pd.DataFrame:
         for version, written in ((9, diagnosis.icd9), (10, diagnosis.icd10)):
             for code in (code.replace(".", "").strip().upper() for code in written):
                 exists = known.icd_code[known.icd_version == version].str.startswith(code).any()
-                require(
-                    exists, f"d_icd_diagnoses has no ICD-{version} code {quote(code)} ({diagnosis.name}). Correct it."
-                )
+                lacking = f"d_icd_diagnoses has no ICD-{version} code {quote(code)} ({diagnosis.name})."
+                require(exists, f"{lacking} Correct it.")
                 rows.append((slot, version, code))
     require(rows, "`diagnoses` is empty. List at least two.")
     return pd.DataFrame(rows, columns=["slot", "version", "code"])

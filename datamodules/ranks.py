@@ -37,9 +37,8 @@ def read_ranks(
     unnamed = stop.bfill(axis=1).iloc[:, 0].astype("str") + UNNAMED
     lines = pd.DataFrame({label: classes})
     firsts = ~unnamed.duplicated()
-    extra = pd.DataFrame(
-        [{rank_of[row]: stop.loc[row, rank_of[row]]} for row in unnamed.index[firsts]], columns=taxa.columns
-    )
+    lowest = [{rank_of[row]: stop.loc[row, rank_of[row]]} for row in unnamed.index[firsts]]
+    extra = pd.DataFrame(lowest, columns=taxa.columns)
     lines = pd.concat([lines, extra], ignore_index=True).reindex(columns=taxa.columns).astype(object)
     for place, coarser in enumerate(ranks, 1):  # a rank that a row leaves empty is taken from the other rows
         for finer in taxa.columns[:place]:

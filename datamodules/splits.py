@@ -9,16 +9,10 @@ from alma_lightning.files.cells import text
 from alma_lightning.files.problems import CellError, naming_cases
 
 UNASSIGNED = -1
-_SPELLINGS = {
-    spelling: int(split)
-    for split, spellings in {
-        Split.TRAIN: ("train", "training", ""),
-        Split.VALIDATION: ("validation", "val", "valid", "dev"),
-        Split.CALIBRATION: ("calibration", "cal", "calib"),
-        Split.TEST: ("test", "testing"),
-    }.items()
-    for spelling in spellings
-}
+_SPELLINGS = dict.fromkeys(["train", "training", ""], Split.TRAIN.value)
+_SPELLINGS |= dict.fromkeys(["validation", "val", "valid", "dev"], Split.VALIDATION.value)
+_SPELLINGS |= dict.fromkeys(["calibration", "cal", "calib"], Split.CALIBRATION.value)
+_SPELLINGS |= dict.fromkeys(["test", "testing"], Split.TEST.value)
 
 
 def keys(names: pd.Series, seed: int = 0) -> np.ndarray:
@@ -29,11 +23,9 @@ def keys(names: pd.Series, seed: int = 0) -> np.ndarray:
 def draw(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
     """Deal whole groups, in the order of their lots, until each held-out split has its rows. Both are (rows,)."""
     counts = [round(size * usable.sum()) if size < 1 else int(size) for size in sizes]
-    require(
-        sum(counts) < usable.sum(),
-        f"Only {usable.sum():,} rows have a label and every modality, and {sum(counts):,} are to be held out. "
-        "Label and measure more rows in full, or lower `validation`, `calibration` and `test`.",
-    )
+    found = f"Only {usable.sum():,} rows have a label and every modality, and {sum(counts):,} are to be held out."
+    remedy = "Label and measure more rows in full, or lower `validation`, `calibration` and `test`."
+    require(sum(counts) < usable.sum(), f"{found} {remedy}")
     _, group = np.unique(lots, return_inverse=True)
     weights = np.bincount(group, usable)
     dealt, split, first = weights.cumsum(), np.full(len(weights), Split.TRAIN, np.int8), 0
@@ -59,9 +51,8 @@ def given(table: pd.DataFrame, column: str, lots: np.ndarray) -> np.ndarray:
     split = names.str.lower().map(_SPELLINGS)
     with naming_cases(table, None):
         if split.isna().any():
-            raise CellError(
-                names, split.isna().to_numpy(), "is no split. Write train, validation, calibration or test."
-            )
+            problem = "is no split. Write train, validation, calibration or test."
+            raise CellError(names, split.isna().to_numpy(), problem)
         if (straddling := split.groupby(lots).transform("nunique") > 1).any():
             raise CellError(names, straddling.to_numpy(), "differs within the row's group. Give a group one split.")
     parts = split.to_numpy(np.int8)

@@ -42,9 +42,8 @@ def init(arguments: list[str]) -> None:
     require(modalities, f"No column of {given.table} but {quote(label)} can be measured: all are empty, ids or leaks.")
     roles = {role: next((name for name, own in guesses.items() if own.role == role), None) for role in ("id", "group")}
     enough = rows_enough(table, label, modalities, roles["group"])
-    source: dict[str, str | None] = {
-        "path": os.path.relpath(given.table, output.parent) if not given.table.is_absolute() else str(given.table)
-    }
+    path = str(given.table) if given.table.is_absolute() else os.path.relpath(given.table, output.parent)
+    source: dict[str, str | None] = {"path": path}
     source |= {"label": label, **roles, "sheet": given.sheet, "charset": given.charset}
     rarest_first = labels[labels != ""].map(spellings(labels[labels != ""])).value_counts().index[::-1]
     write_text(output, write_up(source, guesses, modalities, list(rarest_first), enough))

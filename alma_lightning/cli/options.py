@@ -18,9 +18,8 @@ def parser_settings(command: str) -> dict[str, Any]:
 
 
 def add_import_option(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--import", metavar="MODULE", help="A module to import first, for a class of your own. Repeat it for several."
-    )
+    purpose = "A module to import first, for a class of your own. Repeat it for several."
+    parser.add_argument("--import", metavar="MODULE", help=purpose)
 
 
 def add_trust_option(parser: ArgumentParser) -> None:
@@ -38,11 +37,9 @@ def checkpoint_parser(command: str, output: str) -> ArgumentParser:
 
 def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     """Do what `--import` asks, and spell out the names of bundled configs."""
-    result = [
-        part
-        for each in arguments
-        for part in (each.split("=", 1) if each.startswith(("--config=", "--import=")) else [each])
-    ]
+    result = []
+    for argument in arguments:
+        result += argument.split("=", 1) if argument.startswith(("--config=", "--import=")) else [argument]
     for place, (option, value) in enumerate(pairwise(result), 1):
         if option == "--import":
             import_own(value)

@@ -23,11 +23,8 @@ _TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank"]
 def predict(arguments: list[str]) -> None:
     parser = checkpoint_parser("predict", "Where the decisions go: .csv, .tsv, .xlsx or .parquet.")
     parser.add_argument("--input", type=Path, required=True, help="The cases: CSV, TSV, Excel or Parquet.")
-    parser.add_argument(
-        "--fasta",
-        type=str | dict[str, str] | None,
-        help="Reads under the cases' ids; or --fasta.MODALITY FILE for each marker.",
-    )
+    reads = "Reads under the cases' ids; or --fasta.MODALITY FILE for each marker."
+    parser.add_argument("--fasta", type=str | dict[str, str] | None, help=reads)
     parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
     given = parser.parse_args(prepared(arguments))
@@ -82,9 +79,8 @@ def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
     for modality in model.modalities:
         if len(own := counts[counts.next_modality == modality.name]):
             paid = [{fee for name in bought.split("|") for fee in fees.get(name, {})} for bought in own.bought]
-            prices = [
-                modality.cost + sum(price for fee, price in modality.fees.items() if fee not in each) for each in paid
-            ]
+            unpaid = [sum(price for fee, price in modality.fees.items() if fee not in each) for each in paid]
+            prices = [modality.cost + amount for amount in unpaid]
             total += (price := float(own.cases @ prices))
             yield f"Measure {plain(modality.name)} for {own.cases.sum():,} of them, at a cost of {money(price)}."
     if waiting:

@@ -61,10 +61,8 @@ def export(arguments: list[str]) -> None:
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
     if surely := some(name for name, keeps in keeps_rows.items() if keeps):
-        warn(
-            f"{surely} decides by its training rows, so the checkpoint still holds their features and labels."
-            + " NearestReference counts the validation rows among them." * ("NearestReference" in keeps_rows)
-        )
+        also = " NearestReference counts the validation rows among them." if "NearestReference" in keeps_rows else ""
+        warn(f"{surely} decides by its training rows, so the checkpoint still holds their features and labels.{also}")
     if model.references and model.terms.novelty:
         kept = "so the checkpoint still holds their features and labels"
         warn(f"`novelty` compares a case with the training rows, {kept}.")

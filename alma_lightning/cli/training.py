@@ -59,9 +59,7 @@ class _CLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_lightning_class_args(ALMAController, "controller")
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume or to test.")
-        parser.add_argument(
-            "--restart", action="store_true", help="Start anew, even if the folder's job is unfinished."
-        )
+        parser.add_argument("--restart", action="store_true", help="Start anew, even if the job is unfinished.")
         add_import_option(parser)
         add_trust_option(parser)
 
@@ -83,9 +81,8 @@ class _CLI(LightningCLI):
     def unfinished(self) -> Path | None:
         """The checkpoint of this same job, if the folder has one. The controller and the Trainer may differ."""
         folder = Path(self.trainer.default_root_dir)
-        if (self.config.restart and not requeue.was_requeued()) or not (
-            (folder / LAST).exists() and (folder / CONFIG).exists()
-        ):
+        restarting = self.config.restart and not requeue.was_requeued()
+        if restarting or not (folder / LAST).exists() or not (folder / CONFIG).exists():
             return None
         earlier = yaml.safe_load((folder / CONFIG).read_text("utf-8"))
         try:

@@ -55,11 +55,8 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     counting = whole and own_type != CATEGORY and pd.to_numeric(filled).diff().abs().eq(1).mean() > 0.9
     if values == len(cells) and whole and (own_type == CATEGORY or counting or _ID.fullmatch(name)):
         return Guess("id", "likely an id: every row has its own")
-    if (
-        whole
-        and (_ID.fullmatch(name) or _GROUP.fullmatch(name))
-        and values > max(len(filled) / 50, _FEWEST_ROWS_TO_JUDGE)
-    ):
+    named_as_an_id = _ID.fullmatch(name) or _GROUP.fullmatch(name)
+    if whole and named_as_an_id and values > max(len(filled) / 50, _FEWEST_ROWS_TO_JUDGE):
         return Guess("group", f"likely an id that rows share: {values:,} values")
     if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
@@ -68,9 +65,8 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     except InputError as error:
         return Guess("input", f"{describe(own_type)}; MEND {error}")
     if (right := _accuracy_alone(cells, numbers, labels)) is not None:
-        return Guess(
-            "leak", f"likely a leak: alone it gives {right:.0%} of the labels. Is it known before the label is?"
-        )
+        found = f"likely a leak: alone it gives {right:.0%} of the labels"
+        return Guess("leak", f"{found}. Is it known before the label is?")
     if numbers is not None and _COORDINATE.fullmatch(name) and np.nanmax(abs(numbers)) <= 180:
         return Guess("input", f"coordinates{gaps}", "geo")
     return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)
@@ -81,10 +77,8 @@ def _typed(filled: pd.Series, numbers: np.ndarray | None, words: str, whole: boo
     if numbers is None:
         return f"{len(common):,} categories, such as {', '.join(map(quote, common[:3]))}"
     if whole and 2 < len(common) <= _MOST_CODES:
-        return (
-            f"numbers {', '.join(sorted((each.partition('.')[0] for each in common), key=int))}; if they are "
-            "codes, list the column under `categorical`"
-        )
+        codes = sorted((each.partition(".")[0] for each in common), key=int)
+        return f"numbers {', '.join(codes)}; if they are codes, list the column under `categorical`"
     return f"{words} from {np.nanmin(numbers):g} to {np.nanmax(numbers):g}" if words.startswith("numbers") else words
 
 

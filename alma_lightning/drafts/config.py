@@ -63,15 +63,12 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
         f"At alpha = {_ALPHA}, `cascade` needs {needed} and `answers` needs {for_answers} answered. {judgement}",
     ]
     if sparse:
-        lines.append(
-            f"Many rows lack {some(sparse)}. If that is a remark and no measurement, remove it, and more rows count."
-        )
+        remedy = "If that is a remark and no measurement, remove it, and more rows count."
+        lines.append(f"Many rows lack {some(sparse)}. {remedy}")
     sizes = labels[usable].map(spellings(labels[usable])).value_counts()
     scarce = some(sizes.index[sizes * _CALIBRATION < needed])
-    return [
-        *lines,
-        f"`classwise` needs {needed} of each class: {f'too few for {scarce}' if scarce else 'each has enough'}.",
-    ]
+    by_class = f"too few for {scarce}" if scarce else "each has enough"
+    return [*lines, f"`classwise` needs {needed} of each class: {by_class}."]
 
 
 def write_up(
@@ -137,9 +134,8 @@ def _modality(modality: Priced, guesses: dict[str, Guess]) -> Iterator[str]:
 def _entry(modality: Priced, kind: str) -> str:
     cost = UNPRICED if modality.price is None else f"{modality.price:.9f}".rstrip("0").rstrip(".")
     own = "" if kind == "table" else f", kind: {kind}"
-    return (
-        f"- {{name: {_yaml(modality.name)}, cost: {cost}{own}, columns: [{', '.join(map(_yaml, modality.columns))}]}}"
-    )
+    columns = ", ".join(map(_yaml, modality.columns))
+    return f"- {{name: {_yaml(modality.name)}, cost: {cost}{own}, columns: [{columns}]}}"
 
 
 def _remark(guesses: dict[str, Guess], column: str) -> str:
@@ -148,16 +144,7 @@ def _remark(guesses: dict[str, Guess], column: str) -> str:
 
 def _yaml(value: str) -> str:
     """Quoted unless it is a plain word, so that no name can turn into a number, a truth value or a setting."""
-    if re.fullmatch(r"[A-Za-z][\w./-]*", value) and value.lower() not in (
-        "y",
-        "n",
-        "yes",
-        "no",
-        "on",
-        "off",
-        "true",
-        "false",
-        "null",
-    ):
+    reserved = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
+    if re.fullmatch(r"[A-Za-z][\w./-]*", value) and value.lower() not in reserved:
         return value
     return json.dumps(value, ensure_ascii=not value.isprintable())

@@ -28,9 +28,8 @@ def read_prices(path: Path, table: pd.DataFrame, charset: str | None) -> list[Pr
     listed = read_table(path, [*_PRICE, *_COLUMNS, *_NAME, "price*", "cost*"], charset=charset)
     price = next((name for name in listed if name.casefold().startswith(_PRICE)), None)
     columns = next((name for name in (*_COLUMNS, *_NAME) if name in listed), None)
-    require(
-        price and columns, f"{path} needs a column `price`, and a column `columns` or `test` that names what is priced."
-    )
+    needed = "a column `price`, and a column `columns` or `test` that names what is priced"
+    require(price and columns, f"{path} needs {needed}.")
     names = text(listed[next((name for name in _NAME if name in listed), columns)])
     with naming_cases(listed, None):
         prices = pd.Series(numbers(listed[price], column_type(listed[price]).get("unit", "")), listed.index)

@@ -64,14 +64,8 @@ class LaplaceNetwork(PlainLaplace, Network):
         with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
             try:
                 prior = self.prior_precision or 1.0
-                posterior: Any = Laplace(
-                    self.plain_network(),
-                    "classification",
-                    self.weights,
-                    "kron",
-                    prior_precision=prior,
-                    backend=backend,
-                )
+                settings: dict[str, Any] = {"prior_precision": prior, "backend": backend}
+                posterior: Any = Laplace(self.plain_network(), "classification", self.weights, "kron", **settings)
                 posterior.fit(loader)
                 if self.prior_precision is None:
                     posterior.optimize_prior_precision(pred_type="glm", method="marglik")
@@ -79,7 +73,6 @@ class LaplaceNetwork(PlainLaplace, Network):
                 if not draws.float().isfinite().all():
                     raise torch.linalg.LinAlgError
             except (torch.linalg.LinAlgError, SystemExit) as error:  # laplace-torch exits when it cannot decompose
-                raise InputError(
-                    "The Hessian of LaplaceNetwork is singular. Give it a larger prior_precision."
-                ) from error
+                remedy = "Give it a larger prior_precision."
+                raise InputError(f"The Hessian of LaplaceNetwork is singular. {remedy}") from error
         self.draws = draws.detach().float().to(self.anchor.device)

@@ -25,17 +25,13 @@ class NearestReference(PlainReference, Estimator):
 
     def finish(self, rows: Rows) -> None:
         groups = torch.arange(len(rows.labels)) if self._given_groups is None else self._given_groups
-        self.points, self.labels, self.row_groups = (
-            rows.features.clone(),
-            rows.labels.clone(),
-            groups.to(self.anchor.device),
-        )
+        self.points, self.labels = rows.features.clone(), rows.labels.clone()
+        self.row_groups = groups.to(self.anchor.device)
         self._forget_index()
         if self._given_groups is None:
             sample = slice(None, None, len(groups) // _MOST_FITTED_ROWS + 1)
             nearest = self.index.nearest(rows.features.cpu()[sample], groups[sample])
             votes = voting.ballot([nearest], torch.ones(len(nearest.classes), 1, dtype=torch.bool))
-            self.sharpness = (
-                voting.fit_sharpness(votes, rows.labels.cpu()[sample], self.classes).float().to(self.anchor.device)
-            )
+            sharpness = voting.fit_sharpness(votes, rows.labels.cpu()[sample], self.classes)
+            self.sharpness = sharpness.float().to(self.anchor.device)
         self._given_groups = None

@@ -13,10 +13,8 @@ def align(given: pd.DataFrame, asked: pd.DataFrame, id_column: str | None, funct
     if ids is not None and own_ids is not None:
         keys = [(own_ids, ids)]
     elif given.index.equals(pd.RangeIndex(len(given))) and not _indexed_by(given, id_column):
-        require(
-            len(given) == len(asked),
-            f"{function} must return a row for each of its {len(asked)} cases, not {len(given)}.",
-        )
+        wanted_rows = f"a row for each of its {len(asked)} cases"
+        require(len(given) == len(asked), f"{function} must return {wanted_rows}, not {len(given)}.")
         return given.set_axis(asked.index)
     else:
         by_id = [] if ids is None else [(pd.Index(text(given.index.to_series())), ids)]

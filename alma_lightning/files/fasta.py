@@ -23,10 +23,8 @@ class Fastas:
         require(markers, "A FASTA file needs an `id` column and a modality of kind dna.")
         if isinstance(paths, Mapping):
             for name in paths:
-                require(
-                    name in markers,
-                    f"`fasta` names {quote(name)}, which is no modality of kind dna.{suggest(name, markers)}",
-                )
+                found = f"`fasta` names {quote(name)}, which is no modality of kind dna."
+                require(name in markers, found + suggest(name, markers))
             self._files = [Fasta(Path(path), id_column, markers[name]) for name, path in paths.items()]
         elif len(markers) == 1:
             self._files = [Fasta(Path(paths), id_column, *markers.values())]

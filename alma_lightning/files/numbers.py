@@ -105,9 +105,9 @@ def _plausible(values: np.ndarray, known_range: Sequence[float]) -> np.ndarray:
 def _may_hide_thousands(values: np.ndarray, file_mark: str | None, known_range: Sequence[float] | None) -> bool:
     if file_mark == UNSURE or (file_mark is None and known_range is None):
         return True
-    return known_range is not None and bool(
-        (~_plausible(values, known_range) & _plausible(1000 * values, known_range)).any()
-    )
+    if known_range is None:
+        return False
+    return bool((~_plausible(values, known_range) & _plausible(1000 * values, known_range)).any())
 
 
 def _read_one_by_one(
@@ -150,9 +150,8 @@ def _settle(
     """The decimal mark of a cell such as 1.234 or 1,234. None means that the user must say."""
     if len(column_marks) == 1:
         return next(iter(column_marks))
-    plausible = [
-        mark for mark, value in own.readings.items() if known_range and _plausible(np.array(value), known_range)
-    ]
+    readings = {mark: np.array(value) for mark, value in own.readings.items()}
+    plausible = [mark for mark in readings if known_range and _plausible(readings[mark], known_range)]
     by_size = plausible[0] if len(plausible) == 1 else None
     if "," not in cell:  # a point never multiplies a value by a thousand on the word of other columns
         usual = file_mark in (".", None) and not column_marks

@@ -75,10 +75,8 @@ def _without_summary(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     words: dict[int, str] = {}
     for row in table.index[:0:-1][:_MOST_SUMMARY_ROWS]:
         place, word = next((place, cell) for place, cell in enumerate(table.loc[row]) if cell)
-        if (
-            not (_SUMMARY.fullmatch(word) or _BESIDE_A_SUMMARY.fullmatch(word))
-            or (table.iloc[:, place] == word).sum() > 1
-        ):
+        sums_up = _SUMMARY.fullmatch(word) or _BESIDE_A_SUMMARY.fullmatch(word)
+        if not sums_up or (table.iloc[:, place] == word).sum() > 1:
             break
         words[row] = word
     if not any(map(_SUMMARY.fullmatch, words.values())):  # Max may be a name

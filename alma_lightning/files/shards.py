@@ -109,9 +109,8 @@ class Shards:
         each, rank = max(self.workers, 1), torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
         reader = _Reader(self, shares[rank * each : (rank + 1) * each], batch, seed)
         pinned = torch.cuda.is_initialized()
-        for loaded in DataLoader(
-            reader, None, num_workers=self.workers, pin_memory=pinned, generator=torch.Generator()
-        ):
+        loader = DataLoader(reader, None, num_workers=self.workers, pin_memory=pinned, generator=torch.Generator())
+        for loaded in loader:
             if isinstance(loaded, str):  # an exception from a worker would bring its traceback along
                 raise InputError(loaded)
             yield loaded
@@ -138,9 +137,8 @@ class _Reader(IterableDataset):
         shard_of = self.source.places[rows] // SHARD_IMAGES
         shards = pd.unique(shard_of).tolist()
         for first in range(0, len(shards), _OPEN_SHARDS):
-            readers = {
-                shard: self._read(shard, rows[shard_of == shard]) for shard in shards[first : first + _OPEN_SHARDS]
-            }
+            opened = shards[first : first + _OPEN_SHARDS]
+            readers = {shard: self._read(shard, rows[shard_of == shard]) for shard in opened}
             turns = shard_of[np.isin(shard_of, list(readers))]
             for shard in turns if self.seed is None else np.random.default_rng(self.seed).permutation(turns):
                 yield next(readers[shard])
@@ -150,9 +148,8 @@ class _Reader(IterableDataset):
         wanted = {str(self.source.places[row] % SHARD_IMAGES): int(row) for row in np.sort(rows)}
         try:
             with self.source.shards[shard].open("rb") as stream:
-                for sample in tariterators.group_by_keys(
-                    tariterators.tar_file_expander([{"url": "", "stream": stream}])
-                ):
+                members = tariterators.tar_file_expander([{"url": "", "stream": stream}])
+                for sample in tariterators.group_by_keys(members):
                     if sample["__key__"] in wanted and "jpg" in sample:
                         yield wanted.pop(sample["__key__"]), sample["jpg"]
         except (OSError, tarfile.TarError, ValueError) as error:

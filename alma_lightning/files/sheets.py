@@ -47,9 +47,8 @@ def unguard(cells: pd.Series) -> pd.Series:
 
 def _written(column: pd.Series, separator: str) -> pa.Array:
     """The cells as they stand in the file. In Arrow, since pandas takes longer to write decisions than to make them."""
-    cells = pc.fill_null(
-        pa.array(column.astype("str") if column.dtype.kind in "OMb" else column, from_pandas=True).cast(pa.string()), ""
-    )
+    values = pa.array(column.astype("str") if column.dtype.kind in "OMb" else column, from_pandas=True)
+    cells = pc.fill_null(values.cast(pa.string()), "")
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     if column.dtype.kind == "f":
         return pc.if_else(pc.ascii_is_decimal(cells), pc.binary_join_element_wise(cells, ".0", ""), cells)

@@ -28,11 +28,8 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     enough = min(2, max(header.wanted_names for header in headers.values()))
     tables = [name for name, header in headers.items() if header.wanted_names >= enough]
     with_cases = [name for name in tables if len(sheets[name]) > headers[name].position + 1]
-    require(
-        len(with_cases) <= 1 or not enough,
-        f"{path} has such a table on the sheets {some(with_cases, 10)}. Name one under `sheet` (--sheet), "
-        "or remove the others.",
-    )
+    found = f"{path} has such a table on the sheets {some(with_cases, 10)}."
+    require(len(with_cases) <= 1 or not enough, f"{found} Name one under `sheet` (--sheet), or remove the others.")
     chosen = (with_cases or tables)[0]
     rows, above = sheets[chosen], headers[chosen].position
     table = pd.DataFrame(rows[above:], index=range(above + 1, len(rows) + 1), dtype=object).apply(text)

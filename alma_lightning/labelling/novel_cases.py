@@ -34,9 +34,8 @@ def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: i
             points, places = data.features[modality][own], torch.arange(len(own))
             nearest = model.encoders[modality].index_class(points, places, places).nearest(points)
             near = (novelty.strangeness_at(modality, nearest.distances) <= novelty.limit) & (nearest.classes >= 0)
-            edges = coo_array(
-                (near[near].numpy(), (near.nonzero()[:, 0].numpy(), nearest.classes[near].numpy())), (len(own),) * 2
-            )
+            ends = near.nonzero()[:, 0].numpy(), nearest.classes[near].numpy()
+            edges = coo_array((near[near].numpy(), ends), (len(own), len(own)))
             cluster = torch.from_numpy(connected_components(edges, directed=False)[1]).long()
             own, sizes = own[first_of_each(cluster)], cluster.bincount(sizes).long()
         found.append((own, sizes))

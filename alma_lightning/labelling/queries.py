@@ -46,9 +46,8 @@ def neighbours(pool: Pool, count: int) -> Tensor:
     depth = min(count, 20 * count // len(seeds) + 1)
     distances, nearest = torch.empty(len(seeds), 0), torch.empty(len(seeds), 0, dtype=torch.long)
     for chunk in torch.arange(pool.size).split(_CHUNK):
-        distances = torch.cat(
-            [distances, torch.cdist(pool.coordinates(seeds), pool.coordinates(pool.features(chunk)))], 1
-        )
+        to_chunk = torch.cdist(pool.coordinates(seeds), pool.coordinates(pool.features(chunk)))
+        distances = torch.cat([distances, to_chunk], 1)
         distances, kept = distances.topk(min(depth, distances.shape[1]), largest=False)
         nearest = torch.cat([nearest, chunk.expand(len(seeds), -1)], 1).gather(1, kept)
     # Where the seeds share their neighbours, random cases make up the number.

@@ -38,9 +38,8 @@ class Receipts:
             try:
                 kept |= json.loads(file.read_text("utf-8"))
             except ValueError as error:
-                raise InputError(
-                    f"{file} is damaged. Restore it, or move it away to ask for its labels again."
-                ) from error
+                remedy = "Restore it, or move it away to ask for its labels again."
+                raise InputError(f"{file} is damaged. {remedy}") from error
         rows = pd.Index(self.cases.ids).get_indexer(list(kept))
         labels = positions(pd.Series([entry["label"] for entry in kept.values()], dtype="str"), self.cases.classes)
         ledger, unusable = {}, []

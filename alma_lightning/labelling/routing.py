@@ -67,9 +67,8 @@ def payoff(rounds: list[Round], future_cases: int) -> list[float]:
     now, before = rounds[-1], rounds[max(len(rounds) - 1 - _WINDOW, 0)]
     if len(rounds) > _WINDOW and max(before["bill"] - now["bill"], 0) * future_cases < now["spent"] - before["spent"]:
         return [0.0] * len(now["waste"])
-    gains = [
-        max(new - old, 0) / max(1 - old, 1e-9) for old, new in zip(before["accuracy"], now["accuracy"], strict=True)
-    ]
+    accuracies = zip(before["accuracy"], now["accuracy"], strict=True)
+    gains = [max(new - old, 0) / max(1 - old, 1e-9) for old, new in accuracies]
     return [(waste + 1e-9) * (gain + 0.02) for waste, gain in zip(now["waste"], gains, strict=True)]
 
 

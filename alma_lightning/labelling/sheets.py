@@ -143,7 +143,6 @@ class Sheets:
         for answer, rival in zip(answers.itertuples(), other, strict=True):
             if answer.label != rival:
                 case, classes = quote(self.cases.ids.iloc[answer.case]), self.cases.classes
-                raise InputError(
-                    f"{answer.file}, row {answer.line}: case {case} is {quote(classes[answer.label])} here and "
-                    f"{quote(classes[rival])} in the table or in another row of the sheets. Keep one."
-                )
+                found = f"{answer.file}, row {answer.line}: case {case} is {quote(classes[answer.label])} here"
+                elsewhere = f"{quote(classes[rival])} in the table or in another row of the sheets"
+                raise InputError(f"{found} and {elsewhere}. Keep one.")

@@ -95,9 +95,8 @@ class OwnEncoder(Encoder):
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         outputs = self._unscaled(cells)
-        require(
-            outputs.shape[1] == self.width, f"{self._own} gave {outputs.shape[1]} features, and earlier {self.width}."
-        )
+        width = outputs.shape[1]
+        require(width == self.width, f"{self._own} gave {width} features, and earlier {self.width}.")
         return ((outputs - self.fitted["own_centre"]) / self.fitted["own_spread"]).clamp_(-_FARTHEST, _FARTHEST)
 
     def inputs(self, cells: pd.DataFrame) -> Any:
@@ -133,9 +132,8 @@ class OwnEncoder(Encoder):
         require(len({part.shape[1] for part in parts}) == 1, f"{self._own} gives a number of features that varies.")
         outputs = torch.cat(parts)
         if (bad := ~outputs.isfinite().all(1)).any():
-            problem = (
-                f"makes the encoder of modality {quote(self.modality.name)} give NaN. Correct the cell or the encoder."
-            )
+            encoder = f"the encoder of modality {quote(self.modality.name)}"
+            problem = f"makes {encoder} give NaN. Correct the cell or the encoder."
             raise CellError(text(cells.iloc[:, 0]), bad.numpy(), problem)
         return outputs
 
@@ -173,9 +171,8 @@ class HeadLearner:
     def end_epoch(self) -> bool:
         encoder, progress = self._encoder.eval(), self.progress
         remedy = "Scale its inputs, or set a lower learning rate under `optimizer`."
-        require(
-            encoder.head.weight.isfinite().all(), f"The loss of {quote(encoder.modality.name)} turned to NaN. {remedy}"
-        )
+        finite = encoder.head.weight.isfinite().all()
+        require(finite, f"The loss of {quote(encoder.modality.name)} turned to NaN. {remedy}")
         progress["epoch"] += 1
         if self._checks is not None:
             chunks = torch.arange(len(self._truth)).split(_ENCODING_BATCH)

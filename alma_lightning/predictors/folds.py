@@ -43,9 +43,8 @@ class FoldLearner:
         members, generator = range(estimator.members), seeds.generator(seed, "checks")
         self._own = [_or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
         held_out = [_or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
-        self._checks = self._masked(
-            _sample(held_out, min(_CHECKED_ROWS, _CHECKED_LOGITS // estimator.classes), generator), generator
-        )
+        checked = _sample(held_out, min(_CHECKED_ROWS, _CHECKED_LOGITS // estimator.classes), generator)
+        self._checks = self._masked(checked, generator)
         self._batch = min(estimator.batch_size, 16 * math.ceil(len(rows.labels) / 16))
         noise = torch.randn(_NOISE_ROWS + len(members) * self._batch, len(rows.noise), generator=generator)
         self._noise = (noise * rows.noise).to(device)
@@ -72,10 +71,8 @@ class FoldLearner:
         rows = rows.transpose(0, 1).flatten(1)  # (steps, members x batch)
         device, shape = self._noise.device, (len(self._own), self._batch)
         masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
-        labels, starts = (
-            self._rows.labels[rows].to(device),
-            torch.randint(_NOISE_ROWS, (len(rows),), generator=generator),
-        )
+        labels = self._rows.labels[rows].to(device)
+        starts = torch.randint(_NOISE_ROWS, (len(rows),), generator=generator)
         for own, mask, label, start in zip(rows.to(device), masks, labels, starts.tolist(), strict=True):
             inputs = self._rows.inputs.index_select(0, own).add_(self._noise[start : start + len(own)])
             yield inputs.mul_(mask @ self._rows.ownership).view(*shape, -1), label.view(shape)

@@ -51,9 +51,8 @@ class ReadIndex(Index):
 
     def _prepare(self, points: Tensor) -> None:
         self._kmers = np.concatenate([_kmer_sets(chunk) for chunk in points.split(_CHUNK_READS)])
-        self._sketches = torch.cat(
-            [_sketch(self._kmers[row : row + _CHUNK_READS]) for row in range(0, len(points), _CHUNK_READS)]
-        )
+        starts = range(0, len(points), _CHUNK_READS)
+        self._sketches = torch.cat([_sketch(self._kmers[row : row + _CHUNK_READS]) for row in starts])
         counts = (self._kmers != _NONE).sum(1)
         self._fewest = max(min(_FEWEST_KMERS, int(np.median(counts)) // 2), 1)
         self._counts = counts.clip(self._fewest)
@@ -72,10 +71,8 @@ class ReadIndex(Index):
         distances, held = np.empty(places.shape), np.zeros(_NONE + 1, np.uint8)
         bounds = np.stack([self._starts[places.numpy()], self._starts[places.numpy() + 1]], 2).tolist()
         for row, (own, similar) in enumerate(zip(kmers, rough.numpy(), strict=True)):
-            chosen = [
-                first + similar[first:last].argsort()[-count:]
-                for (first, last), count in zip(bounds[row], _CANDIDATES, strict=False)
-            ]
+            of_classes = zip(bounds[row], _CANDIDATES, strict=False)
+            chosen = [first + similar[first:last].argsort()[-count:] for (first, last), count in of_classes]
             references = np.concatenate(chosen)
             held[own], held[_NONE] = 1, 0
             shared = held.take(self._kmers[references]).sum(1, dtype=np.uint16) * (similar[references] > -np.inf)

@@ -64,10 +64,8 @@ def monitoring(monitor: Monitor) -> list[str]:
     if not monitor.known:
         return [counts, "Without outcomes, the promise cannot be checked. Fill in the labels."]
     shown = [test for test in monitor.tests if test.alarm] or monitor.tests
-    figures = "; ".join(
-        f"{test.missed:,} of {test.cases:,} {test.name} were missed, where {share(test.tolerated)} is tolerated"
-        for test in shown[:5]
-    )
+    wording = "{0.missed:,} of {0.cases:,} {0.name} were missed, where {0.tolerated:.1%} is tolerated"
+    figures = "; ".join(map(wording.format, shown[:5]))
     if monitor.alarm:
         return [counts, f"ALARM: the promise no longer holds. {figures}. Fit again on recent cases."]
     return [counts, f"There is no sign that the promise has failed: {figures}."]

@@ -23,15 +23,13 @@ def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], 
             drawn |= {"rejections": (_rejections, kept), "trace": (_traces, kept)}
         figures = {}
         for kind, (draw, rows) in drawn.items():
-            path = (
-                folder / "figures" / f"{number}-{re.sub(r'[^a-z0-9]+', '-', method.lower())[:40].strip('-')}-{kind}.png"
-            )
+            name = re.sub(r"[^a-z0-9]+", "-", method.lower())[:40].strip("-")
+            path = folder / "figures" / f"{number}-{name}-{kind}.png"
             with styled(), replacing(path) as draft:
                 draw(rows).savefig(draft, dpi=100)
             figures[kind] = data_url(path.read_bytes(), "png")
-        methods.append(
-            {"name": method, "figures": figures, "recall": _means(tables["recall"], method, "class", "stage")}
-        )
+        recall = _means(tables["recall"], method, "class", "stage")
+        methods.append({"name": method, "figures": figures, "recall": recall})
     largest = stages[stages["size"] == stages["size"].max()]
     cascades = tables["cascades"][tables["cascades"]["size"] == stages["size"].max()]
     summary = {
@@ -70,10 +68,8 @@ def _accuracy(stages: pd.DataFrame) -> Figure:
         top.errorbar(sizes, means.accuracy, by_size.accuracy.sem().fillna(0), color=BLUE, marker="o")
         top.set_title(plain(stage))
         top.yaxis.set_major_formatter(PercentFormatter(1, 0))
-        right = [
-            f"{hits / count:.0%}" if count else ""
-            for hits, count in zip(means.reliable_right, means.reliable, strict=True)
-        ]
+        answers = zip(means.reliable_right, means.reliable, strict=True)
+        right = [f"{hits / count:.0%}" if count else "" for hits, count in answers]
         bottom.bar_label(bottom.bar(sizes, means.reliable, color=BLUE), right, fontsize=8)
         bottom.set(xlabel="Training labels", ylim=(0, 1.12 * own.rows.max()))
         bottom.tick_params("x", labelsize=7)

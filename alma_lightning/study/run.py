@@ -31,9 +31,8 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
     data.setup("fit")
     _, store = study.cascade(study.methods[0]).plan.build(data.cases, torch.device("cpu"))
     labels, notes = int(store.labelled.sum()), data.cases.notes
-    require(
-        max(study.sizes) <= labels, f"The size {max(study.sizes):,} exceeds the {labels:,} training labels at hand."
-    )
+    largest = max(study.sizes)
+    require(largest <= labels, f"The size {largest:,} exceeds the {labels:,} training labels at hand.")
     require(len(data.cases.rows(Split.TEST)), "A study needs test rows. Raise `test`.")
     content = seeds.derive(int(pd.util.hash_pandas_object(data.cases.table, index=False).sum()))
     cells = study.cells(len(data.cases.ids), (seed, config["data"], content))
@@ -42,10 +41,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
         (folder / "cells").mkdir(parents=True, exist_ok=True)
     for cell in tqdm(cells[turn], "Cells", disable=None, leave=False):
         file, scratch = files[cell.key], files[cell.key].with_suffix("")
-        with (
-            writing(file),
-            FileLock(file.with_suffix(".lock")),
-        ):  # a second run in this folder waits, then finds it done
+        with writing(file), FileLock(file.with_suffix(".lock")):  # a second run waits, then finds it done
             if file.exists():
                 continue
             try:
@@ -60,10 +56,8 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
         done = [json.loads(file.read_text("utf-8")) for file in files.values() if file.exists()]
         missing = [str(cell) for cell in cells if not files[cell.key].exists()]
         if done:
-            frames = {
-                name: pd.DataFrame([row for own in done for row in own.get(name, [])])
-                for name in ("stages", "cascades", "recall", "uncertainty")
-            }
+            names = ("stages", "cascades", "recall", "uncertainty")
+            frames = {name: pd.DataFrame([row for own in done for row in own.get(name, [])]) for name in names}
             for name, frame in frames.items():
                 write_table(folder / f"{name}.csv", [frame])
             text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

@@ -64,18 +64,16 @@ class FeatureStore:
     def training_data(self) -> TrainingData:
         training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
         groups, queried = self.cases.groups, self.labels != self.cases.labels
-        data = TrainingData(
-            self.features, self.present, self.labels, groups, training, self.labelled, queried, validation
-        )
+        encoded = self.features, self.present
+        data = TrainingData(*encoded, self.labels, groups, training, self.labelled, queried, validation)
         if self.cases.coarse is None or not (training & (self.cases.coarse != UNLABELLED)).any():
             return data
         if self._resolved is None or not torch.equal(self._resolved[0], self.labels):
             self._resolved = self.labels.clone(), resolve_coarse_labels(self.cases, data, self.encoders)
         labels = self._resolved[1]
         # Such a label is a guess, so it may train but not tune.
-        return data._replace(
-            labels=labels, labelled=training & (labels != UNLABELLED), queried=labels != self.cases.labels
-        )
+        labelled = training & (labels != UNLABELLED)
+        return data._replace(labels=labels, labelled=labelled, queried=labels != self.cases.labels)
 
     def complete_rows(self, split: Split) -> CompleteRows:
         return self.encoded(self.held_out(split))

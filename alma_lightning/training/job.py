@@ -230,9 +230,8 @@ class Job:
         if partial.any() and not first.trainable:
             features = self.store.features_of(first)
             if drift.unlike_features(drift.profile(features[complete]), drift.profile(features[partial])):
-                self.store.cases.notes.append(
-                    "The rows with every modality look unlike the rest. The promise covers only cases like those rows."
-                )
+                found = "The rows with every modality look unlike the rest."
+                self.store.cases.notes.append(f"{found} The promise covers only cases like those rows.")
 
 
 def _trained_parts(model: FittedModel) -> object:

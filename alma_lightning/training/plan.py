@@ -51,11 +51,9 @@ class Plan:
             require(not self.reorder, only_listed("`reorder`"))
             require(len(self.templates) == 1, only_listed("An estimator for each stage"))
         names = " and ".join({type(template).__name__ for template in self.templates})
-        require(
-            self.measure == "entropy" or not all(template.own_measure for template in self.templates),
-            f"The {self.measure} measure needs members, and {names} brings its own measure. "
-            "Leave `measure` out, or use DeepEnsemble, LaplaceNetwork or RandomForest.",
-        )
+        usable = self.measure == "entropy" or not all(template.own_measure for template in self.templates)
+        found = f"The {self.measure} measure needs members, and {names} brings its own measure."
+        require(usable, f"{found} Leave `measure` out, or use DeepEnsemble, LaplaceNetwork or RandomForest.")
 
     @classmethod
     def behind(cls, model: FittedModel, reorder: bool) -> Self:
@@ -100,10 +98,8 @@ class Plan:
     def _cheapest_order(self, store: FeatureStore) -> list[int]:
         data = store.training_data()
         rows = (data.labelled & data.present.all(1)).nonzero()[:, 0]
-        require(
-            all(each.index_class is Index for each in store.encoders),
-            "For NearestReference on DNA, use `order: adaptive` in place of `reorder`.",
-        )
+        numeric = all(each.index_class is Index for each in store.encoders)
+        require(numeric, "For NearestReference on DNA, use `order: adaptive` in place of `reorder`.")
         train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
         return cheapest_order(Prices([each.modality for each in store.encoders]), self.terms.alpha, train, validation)
 
@@ -142,8 +138,6 @@ def _fit_encoders(cases: Cases, searched: bool) -> list[Encoder]:
             if searched:
                 encoders[-1].serve_search(cases.cells(modality, rows))
     width = sum(encoder.width for encoder in encoders)
-    require(
-        4 * width * len(cases.table) <= MOST_FEATURE_BYTES,
-        f"{len(cases.table):,} rows of {width:,} features pass the limit of 16 GiB. Use fewer rows or columns.",
-    )
+    found = f"{len(cases.table):,} rows of {width:,} features pass the limit of 16 GiB."
+    require(4 * width * len(cases.table) <= MOST_FEATURE_BYTES, f"{found} Use fewer rows or columns.")
     return encoders

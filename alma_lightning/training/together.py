@@ -52,12 +52,7 @@ def _stack(networks: list[Network]) -> Network:
 
 def quiet_trainer(accelerator: str) -> dict[str, Any]:
     """Settings for one device. In SLURM's environment, each task of an array would take itself for a rank."""
-    silent = {
-        "logger": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-        "enable_checkpointing": False,
-    }
+    silent = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"], False)
     return silent | {"accelerator": accelerator, "devices": 1, "max_epochs": -1, "plugins": LightningEnvironment()}
 
 

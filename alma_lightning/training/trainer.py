@@ -36,9 +36,7 @@ def take_over(trainer: Trainer) -> bool:
     """
     usable = trainer.precision == "32-true" or str(trainer.precision).endswith("mixed")
     require(usable, f"ALMA trains in 32-true, bf16-mixed or 16-mixed precision, not {trainer.precision}.")
-    shown = bool(
-        upstream.drop_callbacks(trainer, lambda callback: type(callback) in (TQDMProgressBar, RichProgressBar))
-    )
+    bars = upstream.drop_callbacks(trainer, lambda callback: type(callback) in (TQDMProgressBar, RichProgressBar))
     upstream.drop_callbacks(trainer, lambda callback: isinstance(callback, ModelSummary))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = SafeCheckpointIO()
@@ -46,7 +44,7 @@ def take_over(trainer: Trainer) -> bool:
         # One learner trains at a time, and buffers change shape when an estimator finishes.
         upstream.set_ddp_options(trainer.strategy, find_unused_parameters=True, broadcast_buffers=False)
         upstream.replace_layer_sync(trainer.strategy, BackboneSync())
-    return (shown or trainer.progress_bar_callback is not None) and trainer.is_global_zero
+    return (bool(bars) or trainer.progress_bar_callback is not None) and trainer.is_global_zero
 
 
 def warn_of_idle_flags(trainer: Any) -> None:
@@ -72,10 +70,8 @@ def warn_of_an_idle_gpu(trainer: Trainer) -> None:
     """`accelerator: auto` would fall back to the CPU, and hold a GPU idle for hours."""
     granted = [name for name in _GPU_GRANTS if os.environ.get(name, "") not in ("", "-1", "NoDevFiles")]
     if trainer.strategy.root_device.type == "cpu" and granted and not torch.cuda.is_available():
-        warn(
-            f"{granted[0]} grants a GPU, but torch {torch.__version__} cannot use it, so the job runs on the CPU. "
-            "An older driver or a V100 needs torch's cu126 wheel."
-        )
+        found = f"{granted[0]} grants a GPU, but torch {torch.__version__} cannot use it, so the job runs on the CPU."
+        warn(f"{found} An older driver or a V100 needs torch's cu126 wheel.")
     elif trainer.strategy.root_device.type == "cpu" and trainer.precision != "32-true":
         warn(f"The job runs on the CPU, where {trainer.precision} can be far slower. Without a GPU, use 32-true.")
 

@@ -45,9 +45,8 @@ class Watchers:
         """Every training has kept its best weights, so the finished model is the best. Returns where to copy it."""
         for saver in self._savers:
             saver.best_model_path = saver.best_model_path or str(final)
-        paths = {
-            Path(path) for saver in self._savers for path in (saver.best_model_path, saver.last_model_path) if path
-        }
+        kept = [path for saver in self._savers for path in (saver.best_model_path, saver.last_model_path)]
+        paths = {Path(path) for path in kept if path}
         return sorted(paths - {final})
 
     def forget_foreign_files(self, states: dict[str, Any]) -> None:

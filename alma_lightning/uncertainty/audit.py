@@ -65,9 +65,8 @@ def _show(members: Members) -> str:
 
 def _negative(of: Quantities) -> Iterator[str]:
     for members in _pairs():
-        yield from (
-            f"{_show(members)} has {name} {value:.3f}" for name, value in of(members).items() if not value >= -_ROUNDING
-        )
+        negative = {name: value for name, value in of(members).items() if not value >= -_ROUNDING}
+        yield from (f"{_show(members)} has {name} {value:.3f}" for name, value in negative.items())
 
 
 def _agreeing(of: Quantities) -> Iterator[str]:

@@ -62,11 +62,8 @@ class PlainEstimator(nn.Module):
         return min(max(1_000_000 // self.classes, 16), 1024)
 
     def shape(self, width: int, classes: int) -> Self:
-        require(
-            classes <= self.most_classes,
-            f"{type(self).__name__} serves up to {self.most_classes:,} classes, and there are {classes:,}. "
-            "Use NearestReference or DeepEnsemble.",
-        )
+        limit = f"{type(self).__name__} serves up to {self.most_classes:,} classes, and there are {classes:,}."
+        require(classes <= self.most_classes, f"{limit} Use NearestReference or DeepEnsemble.")
         self.width, self.classes = width, classes
         self.build(width, classes)
         return self

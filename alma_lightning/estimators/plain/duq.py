@@ -21,9 +21,8 @@ class PlainDUQ(PlainNetwork):
     paper: bool
 
     def build(self, width: int, classes: int) -> None:
-        self.net: Kernels = Kernels(
-            self.layers(classes * self.centroid_size), classes, self.centroid_size, self.length_scale
-        )
+        projection = self.layers(classes * self.centroid_size)
+        self.net: Kernels = Kernels(projection, classes, self.centroid_size, self.length_scale)
 
     def forward(self, features: Tensor) -> Tensor:
         return self._probabilities(self.net(features[None]))

@@ -58,9 +58,8 @@ def nearest_rows(
     found = []
     for chunk in queries.split(max(min(256, 2**23 // (count * _BLOCK * points.shape[1])), 1)):
         own, probes = chunk.square().sum(1, keepdim=True), -2 * chunk.T.to(rough)
-        minima = (
-            torch.cat([(tile @ probes).add_(norm).unflatten(0, (-1, _BLOCK)).amin(1) for tile, norm in tiles]).T + own
-        )
+        of_tiles = [(tile @ probes).add_(norm).unflatten(0, (-1, _BLOCK)).amin(1) for tile, norm in tiles]
+        minima = torch.cat(of_tiles).T + own
         ranked = _lowest(minima, count + 1)
         chosen = ranked[:, :count].sort().values
         rows = (chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=chosen.device)).flatten(1)

@@ -141,9 +141,8 @@ def _read_cell(cell: Any, folder: Path) -> np.ndarray | None:
     except FileNotFoundError:
         raise InputError(f"does not exist in {folder.absolute()}. Correct or empty the cell.") from None
     except (OSError, ValueError, TypeError, EOFError):
-        raise InputError(
-            "is no even list of numbers, such as [0.1, 0.2], nor a .npy file of one. Correct it."
-        ) from None
+        expected = "even list of numbers, such as [0.1, 0.2], nor a .npy file of one"
+        raise InputError(f"is no {expected}. Correct it.") from None
     return values if values.size else None
 
 

@@ -92,9 +92,8 @@ def _letters(column: pd.Series) -> list[bytes]:
     """Each read as codes from 0 to 4."""
     reads = [read.encode("latin-1", "replace").translate(_CODES, _DROPPED) for read in strings(column).to_pylist()]
     if any(foreign := [_FOREIGN in read for read in reads]):
-        raise CellError(
-            column, np.array(foreign), "has letters that DNA does not. Is it a protein? Correct or empty it."
-        )
+        problem = "has letters that DNA does not. Is it a protein? Correct or empty it."
+        raise CellError(column, np.array(foreign), problem)
     return reads
 
 

@@ -123,9 +123,8 @@ class ImageEncoder(Encoder):
 
     def transform(self, images: Tensor) -> Tensor:
         """From bytes (images, 3, size, size) to what the backbone takes."""
-        mean, spread = (
-            torch.tensor(self.design[name], device=images.device)[:, None, None] for name in ("mean", "std")
-        )
+        mean = torch.tensor(self.design["mean"], device=images.device)[:, None, None]
+        spread = torch.tensor(self.design["std"], device=images.device)[:, None, None]
         scaled = images.float().mul_(1 / 255).sub_(mean).div_(spread)
         if self.design["side"] == images.shape[-1]:
             return scaled
@@ -135,10 +134,8 @@ class ImageEncoder(Encoder):
     def embed(self, images: Tensor) -> Tensor:
         """Always in float32, so that a CPU later sees the features that a GPU calibrated on."""
         self.backbone.eval()
-        with (
-            torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
-            torch.autocast(self.device.type, enabled=False),
-        ):
+        without_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
+        with without_tf32, torch.autocast(self.device.type, enabled=False):
             embedding = self.backbone(self.transform(images.to(self.device)))
         own = f"The backbone of modality {quote(self.modality.name)}"
         sound = isinstance(embedding, Tensor) and embedding.ndim == 2 and len(embedding) == len(images)

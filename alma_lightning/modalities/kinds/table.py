@@ -65,11 +65,9 @@ class TableEncoder(Encoder):
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         blocks, numbers = [], plain_matrix(cells)
-        plain = (
-            dict(zip(cells.columns.tolist(), numbers.T, strict=True))
-            if numbers is not None and not np.isinf(numbers).any()
-            else {}
-        )
+        plain = {}
+        if numbers is not None and not np.isinf(numbers).any():
+            plain = dict(zip(cells.columns.tolist(), numbers.T, strict=True))
         with Problems() as problems:
             for name, fitted in self.fitted["columns"].items():
                 if name in plain and fitted["kind"] == "number" and fitted.get("unit") != "%":
@@ -82,9 +80,8 @@ class TableEncoder(Encoder):
             gaps = {name: block[1] for (name, own), block in columns if own["kind"] != "category" and own["width"] == 1}
             if (empty := np.array(list(gaps.values()))).any():
                 names, row = some(compress(gaps, map(any, empty))), cells.index[empty.any(0)][0]
-                warn(
-                    f"Column {names} has empty cells, from row {row}, and had none in training. They count as typical."
-                )
+                found = f"Column {names} has empty cells, from row {row}, and had none in training."
+                warn(f"{found} They count as typical.")
         kept = [block[: own["width"]] for (_, own), block in columns]
         return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
 

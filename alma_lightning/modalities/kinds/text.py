@@ -73,9 +73,8 @@ class TextEncoder(Encoder):
         starts = torch.from_numpy(rows.searchsorted(np.arange(len(cells))))
         used, terms = np.unique(terms, return_inverse=True)
         topics = self.fitted["topics"][used].float() if len(used) else torch.zeros(1, self.width)
-        sums = embedding_bag(
-            torch.from_numpy(terms), topics, starts, mode="sum", per_sample_weights=torch.from_numpy(weights)
-        )
+        entries, shares = torch.from_numpy(terms), torch.from_numpy(weights)
+        sums = embedding_bag(entries, topics, starts, mode="sum", per_sample_weights=shares)
         return (sums - self.fitted["centre"]) / self.fitted["spread"]
 
     def describe_columns(self) -> dict[str, str]:
