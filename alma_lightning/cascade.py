@@ -88,11 +88,7 @@ class Cascade(JobModule):
         return [] if has_one else [ALMAController()]
 
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
-        """One decision for each row: answer, acquire or abstain.
-
-        `acquire` maps a modality to a function. It gets the rows that need the modality and lack it, and returns
-        their values; an empty one means that the measurement failed.
-        """
+        """Decide on each row, as the model that `load` returns does."""
         return self.require_fitted().decide(cases, acquire)
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:

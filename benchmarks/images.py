@@ -10,7 +10,7 @@ import torch
 from sklearn.feature_extraction.text import CountVectorizer
 
 from alma_lightning import ALMAController, TableDataModule
-from alma_lightning.modalities.kinds.dna import count_kmers
+from alma_lightning.modalities.kinds.dna import count_kmers, letters_of
 from benchmarks import data
 from benchmarks.common import fit, measured, race
 
@@ -21,9 +21,11 @@ def kmers():
     for k in (3, 5):
         names = [np.base_repr(code, 4).zfill(k).translate(str.maketrans("0123", "acgt")) for code in range(4**k)]
         peer = CountVectorizer(analyzer="char", ngram_range=(k, k), vocabulary=names)
-        assert np.array_equal(count_kmers(reads, k, np.arange(4**k)), peer.transform(gapless).toarray())
+        assert np.array_equal(count_kmers(letters_of(reads), k, np.arange(4**k)), peer.transform(gapless).toarray())
         times = race(
-            2, ours=lambda k=k: count_kmers(reads, k, np.arange(4**k)), peer=lambda peer=peer: peer.transform(gapless)
+            2,
+            ours=lambda k=k: count_kmers(letters_of(reads), k, np.arange(4**k)),
+            peer=lambda peer=peer: peer.transform(gapless),
         )
         print(
             f"{k}-mers of {len(reads):,} barcodes, equal counts: {times['ours']:.3f} s, "

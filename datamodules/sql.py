@@ -3,7 +3,6 @@
 import csv
 import gzip
 import sys
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +13,7 @@ import torch
 
 from alma_lightning.errors import InputError, require, some
 from alma_lightning.files.atomic import writing
+from alma_lightning.files.delimited import BROKEN_GZIP
 
 _MOST_THREADS = 8  # each wants 125 MB
 
@@ -38,6 +38,7 @@ def viewing(connection: Any, file: Path, types: dict[str, str]) -> Iterator[None
     """Within the block, the file is the view `source`. It must have the columns in `types`."""
     import duckdb
 
+    of_duckdb = duckdb.IOException, duckdb.InvalidInputException, duckdb.ConversionException
     try:
         with (gzip.open if file.suffix == ".gz" else open)(file, "rt", encoding="utf-8-sig") as lines:
             header = [name.strip().lower() for name in next(csv.reader(lines), [])]
@@ -49,13 +50,5 @@ def viewing(connection: Any, file: Path, types: dict[str, str]) -> Iterator[None
         yield
     except duckdb.OutOfMemoryException as error:
         raise InputError(f"There is no room to prepare {file}. Free some space for the cache.") from error
-    except (
-        duckdb.IOException,
-        duckdb.InvalidInputException,
-        duckdb.ConversionException,
-        EOFError,
-        zlib.error,
-        gzip.BadGzipFile,
-        UnicodeDecodeError,
-    ):
+    except (*of_duckdb, *BROKEN_GZIP, UnicodeDecodeError):
         raise InputError(f"{file} is cut short or has a broken row. Download it again.") from None

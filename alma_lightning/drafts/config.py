@@ -77,7 +77,7 @@ def write_up(
     """`source` holds the data module's settings."""
     name = re.sub(r"[^\w-]+", "-", Path(source["path"]).name.partition(".")[0]) or "alma"
     used = {column for each in modalities for column in each.columns} | set(source.values())
-    left_out = {column: own for column, own in guesses.items() if column not in used}
+    left_out = [column for column in guesses if column not in used]
 
     def for_each_class(first: float, others: float) -> str:
         shown = classes[:_MOST_CLASSES_SPELLED]
@@ -93,19 +93,12 @@ def write_up(
         "data:",
         "  class_path: TableDataModule",
         "  init_args:",
-        *(
-            f"    {key}: {_yaml(value)}{_remark(guesses, value) if key in ('id', 'group') else ''}"
-            for key, value in source.items()
-            if value
-        ),
+        *(_setting(key, value, guesses) for key, value in source.items() if value),
         "    # strata: sex   # keep the promise within each value of a column",
         "    modalities:",
         *(line for each in modalities for line in _modality(each, guesses)),
         *(["      # Left out. To use one, remove its #."] if left_out else []),
-        *(
-            f"      # {_entry(Priced(column, [column], None), own.kind)}{_remark(guesses, column)}"
-            for column, own in left_out.items()
-        ),
+        *(_unused(column, guesses) for column in left_out),
         "model:",
         "  order: adaptive   # choose each case's next measurement",
         f"  alpha: {_ALPHA}       # the share of cases whose true class may be missed",
@@ -119,6 +112,14 @@ def write_up(
         '  purpose: ""   # in your own words, for the protocol',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _setting(key: str, value: str, guesses: dict[str, Guess]) -> str:
+    return f"    {key}: {_yaml(value)}{_remark(guesses, value) if key in ('id', 'group') else ''}"
+
+
+def _unused(column: str, guesses: dict[str, Guess]) -> str:
+    return f"      # {_entry(Priced(column, [column], None), guesses[column].kind)}{_remark(guesses, column)}"
 
 
 def _modality(modality: Priced, guesses: dict[str, Guess]) -> Iterator[str]:

@@ -7,21 +7,12 @@ and is the LightningModule that trains it. They stand in two files so that loadi
 from importlib import import_module
 from typing import Any
 
-_HOMES = {
-    "Belief": "plain.base",
-    "Rows": "plain.base",
-    "Estimator": "base",
-    "DeepEnsemble": "ensemble",
-    "DUQ": "duq",
-    "EvidentialKNN": "neighbours",
-    "LaplaceNetwork": "laplace",
-    "NearestReference": "reference",
-    "RandomForest": "forest",
-    "ScikitClassifier": "scikit",
-}
+from alma_lightning.estimators.plain import BUILT_IN, Belief, Rows  # noqa: F401
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """A public class stands in the file of the same name as its plain one's."""
+    if name not in (*BUILT_IN, "Estimator"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    home = BUILT_IN[name].__module__.replace(".plain.", ".") if name in BUILT_IN else f"{__name__}.base"
+    return getattr(import_module(home), name)

@@ -132,12 +132,9 @@ class Network(PlainNetwork, Estimator):
         exhausted = self.progress["seen"] >= self.epochs * self.sources["train"].labels.shape[1]
         return ("validation" in self.sources and self._stalled()) or exhausted
 
-    def keep_best(self) -> None:
+    def conclude(self) -> None:
         if "best" in self.progress:
             self.net.load_state_dict(self.progress["best"])
-
-    def conclude(self) -> None:
-        self.keep_best()
         self.net.zero_grad()
         self.sources = {}
         super().conclude()

@@ -58,9 +58,9 @@ def column_type(column: pd.Series) -> ColumnType:
 
 def read_values(column: pd.Series, own: ColumnType, known_range: Sequence[float] | None = None) -> np.ndarray:
     """A column of numbers or dates as float64, NaN where it is empty."""
-    return (
-        days(column, own["day_first"]) if own["kind"] == "date" else numbers(column, own.get("unit", ""), known_range)
-    )
+    if own["kind"] == "date":
+        return days(column, own["day_first"])
+    return numbers(column, own.get("unit", ""), known_range)
 
 
 def describe(own: ColumnType) -> str:

@@ -1,6 +1,7 @@
 """Text files with a separator."""
 
 import gzip
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -20,6 +21,7 @@ from alma_lightning.files.problems import Problems, rows_named
 from alma_lightning.files.records import Records
 
 CHUNK_CELLS = 1_000_000
+BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 _SAMPLED_LETTERS = 1_000_000
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import re
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require, some, suggest, warn
 from alma_lightning.files.cells import text
+from alma_lightning.files.delimited import BROKEN_GZIP
 from alma_lightning.files.headers import expand
 from alma_lightning.files.tables import require_file
 
@@ -56,7 +56,7 @@ class Fasta:
         try:
             with opener(path, "rt", encoding="utf-8-sig") as file:
                 _, *records = re.split(r"(?m)^\s*>", file.read())
-        except (UnicodeDecodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+        except (UnicodeDecodeError, *BROKEN_GZIP) as error:
             raise InputError(f"{path} is cut short or is not UTF-8 text. Export it again as FASTA.") from error
         require(records, f'{path} has no FASTA record: no line starts with ">".')
         self.path = path

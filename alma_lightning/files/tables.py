@@ -4,8 +4,6 @@ It keeps three rules. Every row of a file becomes a case, or is named in a warni
 decided once (`columns.py`). Where two readings are possible, it asks.
 """
 
-import gzip
-import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -16,7 +14,7 @@ import pyarrow.parquet as pq
 
 from alma_lightning.errors import InputError, suggest
 from alma_lightning.files.cells import strings
-from alma_lightning.files.delimited import CHUNK_CELLS, read_delimited
+from alma_lightning.files.delimited import BROKEN_GZIP, CHUNK_CELLS, read_delimited
 from alma_lightning.files.headers import select_columns
 from alma_lightning.files.numbers import amount, proven_marks
 from alma_lightning.files.rows import without_other_rows
@@ -61,7 +59,7 @@ def read_chunks(
             mark = mark or _decimal_mark(chunk)
             chunk.attrs["decimal"] = mark or chunk.attrs.get("decimal")
             yield chunk
-    except (EOFError, zlib.error, gzip.BadGzipFile, pa.ArrowException) as error:
+    except (*BROKEN_GZIP, pa.ArrowException) as error:
         raise InputError(f"{path} is cut short or is not a {suffix} file. Export or copy it again.") from error
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error

@@ -1,6 +1,7 @@
 """The cells of some new cases, read and encoded only when a case's route asks for them."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,23 +21,19 @@ Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
 _UNREAD = -1
 
 
+@dataclass
 class Measurements:
-    """`cases` is the user's table, and `table` its columns under the names that the model knows."""
+    encoders: Sequence[Encoder]
+    cases: pd.DataFrame  # the user's table
+    table: pd.DataFrame  # its columns, under the names that the model knows
+    layout: Layout
+    acquire: Acquire
 
-    def __init__(
-        self,
-        encoders: Sequence[Encoder],
-        cases: pd.DataFrame,
-        table: pd.DataFrame,
-        layout: Layout,
-        acquire: Acquire,
-    ) -> None:
-        self.encoders, self.cases, self.table = encoders, cases, table
-        self.layout, self.acquire = layout, acquire
+    def __post_init__(self) -> None:
         self.problems = Problems()
-        self.features = [torch.zeros(len(table), encoder.width) for encoder in encoders]
-        self._readings = torch.full((len(table), len(encoders)), _UNREAD)
-        self._acquirable = torch.tensor([encoder.modality.name in acquire for encoder in encoders])
+        self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
+        self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
+        self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
 
     def read(self, rows: Tensor, modalities: Tensor) -> Tensor:
         """Each row's Reading of the modality that it asks for."""

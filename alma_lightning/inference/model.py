@@ -52,7 +52,7 @@ class FittedModel(nn.Module):
         self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
         self._indexes: list[Index] = []
         self.held_out: HeldOut | None = None
-        self._calibrated: Calibrated | None = None
+        self.calibration: Calibrated | None = None  # None while training goes on
         for encoder in predictor.encoders:
             if encoder.trainable:
                 encoder.add_head(len(classes))
@@ -88,17 +88,9 @@ class FittedModel(nn.Module):
 
     @property
     def calibrated(self) -> Calibrated:
-        if self._calibrated is None:
+        if self.calibration is None:
             raise InputError("This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt.")
-        return self._calibrated
-
-    @property
-    def is_calibrated(self) -> bool:
-        return self._calibrated is not None
-
-    def adopt(self, calibrated: Calibrated | None) -> None:
-        """Take a calibration; or None, when training goes on."""
-        self._calibrated = calibrated
+        return self.calibration
 
     def keep_references(self, data: TrainingData) -> None:
         """The training rows, from which `novelty` measures how far a case lies."""
@@ -137,7 +129,7 @@ class FittedModel(nn.Module):
             "predictor": self.predictor.fitted,
             "taxonomy": self.taxonomy and self.taxonomy._asdict(),
             "references": self.references,
-            "calibrated": self._calibrated and self._calibrated.describe(),
+            "calibrated": self.calibration and self.calibration.describe(),
             "held_out": self.held_out and [rows._asdict() for rows in self.held_out[:2]],
             "held_out_strata": self.held_out.strata if self.held_out else {},
         }
@@ -155,7 +147,7 @@ class FittedModel(nn.Module):
         model = cls(saved["order"], predictor, classes, terms, Layout(**saved["layout"]), taxonomy)
         model.references = saved["references"]
         if saved["calibrated"]:
-            model.adopt(Calibrated.rebuild(saved["calibrated"], model.prices, terms))
+            model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms)
         if saved["held_out"]:
             tuning, calibration = (CompleteRows(**rows) for rows in saved["held_out"])
             model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"])

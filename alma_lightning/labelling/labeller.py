@@ -114,8 +114,8 @@ class Labeller:
             sheet = self.sheets.write(request, likeliest=self._likeliest(request.rows))
             ledger.update(entries)
             raise self.sheets.waiting(sheet)
-        reply = oracles.call(self.oracle, self.cases, request) if self.oracle else oracles.hidden(self.cases, request)
-        self._enter(reply, entries)
+        hidden = Reply(request.rows, self.cases.hidden[request.rows])
+        self._enter(oracles.call(self.oracle, self.cases, request) if self.oracle else hidden, entries)
         if self.receipts:
             self.receipts.write(entries)
         ledger.update(entries)

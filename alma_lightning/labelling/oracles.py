@@ -1,4 +1,4 @@
-"""Where labels come from: a hidden column or a function."""
+"""What an oracle is asked, and how its answers are read."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,10 +30,6 @@ class Reply(NamedTuple):
     rows: Tensor  # (cases,)
     labels: Tensor  # (cases,) UNLABELLED where the oracle cannot tell
     cells: pd.DataFrame | None = None  # what it measured, a row for each case
-
-
-def hidden(cases: Cases, request: Request) -> Reply:
-    return Reply(request.rows, cases.hidden[request.rows])
 
 
 def ask_function(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> pd.DataFrame:

@@ -58,6 +58,7 @@ class Encoder(nn.Module):
     most_columns: ClassVar[int | None] = None
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
+    trainable = False  # does it learn from labels?
 
     def __init__(self, modality: Modality, fitted: dict[str, Any]) -> None:
         super().__init__()
@@ -161,10 +162,6 @@ class Encoder(nn.Module):
         return features
 
     # For a kind that learns from labels.
-
-    @property
-    def trainable(self) -> bool:
-        return False
 
     def add_head(self, classes: int) -> None:
         """Register the parameters that only training needs. Called on a trainable encoder, before any is loaded."""

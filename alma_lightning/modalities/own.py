@@ -59,17 +59,13 @@ class OwnEncoder(Encoder):
         super().__init__(reader.modality, reader.fitted)
         self.reader = reader
         self.network = own_network(self.modality, pretrained, reader.fitted.get("width"))
-        self._learns = self.modality.training != "frozen" and any(each.requires_grad for each in self.parameters())
-        if not self._learns:
+        self.trainable = self.modality.training != "frozen" and any(own.requires_grad for own in self.parameters())
+        if not self.trainable:
             self.requires_grad_(False)
 
     @property
     def width(self) -> int:
         return len(self.fitted["own_centre"])
-
-    @property
-    def trainable(self) -> bool:
-        return self._learns
 
     def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         return self.reader.gaps(cells)
@@ -180,10 +176,8 @@ class HeadLearner:
             self.validation_loss = loss = cross_entropy(logits, self._truth).item()
             progress["stale"] = 0 if loss < progress["lowest"] else progress["stale"] + 1
             if loss < progress["lowest"]:
-                progress["lowest"], progress["best"] = (
-                    loss,
-                    {n: each.clone() for n, each in encoder.state_dict().items()},
-                )
+                progress["lowest"] = loss
+                progress["best"] = {name: weights.clone() for name, weights in encoder.state_dict().items()}
         return progress["epoch"] >= self._epochs or progress["stale"] >= _PATIENCE
 
     def conclude(self) -> None:

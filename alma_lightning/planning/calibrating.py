@@ -96,7 +96,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     if terms.novelty:
         rates = terms.novelty, guarantee.terms.alpha
         calibrated.novelty = Novelty.fit(model.indexes(), tuning, calibration, *rates, model.taxonomy)
-    model.adopt(calibrated)
+    model.calibration = calibrated
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)
 

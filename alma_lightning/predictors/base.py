@@ -71,7 +71,7 @@ class Predictor(nn.Module):
     @classmethod
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
         """How many copies of an estimator it is made of."""
-        raise NotImplementedError
+        return modalities
 
     def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
         """The features of a modality that a row has not bought never matter.

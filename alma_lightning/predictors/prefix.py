@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.errors import quote, require
-from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
+from alma_lightning.estimators.plain import Belief, Rows
 from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import Predictor, TrainingData
 from alma_lightning.predictors.imputer import fit_factors, impute
@@ -25,10 +25,6 @@ class PrefixPredictor(Predictor):
     def build(self) -> None:
         for stage, estimator in enumerate(self.estimators):
             estimator.shape(sum(self.widths[modality] for modality in self._seen_by(stage)), self.classes)
-
-    @classmethod
-    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
-        return modalities
 
     def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
         belief = Belief.blank([len(bought)], self.classes)

@@ -8,7 +8,7 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, REST, SHORTLIST, Belief, Believe
 from alma_lightning.errors import quote, require
-from alma_lightning.estimators.plain import PlainEstimator, Rows
+from alma_lightning.estimators.plain import Rows
 from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.masks import last_bought
@@ -28,10 +28,6 @@ class ReferencePredictor(Predictor):
     def build(self) -> None:
         for encoder, estimator in zip(self.encoders, self.estimators, strict=True):
             estimator.shape(encoder.width, self.classes).index_class = encoder.index_class
-
-    @classmethod
-    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
-        return modalities
 
     def indexes(self) -> list[Index]:
         return [estimator.index for estimator in self.estimators]

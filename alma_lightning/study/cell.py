@@ -24,6 +24,7 @@ from alma_lightning.study.plan import Cell, Study
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import LAST
+from alma_lightning.training.job import Job
 from alma_lightning.training.together import fit_together, quiet_trainer
 
 Tables = dict[str, list[dict[str, Any]]]
@@ -39,7 +40,8 @@ def run_cell(study: Study, cell: Cell, data: TableDataModule, seed: int, acceler
         cascade = study.cascade(cell.methods[0])
         model, store = cascade.plan.build(data.cases, device)
         if any(encoder.trainable for encoder in model.encoders):
-            model, store = _fit_as_a_job(cascade, data, accelerator, scratch / str(repeat))
+            job = _fit_as_a_job(cascade, data, accelerator, scratch / str(repeat))
+            model, store = job.model, job.store
         else:
             for task in tasks.round_of(model):
                 learners.append(tasks.begin(task, model, store, seeds.derive(seed + repeat, task.number)))
@@ -54,14 +56,12 @@ def run_cell(study: Study, cell: Cell, data: TableDataModule, seed: int, acceler
     return tables
 
 
-def _fit_as_a_job(
-    cascade: Cascade, data: TableDataModule, accelerator: str, folder: Path
-) -> tuple[FittedModel, FeatureStore]:
+def _fit_as_a_job(cascade: Cascade, data: TableDataModule, accelerator: str, folder: Path) -> Job:
     """A backbone trains for long, and cannot be stacked. As a job of its own, it resumes."""
     controller = ALMAController()
     trainer = Trainer(callbacks=controller, default_root_dir=folder, **quiet_trainer(accelerator))
     trainer.fit(cascade, datamodule=data, ckpt_path=folder / LAST if (folder / LAST).exists() else None)
-    return controller.job.model, controller.job.store
+    return controller.job
 
 
 def _score(model: FittedModel, store: FeatureStore, cases: int) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -13,12 +13,7 @@ from alma_lightning.training.folder import FINAL, METRICS, PROTOCOL, REPORT, Fol
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.sources import renew_source
-from alma_lightning.training.trainer import (
-    mark_as_terminated,
-    take_over,
-    warn_of_an_idle_gpu,
-    warn_of_idle_flags,
-)
+from alma_lightning.training.trainer import mark_as_terminated, take_over, warn_of_an_idle_gpu, warn_of_idle_flags
 
 
 class JobCallback(Callback):
@@ -93,7 +88,7 @@ class JobCallback(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.job.module.learner:
             warn("The Trainer stopped the job early, so nothing is calibrated. Resume it from last.ckpt.")
-        elif self.job.model.is_calibrated:
+        elif self.job.model.calibration:
             self.job.hand_to_savers()
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -103,8 +103,7 @@ class Job:
         self._warn_of_biased_calibration()
         source = Path(str(self.trainer.ckpt_path)) if self.resumed else None
         on_first_rank(self.trainer, lambda: self.folder.make_room(source, config))
-        self.model.adopt(None)
-        self.model.held_out = None
+        self.model.calibration = self.model.held_out = None
         total = len(tasks.round_of(self.model)) * (max(rounds, self.position.round) + 1)
         self._bar = tqdm(total=total, disable=not shown or None, leave=False, bar_format="{desc} {bar} {elapsed}")
         self._saved_at = time.monotonic()
@@ -156,7 +155,7 @@ class Job:
         strata = possible_strata(store.cases, tuning.positions, calibration.positions)
         model.held_out = HeldOut(tuning, calibration, strata)
         calibrate(model, model.terms, model.modalities, model.layout.strata)
-        model.adopt(self.trainer.strategy.broadcast(model.calibrated))
+        model.calibration = self.trainer.strategy.broadcast(model.calibration)
         self.module.record.history["device"] = device_name(self.trainer)
         self.module.evaluate(store)
         self.log(scalars(self.module.metrics))

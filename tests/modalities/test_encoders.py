@@ -12,7 +12,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from alma_lightning import InputError, Modality
 from alma_lightning.files import pictures
-from alma_lightning.modalities.kinds.dna import count_kmers
+from alma_lightning.modalities.kinds.dna import count_kmers, letters_of
 from alma_lightning.predictors.imputer import fit_factors, impute
 
 
@@ -51,7 +51,7 @@ def test_kmers_against_scikit_learn(k):
     kmers = encoder(pd.DataFrame({"s": reads}), "dna", k=k).fitted["kmers"].numpy()
     names = [np.base_repr(code, 4).zfill(k).translate(str.maketrans("0123", "acgt")) for code in kmers]
     theirs = CountVectorizer(analyzer="char", ngram_range=(k, k), vocabulary=names).transform(reads).toarray()
-    np.testing.assert_array_equal(count_kmers(pd.Series(reads), k, kmers), theirs)
+    np.testing.assert_array_equal(count_kmers(letters_of(pd.Series(reads)), k, kmers), theirs)
 
 
 def test_reads_as_labs_write_them():

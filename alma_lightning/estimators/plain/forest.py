@@ -19,6 +19,7 @@ NODE_FIELDS = {"left": "left_child", "right": "right_child", "feature": "feature
 class PlainForest(PlainEstimator):
     keeps_training_rows = False
     most_classes = 2000
+    chunk_rows = 16384
     trees: int
     sizes: Tensor  # (trees,) their numbers of nodes
     values: Tensor  # (nodes, classes)
@@ -28,10 +29,6 @@ class PlainForest(PlainEstimator):
             self.register_buffer(name, torch.empty(0))
         self._derived: dict[Any, Any] = {}
         self.register_load_state_dict_post_hook(PlainForest._forget_derived)
-
-    @property
-    def chunk_rows(self) -> int:
-        return 16384
 
     def _forget_derived(self, *_: Any) -> None:
         self._derived = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 from alma_lightning.estimators.plain.base import Belief, PlainEstimator
 from alma_lightning.references import voting
 from alma_lightning.references.index import Index
-from alma_lightning.uncertainty import Measure
+from alma_lightning.uncertainty import Measure, entropy
 
 
 class PlainReference(PlainEstimator):
@@ -37,12 +37,9 @@ class PlainReference(PlainEstimator):
         self._index = None
 
     def forward(self, features: Tensor) -> Tensor:
-        return self._believe(features).probabilities[None].to(features.device)
+        return self.believe(features, entropy).probabilities[None].to(features.device)
 
     def believe(self, features: Tensor, measure: Measure) -> Belief:
-        return self._believe(features)
-
-    def _believe(self, features: Tensor) -> Belief:
         bought = torch.ones(len(features), 1, dtype=torch.bool)
         votes = voting.ballot([self.index.nearest(features.cpu())], bought)
         probabilities = voting.log_probabilities(votes, self.sharpness.cpu().double(), self.classes).exp()

@@ -48,17 +48,17 @@ class DnaEncoder(Encoder):
     @classmethod
     def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
         """It has none, but names all its bad reads at once."""
-        reads = _letters(cells.iloc[:, 0])
+        reads = letters_of(cells.iloc[:, 0])
         _require_length(cells.iloc[:, 0], reads, _shortest(reads))
         return {}
 
     @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
-        reads, k = _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0]), modality.kind_options().k
+        reads, k = letters_of(cells.iloc[:: max(len(cells) // 5000, 1), 0]), modality.kind_options().k
         strand = _strand_axis(reads)
         reads = _oriented(reads, strand)
         kmers = _commonest(reads, k)
-        frequencies = _frequencies(_count(reads, k, kmers))
+        frequencies = _frequencies(count_kmers(reads, k, kmers))
         mean = frequencies.nanmean(0).nan_to_num()
         spread = (frequencies - mean).square().nanmean(0).nan_to_num().sqrt()
         # The floor keeps a k-mer that training hardly saw from swamping the rest.
@@ -68,7 +68,7 @@ class DnaEncoder(Encoder):
 
     def serve_search(self, cells: pd.DataFrame) -> None:
         """Then the features are the letters themselves."""
-        longest = max(map(len, _letters(cells.iloc[:: max(len(cells) // 5000, 1), 0])))
+        longest = max(map(len, letters_of(cells.iloc[:: max(len(cells) // 5000, 1), 0])))
         width = int(min(1.05 * longest, _MOST_SEARCHED_LETTERS)) // LETTERS_A_FEATURE + 2
         self.fitted = {name: self.fitted[name] for name in ("shortest", "results")} | {"letters": True, "width": width}
 
@@ -77,18 +77,18 @@ class DnaEncoder(Encoder):
         return ReadIndex if "letters" in self.fitted else Index
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        reads = _letters(cells.iloc[:, 0])
+        reads = letters_of(cells.iloc[:, 0])
         _require_length(cells.iloc[:, 0], reads, self.fitted["shortest"])
         if "letters" in self.fitted:
             length = self.width * LETTERS_A_FEATURE
             padded = b"".join(_middle(read.strip(_UNKNOWN), length).ljust(length, _UNKNOWN) for read in reads)
             return pack(np.frombuffer(padded, np.uint8).reshape(len(reads), length))
         reads = _oriented(reads, self.fitted["strand"])
-        frequencies = _frequencies(_count(reads, self.options.k, self.fitted["kmers"].numpy()))
+        frequencies = _frequencies(count_kmers(reads, self.options.k, self.fitted["kmers"].numpy()))
         return frequencies.sub_(self.fitted["mean"]).div_(self.fitted["spread"]).nan_to_num_().clamp_(-10, 10)
 
 
-def _letters(column: pd.Series) -> list[bytes]:
+def letters_of(column: pd.Series) -> list[bytes]:
     """Each read as codes from 0 to 4."""
     reads = [read.encode("latin-1", "replace").translate(_CODES, _DROPPED) for read in strings(column).to_pylist()]
     if any(foreign := [_FOREIGN in read for read in reads]):
@@ -113,7 +113,7 @@ def _require_length(column: pd.Series, reads: list[bytes], shortest: int) -> Non
 
 def _asymmetry(reads: list[bytes]) -> Tensor:
     """(reads, 256) The frequencies of a read's 4-mers less those of its reverse complement."""
-    frequencies = _frequencies(_count(reads, 4, np.arange(4**4))).nan_to_num_().double()
+    frequencies = _frequencies(count_kmers(reads, 4, np.arange(4**4))).nan_to_num_().double()
     return frequencies - frequencies.view(-1, 4, 4, 4, 4).flip(1, 2, 3, 4).permute(0, 4, 3, 2, 1).flatten(1)
 
 
@@ -129,12 +129,8 @@ def _oriented(reads: list[bytes], strand: Tensor) -> list[bytes]:
     return [read[::-1].translate(_COMPLEMENT) if turn else read for read, turn in zip(reads, backwards, strict=True)]
 
 
-def count_kmers(reads: pd.Series, k: int, kmers: np.ndarray) -> np.ndarray:
-    """How often each of the sorted `kmers`, written in base 4, occurs in each read: (reads, kmers)."""
-    return _count(_letters(reads), k, kmers)
-
-
-def _count(reads: list[bytes], k: int, kmers: np.ndarray) -> np.ndarray:
+def count_kmers(reads: list[bytes], k: int, kmers: np.ndarray) -> np.ndarray:
+    """Count how often each of the sorted `kmers`, written in base 4, occurs in each read: (reads, kmers)."""
     width = len(kmers) + 1  # the last bin takes all that does not count
     counts = np.empty((len(reads), len(kmers)), np.float32)
     for first, lengths, codes in _windows(reads, k):

@@ -8,14 +8,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, results_among_marks
 from alma_lightning.files.numbers import numbers
 from alma_lightning.files.problems import CellError, Problems
-from alma_lightning.modalities.encoder import Encoder
-from alma_lightning.modalities.kinds.table import fit_categories, one_hot
+from alma_lightning.modalities.encoder import NoOptions
+from alma_lightning.modalities.kinds.table import TableEncoder, fit_categories, one_hot
 from alma_lightning.modality import Modality
 
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
@@ -27,25 +26,28 @@ _POINTS = [  # a whole place in one cell. A bare 48,09 is a number with a decima
 ]
 
 
-class GeoEncoder(Encoder):
+class GeoEncoder(TableEncoder):
     """A coordinate becomes sines and cosines, from the whole globe down to some 600 km. Its column's name tells it."""
+
+    Options = NoOptions
 
     @classmethod
     def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
         return results_among_marks(cells, place=True)
 
-    @classmethod
-    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
-        types: dict[str, ColumnType] = {}
-        with Problems() as problems:
-            for name, column in cells.items():
-                with problems.noting():
-                    types[name] = _column_type(column, name in modality.categorical)
-        return types
-
-    @classmethod
-    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
-        return cls.fit(modality, cases.cells(modality, rows), cases.column_types)
+    @staticmethod
+    def checked_type(column: pd.Series, categorical: bool) -> ColumnType:
+        filled = [cell for cell in distinct(strings(column))[0] if cell.lower() not in NO_VALUE]
+        if not categorical and sum(bool(_point(cell)) for cell in filled) > len(filled) / 2:
+            _points(column)
+            return {"kind": "point"}
+        if axis := _axis(str(column.name)):
+            _degrees(column, axis)
+            return {"kind": "number"}
+        amounts = filled and not categorical and column_type(column)["kind"] == "number"
+        remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
+        require(not amounts, f"Column {quote(column.name)} is no coordinate. {remedy}")
+        return CATEGORY
 
     @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
@@ -79,20 +81,6 @@ class GeoEncoder(Encoder):
         words = {name: f"{axis}s" for name, axis in self.fitted["axes"].items()}
         words |= dict.fromkeys(self.fitted["points"], "latitudes with longitudes")
         return words | dict.fromkeys(self.fitted["places"], "place names")
-
-
-def _column_type(column: pd.Series, categorical: bool) -> ColumnType:
-    filled = [cell for cell in distinct(strings(column))[0] if cell.lower() not in NO_VALUE]
-    if not categorical and sum(bool(_point(cell)) for cell in filled) > len(filled) / 2:
-        _points(column)
-        return {"kind": "point"}
-    if axis := _axis(str(column.name)):
-        _degrees(column, axis)
-        return {"kind": "number"}
-    amounts = filled and not categorical and column_type(column)["kind"] == "number"
-    remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
-    require(not amounts, f"Column {quote(column.name)} is no coordinate. {remedy}")
-    return CATEGORY
 
 
 def _point(cell: str) -> tuple[float, float] | None:

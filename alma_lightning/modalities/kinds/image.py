@@ -56,8 +56,8 @@ class ImageEncoder(Encoder):
         if backbone is None:
             backbone = own_network(modality, False, None) if modality.network else rebuild_backbone(self.design)
         self.backbone: Any = backbone.to(memory_format=torch.channels_last)  # type: ignore[union-attr]
-        self._learns = self.options.training != "frozen" and any(each.requires_grad for each in self.parameters())
-        if not self._learns:
+        self.trainable = self.options.training != "frozen" and any(each.requires_grad for each in self.parameters())
+        if not self.trainable:
             self.backbone.requires_grad_(False)
         self.views = len(modality.columns)
 
@@ -101,10 +101,6 @@ class ImageEncoder(Encoder):
     def picture_files(cls, cells: pd.DataFrame) -> dict[int, Path]:
         views = cells.shape[1]
         return {slot // views: file for slot, file in reversed(_files(cells).items())}
-
-    @property
-    def trainable(self) -> bool:
-        return self._learns
 
     @property
     def embedding_width(self) -> int:

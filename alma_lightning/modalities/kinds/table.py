@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import compress
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,7 @@ class TableOptions:
 class TableEncoder(Encoder):
     """A number becomes the normal score of its rank, which no wild value can upset; a category becomes one-hot."""
 
-    Options = TableOptions
+    Options: ClassVar[type] = TableOptions
 
     @classmethod
     def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
@@ -44,11 +44,17 @@ class TableEncoder(Encoder):
         types = {}
         with Problems() as problems:
             for name, column in cells.items():
-                types[name] = CATEGORY if name in modality.categorical else column_type(column)
-                if types[name] != CATEGORY:
-                    with problems.noting():
-                        read_values(column, types[name])
+                with problems.noting():
+                    types[name] = cls.checked_type(column, name in modality.categorical)
         return types
+
+    @staticmethod
+    def checked_type(column: pd.Series, categorical: bool) -> ColumnType:
+        """Tell the column's type, and name the cells that do not fit it."""
+        own = CATEGORY if categorical else column_type(column)
+        if own != CATEGORY:
+            read_values(column, own)
+        return own
 
     @classmethod
     def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
