@@ -20,7 +20,7 @@ from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
 from alma_lightning.own_classes import import_classes, vouch_for
 from alma_lightning.planning.calibrating import recalibrate
-from alma_lightning.policy.terms import USUAL_ALPHA, Terms
+from alma_lightning.policy import USUAL_ALPHA, Terms
 from alma_lightning.training.distributed import handle_requeue
 from alma_lightning.training.folder import LAST
 from alma_lightning.training.module import JobModule

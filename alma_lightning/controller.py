@@ -14,13 +14,12 @@ from alma_lightning import seeds, upstream
 from alma_lightning.cases import Source, Split
 from alma_lightning.errors import require, require_choice, require_positive
 from alma_lightning.labelling.labeller import Labeller
-from alma_lightning.labelling.ledger import Ledger, committed, spent
+from alma_lightning.labelling.ledger import Ledger, Receipts, committed, spent
 from alma_lightning.labelling.queries import Query
-from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import Routing, assess, payoff, training_accuracy
 from alma_lightning.labelling.sheets import Sheets, Waiting
 from alma_lightning.labelling.starting import draw_first_labels
-from alma_lightning.policy.prices import Prices
+from alma_lightning.policy import Prices
 from alma_lightning.training.callback import JobCallback
 from alma_lightning.training.distributed import on_first_rank
 from alma_lightning.training.folder import LABELS

@@ -163,12 +163,9 @@ def _is_installed(kind: type) -> bool:
     return "site-packages" in file or "dist-packages" in file or kind.__module__.startswith("alma_lightning.")
 
 
-def _plain_attributes(module: nn.Module) -> list[dict[str, Any]]:
-    kept = (vars(part).items() for part in module.modules())
-    return [
-        {name: value for name, value in own if name != "training" and name[0] != "_" and is_plain(value)}
-        for own in kept
-    ]
+def _plain_attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
+    found = [(path, *attribute) for path, part in module.named_modules() for attribute in vars(part).items()]
+    return {(path, name): own for path, name, own in found if name != "training" and name[0] != "_" and is_plain(own)}
 
 
 def _of_module(module: nn.Module) -> Named:

@@ -24,7 +24,7 @@ from alma_lightning.labelling.oracles import Request
 from alma_lightning.labelling.queries import neighbours
 from alma_lightning.modalities import Encoder
 from alma_lightning.planning.orders import only_listed
-from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy import Cohort
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.tasks import Part, Task

@@ -14,7 +14,7 @@ from alma_lightning.guarantees import guarantee_for
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.terms import Terms
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 from alma_lightning.training.together import fit_together
 from benchmarks import data
 from benchmarks.common import fit, on_test, spread, table

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer, seed_everything
 from alma_lightning import ALMAController, Cascade
 from alma_lightning.cases import Split
 from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")

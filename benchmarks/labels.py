@@ -15,7 +15,7 @@ from alma_lightning.labelling.queries import STRATEGIES
 from alma_lightning.labelling.routing import payoff
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 from benchmarks import data
 from benchmarks.common import fit, spread, table
 

@@ -1,4 +1,4 @@
-"""What a source of cases does with them: it draws their split, describes it for a checkpoint, and restores it."""
+"""Rows are split once, at random and by group. The split of a row depends on its id, not on its place in the file."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,17 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Sizes, Split
 from alma_lightning.errors import require, some
 from alma_lightning.files.cells import positions, text
+from alma_lightning.files.problems import CellError, naming_cases
 from alma_lightning.taxonomy import UNNAMED
 
-from . import checks, splits
+from . import checks
 from .fingerprints import changed_columns, fingerprints
+
+UNASSIGNED = -1
+_SPELLINGS = dict.fromkeys(["train", "training", ""], Split.TRAIN.value)
+_SPELLINGS |= dict.fromkeys(["validation", "val", "valid", "dev"], Split.VALIDATION.value)
+_SPELLINGS |= dict.fromkeys(["calibration", "cal", "calib"], Split.CALIBRATION.value)
+_SPELLINGS |= dict.fromkeys(["test", "testing"], Split.TEST.value)
 
 
 class SplittingDataModule(LightningDataModule):
@@ -43,21 +50,21 @@ class SplittingDataModule(LightningDataModule):
         source, self._seed = self.read_cases(), seeds.global_seed()
         checks.check_fit_to_train(source)
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
-        lots = splits.keys(self._group_names(source), self._seed)
+        lots = keys_of(self._group_names(source), self._seed)
         split = self._draw(source, lots, fair)
         if every_class and not self.split_column:
-            split = splits.with_every_class(split, lots, source.labels.numpy())
+            split = with_every_class(split, lots, source.labels.numpy())
         self._assign(source, split)
 
     def describe_split(self) -> dict[str, Any]:
-        keys = splits.keys(self.cases.ids)
+        keys = keys_of(self.cases.ids)
         rows = {"keys": torch.tensor(keys), "groups": self.cases.groups, "split": self._split}
         table = {"file": self.path.name, "labels": self._labels_digest(len(keys)), "seed": self._seed}
         return rows | table | {"cells": fingerprints(self.read_cases(), keys, self.group)}
 
     def require_unchanged(self, saved: dict[str, Any]) -> None:
         source = self.read_cases()
-        changed = changed_columns(saved["cells"], saved["keys"].numpy(), source, splits.keys(source.ids), self.group)
+        changed = changed_columns(saved["cells"], saved["keys"].numpy(), source, keys_of(source.ids), self.group)
         found = f"{self.path} has other values in {some(changed)} than when this job began."
         remedy = "Undo the change, or fit with --restart, which keeps the labels that were paid for."
         require(not changed, f"{found} {remedy} Adding rows and filling empty cells is fine.")
@@ -72,11 +79,11 @@ class SplittingDataModule(LightningDataModule):
             lacking = "This table" if saved else "An exported checkpoint"
             self.cases.notes.append(f"{lacking} has no ids, so any rows that the fit has used are tested too.")
             return self.cases
-        old_rows = pd.Index(saved["keys"].numpy()).get_indexer(splits.keys(source.ids))
-        split = np.where(old_rows >= 0, saved["split"].numpy()[old_rows], splits.UNASSIGNED)
+        old_rows = pd.Index(saved["keys"].numpy()).get_indexer(keys_of(source.ids))
+        split = np.where(old_rows >= 0, saved["split"].numpy()[old_rows], UNASSIGNED)
         # The checkpoint's rows count too, since a file to test on may hold none of them.
         joined = np.concatenate([split, saved["split"]]), np.concatenate([source.groups, saved["groups"]])
-        split = splits.extend(*joined, newcomers)[: len(split)]
+        split = extend_split(*joined, newcomers)[: len(split)]
         self._assign(source, split)
         self.cases.later = torch.from_numpy((old_rows < 0) & (split == Split.TEST))
         if testing and self.path.name != saved["file"] and (used := int((split != Split.TEST).sum())):
@@ -85,8 +92,8 @@ class SplittingDataModule(LightningDataModule):
 
     def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
         if self.split_column:
-            return splits.given(cases.table, self.split_column, lots)
-        return splits.draw(lots, usable, self.sizes)
+            return given_split(cases.table, self.split_column, lots)
+        return deal(lots, usable, self.sizes)
 
     def _notes(self, cases: Cases) -> list[str]:
         return []
@@ -111,7 +118,7 @@ class SplittingDataModule(LightningDataModule):
         hide = torch.zeros(len(split), dtype=torch.bool)
         if self.initial_labels:
             rows = np.flatnonzero((split == Split.TRAIN) & (source.labels != UNLABELLED).numpy())
-            hide[rows[splits.keys(source.ids.iloc[rows], self._seed + 1).argsort()[self.initial_labels :]]] = True
+            hide[rows[keys_of(source.ids.iloc[rows], self._seed + 1).argsort()[self.initial_labels :]]] = True
         labels, hidden = source.labels.where(~hide, UNLABELLED), source.labels.where(hide, UNLABELLED)
         own = {"table": source.table.copy(deep=False), "present": dict(source.present)}  # an oracle may add to these
         self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
@@ -125,6 +132,61 @@ class SplittingDataModule(LightningDataModule):
     def _labels_digest(self, rows: int) -> int:
         """Without ids, the labels tell whether a table still begins with the same rows."""
         return seeds.derive(self.read_cases().labels[:rows].numpy().tobytes().hex())
+
+
+def keys_of(names: pd.Series, seed: int = 0) -> np.ndarray:
+    """A stable 64-bit hash of each name."""
+    return pd.util.hash_array(names.to_numpy(object), hash_key=f"{seed:016x}", categorize=False).view(np.int64)
+
+
+def deal(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """Deal whole groups, in the order of their lots, until each held-out split has its rows. Both are (rows,)."""
+    counts = [round(size * usable.sum()) if size < 1 else int(size) for size in sizes]
+    found = f"Only {usable.sum():,} rows have a label and every modality, and {sum(counts):,} are to be held out."
+    remedy = "Label and measure more rows in full, or lower `validation`, `calibration` and `test`."
+    require(sum(counts) < usable.sum(), f"{found} {remedy}")
+    _, group = np.unique(lots, return_inverse=True)
+    weights = np.bincount(group, usable)
+    dealt, split, first = weights.cumsum(), np.full(len(weights), Split.TRAIN, np.int8), 0
+    for part, count in zip((Split.TEST, Split.CALIBRATION, Split.VALIDATION), counts, strict=True):
+        if count and first < len(dealt):
+            last = dealt.searchsorted(dealt[first] - weights[first] + count)
+            split[first : last + 1], first = part, last + 1
+    split[weights == 0] = Split.TRAIN
+    require(weights[split == Split.TRAIN].any(), "The groups are too few to leave any for training. Use finer groups.")
+    return split[group]
+
+
+def with_every_class(split: np.ndarray, lots: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The held-out rows then stand for cases of classes that the model has seen."""
+    lacking = (labels >= 0) & ~np.isin(labels, labels[split == Split.TRAIN])
+    firsts = pd.Series(lots[lacking]).groupby(labels[lacking]).min()
+    return np.where(np.isin(lots, firsts), Split.TRAIN, split).astype(np.int8)
+
+
+def given_split(table: pd.DataFrame, column: str, lots: np.ndarray) -> np.ndarray:
+    """The user's own split. If it names no calibration rows, they are half of its validation groups."""
+    names = text(table[column])
+    split = names.str.lower().map(_SPELLINGS)
+    with naming_cases(table, None):
+        if split.isna().any():
+            problem = "is no split. Write train, validation, calibration or test."
+            raise CellError(names, split.isna().to_numpy(), problem)
+        if (straddling := split.groupby(lots).transform("nunique") > 1).any():
+            raise CellError(names, straddling.to_numpy(), "differs within the row's group. Give a group one split.")
+    parts = split.to_numpy(np.int8)
+    if not (parts == Split.CALIBRATION).any():
+        groups = np.unique(lots[parts == Split.VALIDATION])
+        parts = np.where(np.isin(lots, groups[::2]), Split.CALIBRATION, parts).astype(np.int8)
+    return parts
+
+
+def extend_split(split: np.ndarray, groups: np.ndarray, newcomers: Split) -> np.ndarray:
+    """Place the unassigned rows. One whose group is held out stays out of training, and the other way round."""
+    old = split != UNASSIGNED
+    trained, held = (np.isin(groups, groups[old & side]) for side in (split == Split.TRAIN, split != Split.TRAIN))
+    tested = np.isin(groups, groups[split == Split.TEST]) & (newcomers == Split.TEST)
+    return np.select([old, trained, held & ~tested], [split, Split.TRAIN, Split.UNUSED], newcomers).astype(np.int8)
 
 
 def _usable(cases: Cases) -> np.ndarray:

@@ -18,9 +18,9 @@ from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
 
-from . import checks, splits
+from . import checks
 from .ranks import read_ranks, without_unnamed
-from .splitting import SplittingDataModule
+from .splitting import SplittingDataModule, keys_of
 
 if TYPE_CHECKING:
     Table: TypeAlias = str | Path | pd.DataFrame
@@ -149,7 +149,7 @@ class TableDataModule(SplittingDataModule):
         if self.ranks:
             cases.taxonomy, cases.coarse = read_ranks(table, self.label, self.ranks, classes, labels, ~unseen)
             cases.classes = cases.taxonomy.names[0]
-        cases.groups = torch.tensor(splits.keys(self._group_names(cases)))
+        cases.groups = torch.tensor(keys_of(self._group_names(cases)))
         for modality in modalities:
             if (stream := modality.encoder_class.open_stream(modality, cases, self.cache, self.workers)) is not None:
                 cases.streams[modality.name] = stream

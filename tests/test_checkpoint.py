@@ -75,9 +75,10 @@ def test_load_and_predict_import_no_lightning():
 import sys
 import alma_lightning, pandas
 from alma_lightning.cli import main
+assert alma_lightning.load and "scipy" not in sys.modules
 assert len(alma_lightning.load("alma.ckpt").decide(pandas.read_csv("cases.csv"))) == 40
 main(["predict", "--ckpt_path", "alma.ckpt", "--input", "cases.csv", "--output", sys.argv[1]])
-assert not [name for name in sys.modules if name.startswith(("lightning", "pytorch_lightning", "torchmetrics"))]
+assert not {"lightning", "pytorch_lightning", "torchmetrics"} & set(sys.modules)
 """
     folder = ROOT / "tests" / "format-1" / "every-estimator"
     done = subprocess.run([sys.executable, "-c", script, Path("d.csv").absolute()], cwd=folder, capture_output=True)

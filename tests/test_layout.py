@@ -66,7 +66,7 @@ def test_imports_run_one_way():
 
 def test_no_imports_run_in_a_circle():
     graph = imports()
-    assert "alma_lightning.policy.walk" in graph["alma_lightning.inference.deciding"]
+    assert "alma_lightning.policy" in graph["alma_lightning.inference.deciding"]
     TopologicalSorter(graph).prepare()
 
 
@@ -89,4 +89,5 @@ def test_every_public_name_exists_and_is_in_the_reference():
 
 def test_only_a_kinds_own_file_asks_for_that_kind():
     asking = re.compile(r"modality\.kind *(==|!=|in\b)|kinds\.\w+ import \w*Encoder")
-    assert [file.name for file in SOURCES if asking.search(file.read_text())] == []
+    others = [file for file in SOURCES if file.parent.name != "kinds"]
+    assert [file.name for file in others if asking.search(file.read_text())] == []

@@ -13,7 +13,7 @@ import yaml
 
 from alma_lightning import Cascade
 from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 from alma_lightning.predictors.base import CompleteRows
 from tests.support import QUICK, ROOT, config, specimens, succeeds
 
@@ -76,6 +76,7 @@ def keeps_the_promise(model, table, laxity=1):
 
 @pytest.mark.parametrize("kind", ["groups", "rare classes", "ties", "partly measured"])
 @pytest.mark.parametrize("name", JOBS)
+@pytest.mark.slow
 def test_the_promise_holds(name, kind):
     cascade, table = fitted(name, kind), awkward(kind, 3000, 1)
     for guarantee in ("cascade", "classwise", "answers"):
@@ -83,6 +84,7 @@ def test_the_promise_holds(name, kind):
 
 
 @pytest.mark.parametrize(("guarantee", "laxity"), [("cascade", 1.25), ("classwise", 2), ("answers", 2), ("stage", 1)])
+@pytest.mark.slow
 def test_the_check_notices_a_promise_that_is_broken(guarantee, laxity):
     model = fitted("wine", "partly measured").recalibrate(guarantee=guarantee, alpha=0.1).fitted
     assert not keeps_the_promise(model, awkward("partly measured", 3000, 1), laxity)

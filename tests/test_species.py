@@ -15,6 +15,7 @@ from alma_lightning import ALMAController, DeepEnsemble, InputError, Modality, T
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
 from alma_lightning.datamodules.bioscan import METADATA
 from alma_lightning.inference.novelty import Novelty
+from alma_lightning.policy import Terms
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.references.reads import ReadIndex
 from tests.datamodules.test_images import PHOTO, paint
@@ -148,7 +149,7 @@ def test_novelty_on_tables_bounds_its_false_alarms_and_keeps_the_sets():
         table = specimens(99, seed)
         features = [encoder(table[encoder.modality.columns]) for encoder in model.fitted.encoders]
         rows = Cohort(None, torch.zeros(99).long(), torch.arange(99), 3, features)
-        novelty = Novelty.fit(model.fitted.indexes(), tuning, rows, 0.05, 0.05, None)
+        novelty = Novelty.fit(model.fitted.indexes(), tuning, rows, Terms(novelty=0.05), None)
         whole = [encoder(new[encoder.modality.columns]) for encoder in model.fitted.encoders]
         shares.append(novelty.judge(model.fitted.indexes(), whole, torch.ones(4000, 3).bool(), None)[0].double().mean())
     assert 0.035 < np.mean(shares) < 0.065

@@ -3,7 +3,6 @@
 import math
 
 import torch
-from scipy.special import betaincinv
 
 LEVEL = 0.025  # for the luck of the calibration, and as much again for the luck of the later cases
 _ODDS_RATIOS = torch.tensor([1.25, 1.5, 2, 3, 6], dtype=torch.float64)  # the rises in error that it looks for
@@ -11,6 +10,8 @@ _ODDS_RATIOS = torch.tensor([1.25, 1.5, 2, 3, 6], dtype=torch.float64)  # the ri
 
 def tolerated_rate(alpha: float, calibration_groups: int, tests: int = 1) -> float:
     """The promise is an average over calibrations, and one model's miss rate follows a Beta distribution."""
+    from scipy.special import betaincinv  # slow to import
+
     misses = math.floor(alpha * (calibration_groups + 1) + 1e-9)
     return float(betaincinv(misses, calibration_groups + 1 - misses, 1 - LEVEL / tests)) if misses else alpha
 

@@ -15,7 +15,7 @@ from alma_lightning.errors import plain, quote, some
 from alma_lightning.files.cells import empty_and_failed, spellings, text
 from alma_lightning.files.columns import results_among_marks
 from alma_lightning.guarantees import guarantee_for
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import Terms
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
 UNPRICED = "PRICE"

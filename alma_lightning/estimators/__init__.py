@@ -7,7 +7,7 @@ and is the LightningModule that trains it. They stand in two files so that loadi
 from importlib import import_module
 from typing import Any
 
-from alma_lightning.estimators.plain import BUILT_IN, Belief, Rows  # noqa: F401
+from alma_lightning.estimators.plain import BUILT_IN, Belief, Rows
 
 
 def __getattr__(name: str) -> Any:

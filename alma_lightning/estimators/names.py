@@ -6,13 +6,13 @@ from alma_lightning import estimators
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, suggest
 from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator
-from alma_lightning.own_classes import descendants, find_class, named, require_harmless_call
+from alma_lightning.own_classes import descendants, find_class, named, path_of, require_harmless_call
 
 
 def name_of(kind: type[PlainEstimator]) -> str:
     if _is_ours(kind):
         return next(name for name, plain in BUILT_IN.items() if issubclass(kind, plain))
-    return f"{kind.__module__}.{kind.__qualname__}"
+    return path_of(kind)
 
 
 def find(name: str) -> Any:

@@ -20,7 +20,7 @@ class Fastas:
 
     def __init__(self, paths: str | Path | Mapping[str, Any], id_column: str | None, markers: dict[str, str]) -> None:
         """`markers` maps each DNA modality to its column."""
-        require(markers, "A FASTA file needs an `id` column and a modality of kind dna.")
+        require(markers and id_column, "A FASTA file needs an `id` column and a modality of kind dna.")
         if isinstance(paths, Mapping):
             for name in paths:
                 found = f"`fasta` names {quote(name)}, which is no modality of kind dna."
@@ -49,7 +49,6 @@ class Fasta:
 
     def __init__(self, path: Path, id_column: str | None, column: str, marker: str | None = None) -> None:
         """With a `marker`, it takes only the records whose header has that word, or the column's name."""
-        require(id_column, "A FASTA file needs an `id` column and a modality of kind dna.")
         require_file(path)
         self.id_column, self.column = str(id_column), column
         opener = gzip.open if path.suffix.lower() == ".gz" else open

@@ -5,7 +5,7 @@ from typing import Any
 from alma_lightning import plugins
 from alma_lightning.errors import require_choice
 from alma_lightning.guarantees.base import Guarantee
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import Terms
 
 
 def guarantee_for(terms: Terms, **tuned: Any) -> Guarantee:

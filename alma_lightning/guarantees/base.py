@@ -11,7 +11,7 @@ from alma_lightning.conformal.monitoring import tolerated_rate
 from alma_lightning.conformal.routes import Outcome, Routes, cascade_scores
 from alma_lightning.conformal.scores import aps, on_log_scale, reachable, rows_needed, threshold
 from alma_lightning.errors import require
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import Terms
 
 _ROUNDING = 1e-9  # a score that ties with the threshold is in the set, whatever batch it was computed in
 _ALPHA_SPREAD = 1.5

@@ -7,12 +7,7 @@ from torch import Tensor
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.fixed import FixedPolicy
-from alma_lightning.policy.learnt import LearntPolicy
-from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import FixedPolicy, LearntPolicy, ListedPolicy, Policy, Prices, Terms
 
 POLICIES = {policy.__name__: policy for policy in (ListedPolicy, FixedPolicy, LearntPolicy)}  # as checkpoints name them
 

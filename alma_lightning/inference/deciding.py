@@ -1,5 +1,6 @@
 """A table of cases in, a table of decisions out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -13,19 +14,17 @@ from torch import Tensor
 from alma_lightning import drift
 from alma_lightning.beliefs import Belief, places_for, set_sizes
 from alma_lightning.cases import UNLABELLED, Layout
-from alma_lightning.conformal.routes import NOTHING, Routes
+from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.measurements import Acquire, Measurements
-from alma_lightning.inference.naming import NamedOutcome, name_cases
 from alma_lightning.inference.strata import strata_in
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.walk import Read, walk
+from alma_lightning.policy import Cohort, Read, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.references.index import Index
-from alma_lightning.taxonomy import Taxonomy
+from alma_lightning.taxonomy import NO_TAXON, Taxonomy
 
 MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 _CHUNK_NUMBERS = 4_000_000
@@ -47,6 +46,15 @@ class Reason(IntEnum):
     EPISTEMIC = 1
     MISSING = 2
     NOVEL = 3
+
+
+@dataclass
+class NamedOutcome(Outcome):
+    """A novel case is not `answered`, but keeps its set, so the promise covers it too."""
+
+    rank: Tensor  # 0 for a class, more for a coarser taxon, and -1 for no answer
+    taxon: Tensor  # within that rank
+    novel: Tensor
 
 
 @dataclass
@@ -82,7 +90,7 @@ class Decider:
         """Take the cases as far as they go. Test rows come this way too."""
         own = self.calibrated
         routes = walk(cohort, own.policy, own.guarantee, own.thresholds, read, own.margins)
-        return routes, name_cases(routes, cohort.features, own, self.taxonomy, self.indexes)
+        return routes, self._name(routes, cohort.features)
 
     def warn_of_drift(self) -> None:
         if sum(map(len, self._sampled)) < drift.FEWEST_ROWS:
@@ -91,6 +99,22 @@ class Decider:
         if columns := encoder.drifted_columns(torch.cat(self._sampled), self.calibrated.profile):
             where = f"{quote(encoder.modality.name)} (column {some(columns)})"
             warn(f"These cases look unlike the calibration rows in {where}, so the promise may not hold for them.")
+
+    def _name(self, routes: Routes, features: Sequence[Tensor]) -> NamedOutcome:
+        """Say what each case is called in the end: its class, a coarser taxon, or nothing."""
+        end = self.calibrated.guarantee.outcome(routes, self.calibrated.thresholds)
+        belief = routes.beliefs_at(end)
+        if self.taxonomy:
+            rank, taxon = self.taxonomy.lowest(end.sets, belief.shortlist)
+        else:
+            rank, taxon = end.answered.long() - 1, belief.classes_at(end.sets.byte().argmax(1, keepdim=True))[:, 0]
+        novel = torch.zeros_like(end.answered)
+        if novelty := self.calibrated.novelty:
+            novel, coarser, coarser_taxon = novelty.judge(self.indexes, features, routes.bought, self.taxonomy)
+            rank, taxon = coarser.where(novel, rank), coarser_taxon.where(novel, taxon)
+        rank = rank.masked_fill((routes.awaiting != NOTHING) | (end.stage == NOTHING), -1)
+        end.answered = rank == 0
+        return NamedOutcome(**vars(end), rank=rank, taxon=taxon.masked_fill(rank < 0, NO_TAXON), novel=novel)
 
     def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         table = self.layout.blanked(select_columns(cases, self.columns))

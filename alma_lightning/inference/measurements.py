@@ -15,7 +15,7 @@ from alma_lightning.files.aligning import align
 from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.problems import Problems, source_of
 from alma_lightning.modalities import Encoder
-from alma_lightning.policy.walk import Reading
+from alma_lightning.policy import Reading
 
 Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
 _UNREAD = -1

@@ -15,8 +15,7 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import rebuild_encoder
-from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import Prices, Terms
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.choice import PREDICTORS
 from alma_lightning.references.index import Index
@@ -37,16 +36,11 @@ class FittedModel(nn.Module):
     """What `alma_lightning.load` returns. Its public parts are `decide` and `classes`."""
 
     def __init__(
-        self,
-        order: str,
-        predictor: Predictor,
-        classes: list[str],
-        terms: Terms,
-        layout: Layout,
-        taxonomy: Taxonomy | None = None,
+        self, order: str, predictor: Predictor, terms: Terms, layout: Layout, taxonomy: Taxonomy | None
     ) -> None:
         super().__init__()
-        self.order, self.classes, self.terms, self.layout = order, classes, terms, layout
+        self.order, self.terms, self.layout = order, terms, layout
+        self.classes, self.names = list(terms.classes), predictor.names
         self.encoders: Any = nn.ModuleList(predictor.encoders)
         self.predictor, self.taxonomy = predictor, taxonomy
         self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
@@ -55,7 +49,7 @@ class FittedModel(nn.Module):
         self.calibration: Calibrated | None = None  # None while training goes on
         for encoder in predictor.encoders:
             if encoder.trainable:
-                encoder.add_head(len(classes))
+                encoder.add_head(len(self.classes))
 
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
         """One decision for each row: answer, acquire or abstain.
@@ -77,10 +71,6 @@ class FittedModel(nn.Module):
     @property
     def modalities(self) -> list[Modality]:
         return [encoder.modality for encoder in self.encoders]
-
-    @property
-    def names(self) -> list[str]:
-        return [modality.name for modality in self.modalities]
 
     @property
     def prices(self) -> Prices:
@@ -144,7 +134,7 @@ class FittedModel(nn.Module):
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
         terms = Terms(**saved["terms"]).aimed(classes, ranked=bool(taxonomy))
-        model = cls(saved["order"], predictor, classes, terms, Layout(**saved["layout"]), taxonomy)
+        model = cls(saved["order"], predictor, terms, Layout(**saved["layout"]), taxonomy)
         model.references = saved["references"]
         if saved["calibrated"]:
             model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from alma_lightning.conformal.scores import group_weights, reachable, rows_needed, threshold
 from alma_lightning.errors import require
-from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy import Cohort, Terms
 from alma_lightning.references.index import Index, Nearest
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy, lowest_of
 
@@ -39,13 +39,7 @@ class Novelty:
 
     @classmethod
     def fit(
-        cls,
-        indexes: Sequence[Index],
-        tuning: Cohort,
-        calibration: Cohort | None,
-        share: float,
-        alpha: float,
-        taxonomy: Taxonomy | None,
+        cls, indexes: list[Index], tuning: Cohort, calibration: Cohort | None, terms: Terms, taxonomy: Taxonomy | None
     ) -> Self:
         """Without `calibration` rows, the tuning rows set a rough limit."""
         require(len(tuning.labels), "`novelty` needs validation rows. Raise `validation`.")
@@ -55,24 +49,22 @@ class Novelty:
         ahead = (torch.searchsorted(usual, as_new) + torch.searchsorted(usual, as_new, right=True)) / usual.shape[1]
         telling = (ahead.double().mean(1) - 1).clamp_min(1e-3).square()  # from the area under the ROC curve
         novelty = cls(usual, (telling / telling.max()).clamp_min(_LEAST_WEIGHT), 0)
-        found, rows = tuned, tuning
+        found, rows, share = tuned, tuning, terms.novelty or 0
         if calibration is not None:
             rows = calibration.first(_MOST_CALIBRATION_ROWS)
             require_rows_for_novelty(share, len(rows.groups.unique()))
             found = [index.nearest(own) for index, own in zip(indexes, rows.features, strict=True)]
-        strangest = torch.stack([novelty.strangeness(number, each) for number, each in enumerate(found)]).amax(0)
+        by_modality = [novelty.strangeness(number, each.distances[:, 0]) for number, each in enumerate(found)]
+        strangest = torch.stack(by_modality).amax(0)
         possible = reachable(share, len(rows.groups.unique()))
         novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9
         if taxonomy and calibration is not None:
             novelty.sureness = torch.stack([_fit_sureness(each, tuning.labels, taxonomy) for each in tuned])
-            limits = [novelty._sure_above(*each, rows.labels, alpha, taxonomy) for each in enumerate(found)]
+            limits = [novelty._sure_above(*each, rows.labels, terms.alpha, taxonomy) for each in enumerate(found)]
             novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
         return novelty
 
-    def strangeness(self, modality: int, nearest: Nearest) -> Tensor:
-        return self.strangeness_at(modality, nearest.distances[:, 0])
-
-    def strangeness_at(self, modality: int, distances: Tensor) -> Tensor:
+    def strangeness(self, modality: int, distances: Tensor) -> Tensor:
         """Minus the log of a weighted p-value."""
         usual = self.usual[modality]
         as_far = len(usual) - torch.searchsorted(usual, distances.contiguous())
@@ -88,7 +80,7 @@ class Novelty:
         for modality in self.weights.argsort(stable=True).tolist():
             if len(rows := bought[:, modality].nonzero()[:, 0]):
                 nearest = indexes[modality].nearest(features[modality][rows])
-                novel[rows] |= self.strangeness(modality, nearest) > self.limit
+                novel[rows] |= self.strangeness(modality, nearest.distances[:, 0]) > self.limit
                 if taxonomy and self.sure_above is not None:
                     taxa, logits = self._coarser(modality, nearest, taxonomy)
                     coarser, taxon[rows] = lowest_of(taxa, logits > self.sure_above[modality])
@@ -105,7 +97,7 @@ class Novelty:
     def _sure_above(self, modality: int, nearest: Nearest, labels: Tensor, alpha: float, taxonomy: Taxonomy) -> float:
         """Calibrated on rows whose whole species is left out of the search. It must hold by species and by rows."""
         nearest = nearest.without(labels)
-        flagged = self.strangeness(modality, nearest) > self.limit
+        flagged = self.strangeness(modality, nearest.distances[:, 0]) > self.limit
         taxa, logits = self._coarser(modality, nearest.take(flagged), taxonomy)
         truth = taxonomy.lineage[labels[flagged], 1:]
         surest_wrong = logits.masked_fill((taxa == truth) | (truth == NO_TAXON), -torch.inf).amax(1)

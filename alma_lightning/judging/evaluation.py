@@ -18,9 +18,7 @@ from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
 from alma_lightning.judging.savings import savings
 from alma_lightning.judging.traces import traces
 from alma_lightning.planning.calibrating import HeldOutCohorts
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.listed import prefixes
-from alma_lightning.policy.walk import Reading
+from alma_lightning.policy import Cohort, Reading, prefixes
 
 _SCATTER_ROWS = 400
 _MOST_CLASSES_LISTED = 200  # beyond 1,000: those with the most test rows

@@ -9,7 +9,7 @@ from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.metrics import Forecast, Metrics, Stage
 from alma_lightning.planning.calibrating import HeldOutCohorts
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy import walk
 
 _ALPHAS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
 _MOST_USUAL_ROWS = 5000

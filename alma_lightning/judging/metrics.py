@@ -5,7 +5,7 @@ from math import nan
 from typing import Any
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import Terms
 
 Interval = list[float]  # its two ends, or none where there are no rows
 Table = list[dict[str, Any]]  # rows that a page only prints

@@ -8,8 +8,7 @@ from alma_lightning.judging.intervals import mean, mean_interval
 from alma_lightning.judging.metrics import Bill, Savings
 from alma_lightning.planning.adaptive_search import rival_panels
 from alma_lightning.planning.calibrating import HeldOutCohorts
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy import Cohort, walk
 
 _MOST_TEST_ROWS = 20_000
 

@@ -16,14 +16,13 @@ from alma_lightning.errors import require
 from alma_lightning.files.cells import text
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.labelling import oracles
-from alma_lightning.labelling.ledger import Ledger
+from alma_lightning.labelling.ledger import Ledger, Receipts
 from alma_lightning.labelling.novel_cases import novel_clusters
 from alma_lightning.labelling.oracles import Reply, Request
 from alma_lightning.labelling.queries import REASONS, STRATEGIES, Pool
-from alma_lightning.labelling.receipts import Receipts
 from alma_lightning.labelling.routing import apportion
 from alma_lightning.labelling.sheets import Sheets
-from alma_lightning.policy.listed import prefixes
+from alma_lightning.policy import prefixes
 from alma_lightning.training.features import FeatureStore
 
 _SUGGESTED = 3  # classes, on a sheet

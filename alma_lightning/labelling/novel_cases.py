@@ -9,7 +9,7 @@ from alma_lightning import seeds
 from alma_lightning.conformal.scores import first_of_each
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
-from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy import Cohort
 from alma_lightning.predictors.base import TrainingData
 
 _MOST_SEARCHED = 20_000
@@ -18,10 +18,9 @@ _PASSES = 2  # a search lists few neighbours, so a large cluster can come apart 
 
 def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: int) -> tuple[Tensor, Tensor]:
     """One row for each cluster, the largest first, and the clusters' sizes. No calibration row is read."""
-    assert model.terms.novelty
     model.keep_references(data)
     tuning = Cohort.of(model.predictor, model.predictor.tuning_rows(data))
-    novelty = Novelty.fit(model.indexes(), tuning, None, model.terms.novelty, 0, None)
+    novelty = Novelty.fit(model.indexes(), tuning, None, model.terms, None)
     rows = pool.nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seed, "novel"))[:_MOST_SEARCHED]]
     rows = rows[novelty.judge(model.indexes(), [own[rows] for own in data.features], data.present[rows], None)[0]]
@@ -33,7 +32,7 @@ def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: i
         for _ in range(_PASSES):
             points, places = data.features[modality][own], torch.arange(len(own))
             nearest = model.encoders[modality].index_class(points, places, places).nearest(points)
-            near = (novelty.strangeness_at(modality, nearest.distances) <= novelty.limit) & (nearest.classes >= 0)
+            near = (novelty.strangeness(modality, nearest.distances) <= novelty.limit) & (nearest.classes >= 0)
             ends = near.nonzero()[:, 0].numpy(), nearest.classes[near].numpy()
             edges = coo_array((near[near].numpy(), ends), (len(own), len(own)))
             cluster = torch.from_numpy(connected_components(edges, directed=False)[1]).long()

@@ -8,9 +8,7 @@ from torch import Tensor
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.planning.listed_search import onward_prices, plain_policy
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.listed import prefixes
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy import Cohort, prefixes, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 
 Routing = Literal["payoff", "paper"]

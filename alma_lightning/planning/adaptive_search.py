@@ -3,27 +3,48 @@
 A learnt policy can fit noise, so the simplest candidate whose bill is within a standard error of the best wins.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from alma_lightning.beliefs import places_for
+from alma_lightning.conformal.routes import Routes
 from alma_lightning.errors import require
 from alma_lightning.guarantees import Guarantee
-from alma_lightning.planning.candidates import Candidate, cheapest, clearly_cheaper
+from alma_lightning.planning.listed_search import clearly_cheaper
 from alma_lightning.planning.panels import candidate_panels, greedy_order
 from alma_lightning.planning.value_iteration import learn_policies
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.fixed import FixedPolicy
-from alma_lightning.policy.prices import Prices
+from alma_lightning.policy import Cohort, FixedPolicy, Policy, Prices, walk
 
 _AROUND = torch.tensor([-0.5, 0.25, 1, 1.75]).exp()  # the error prices tried, as multiples of the one implied
 _SHARE_OF_ERROR_PRICE = 0.3  # in full, a single row would hide a clear saving on a small table
 _MOST_STEPS_WALKED = 60_000  # rows times modalities
 _FEWEST_ROWS_WALKED = 1500
 _MOST_REMEMBERED = 20_000_000  # probabilities
+
+
+@dataclass
+class Candidate:
+    """A policy that has been tried on tuning rows."""
+
+    policy: Policy
+    guarantee: Guarantee  # as it is tuned for this policy
+    routes: Routes
+
+    @classmethod
+    def walked(cls, policy: Policy, guarantee: Guarantee, rows: Cohort) -> Self:
+        return cls(policy, guarantee, walk(rows, policy, guarantee))
+
+    @cached_property
+    def bill(self) -> float:
+        return self.guarantee.bills(self.routes).mean().item()
+
+
+def cheapest(candidates: list[Candidate]) -> Candidate:
+    return min(candidates, key=lambda candidate: candidate.bill)
 
 
 def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[Policy, Guarantee]:

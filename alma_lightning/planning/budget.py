@@ -8,10 +8,7 @@ import torch
 from alma_lightning.conformal.routes import Routes
 from alma_lightning.errors import require
 from alma_lightning.guarantees import Guarantee
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.terms import USUAL_ALPHA
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy import USUAL_ALPHA, Cohort, Policy, walk
 
 _HIGHEST_ALPHA = 0.7
 _ALPHAS_TRIED = 80

@@ -20,11 +20,7 @@ from alma_lightning.modality import Modality
 from alma_lightning.planning.budget import within_budget
 from alma_lightning.planning.failures import failure_margins
 from alma_lightning.planning.orders import ORDERS
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import Terms
-from alma_lightning.policy.walk import first_modality, walk
+from alma_lightning.policy import Cohort, Policy, Prices, Terms, first_modality, walk
 
 
 class HeldOutCohorts(NamedTuple):
@@ -94,8 +90,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     profile = drift.profile((calibration or tuning).features[first])
     calibrated = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata)
     if terms.novelty:
-        rates = terms.novelty, guarantee.terms.alpha
-        calibrated.novelty = Novelty.fit(model.indexes(), tuning, calibration, *rates, model.taxonomy)
+        calibrated.novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
     model.calibration = calibrated
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)
@@ -114,12 +109,12 @@ def require_rows(
 ) -> None:
     """Refuse calibration rows that are too few. With a `column`, each row's `strata` (rows,) is one of the `names`."""
     if not column:
-        return guarantee.require_rows(labels, groups)
+        guarantee.require_rows(labels, groups)
+        return
     require(names, f"Column {quote(column)}, which `strata` names, is empty.")
     for place, name in enumerate(names):
         own, where = strata == place, f" where {quote(column)} is {quote(name)}"
         _shared_among(guarantee, names).require_rows(labels[own], groups[own], where)
-    return None
 
 
 def _shared_among(guarantee: Guarantee, strata: list[str]) -> Guarantee:

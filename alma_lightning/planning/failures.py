@@ -12,9 +12,7 @@ from torch import Tensor
 
 from alma_lightning.conformal.routes import Outcome
 from alma_lightning.guarantees import Guarantee
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.walk import Reading, walk
+from alma_lightning.policy import Cohort, Policy, Reading, walk
 
 _MARGINS = (0, 0.25, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 _MOST_ROWS = 10_000

@@ -9,11 +9,7 @@ from torch import Tensor
 
 from alma_lightning.conformal.routes import Routes
 from alma_lightning.guarantees import Guarantee
-from alma_lightning.planning.candidates import clearly_cheaper
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy import Cohort, ListedPolicy, Prices, walk
 from alma_lightning.predictors.prefix import LONGEST_SKIP
 
 FEWEST_TUNING_ROWS = 50
@@ -52,6 +48,12 @@ def plain_policy(guarantee: Guarantee, prices: Prices, classes: int) -> ListedPo
 def onward_prices(guarantee: Guarantee, prices: Prices) -> Tensor:
     """What it costs when each stage does not answer (stages,)."""
     return torch.cat([prices.costs[1:], prices.costs.new_tensor([guarantee.price_of_abstaining(prices.full)])])
+
+
+def clearly_cheaper(candidate: Tensor, incumbent: Tensor) -> bool:
+    """Do the same rows' bills fall by more than the standard error of that fall?"""
+    savings = incumbent - candidate
+    return bool(savings.mean() > savings.std() / len(savings) ** 0.5 + 1e-12)
 
 
 class _Search:

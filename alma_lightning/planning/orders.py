@@ -8,8 +8,7 @@ from alma_lightning.guarantees import Guarantee
 from alma_lightning.modalities import Modality
 from alma_lightning.planning.adaptive_search import choose_adaptive_policy
 from alma_lightning.planning.listed_search import choose_listed_policy
-from alma_lightning.policy.base import Policy
-from alma_lightning.policy.prices import Prices
+from alma_lightning.policy import Policy, Prices
 
 
 class Order(NamedTuple):

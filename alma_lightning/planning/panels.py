@@ -5,8 +5,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.prices import Prices
+from alma_lightning.policy import Cohort, Prices
 
 _MOST_MODALITIES_FOR_ALL_PANELS = 7
 _PANEL_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50)

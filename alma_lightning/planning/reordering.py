@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import Rows
-from alma_lightning.policy.prices import Prices
+from alma_lightning.policy import Prices
 from alma_lightning.predictors.base import CompleteRows
 
 _MOST_ROWS = 5000

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.beliefs import places_for
-from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy import Cohort, Prices
 from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, risk_of, state_of
-from alma_lightning.policy.prices import Prices
 
 _HIDDEN = (64, 64)
 _WALKERS = 512

@@ -1,1 +1,10 @@
 """What a case buys next, and the walk that follows that."""
+
+from alma_lightning.policy.base import Policy
+from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.fixed import FixedPolicy
+from alma_lightning.policy.learnt import LearntPolicy
+from alma_lightning.policy.listed import ListedPolicy, prefixes
+from alma_lightning.policy.prices import Prices
+from alma_lightning.policy.terms import USUAL_ALPHA, Terms
+from alma_lightning.policy.walking import Read, Reading, first_modality, walk

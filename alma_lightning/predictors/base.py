@@ -39,6 +39,9 @@ class TrainingData(NamedTuple):
     def complete_rows(self, rows: Tensor) -> CompleteRows:
         return CompleteRows([features[rows] for features in self.features], self.labels[rows], self.groups[rows], rows)
 
+    def joined(self, rows: Tensor) -> Tensor:
+        return torch.cat([features[rows] for features in self.features], 1)
+
 
 class Predictor(nn.Module):
     """`features` is a tensor (rows, width) for each modality, and `bought` a mask (rows, modalities).
@@ -130,7 +133,7 @@ class Predictor(nn.Module):
 
     def describe_choice(self) -> str:
         """What the beliefs come from: estimator, linear or blend."""
-        return "estimator"
+        return self.fitted.get("chosen", "estimator")
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         """The rows on which a policy is chosen."""

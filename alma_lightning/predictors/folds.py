@@ -41,8 +41,8 @@ class FoldLearner:
         self._estimator, self._seed, device = estimator, seed, estimator.anchor.device
         self._rows = rows._replace(inputs=rows.inputs.to(device), ownership=rows.ownership.to(device))
         members, generator = range(estimator.members), seeds.generator(seed, "checks")
-        self._own = [_or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
-        held_out = [_or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
+        self._own = [or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
+        held_out = [or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
         checked = _sample(held_out, min(_CHECKED_ROWS, _CHECKED_LOGITS // estimator.classes), generator)
         self._checks = self._masked(checked, generator)
         self._batch = min(estimator.batch_size, 16 * math.ceil(len(rows.labels) / 16))
@@ -126,6 +126,6 @@ def _sample(rows_of_each: list[Tensor], count: int, generator: torch.Generator) 
     return torch.stack(drawn)
 
 
-def _or_all(rows: Tensor, folds: Tensor) -> Tensor:
+def or_all(rows: Tensor, folds: Tensor) -> Tensor:
     """With very few groups, a fold can be empty or hold them all."""
     return rows if len(rows) else torch.arange(len(folds))

@@ -38,7 +38,7 @@ class PrefixPredictor(Predictor):
         complete = data.training & data.present.all(1)
         rows = (complete if complete.any() else data.training).nonzero()[:, 0]
         rows = rows[:: len(rows) // _MOST_IMPUTER_ROWS + 1]
-        self.fitted["factors"] = fit_factors(torch.cat([features[rows] for features in data.features], 1))
+        self.fitted["factors"] = fit_factors(data.joined(rows))
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
         stage, needed = number, self._needed_by(number)

@@ -17,7 +17,7 @@ from alma_lightning.estimators.plain import PlainEstimator, Rows
 from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.blending import choose_blend
-from alma_lightning.predictors.folds import FoldLearner, MaskedRows
+from alma_lightning.predictors.folds import FoldLearner, MaskedRows, or_all
 from alma_lightning.predictors.linear import Discriminant
 from alma_lightning.predictors.ramps import find_cuts, ramp_count, ramps
 from alma_lightning.uncertainty import MEASURES
@@ -64,7 +64,7 @@ class SubsetPredictor(Predictor):
 
     def prepare(self, data: TrainingData) -> None:
         rows = _learning_rows(data)
-        features, present, labels = _joined(data, rows), data.present[rows], data.labels[rows]
+        features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
         columns, cuts = find_cuts(features[:, self._narrow], present[:, self._owners[self._narrow]], labels)
         counts = labels.bincount(minlength=self.classes).double() + 0.5
         self.fitted = {"ramp_columns": self._narrow[columns], "cuts": cuts, "log_prior": (counts / counts.sum()).log()}
@@ -76,7 +76,7 @@ class SubsetPredictor(Predictor):
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
         rows, estimator = _learning_rows(data), self.estimators[number]
-        features, present, labels = _joined(data, rows), data.present[rows], data.labels[rows]
+        features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
 
         def draw_masks(own: Tensor, generator: torch.Generator) -> Tensor:
             return self.draw_masks(present[own], generator)
@@ -105,11 +105,8 @@ class SubsetPredictor(Predictor):
         rows = (rows if len(rows) else _learning_rows(data))[:most]
         rows = rows.repeat(max(min(most // len(rows), 2 ** len(self.widths) - 1, 20), 1))
         masks = self.draw_masks(data.present[rows], seeds.generator("blend"))
-        opinions = self._out_of_fold(_joined(data, rows), masks, data.groups[rows], [1, 1, 1])
+        opinions = self._out_of_fold(data.joined(rows), masks, data.groups[rows], [1, 1, 1])
         self.fitted["chosen"], self.fitted["blend"] = choose_blend(opinions, data.labels[rows], data.groups[rows])
-
-    def describe_choice(self) -> str:
-        return self.fitted["chosen"]
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         rows = self._honest_rows(data)
@@ -129,8 +126,7 @@ class SubsetPredictor(Predictor):
         return rows[torch.randperm(len(rows), generator=seeds.generator("tuning"))]
 
     def _outside(self, fold: int, groups: Tensor) -> Tensor:
-        rows = (groups % self.folds != fold).nonzero()[:, 0]
-        return rows if len(rows) else torch.arange(len(groups))
+        return or_all((groups % self.folds != fold).nonzero()[:, 0], groups)
 
     def _input_owners(self) -> Tensor:
         """The modality that each input belongs to. The ramps that found no cut stay zero."""
@@ -191,7 +187,3 @@ def _learning_rows(data: TrainingData) -> Tensor:
     rows = torch.cat([(data.labelled & data.present.any(1)).nonzero()[:, 0], data.validation])
     require(len(rows), "No training row has both a label and a modality. Label or measure more rows.")
     return rows
-
-
-def _joined(data: TrainingData, rows: Tensor) -> Tensor:
-    return torch.cat([features[rows] for features in data.features], 1)

@@ -17,9 +17,7 @@ from alma_lightning.datamodules import TableDataModule
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.listed import ListedPolicy
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy import Cohort, ListedPolicy, walk
 from alma_lightning.study.plan import Cell, Study
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore

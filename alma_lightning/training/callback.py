@@ -89,7 +89,8 @@ class JobCallback(Callback):
         if self.job.module.learner:
             warn("The Trainer stopped the job early, so nothing is calibrated. Resume it from last.ckpt.")
         elif self.job.model.calibration:
-            self.job.hand_to_savers()
+            for path in self.job.watchers.offer(self.job.folder.path / FINAL):
+                trainer.save_checkpoint(path, weights_only=False)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         assert self._folder and isinstance(pl_module, JobModule)

@@ -163,10 +163,6 @@ class Job:
         self.close()
         self.trainer.should_stop = True
 
-    def hand_to_savers(self) -> None:
-        for path in self.watchers.offer(self.folder.path / FINAL):
-            self.trainer.save_checkpoint(path, weights_only=False)
-
     def close(self) -> None:
         self._bar.close()
 

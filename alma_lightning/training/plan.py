@@ -22,8 +22,7 @@ from alma_lightning.modalities.own import fit_encoder
 from alma_lightning.planning.calibrating import require_rows
 from alma_lightning.planning.orders import ORDERS, only_listed
 from alma_lightning.planning.reordering import cheapest_order
-from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import Terms
+from alma_lightning.policy import Prices, Terms
 from alma_lightning.predictors.base import Predictor
 from alma_lightning.predictors.choice import predictor_class
 from alma_lightning.references.index import Index
@@ -81,7 +80,7 @@ class Plan:
             count = kind.estimator_count(self.templates[0], len(templates))
             estimators = list(map(_untrained, islice(in_turn, count)))
             predictor = kind(encoders, estimators, len(cases.classes), self.measure, {})
-            model = FittedModel(self.order, predictor, cases.classes, guarantee.terms, cases.layout, cases.taxonomy)
+            model = FittedModel(self.order, predictor, guarantee.terms, cases.layout, cases.taxonomy)
         return model, store
 
     def predictor_class(self, modalities: Sequence[Modality]) -> type[Predictor]:

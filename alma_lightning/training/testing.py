@@ -9,14 +9,13 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.files.cells import fold, text
+from alma_lightning.inference.deciding import NamedOutcome
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.inference.naming import NamedOutcome
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.judging.evaluation import evaluate
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.judging.monitor import monitor
-from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.walk import Reading
+from alma_lightning.policy import Cohort, Reading
 from alma_lightning.training.features import FeatureStore
 
 

@@ -18,7 +18,7 @@ from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 
 MODALITIES = [Modality(name, cost, [name]) for name, cost in {"a": 1, "b": 20, "c": 5}.items()]
 PRIOR = torch.tensor([0.8, 0.14, 0.06])

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alma_lightning.cases import Split
-from alma_lightning.datamodules import splits
+from alma_lightning.datamodules import splitting
 from alma_lightning.judging.evaluation import interval
 from tests.support import source, specimens
 
@@ -19,7 +19,7 @@ def split_of(data):
 def test_a_group_never_straddles_and_each_split_gets_its_rows(seed, groups):
     random = np.random.default_rng(seed)
     names, usable = pd.Series(random.integers(groups, size=400)).astype(str), random.random(400) < 0.7
-    split = splits.draw(splits.keys(names, seed), usable, splits.Sizes(30, 0.2, 20))
+    split = splitting.deal(splitting.keys_of(names, seed), usable, splitting.Sizes(30, 0.2, 20))
     assert pd.Series(split).groupby(names).nunique().max() == 1
     wanted = {Split.TEST: 30, Split.CALIBRATION: round(0.2 * usable.sum()), Split.VALIDATION: 20}
     assert all(
@@ -32,7 +32,7 @@ def test_the_split_follows_ids_not_row_order():
 
 
 def test_the_hash_that_checkpoints_rely_on_is_stable():
-    assert splits.keys(pd.Series(["007"])).tolist() == [-7781007999854861340]
+    assert splitting.keys_of(pd.Series(["007"])).tolist() == [-7781007999854861340]
 
 
 def test_new_rows_never_bring_a_held_out_group_into_training():

@@ -8,7 +8,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from alma_lightning import ALMAController, DeepEnsemble, InputError, TableDataModule, load
 from alma_lightning.policy.learnt import LearntPolicy
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 from alma_lightning.predictors.linear import Discriminant
 from alma_lightning.report.summary import summarise
 from alma_lightning.training import job as jobs

@@ -9,7 +9,7 @@ import torch
 
 from alma_lightning import AlmaWarning, Cascade, TableDataModule, load
 from alma_lightning.planning.calibrating import HeldOutCohorts
-from alma_lightning.policy.walk import walk
+from alma_lightning.policy.walking import walk
 from tests.support import MODALITIES, ROOT, config, fit, refusal, specimens, succeeds
 from tests.test_promise_matrix import encoded
 

@@ -14,7 +14,7 @@ from alma_lightning.policy.fixed import FixedPolicy
 from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
-from alma_lightning.policy.walk import Reading, walk
+from alma_lightning.policy.walking import Reading, walk
 
 PRICES = Prices([Modality(name, cost, [name]) for name, cost in {"side": 1, "left": 5, "right": 7}.items()])
 SIDES = torch.tensor([[1.0], [2.0], [2.0], [1.0]])

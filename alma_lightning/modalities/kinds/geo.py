@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
-from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, results_among_marks
+from alma_lightning.files.columns import CATEGORY, ColumnType, column_type
 from alma_lightning.files.numbers import numbers
 from alma_lightning.files.problems import CellError, Problems
 from alma_lightning.modalities.encoder import NoOptions
@@ -30,10 +30,7 @@ class GeoEncoder(TableEncoder):
     """A coordinate becomes sines and cosines, from the whole globe down to some 600 km. Its column's name tells it."""
 
     Options = NoOptions
-
-    @classmethod
-    def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
-        return results_among_marks(cells, place=True)
+    holds_places = True
 
     @staticmethod
     def checked_type(column: pd.Series, categorical: bool) -> ColumnType:

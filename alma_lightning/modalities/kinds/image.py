@@ -18,9 +18,8 @@ from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.cells import NO_VALUE, is_among, strings
 from alma_lightning.modalities.backbone_learner import BATCH, BackboneLearner
-from alma_lightning.modalities.backbones import fetch_backbone, rebuild_backbone
 from alma_lightning.modalities.encoder import Encoder, Learner
-from alma_lightning.modalities.networks import own_network
+from alma_lightning.modalities.networks import fetch_backbone, own_network, rebuild_backbone
 from alma_lightning.modality import Modality
 
 if TYPE_CHECKING:  # webdataset is slow to import

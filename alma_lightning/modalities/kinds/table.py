@@ -34,10 +34,11 @@ class TableEncoder(Encoder):
     """A number becomes the normal score of its rank, which no wild value can upset; a category becomes one-hot."""
 
     Options: ClassVar[type] = TableOptions
+    holds_places = False  # among which NA is Namibia
 
     @classmethod
     def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
-        return results_among_marks(cells, place=False)
+        return results_among_marks(cells, place=cls.holds_places)
 
     @classmethod
     def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
