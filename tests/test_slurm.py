@@ -40,6 +40,7 @@ while [ -n "$(squeue -h)" ]; do sleep 0.5; done
 """
 
 
+@pytest.mark.slow
 def test_a_job_signalled_mid_round_is_requeued_and_ends_as_the_unbroken_one():
     job = config(controller={"rounds": 2, "labels_per_round": 20}, initial_labels=40)
     grid = {"methods": [{"name": "K-NN", "estimator": "EvidentialKNN"}], "sizes": [20, 40]}

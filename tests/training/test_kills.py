@@ -48,6 +48,7 @@ def study():
 
 
 @pytest.mark.parametrize("command", [fit, prepare, study])
+@pytest.mark.slow
 def test_killed_at_random_moments(command):
     (job, result), moments = command(), random.Random(0)
     processes = multiprocessing.get_context("forkserver")
