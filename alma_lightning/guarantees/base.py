@@ -14,6 +14,7 @@ from alma_lightning.errors import require
 from alma_lightning.policy import Terms
 
 _ROUNDING = 1e-9  # a score that ties with the threshold is in the set, whatever batch it was computed in
+_TOO_UNSURE = "No case is answered: the model is too seldom sure enough. Add labels or modalities, or raise alpha."
 _ALPHA_SPREAD = 1.5
 _ERROR_PRICES = (0.2, 60)  # the least and the most that are implied, as shares of buying everything
 
@@ -30,7 +31,7 @@ class Guarantee:
     allows_any_route: ClassVar[bool] = True  # or must every case go down the list?
     by_class: ClassVar[bool] = False  # is it kept within each true class?
     about_answers: ClassVar[bool] = False  # is it judged by the answers of one class alone, and not by every set?
-    if_nothing_is_answered: ClassVar[str] = ""  # what to tell the user
+    if_nothing_is_answered: ClassVar[str] = _TOO_UNSURE  # what to tell the user
 
     def promise(self) -> str:
         """Word the promise, for the summary and the pages."""

@@ -21,9 +21,6 @@ _WIDENINGS = (0, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 7, math.inf)
 @dataclass(frozen=True)
 class FinalSet(Guarantee):
     widening: float = 0
-    if_nothing_is_answered = (
-        "No case is answered: the model is too seldom sure enough. Add labels or modalities, or raise alpha."
-    )
 
     def promise(self) -> str:
         return f"On average, the final set holds the true class for at least {percent(1 - self.terms.alpha)} of cases."

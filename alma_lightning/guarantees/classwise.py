@@ -28,6 +28,7 @@ class EachClass(Guarantee):
     floor: float | None = None  # of confidence; below it, the set is every class
     discount: float | None = None  # above the floor, the offset is minus this times the share of the full price spent
     by_class = True
+    if_nothing_is_answered = ""  # the warning of scarce classes says more
 
     def promise(self) -> str:
         each = [f"{percent(1 - alpha)} of {quote(name)}" for name, alpha in (self.terms.class_alphas or {}).items()]

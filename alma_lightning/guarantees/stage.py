@@ -11,6 +11,7 @@ from alma_lightning.guarantees.base import Guarantee, percent, spread
 class EachStage(Guarantee):
     promises = False
     allows_any_route = False
+    if_nothing_is_answered = ""
 
     def promise(self) -> str:
         least = percent(1 - self.terms.alpha)
