@@ -20,6 +20,7 @@ class Records:
     def __init__(self, lines: Iterator[str], separator: str, has_stray_quotes: Callable[[], bool] = bool) -> None:
         """`has_stray_quotes` tells whether any quote of the whole file breaks the standard."""
         self._lines, self.separator, self._has_stray_quotes = lines, separator, has_stray_quotes
+        self._padding = re.compile(rf'(?<!")" +(?={re.escape(separator)}|$)')  # spaces after a closing quote
         self._put_back: deque[str] = deque()
         self.width = 0
         self.row = 0  # of the latest record, as a spreadsheet counts
@@ -65,13 +66,14 @@ class Records:
         if len(lines) == 1:
             paired_dittos = len(cells) != self.width == len(rows[0]) and _dittos(rows[0]) > 1
             return not paired_dittos
-        if len(cells) > self.width > 0:
+        if self.width and any(cells[self.width :]):
             return False
         if len(rows) > 1 and all(len(row) == self.width for row in rows):
-            if self._has_stray_quotes():
-                return False
             share_numbers = any(all(map(_NUMBER.fullmatch, column)) for column in zip(*rows, strict=True))
-            if share_numbers or (_dittos(rows[0]) and _dittos(rows[-1])):
+            like_rows = share_numbers or (_dittos(rows[0]) and _dittos(rows[-1]))
+            if like_rows and self._has_stray_quotes():
+                return False
+            if like_rows or self._has_stray_quotes():
                 self.joined.append(self.row)
         return True
 
@@ -84,8 +86,9 @@ class Records:
     def _parse(self, lines: Iterable[str], strict: bool = True) -> list[str] | None:
         """The first record of these lines, or None if the standard does not allow it."""
         prepared = (line.rstrip("\r\n").replace("\r", _CARRIAGE_RETURN) + "\n" for line in lines)
+        unpadded = (self._padding.sub('"', line) for line in prepared)
         try:
-            cells = next(csv.reader(prepared, delimiter=self.separator, skipinitialspace=True, strict=strict))
+            cells = next(csv.reader(unpadded, delimiter=self.separator, skipinitialspace=True, strict=strict))
         except csv.Error:
             return None
         return [cell.replace(_CARRIAGE_RETURN, "\r") for cell in cells]

@@ -88,6 +88,12 @@ def test_a_note_whose_second_line_could_be_a_row_stays_one_cell(second_line, war
     assert ["row 3: a quoted cell" in str(each.message) for each in caught] == [True] * warnings
 
 
+def test_an_inch_mark_elsewhere_makes_no_case_of_a_notes_second_line():
+    with pytest.warns(AlmaWarning, match="row 2: a quoted cell"):
+        table = read('id,weight,note\n1,2,"Seen Monday\nred, swollen, warm"\n2,3,5" wide\n')
+    assert table.note.tolist() == ["Seen Monday\nred, swollen, warm", '5" wide']
+
+
 def test_a_cell_may_be_long():
     note = "a line\n" * 50_000 + "and its end"
     assert read(f'id,weight,note\na,1,"{note}"\n').note.tolist() == [note]
@@ -99,6 +105,8 @@ def test_a_cell_may_be_long():
         ('"a" , "1" ,"x, y" ', ["a", "1", "x, y"]),
         ('"a",1,"open', ["a", "1", '"open']),
         ('a,","', ["a", '"', '"']),
+        ('"a, b" ,1,"x\ny" ', ["a, b", "1", "x\ny"]),
+        ('a,1,"x\ny",', ["a", "1", "x\ny"]),
         ('"a, b",1,5" vial', ["a, b", "1", '5" vial']),
     ],
 )
