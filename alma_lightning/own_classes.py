@@ -6,11 +6,12 @@ for among those that are imported already, and `require_harmless_call` says whic
 
 import inspect
 import json
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -90,7 +91,7 @@ def import_classes(settings: Any) -> None:
 def vouch_for(kind: type, arguments: Mapping[str, Any]) -> None:
     """The user makes this call anyway, so a checkpoint may make it too."""
     _VOUCHED_FOR.add(_call(kind, arguments))
-    _VOUCHED_FOR.update(_call(kind, {name: value}) for name, value in arguments.items() if _holds_text(value))
+    _VOUCHED_FOR.update(_call(kind, {name: value}) for name, value in arguments.items() if _texts_in(value))
 
 
 def require_harmless_call(kind: Any, arguments: Mapping[str, Any], written_for_alma: bool = False) -> None:
@@ -102,8 +103,8 @@ def require_harmless_call(kind: Any, arguments: Mapping[str, Any], written_for_a
     require_trust(written_for_alma or not _is_installed(kind), f"the library class {path_of(kind)}")
     parameters = inspect.signature(getattr(kind, "Options", kind).__init__).parameters
     for name, value in arguments.items():
-        offered = [parameters[name].default, *get_args(parameters[name].annotation)] if name in parameters else []
-        harmless = not _holds_text(value) or value in offered or _call(kind, {name: value}) in _VOUCHED_FOR
+        offered = _texts_offered(parameters[name]) if name in parameters else set()
+        harmless = _texts_in(value) <= offered or _call(kind, {name: value}) in _VOUCHED_FOR
         require_trust(harmless, f"the text {quote(value)} for `{name}` of {path_of(kind)}")
 
 
@@ -142,8 +143,14 @@ def _call(kind: type, arguments: Mapping[str, Any]) -> str:
     return json.dumps([path_of(kind), arguments], sort_keys=True, default=repr)
 
 
-def _holds_text(value: Any) -> bool:
-    return '"' in json.dumps(value, default=repr)
+def _texts_in(value: Any) -> set[str]:
+    return set(re.findall(r'"((?:[^"\\]|\\.)*)"', json.dumps(value, default=repr, ensure_ascii=False)))
+
+
+def _texts_offered(parameter: inspect.Parameter) -> set[str]:
+    choices = "".join(re.findall(r"Literal\[(.*?)\]", str(parameter.annotation)))  # which may itself be a string
+    default = parameter.default if is_plain(parameter.default) else None
+    return _texts_in(default) | set(re.findall(r"""["']([^"']*)["']""", choices))
 
 
 def _imported(path: str, base: type) -> type | None:

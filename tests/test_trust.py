@@ -12,14 +12,18 @@ import skops.io
 import torch
 from sklearn.ensemble import GradientBoostingClassifier, RandomForestClassifier, StackingClassifier
 from sklearn.feature_selection import SelectKBest
+from sklearn.linear_model import SGDClassifier
+from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.neighbors import KDTree, KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from sklearn.svm import SVC
 from torch import nn
 
 from alma_lightning import AlmaWarning, Cascade, DeepEnsemble, Estimator, InputError, ScikitClassifier, load
+from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
+from alma_lightning.own_classes import require_harmless_call
 from tests.support import MODALITIES, ROOT, alma, config, fit, program, refusal, source, specimens, succeeds
 
 SAVED = "fitted.predictor.estimators.0.saved"
@@ -153,6 +157,34 @@ def test_a_search_tree_is_built_anew(checkpoint):
     np.testing.assert_array_equal(member.predict_proba(FEATURES), right)
 
 
+def test_a_search_tree_in_place_of_the_rows_is_refused(checkpoint):
+    tree = KDTree(FEATURES)
+    tree.get_arrays()[1][:] = 10**10
+    assert "damaged" in refused(with_member(checkpoint, changed(KNeighborsClassifier(), _fit_X=tree)))
+
+
+@pytest.mark.parametrize("grid", [{}, {"memory": np.array([""], object)}])
+def test_nothing_but_a_search_for_neighbours_is_fitted_on_opening(checkpoint, grid, monkeypatch):
+    search = GridSearchCV(make_pipeline(StandardScaler(), GaussianNB()), {}, cv=2)
+    search = changed(search, scorer_=None, param_grid=grid, _fit_method="x", _fit_X=FEATURES, _y=LABELS)
+    monkeypatch.setattr(GridSearchCV, "fit", lambda *_: Path("touched").touch())
+    torch.save(with_member(checkpoint, search), "crafted.ckpt")
+    assert (alma(*PREDICT).error is not None) == bool(grid) and not Path("touched").exists()
+
+
+def test_any_field_that_is_tampered_with_gives_one_line_or_decisions(checkpoint):
+    model, refusals = checkpoint["alma"]["model"], 0
+    parts = [model, model["calibrated"], model["calibrated"]["policy"], model["encoders"][0], model["terms"]]
+    for part, key in [(own, name) for own in parts for name in own]:
+        part[key], kept = "x", part[key]
+        torch.save(checkpoint, "crafted.ckpt")
+        part[key] = kept
+        error = alma(*PREDICT).error
+        refusals += error is not None
+        assert error is None or (error.startswith("Error: ") and "\n" not in error), key
+    assert refusals > 20
+
+
 def test_a_module_that_a_listed_name_hides_in_is_not_imported(checkpoint):
     with zipfile.ZipFile(io.BytesIO(skops.io.dumps([GaussianNB()]))) as archive:
         schema = json.loads(archive.read("schema.json"))
@@ -219,6 +251,28 @@ def test_text_opens_if_the_class_offers_it_or_the_user_has_written_it():
     assert load("offered.ckpt").classes
 
 
+class Layers(nn.Identity):
+    def __init__(self, acts=("relu", "tanh"), last: "Literal['elu', 'gelu'] | None" = None):
+        super().__init__()
+
+
+def test_each_argument_offers_its_own_text_however_it_is_annotated():
+    require_harmless_call(Layers, {"acts": ["tanh", "relu"], "last": "elu"})
+    for text in ("elu", "<class 'inspect._empty'>", "relu'touched'tanh", 'relu"touched"tanh'):
+        with pytest.raises(InputError, match="for `acts`"):
+            require_harmless_call(Layers, {"acts": [text]})
+
+
+def test_a_users_estimator_keeps_its_own_names():
+    class Wary(Estimator):
+        def __init__(self, network=2, trusted=0.9):
+            super().__init__()
+            self.network, self.trusted = network, trusted
+
+    rebuilt = rebuild_estimator(describe_estimator(Wary()), trainable=False, trust=False)
+    assert (rebuilt.network, rebuilt.trusted) == (2, 0.9)
+
+
 def test_a_language_model_that_could_fetch_a_backbone_asks_for_trust():
     config()
     checkpoint = torch.load(ROOT / "tests" / "format-2" / "every-kind" / "alma.ckpt")
@@ -232,3 +286,14 @@ def test_a_savers_state_names_no_file_to_overwrite(checkpoint):
     torch.save(checkpoint, "crafted.ckpt")
     succeeds("fit", "--config", "job.yaml", "--ckpt_path", "crafted.ckpt")
     assert Path("out/alma.ckpt").exists() and not Path("touched").exists()
+
+
+def test_a_version_under_which_lightning_would_migrate_the_state_is_refused(checkpoint):
+    legacy = {"checkpoint_callback_best_model_path": "touched", "checkpoint_callback_best_model_score": 0.0}
+    assert "damaged" in refused(checkpoint | legacy | {"pytorch-lightning_version": "0.9.0"})
+
+
+@pytest.mark.parametrize("loss", ["squared_error", "huber", "epsilon_insensitive", "squared_epsilon_insensitive"])
+def test_every_loss_of_sgd_is_listed(checkpoint, loss):
+    torch.save(with_member(checkpoint, SGDClassifier(loss=loss).fit(FEATURES, LABELS)), "crafted.ckpt")
+    assert load("crafted.ckpt").classes

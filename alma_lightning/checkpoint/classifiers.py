@@ -16,10 +16,10 @@ from alma_lightning.errors import require, require_trust
 
 # Each package of scikit-learn, with those of its classes that predict from numbers alone.
 _LISTED = {
-    "_loss": "Interval (Half)?LogitLink MultinomialLogit (Cy)?(HalfBinomial|HalfMultinomial|Exponential)Loss",
+    "_loss": "Interval (Half)?LogitLink MultinomialLogit (Cy)?(Half[A-Za-z]+|ExponentialLoss|HuberLoss)",
     "calibration": "CalibratedClassifierCV _CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
     "compose": "ColumnTransformer",
-    "decomposition": "(Incremental|Kernel)?PCA TruncatedSVD FastICA FactorAnalysis",
+    "decomposition": "(Incremental|Kernel)?PCA TruncatedSVD FastICA FactorAnalysis NMF",
     "discriminant_analysis": "(Linear|Quadratic)DiscriminantAnalysis",
     "dummy": "DummyClassifier",
     "ensemble": "(RandomForest|ExtraTrees|(Hist)?GradientBoosting|AdaBoost|Bagging|Voting|Stacking)Classifier "
@@ -30,7 +30,7 @@ _LISTED = {
     "isotonic": "IsotonicRegression",
     "kernel_approximation": "Nystroem RBFSampler",
     "linear_model": "(LogisticRegression|RidgeClassifier)(CV)? (SGD|PassiveAggressive)Classifier Perceptron "
-    "(Squared)?Hinge ModifiedHuber",
+    "(Squared)?(Hinge|EpsilonInsensitive) ModifiedHuber",
     "metrics": "(Euclidean|Manhattan|Chebyshev|Minkowski)Distance64 _PassthroughScorer",
     "model_selection": "(Grid|Randomized)SearchCV (Stratified)?KFold",
     "multiclass": "OneVs(Rest|One)Classifier",
@@ -46,7 +46,7 @@ _LISTED = {
 }
 _DATA = re.compile(
     r"builtins\.(dict|list|tuple|set|slice|str|int|float|bool)|numpy\.(ndarray|dtype|bool_?|str_|(u?int|float)\d+)"
-    r"|numpy\.ma\.MaskedArray|numpy\.random\.(mtrand\.RandomState|_generator\.Generator)|_loss\.CyHalf\w+nomialLoss"
+    r"|numpy\.ma\.MaskedArray|numpy\.random\.(mtrand\.RandomState|_generator\.Generator)|_loss\.Cy\w+(Loss|Error)"
 )
 # skops has other loaders, which bring back functions and methods, or call a constructor.
 _LOADERS = re.compile(r"(Dict|List|Tuple|Set|Slice|Json|Type|(Nd|Masked)Array|DType|Random\w+|Object|Tree|Loss)Node")
@@ -84,7 +84,8 @@ def require_harmless_attributes(classifiers: list[Any]) -> None:
             require_trust(_is_harmless(name, value) and not hides_a_method, f"a {type(part).__name__} with `{key}`")
         _require_sound_indices(part)
     for part in parts:
-        if hasattr(part, "_fit_method"):  # a search tree is easier to build again than to check
+        if type(part).__name__.endswith("NeighborsClassifier") and hasattr(part, "_fit_method"):
+            require(type(part._fit_X) is np.ndarray, _DAMAGED)  # a search tree is easier to build again than to check
             part.fit(part._fit_X, part.classes_[part._y])
 
 
@@ -105,7 +106,7 @@ def _is_listed(path: str) -> bool:
 
 def _is_harmless(name: str, value: Any) -> bool:
     if name in _MUST_BE_OFF:
-        return value is None or value is False or (isinstance(value, np.ndarray) and not value.any())
+        return value is None or value is False or (name == "is_categorical_" and not np.any(value))
     if name in _CHOICES:
         words = value if isinstance(value, list) else [value]
         return all(isinstance(word, str) and word in _CHOICES[name] for word in words)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from alma_lightning.files.atomic import replacing
 from alma_lightning.files.tables import require_file
 
 FORMAT = 3
+_LIGHTNING = re.compile(r"(2\.[1-9]\d*|[3-9]\.\d+)\.\d+(\.?[a-z]+\d+)*")  # Lightning migrates older ones unchecked
 _UPGRADES = {1: format1.upgrade, 2: format2.upgrade}  # each brings a checkpoint of that format to the next
 
 
@@ -47,7 +49,7 @@ def load(path: Path) -> dict[str, Any]:
         version = checkpoint["alma"]["format"]
         require(version <= FORMAT, f"{path} has format {version}, but this ALMA reads up to {FORMAT}. Upgrade ALMA.")
         upgrade(checkpoint)
-        if not {"state_dict", "pytorch-lightning_version"} <= set(checkpoint):
+        if "state_dict" not in checkpoint or not _LIGHTNING.fullmatch(checkpoint["pytorch-lightning_version"]):
             raise LookupError
     # Lightning would import what these name.
     return {key: value for key, value in checkpoint.items() if "hyper_parameters" not in key}

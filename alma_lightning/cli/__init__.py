@@ -3,14 +3,15 @@
 import argparse
 import gc
 import logging
+import re
 import sys
 import warnings
 from importlib import import_module
 
 from alma_lightning import requeue
-from alma_lightning.cli.complaints import one_line
-from alma_lightning.errors import AlmaWarning
+from alma_lightning.errors import AlmaWarning, InputError, plain
 
+_SCAFFOLDING = re.compile(r"Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Expected a path but|$")
 COMMANDS = {
     "init": ("drafting", "Write a config for your table, to fill in its prices."),
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
@@ -47,8 +48,8 @@ def main(arguments: list[str] | None = None) -> None:
             gc.enable()
             _show_only_what_concerns_the_user()
             getattr(module, command)(arguments[1:])
-        except (argparse.ArgumentError, ValueError, TypeError) as error:
-            sys.exit(f"Error: {one_line(error)}")
+        except Exception as error:
+            sys.exit(f"Error: {_one_line(error, with_checkpoint='--ckpt_path' in str(arguments))}")
         except KeyboardInterrupt:
             sys.exit(130)
 
@@ -60,3 +61,24 @@ def _show_only_what_concerns_the_user() -> None:
         warnings.simplefilter("ignore")
     warnings.simplefilter("default", AlmaWarning)
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
+
+
+def _one_line(error: BaseException, with_checkpoint: bool) -> str:
+    """Unwrap bad input from the config parser. A fault of ours keeps its traceback, unless a checkpoint was read."""
+    link: BaseException | None = error
+    while link and not isinstance(link, InputError):
+        link = link.__cause__ or link.__context__
+    if link:
+        return " ".join(str(link).split())
+    if not isinstance(error, argparse.ArgumentError):
+        if not with_checkpoint or sys.flags.dev_mode:
+            raise error
+        remedy = "Use the one that `fit` wrote. If it is that one, PYTHONDEVMODE=1 shows where this arose."
+        return f"The checkpoint may be damaged ({plain(repr(error))[:200]}). {remedy}"
+    keys, lines = [], [line.strip(" -") for line in str(error).splitlines()]
+    while len(lines) > 1 and _SCAFFOLDING.match(lines[0]):
+        keys += re.findall(r'^Parser key "(.*?)"', lines.pop(0))
+    cause = lines[0] if len(lines) < len(str(error).splitlines()) else " ".join(str(error).split())
+    cause = re.sub(r"<class '(?:.*?\.)?(\w+)'>|typing\.Literal", lambda found: found[1] or "choice of ", cause)
+    where = f"In the setting {'.'.join(keys)}: " if keys else ""
+    return f"{where}{cause[:400].rstrip('.')}. Correct the config or the option; --help lists the settings."

@@ -20,7 +20,7 @@ from alma_lightning.files.problems import source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.training.folder import CONFIG, LAST, Folder
-from alma_lightning.training.sources import as_source
+from alma_lightning.training.trainer import as_source
 
 _FOR_ONE_CALL = ("ckpt_path", "restart", "trust")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")

@@ -5,7 +5,8 @@ from typing import Any
 from alma_lightning import estimators
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, suggest
-from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator
+from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator, PlainScikit
+from alma_lightning.estimators.plain.network import PlainNetwork
 from alma_lightning.own_classes import descendants, find_class, named, path_of, require_harmless_call
 
 
@@ -35,13 +36,14 @@ def describe_estimator(estimator: PlainEstimator) -> dict[str, Any]:
 def rebuild_estimator(description: dict[str, Any], trainable: bool, trust: bool) -> PlainEstimator:
     name, settings = description["name"], description["settings"]
     kind: Any = BUILT_IN[name] if name in BUILT_IN and not trainable else find(name)
+    network = settings.get("network") if issubclass(kind, PlainNetwork) else None
     if not trust and name not in BUILT_IN:
-        require_harmless_call(kind, settings | {"network": None}, written_for_alma=True)
-    if not trust and settings.get("network"):
-        network = named(settings["network"])
-        require_harmless_call(find_class(network["class_path"]), network["init_args"])
+        require_harmless_call(kind, settings | ({"network": None} if network else {}), written_for_alma=True)
+    if not trust and network:
+        require_harmless_call(find_class(named(network)["class_path"]), named(network)["init_args"])
     estimator = kind.from_settings(settings)
-    estimator.trusted = trust
+    if isinstance(estimator, PlainScikit):
+        estimator.trusted = trust
     return estimator
 
 

@@ -12,8 +12,7 @@ from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first
 from alma_lightning.training.folder import FINAL, METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.sources import renew_source
-from alma_lightning.training.trainer import mark_as_terminated, take_over, warn_of_an_idle_gpu, warn_of_idle_flags
+from alma_lightning.training.trainer import mark_as_terminated, renew_source, take_over, warn_of_idle_settings
 
 
 class JobCallback(Callback):
@@ -50,8 +49,7 @@ class JobCallback(Callback):
         if not isinstance(pl_module, JobModule):
             raise InputError("ALMAController needs a Cascade.")
         if stage == "fit":
-            warn_of_idle_flags(trainer)
-            warn_of_an_idle_gpu(trainer)
+            warn_of_idle_settings(trainer)
         self._shown = take_over(trainer) or self._shown  # a second call of the Trainer finds its bar gone
         if stage in ("validate", "predict"):
             return

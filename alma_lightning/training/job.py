@@ -26,9 +26,8 @@ from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
 from alma_lightning.training.module import JobModule
-from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.tasks import Part, Task
-from alma_lightning.training.trainer import device_name
+from alma_lightning.training.trainer import device_name, source_of_job
 from alma_lightning.training.watchers import Watchers
 
 SAVE_EVERY = 10.0  # seconds

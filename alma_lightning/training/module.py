@@ -19,8 +19,8 @@ from alma_lightning.modalities import Learner
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
-from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.testing import metrics_on_test
+from alma_lightning.training.trainer import source_of_job
 from alma_lightning.upstream import LeanModule
 
 

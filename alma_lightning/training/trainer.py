@@ -1,9 +1,10 @@
-"""What a job needs of the Trainer, so that a user's plain one will do."""
+"""What a job needs of the Trainer and of its data module, so that a user's plain ones will do."""
 
 import os
 import signal
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Trainer
@@ -13,10 +14,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from alma_lightning import upstream
+from alma_lightning.cases import Source
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require, warn
 from alma_lightning.training.distributed import BackboneSync
 
+_MADE: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 _GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
 
 
@@ -47,7 +50,7 @@ def take_over(trainer: Trainer) -> bool:
     return (bool(bars) or trainer.progress_bar_callback is not None) and trainer.is_global_zero
 
 
-def warn_of_idle_flags(trainer: Any) -> None:
+def warn_of_idle_settings(trainer: Any) -> None:
     validating = "each training checks the validation rows once an epoch"
     reasons = {
         "min_epochs": (trainer.min_epochs, "each training ends by its own `epochs` and `patience`"),
@@ -64,9 +67,10 @@ def warn_of_idle_flags(trainer: Any) -> None:
             warn(f"The Trainer's `{flag}` has no effect: {reason}.")
     share = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches != 1
     require(not share, "An epoch has no fixed length here. Give `limit_train_batches` as a number of batches.")
+    _warn_of_an_idle_gpu(trainer)
 
 
-def warn_of_an_idle_gpu(trainer: Trainer) -> None:
+def _warn_of_an_idle_gpu(trainer: Trainer) -> None:
     """`accelerator: auto` would fall back to the CPU, and hold a GPU idle for hours."""
     granted = [name for name in _GPU_GRANTS if os.environ.get(name, "") not in ("", "-1", "NoDevFiles")]
     if trainer.strategy.root_device.type == "cpu" and granted and not torch.cuda.is_available():
@@ -89,3 +93,25 @@ def mark_as_terminated(exception: BaseException) -> None:
     """After SIGTERM Lightning exits with 0, and a pipeline would take the job for finished."""
     if isinstance(exception, SIGTERMException):
         exception.code = 128 + signal.SIGTERM
+
+
+def as_source(data: Any) -> Source:
+    if hasattr(data, "restore_split"):
+        return data
+    usable = "a TableDataModule, or one of your own with a method `table_data` that returns one"
+    require(hasattr(data, "table_data"), f"A Cascade needs `datamodule=`: {usable}.")
+    if data not in _MADE:
+        _MADE[data] = data.table_data()
+        require(hasattr(_MADE[data], "restore_split"), "`table_data` must return a TableDataModule.")
+    return _MADE[data]
+
+
+def source_of_job(trainer: Trainer) -> Source:
+    return as_source(upstream.datamodule_of(trainer))
+
+
+def renew_source(trainer: Trainer) -> Source:
+    """Once for each call of the Trainer, after the data module's own `setup`."""
+    if (data := upstream.datamodule_of(trainer)) is not None:
+        _MADE.pop(data, None)
+    return source_of_job(trainer)

@@ -23,7 +23,6 @@ class PlainEstimator(nn.Module):
     keeps_training_rows: ClassVar[bool | None] = None  # in its checkpoint; None where that is not known
     most_classes: ClassVar[float] = math.inf  # that it can serve in a usual amount of memory
     settings: dict[str, Any]  # the public class's arguments
-    trusted = False  # may it load more than is known to be harmless?
 
     def __init__(self) -> None:
         super().__init__()

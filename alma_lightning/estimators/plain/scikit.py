@@ -15,6 +15,7 @@ from alma_lightning.own_classes import find_class
 
 class PlainScikit(PlainEstimator):
     most_classes = 2000
+    trusted = False  # may it load more than is known to be harmless?
     classifier: dict[str, Any]  # its class and its settings
     saved: Tensor  # bytes
 
