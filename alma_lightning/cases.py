@@ -41,9 +41,13 @@ class Layout(NamedTuple):
     empty: list[str]  # the user's own spellings of an empty cell
     label: str = ""
     strata: str | None = None  # the column within whose values the promise is kept
+    empty_in: dict[str, list[str]] | None = None  # more such spellings, for single columns
 
     def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
-        return blanked(table, self.empty, spared=[self.id_column or "id"])
+        if not (self.empty or self.empty_in):
+            return table
+        columns = table.columns.difference([self.id_column or "id"])
+        return blanked(table, {name: self.empty + (self.empty_in or {}).get(name, []) for name in columns})
 
 
 @dataclass

@@ -10,7 +10,9 @@ from alma_lightning.own_classes import Named, OwnClass, find_class, import_class
 
 if TYPE_CHECKING:
     Name = str
+    Mark = str
 else:
+    Mark = str | int | float
     Name = str | int  # YAML reads a column named 2020 as a number
 
 _BACKBONE_EPOCHS, _OWN_EPOCHS = 10, 60
@@ -41,6 +43,8 @@ class Modality:
         after: Modalities that a case must have bought, or tried to, before this one.
         fees: Charges that it shares with other modalities, such as a blood draw. A case pays each once.
         encoder: Your own nn.Module or Encoder, as module.Class or with `class_path` and `init_args`.
+        empty: More spellings of an empty cell in its own columns, such as 0 for a test that was not done.
+        plausible: The least and the greatest value of some columns, as in {AST: [1, 20000]}. Others get no promise.
     """
 
     name: Name
@@ -62,6 +66,8 @@ class Modality:
     after: list[Name] = field(default_factory=list)
     fees: dict[str, float] = field(default_factory=dict)
     encoder: OwnClass = None
+    empty: list[Mark] = field(default_factory=list)
+    plausible: dict[Name, list[float]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         own = f"Modality {quote(self.name)}"
@@ -76,6 +82,11 @@ class Modality:
         self.after = [self.after] if isinstance(self.after, str) else list(map(str, self.after))
         self.fees = {str(name): float(price) for name, price in self.fees.items()}
         require(all(0 <= price < math.inf for price in self.fees.values()), f"{own} has a fee that is not 0 or more.")
+        self.empty = list(map(str, self.empty if isinstance(self.empty, list | tuple) else [self.empty]))
+        for name, limits in self.plausible.items():
+            sound = isinstance(limits, list | tuple) and len(limits) == 2 and limits[0] <= limits[1]
+            require(sound, f"{own}: `plausible` takes the least and the greatest value of {quote(name)}, as in [1, 9].")
+        self.plausible = {str(name): list(map(float, limits)) for name, limits in self.plausible.items()}
         try:
             require_choice("training", self.training, ("frozen", "finetune", "scratch"))
             self.encoder = self.encoder and named(self.encoder)
@@ -92,6 +103,7 @@ class Modality:
             raise InputError(f"{own}: {error}") from None
         most = self.encoder_class.most_columns or math.inf
         require(len(self.columns) <= most, f"{own} takes {'one column' if most == 1 else f'up to {most} columns'}.")
+        require(self.encoder_class.takes_plausible or not self.plausible, f"{own}: `plausible` is for the kind table.")
 
     @classmethod
     def of(cls, given: "Modality | dict[str, Any]") -> "Modality":

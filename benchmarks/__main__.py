@@ -10,6 +10,7 @@ NAMES = [
     "jobs",
     "promise",
     "silent",
+    "doubts",
     "estimators",
     "bill",
     "adaptive",

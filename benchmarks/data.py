@@ -105,6 +105,19 @@ def heart(**settings):
     return TableDataModule(folder() / "heart" / "heart.csv", "disease", modalities, **settings)
 
 
+def liver(**settings):
+    """Donors against patients. The seven suspect donors are left out."""
+    table = pd.read_csv(folder() / "liver" / "liver.csv").query("not Category.str.startswith('0s')")
+    table = table.assign(status=table.Category.str.startswith("0").map({True: "well", False: "sick"}))
+    modalities = [
+        {"name": "chart", "cost": 0, "columns": ["Age", "Sex"], "given": True},
+        {"name": "transaminases", "cost": 10.48, "columns": ["AST", "ALT"]},
+        {"name": "cholestasis", "cost": 17.4, "columns": ["GGT", "BIL", "ALP"]},
+        {"name": "synthesis", "cost": 16.5, "columns": ["CHE", "ALB", "PROT"]},
+    ]
+    return TableDataModule(table, "status", modalities, **{"calibration": 0.3} | settings)
+
+
 def nhanes(**settings):
     tests = {
         "Sedimentation rate": 3.00,

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import warn
-from alma_lightning.files.cells import FAILED, NO_VALUE, distinct, fold, is_among, strings
+from alma_lightning.files.cells import NO_RESULT, distinct, fold, is_among, strings
 from alma_lightning.files.columns import read_values
 from alma_lightning.files.problems import source_of
 
@@ -51,14 +51,14 @@ def _columns(cases: Cases, group: str | None) -> Iterator[tuple[str, np.ndarray,
     for name in dict.fromkeys([*measured, cases.layout.label, *([group] if group else [])]):
         column, own_type = cases.table[name], cases.column_types.get(name, {})
         if own_type.get("kind") in ("number", "date"):
-            readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), [FAILED]))
+            readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), NO_RESULT))
             values = read_values(readable, own_type).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
             yield name, ~np.isnan(values), pd.util.hash_array(values)
         else:
             cells = strings(column)
             spelled, which = distinct(cells)
             hashes = pd.util.hash_array(np.array(list(map(fold, spelled)), object), categorize=False)
-            yield name, ~is_among(cells, [*NO_VALUE, FAILED]), hashes[which]
+            yield name, ~is_among(cells, NO_RESULT), hashes[which]
 
 
 def _sums(hashes: np.ndarray, keys: np.ndarray) -> Tensor:

@@ -133,7 +133,8 @@ class TableDataModule(SplittingDataModule):
 
     def _checked(self, table: pd.DataFrame) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
-        layout = Layout(self.id, self.empty, self.label, self.strata)
+        empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
+        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
         named = without_unnamed(table[self.label]) if self.ranks else table[self.label]
         present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}

@@ -117,3 +117,12 @@ def program(*arguments, **options):
     """The command, as a process of its own."""
     command = [sys.executable, "-m", "alma_lightning", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def decides_alike(now, then, tolerance=1e-4):
+    """As a release did. It promised more: unfinished and novel cases, and those with values unlike any in training."""
+    kept = [name for name in then if name != "promised"]
+    pd.testing.assert_frame_equal(now[kept], then[kept], atol=tolerance)
+    ordinary = (now.decision != "acquire") & (now.reason != "novel")
+    withdrawn = now.promised != then.promised
+    assert (now.promised[withdrawn] == "no").all() and (withdrawn & ordinary).sum() <= 0.1 * len(now)

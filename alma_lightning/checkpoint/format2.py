@@ -14,10 +14,28 @@ _OF_THE_MODEL = ("terms", "order", "chosen", "strata_column")  # a forecast repe
 def upgrade(checkpoint: dict[str, Any]) -> None:
     saved = checkpoint["alma"] = {"reorder": False} | checkpoint["alma"] | {"format": 3}
     format1.fill_gaps(saved["model"], saved["record"])  # release 1.1.0 passed them on when it saved such a model again
+    for modality, fitted in zip(saved["model"]["modalities"], saved["model"]["encoders"], strict=True):
+        if modality["kind"] == "table" and "columns" in fitted:
+            _recall_training_values(fitted, modality["encoding"])
+        elif modality["kind"] == "array" and "shapes" in fitted:
+            fitted["seen"] = [[-math.inf, math.inf] for _ in fitted["shapes"]]
     if calibrated := saved["model"]["calibrated"]:
         _part_policy_and_guarantee(calibrated, saved["model"]["terms"])
         if forecast := calibrated["forecast"]:
             calibrated["forecast"] = {name: own for name, own in forecast.items() if name not in _OF_THE_MODEL}
+
+
+def _recall_training_values(fitted: dict[str, Any], encoding: str) -> None:
+    """Work out what a table's training rows held, as far as its scales tell. Where they do not, nothing is doubted."""
+    for name, column in fitted["columns"].items():
+        if column["kind"] == "category":
+            column["gaps"] = True
+            if "pending" in map(str.lower, column["names"]):
+                fitted["results"].setdefault(name, []).append("pending")
+        else:
+            knots = column["knots"]
+            column["seen"] = [knots[0], knots[-1]] if len(knots) > 1 else [-math.inf, math.inf]
+            column["gaps"] = column["width"] > 1 or encoding != "rank"
 
 
 def _part_policy_and_guarantee(calibrated: dict[str, Any], terms: dict[str, Any]) -> None:

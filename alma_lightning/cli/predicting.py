@@ -7,17 +7,20 @@ from pathlib import Path
 import pandas as pd
 
 from alma_lightning.cli.options import checkpoint_parser, prepared
-from alma_lightning.errors import plain, require
+from alma_lightning.errors import plain, quote, require
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
 from alma_lightning.files.sheets import write_table
 from alma_lightning.files.tables import read_chunks
+from alma_lightning.inference.deciding import UNFINISHED
 from alma_lightning.inference.loading import load
+from alma_lightning.inference.measurements import WAITING
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.words import money
 
-_TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank"]
+_TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank", "note"]
+_MOST_NOTES = 5
 
 
 def predict(arguments: list[str]) -> None:
@@ -27,12 +30,14 @@ def predict(arguments: list[str]) -> None:
     parser.add_argument("--fasta", type=str | dict[str, str] | None, help=reads)
     parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
+    parser.add_argument("--keep_going", action="store_true", help="Note a cell that cannot be read, and go on.")
     given = parser.parse_args(prepared(arguments))
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
     read = [Path(path).resolve() for path in (given.input, given.ckpt_path, *fastas) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
     model = load(given.ckpt_path, given.trust)
     decider, modalities = model.decider(), model.modalities
+    decider.keep_going = given.keep_going
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities))
     tally: Counter[tuple[str, ...]] = Counter()
 
@@ -70,15 +75,18 @@ def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
         yield f"{novel:,} are unlike any case seen. Of ordinary cases, at most {terms.novelty:.1%} would be."
     if not guarantee.promises:
         yield f"The {terms.guarantee} guarantee promises nothing about these decisions."
-    elif unpromised := cases(promised="no"):
-        cause = "had a failed measurement" + " or no known stratum" * bool(model.layout.strata)
-        cause += " or a coarser answer" * bool(model.taxonomy and guarantee.about_answers)
-        found = f"{unpromised:,} {cause}, and {cases(promised='no', decision='answer'):,} of those are answered"
-        yield f"{found}. The promise does not cover them: their `promised` is no."
+    elif len(unpromised := counts[(counts.promised == "no") & (counts.decision != "acquire")]):
+        found = f"The promise does not cover {unpromised.cases.sum():,} of the finished cases"
+        yield f"{found}, {cases(promised='no', decision='answer'):,} of them answered. Their `promised` is no."
+    noted = counts[counts.promised == "no"].groupby(counts.note.str.removesuffix(UNFINISHED).str.strip()).cases.sum()
+    for note, count in noted.drop("", errors="ignore").nlargest(_MOST_NOTES, keep="first").items():
+        yield f"{count:>8,}  {plain(note)}"
     total, fees = 0.0, {modality.name: modality.fees for modality in model.modalities}
     for modality in model.modalities:
-        if len(own := counts[counts.next_modality == modality.name]):
-            paid = [{fee for name in bought.split("|") for fee in fees.get(name, {})} for bought in own.bought]
+        under_way = counts.note.str.contains(WAITING.format(quote(modality.name)), regex=False)
+        if len(own := counts[(counts.next_modality == modality.name) & ~under_way]):
+            had = [[name for name in fees if f"|{name}|" in f"|{bought}|"] for bought in own.bought]
+            paid = [{fee for name in names for fee in fees[name]} for names in had]
             unpaid = [sum(price for fee, price in modality.fees.items() if fee not in each) for each in paid]
             prices = [modality.cost + amount for amount in unpaid]
             total += (price := float(own.cases @ prices))

@@ -7,8 +7,8 @@ from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import require, some, warn
 from alma_lightning.estimators.names import name_of
 from alma_lightning.inference.loading import exported, model_in
-from alma_lightning.judging.forecast import untested_metrics, usual
-from alma_lightning.planning.calibrating import recalibrate
+from alma_lightning.judging.forecast import untested_metrics
+from alma_lightning.planning.calibrating import recalibrate, usual
 from alma_lightning.report.words import cautions, money, promise
 
 _TERMS: dict[str, tuple[Any, str]] = {

@@ -10,7 +10,7 @@ from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.tree import DecisionTreeClassifier
 
 from alma_lightning.errors import InputError, quote
-from alma_lightning.files.cells import FAILED, NO_VALUE, text
+from alma_lightning.files.cells import NO_RESULT, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
 
 _SAMPLED_ROWS = 5000
@@ -37,7 +37,7 @@ class Guess(NamedTuple):
 
 def guess(column: pd.Series, labels: pd.Series) -> Guess:
     cells, name = text(column), str(column.name)
-    filled = cells[~cells.str.lower().isin([*NO_VALUE, FAILED])]
+    filled = cells[~cells.str.lower().isin(NO_RESULT)]
     values = filled.nunique()
     if values < 2 and (not values or len(filled) == len(cells)):
         return Guess("useless", "one value in every row" if values else "empty")

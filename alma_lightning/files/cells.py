@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from pandas.api.types import is_float_dtype, is_numeric_dtype, is_object_dtype
 
 NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-", ".", "\u2013", "\u2014")
-FAILED = "failed"
+FAILED, PENDING = "failed", "pending"
+NO_RESULT = (*NO_VALUE, FAILED, PENDING)
 
 
 def strings(column: pd.Series) -> pa.Array:
@@ -87,11 +88,12 @@ def plain_matrix(cells: pd.DataFrame) -> np.ndarray | None:
 
 
 def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tuple[np.ndarray, np.ndarray]:
-    """Per row: are all the cells empty, and is the measurement marked as failed?
+    """Per row: is the measurement still to be made, with all cells empty or one pending? And is it marked as failed?
 
     `results` has, for each column, the marks that are real results there.
     """
     empty, failed = np.ones(len(cells), bool), np.zeros(len(cells), bool)
+    pending = failed.copy()
     if (numbers := plain_matrix(cells)) is not None:
         return np.isnan(numbers).all(1), failed
     for name, column in cells.items():
@@ -102,22 +104,25 @@ def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tupl
         if empty.any():
             empty &= is_among(own, [mark for mark in NO_VALUE if mark not in meant])
         if FAILED not in meant:
-            # Few cells start so, and changing the case of all takes longer than reading them as numbers.
-            suspect = pc.or_(pc.starts_with(own, "f"), pc.starts_with(own, "F"))
-            failed |= is_among(own, [FAILED]) if pc.any(suspect).as_py() else False
-    return empty, failed
+            failed |= says(own, FAILED)
+        if PENDING not in meant:
+            pending |= says(own, PENDING)
+    return empty | pending, failed
 
 
-def blanked(table: pd.DataFrame, empty: Sequence[str], spared: Sequence[str | None] = ()) -> pd.DataFrame:
-    """The table with the user's own spellings of an empty cell made empty."""
-    if not empty:
-        return table
-    marks, table = {fold(mark) for mark in empty}, table.copy(deep=False)
-    amounts = pd.to_numeric(pd.Series(list(marks)), errors="coerce").dropna()
-    for name in table.columns.difference([name for name in spared if name]):
-        column = table[name]
+def says(cells: pa.Array, word: str) -> np.ndarray:
+    """Few cells start as the word does, and changing the case of all takes longer than reading them as numbers."""
+    suspect = pc.or_(pc.starts_with(cells, word[0]), pc.starts_with(cells, word[0].upper()))
+    return is_among(cells, [word]) if pc.any(suspect).as_py() else np.zeros(len(cells), bool)
+
+
+def blanked(table: pd.DataFrame, empty: Mapping[str, Sequence[str]]) -> pd.DataFrame:
+    """Empty the cells that hold one of the user's own spellings of an empty cell, which are given for each column."""
+    table = table.copy(deep=False)
+    for name in filter(empty.get, empty):
+        column, marks = table[name], {fold(mark) for mark in empty[name]}
         if is_numeric_dtype(column):
-            found = column.isin(amounts).to_numpy()
+            found = column.isin(pd.to_numeric(pd.Series(list(marks)), errors="coerce").dropna()).to_numpy()
         else:
             spelled, which = distinct(strings(column))
             found = np.array([fold(cell) in marks for cell in spelled], bool)[which]

@@ -9,7 +9,7 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from alma_lightning.errors import quote, warn
-from alma_lightning.files.cells import FAILED, NO_VALUE, distinct, is_among, strings
+from alma_lightning.files.cells import FAILED, NO_RESULT, PENDING, distinct, is_among, strings
 from alma_lightning.files.dates import days, looks_like_date, proven_orders
 from alma_lightning.files.numbers import amount, numbers, plain_numbers
 
@@ -26,7 +26,7 @@ def column_type(column: pd.Series) -> ColumnType:
         return CATEGORY
     if is_numeric_dtype(column) or plain_numbers(cells := strings(column), column.attrs.get("decimal")) is not None:
         return {"kind": "number", "unit": ""}
-    spelled, which = distinct(cells.filter(~is_among(cells, [*NO_VALUE, FAILED])))
+    spelled, which = distinct(cells.filter(~is_among(cells, NO_RESULT)))
     counts = np.bincount(which, minlength=len(spelled))
 
     def most(chosen: Sequence[bool]) -> bool:
@@ -76,12 +76,12 @@ def results_among_marks(cells: pd.DataFrame, place: bool) -> dict[str, list[str]
     found = {}
     for name, column in cells.select_dtypes(exclude="number").items():
         own = strings(column)
-        marks = [mark for mark in (FAILED, "-", "na") if is_among(own, [mark]).any()]
+        marks = [mark for mark in (FAILED, PENDING, "-", "na") if is_among(own, [mark]).any()]
         if not marks:
             continue
-        words = [cell for cell in distinct(own)[0] if cell.lower() not in (*NO_VALUE, FAILED)]
+        words = [cell for cell in distinct(own)[0] if cell.lower() not in NO_RESULT]
         measured = sum(bool(looks_like_date(cell) or amount(cell)) for cell in words)
-        meant = {FAILED: True, "-": any(cell.startswith("+") for cell in words), "na": place and cells.shape[1] == 1}
-        if measured < len(words) / 2 and (results := [mark for mark in marks if meant[mark]]):
+        meant = {"-": any(cell.startswith("+") for cell in words), "na": place and cells.shape[1] == 1}
+        if measured < len(words) / 2 and (results := [mark for mark in marks if meant.get(mark, True)]):
             found[name] = results
     return found

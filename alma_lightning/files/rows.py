@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from alma_lightning.errors import warn
-from alma_lightning.files.cells import FAILED, NO_VALUE
+from alma_lightning.files.cells import NO_RESULT
 from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.numbers import amount
 from alma_lightning.files.problems import rows_named
@@ -60,7 +60,7 @@ def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     if len(table) < 2:
         return table
     first, *below = table.head(_ROWS_COMPARED).to_numpy().tolist()
-    filled = {place: cell for place, cell in enumerate(first) if cell.lower() not in (*NO_VALUE, FAILED)}
+    filled = {place: cell for place, cell in enumerate(first) if cell.lower() not in NO_RESULT}
     units = [place for place, cell in filled.items() if _UNIT.fullmatch(cell)]
     above_numbers = [place for place in units if any(_is_measured(row[place]) for row in below)]
     mostly_units = len(units) > len(filled) / 2

@@ -22,9 +22,15 @@ class Calibrated:
     profile: Tensor  # of the calibration rows in that modality
     strata: list[str] | None = None  # the thresholds then have these, and a last for any other, in front
     novelty: Novelty | None = None
-    # `judging/` works these out from the held-out rows when it first needs them. An export has them in their place.
+    # These are worked out from the held-out rows when they are first needed. An export has them in their place.
     forecast: dict[str, Any] | None = None
     usual: dict[str, Any] | None = None
+
+    def profile_of(self, modality: int) -> Tensor | None:
+        """The profile of the calibration rows that bought this modality, if it is known."""
+        if modality == self.first_modality:
+            return self.profile
+        return self.usual["profiles"][modality].float() if self.usual else None
 
     def describe(self) -> dict[str, Any]:
         policy = {name: own for name, own in vars(self.policy).items() if name != "prices"}

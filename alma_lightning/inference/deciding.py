@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.measurements import Acquire, Measurements
+from alma_lightning.inference.spelling import BLANK, spell, spell_lists, text_column
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy import Cohort, Read, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
@@ -29,8 +29,8 @@ from alma_lightning.taxonomy import NO_TAXON, Taxonomy
 MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 _CHUNK_NUMBERS = 4_000_000
 _DRIFT_CHUNKS, _DRIFT_ROWS_A_CHUNK = 100, 1000
-_TEXT = pd.api.types.pandas_dtype("str")
-_BLANK = -1  # the code of an empty cell in the output
+UNFINISHED = "It is unfinished."
+_MOST_NOTES = 4  # of one case
 
 
 class Decision(IntEnum):
@@ -59,7 +59,7 @@ class NamedOutcome(Outcome):
 
 @dataclass
 class Decider:
-    """Decides on one table after another, and keeps a sample of their first modality to check for drift."""
+    """Decides on one table after another, and keeps a sample of what they bought to check for drift."""
 
     predictor: Predictor
     calibrated: Calibrated
@@ -68,6 +68,8 @@ class Decider:
     taxonomy: Taxonomy | None
     indexes: list[Index]  # of the training rows, for `novelty`
     acquire: Acquire
+    fingerprint: str  # of the model
+    keep_going: bool = False  # past a cell that cannot be read
 
     def __post_init__(self) -> None:
         self.encoders, self.names = self.predictor.encoders, self.predictor.names
@@ -76,7 +78,7 @@ class Decider:
         self.columns = [*columns, *strata, self.layout.id_column or "id"]
         self._decided = 0
         self._hinted: set[int] = set()
-        self._sampled: list[Tensor] = []
+        self._sampled: list[list[Tensor]] = []  # for each chunk and modality, some features
 
     @torch.no_grad()
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
@@ -93,12 +95,14 @@ class Decider:
         return routes, self._name(routes, cohort.features)
 
     def warn_of_drift(self) -> None:
-        if sum(map(len, self._sampled)) < drift.FEWEST_ROWS:
-            return
-        encoder = self.encoders[self.calibrated.first_modality]
-        if columns := encoder.drifted_columns(torch.cat(self._sampled), self.calibrated.profile):
-            where = f"{quote(encoder.modality.name)} (column {some(columns)})"
-            warn(f"These cases look unlike the calibration rows in {where}, so the promise may not hold for them.")
+        for modality, parts in enumerate(zip(*self._sampled, strict=True)):
+            encoder, usual = self.encoders[modality], self.calibrated.profile_of(modality)
+            if usual is None or sum(map(len, parts)) < drift.FEWEST_ROWS:
+                continue
+            if columns := encoder.drifted_columns(torch.cat(parts), usual):
+                where = f"{quote(encoder.modality.name)} (column {some(columns)})"
+                found = f"These cases look unlike the calibration rows in {where}"
+                warn(f"{found}, so the promise may not hold for them. Check the units and the source.")
 
     def _name(self, routes: Routes, features: Sequence[Tensor]) -> NamedOutcome:
         """Say what each case is called in the end: its class, a coarser taxon, or nothing."""
@@ -118,7 +122,7 @@ class Decider:
 
     def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         table = self.layout.blanked(select_columns(cases, self.columns))
-        measured = Measurements(self.encoders, cases, table, self.layout, self.acquire)
+        measured = Measurements(self.encoders, cases, table, self.layout, self.acquire, self.keep_going)
         unlabelled = CompleteRows(measured.features, torch.full([len(table)], UNLABELLED), torch.arange(len(table)))
         cohort = Cohort.of(self.predictor, unlabelled)
         cohort.strata = self._strata(table)
@@ -126,12 +130,13 @@ class Decider:
             routes, end = self.walk(cohort, measured.read)
         self._hint_at_renamed_columns(table, routes.awaiting)
         if len(self._sampled) < _DRIFT_CHUNKS:
-            first = self.calibrated.first_modality
-            features = measured.features[first][routes.bought[:, first]]
-            self._sampled.append(features[:: len(table) // _DRIFT_ROWS_A_CHUNK + 1].clone())
+            sample = slice(None, None, len(table) // _DRIFT_ROWS_A_CHUNK + 1)
+            bought = routes.bought[sample].T
+            self._sampled.append([own[sample][rows] for own, rows in zip(measured.features, bought, strict=True)])
         ids = table.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
         self._decided += len(table)
-        return pd.DataFrame({"id": ids.array, **self._output(routes, end)}, index=cases.index, copy=False)
+        columns = self._output(routes, end, measured.notes)
+        return pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
 
     def _strata(self, table: pd.DataFrame) -> Tensor | None:
         strata = strata_in(table, self.layout.strata, self.calibrated.strata)
@@ -151,7 +156,7 @@ class Decider:
                     warn(f"{lacking}, but has {quote(other)}. If that is it, rename it.")
                     break
 
-    def _output(self, routes: Routes, end: NamedOutcome) -> dict[str, Any]:
+    def _output(self, routes: Routes, end: NamedOutcome, on_cells: dict[str, Tensor]) -> dict[str, Any]:
         belief, taxonomy = routes.beliefs_at(end), self.taxonomy
         begun, waiting, named = end.stage != NOTHING, routes.awaiting != NOTHING, end.rank >= 0
         decision = torch.where(named, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
@@ -159,62 +164,61 @@ class Decider:
         probability = of_the_set.where(named & ~end.novel, belief.probabilities.amax(1))
         reason = torch.where(belief.epistemic >= belief.aleatoric, Reason.EPISTEMIC, Reason.ALEATORIC)
         reason = reason.masked_fill(~begun | (routes.failed.any(1) & ~waiting), Reason.MISSING)
-        reason = reason.masked_fill(named, _BLANK).masked_fill(end.novel, Reason.NOVEL)
+        reason = reason.masked_fill(named, BLANK).masked_fill(end.novel, Reason.NOVEL)
         taxa = taxonomy.names if taxonomy else [self.classes]
+        notes = on_cells | self._unpromised(routes, end)
+        noted = torch.stack(list(notes.values()), 1)  # (rows, notes)
         answers = zip(end.rank.tolist(), end.taxon.tolist(), strict=True)
 
         def rounded(figures: Tensor) -> np.ndarray:
             return figures.where(begun, torch.nan).numpy().round(6)
 
         return {
-            "decision": _spell([each.name.lower() for each in Decision], decision),
-            "label": _column([taxa[rank][taxon] if rank >= 0 else "" for rank, taxon in answers]),
+            "decision": spell([each.name.lower() for each in Decision], decision),
+            "label": text_column([taxa[rank][taxon] if rank >= 0 else "" for rank, taxon in answers]),
             "set": self._spell_sets(belief, end.sets),
-            "stage": _spell(self.names, end.stage),
-            "next_modality": _spell(self.names, routes.awaiting),
+            "stage": spell(self.names, end.stage),
+            "next_modality": spell(self.names, routes.awaiting),
             "cost": end.cost.numpy().round(9),
             "aleatoric": rounded(belief.aleatoric),
             "epistemic": rounded(belief.epistemic),
-            "reason": _spell([each.name.lower() for each in Reason], reason),
+            "reason": spell([each.name.lower() for each in Reason], reason),
             "probability": rounded(probability),
-            "bought": _spell_lists(self.names, routes.purchases),
-            "promised": _spell(["no", "yes"], self._promised(routes, end).long()),
-            "rank": _spell(taxonomy.ranks if taxonomy else [""], end.rank),
+            "bought": spell_lists(self.names, routes.purchases),
+            "promised": spell(["no", "yes"], (~noted.any(1)).long()),
+            "rank": spell(taxonomy.ranks if taxonomy else [""], end.rank),
+            "model": spell([self.fingerprint], torch.zeros_like(end.rank)),
+            "note": _spell_notes(list(notes), noted),
         }
 
-    def _promised(self, routes: Routes, end: NamedOutcome) -> Tensor:
-        guarantee = self.calibrated.guarantee
-        in_a_known_stratum = routes.strata < len(self.calibrated.strata or [None])
-        promised = ~routes.failed.any(1) & in_a_known_stratum & guarantee.promises
-        if guarantee.about_answers:  # only answers of one class were certified
-            promised &= (end.rank < 0) | ((end.sets.sum(1) == 1) & ~end.novel)
-        return promised
+    def _unpromised(self, routes: Routes, end: NamedOutcome) -> dict[str, Tensor]:
+        """Give each reason why no promise covers a case, with the cases (rows,) that it holds for."""
+        guarantee, strata = self.calibrated.guarantee, self.calibrated.strata
+        reasons = {}
+        for modality in routes.failed.any(0).nonzero()[:, 0].tolist():
+            reasons[f"The measurement {quote(self.names[modality])} failed."] = routes.failed[:, modality]
+        if self.calibrated.novelty:
+            reasons["It is unlike any case in training."] = end.novel
+        if strata:
+            reasons[f"Its {quote(self.layout.strata)} is no known stratum."] = routes.strata == len(strata)
+        if guarantee.about_answers and self.taxonomy:
+            reasons["Only answers of one class are certified."] = end.rank > 0
+        if not guarantee.promises:
+            reasons[f"`guarantee: {guarantee.terms.guarantee}` promises nothing."] = torch.ones_like(end.novel)
+        return reasons | {UNFINISHED: routes.awaiting != NOTHING}
 
     def _spell_sets(self, belief: Belief, sets: Tensor) -> Any:
         ranked = belief.probabilities.argsort(dim=1, descending=True, stable=True)
-        members = belief.classes_at(ranked).where(sets.gather(1, ranked), _BLANK)
+        members = belief.classes_at(ranked).where(sets.gather(1, ranked), BLANK)
         if belief.shortlist is None and not self.taxonomy:
-            return _spell_lists(self.classes, members)
+            return spell_lists(self.classes, members)
         members = members[:, :MOST_NAMED_IN_A_SET]
-        more = set_sizes(sets, len(self.classes)) - (members != _BLANK).sum(1)
-        return _spell_lists(self.classes, members, more)
+        more = set_sizes(sets, len(self.classes)) - (members != BLANK).sum(1)
+        return spell_lists(self.classes, members, more)
 
 
-def _spell(names: list[str], codes: Tensor) -> Any:
-    """Names by their position (rows,)."""
-    return _column(np.array([*names, ""], object)[codes.numpy()])
-
-
-def _column(cells: Any) -> Any:
-    return pd.arrays.ArrowStringArray(pa.array(cells, pa.large_string()), dtype=_TEXT)
-
-
-def _spell_lists(names: list[str], codes: Tensor, more: Tensor | None = None) -> Any:
-    """Each row's names (rows, places), joined by bars, and how many `more` there are. Each list is spelled once."""
-    rows = torch.cat([codes, (torch.zeros(len(codes)).long() if more is None else more)[:, None]], 1).int().numpy()
-    keys = pa.FixedSizeBinaryArray.from_buffers(pa.binary(4 * rows.shape[1]), len(rows), [None, pa.py_buffer(rows)])
-    coded, lists = keys.dictionary_encode(), []
-    for key in coded.dictionary.to_pylist():
-        *own, rest = np.frombuffer(key, np.int32).tolist()
-        lists.append("|".join([names[code] for code in own if code != _BLANK] + [f"+{rest} more"] * (rest > 0)))
-    return _spell(lists, torch.from_numpy(coded.indices.to_numpy().astype(np.int64)))
+def _spell_notes(notes: list[str], noted: Tensor) -> Any:
+    """Join each case's first few notes. `noted` is (rows, notes)."""
+    firsts = noted.byte().argsort(dim=1, descending=True, stable=True)[:, :_MOST_NOTES]
+    more = (noted.sum(1) - _MOST_NOTES).clamp_min(0)
+    return spell_lists(notes, firsts.where(noted.gather(1, firsts), BLANK), more, joint=" ")

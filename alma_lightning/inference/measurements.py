@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from alma_lightning.cases import Layout
 from alma_lightning.errors import InputError, quote
 from alma_lightning.files.aligning import align
+from alma_lightning.files.cells import PENDING, says, strings
 from alma_lightning.files.headers import expand, select_columns
-from alma_lightning.files.problems import Problems, source_of
+from alma_lightning.files.problems import CellError, Problems, source_of
 from alma_lightning.modalities import Encoder
 from alma_lightning.policy import Reading
 
 Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
+WAITING = "The result of {} is pending."
 _UNREAD = -1
 
 
@@ -28,9 +31,11 @@ class Measurements:
     table: pd.DataFrame  # its columns, under the names that the model knows
     layout: Layout
     acquire: Acquire
+    keep_going: bool  # past a cell that cannot be read
 
     def __post_init__(self) -> None:
         self.problems = Problems()
+        self.notes: dict[str, Tensor] = {}  # each sentence on some cases' cells, with those cases (rows,)
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
         self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
         self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
@@ -63,13 +68,40 @@ class Measurements:
             cells = cells.take(places.numpy())
         empty, failed = encoder.gaps(cells)
         present = ~empty & ~failed
+        if empty.any() and (pending := empty & ~failed & _pending(cells)).any():
+            self._note(WAITING.format(quote(encoder.modality.name)), rows[pending])
         if present.any():
             for name in (name for name in columns if name not in place_of):
                 expand(table, name, f"modality {quote(encoder.modality.name)}")
-            encoded = encoder(cells if present.all() else cells[present])
-            self.features[modality].numpy()[rows.numpy()[present]] = encoded.numpy()
-            failed[present] = np.isnan(encoded.numpy()[:, 0])
+        if self.keep_going:
+            empty |= self._unreadable(encoder, cells, present, rows)
+            present &= ~empty
+        if present.any():
+            filled, own = (cells, rows) if present.all() else (cells[present], rows[present])
+            self.features[modality].numpy()[own.numpy()] = encoded = encoder(filled).numpy()
+            failed[present] = np.isnan(encoded[:, 0])
+            for words, doubted in encoder.doubts(filled).items():
+                self._note(words, own[doubted])
         return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
+
+    def _unreadable(self, encoder: Encoder, cells: pd.DataFrame, present: np.ndarray, rows: Tensor) -> np.ndarray:
+        """Find and note the cases that have a bad cell. An encoder may name only some of them at a time."""
+        unreadable = np.zeros(len(cells), bool)
+        while (left := present & ~unreadable).any():
+            try:
+                encoder(cells[left])
+                break
+            except CellError as error:
+                for bad in error.found:
+                    unreadable |= (own := cells.index.isin(bad.rows))
+                    self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[own])
+                if not (left & unreadable).any():
+                    raise
+        return unreadable
+
+    def _note(self, words: str, rows: Tensor) -> None:
+        if len(rows):
+            self.notes.setdefault(words, torch.zeros(len(self.table), dtype=torch.bool))[rows] = True
 
     def _acquire(self, modality: int, rows: Tensor) -> None:
         name, columns = self.encoders[modality].modality.name, self.encoders[modality].modality.columns
@@ -89,3 +121,8 @@ class Measurements:
         expand(measured, columns[0], f"from the function for {quote(name)}")
         readings = self._encode(modality, measured, torch.arange(len(rows)), rows)
         self._readings[rows, modality] = readings.masked_fill(readings == Reading.ABSENT, Reading.FAILED)
+
+
+def _pending(cells: pd.DataFrame) -> np.ndarray:
+    words = [column for _, column in cells.items() if not is_numeric_dtype(column)]
+    return np.any([np.zeros(len(cells), bool), *(says(strings(column), PENDING) for column in words)], 0)

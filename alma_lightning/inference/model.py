@@ -1,5 +1,6 @@
 """The fitted model: encoders, a predictor and a calibrated policy."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple, Self
@@ -47,6 +48,7 @@ class FittedModel(nn.Module):
         self._indexes: list[Index] = []
         self.held_out: HeldOut | None = None
         self.calibration: Calibrated | None = None  # None while training goes on
+        self._fingerprinted: tuple[Calibrated | None, str] = None, ""
         for encoder in predictor.encoders:
             if encoder.trainable:
                 encoder.add_head(len(self.classes))
@@ -66,7 +68,22 @@ class FittedModel(nn.Module):
         acquire = acquire or {}
         self.require_known(acquire)
         indexes = self.indexes() if self.calibrated.novelty else []
-        return Decider(self.predictor, self.calibrated, self.classes, self.layout, self.taxonomy, indexes, acquire)
+        parts = self.predictor, self.calibrated, self.classes, self.layout, self.taxonomy
+        return Decider(*parts, indexes, acquire, self.fingerprint)
+
+    @property
+    def fingerprint(self) -> str:
+        """A short name for these weights, terms, prices and thresholds. An export has the same."""
+        calibrated = self.calibrated
+        if self._fingerprinted[0] is not calibrated:
+            prices = [(each.name, each.cost, each.fees) for each in self.modalities]
+            terms = {name: own for name, own in self.terms.describe().items() if own}  # a new term changes no name
+            content = hashlib.blake2b(repr((self.classes, terms, prices)).encode(), digest_size=4)
+            weights = [own for name, own in self.state_dict().items() if not name.endswith("row_groups")]
+            for tensor in (*weights, calibrated.thresholds):
+                content.update(tensor.cpu().numpy().tobytes())
+            self._fingerprinted = calibrated, content.hexdigest()
+        return self._fingerprinted[1]
 
     @property
     def modalities(self) -> list[Modality]:

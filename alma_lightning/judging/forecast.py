@@ -1,10 +1,7 @@
 """What can be expected of a calibrated model, as far as its held-out rows tell."""
 
-from typing import Any
-
 import torch
 
-from alma_lightning import drift
 from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.metrics import Forecast, Metrics, Stage
@@ -12,7 +9,6 @@ from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import walk
 
 _ALPHAS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
-_MOST_USUAL_ROWS = 5000
 
 
 def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None) -> Metrics:
@@ -25,30 +21,8 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
     chosen = {"policy": policy, "modalities": names, "predictor": model.predictor.describe_choice()}
     stages = [Stage(each.name, each.cost) for each in model.modalities]
     forecast = Forecast(**calibrated.forecast)
-    return Metrics(model.terms, forecast, model.order, chosen, model.layout.strata, stages, len(model.classes))
-
-
-def usual(model: FittedModel) -> dict[str, Any]:
-    """What later cases are compared with: the calibration rows' bill, each modality's profile among those that bought
-    it, and the groups in each stratum.
-    """
-    calibrated = model.calibrated
-    if calibrated.usual is not None or model.held_out is None:
-        return calibrated.usual or {}
-    held_out = HeldOutCohorts.of(model, model.layout.strata)
-    rows = held_out.calibration or held_out.tuning
-    sample = rows.first(_MOST_USUAL_ROWS)
-    routes = walk(sample, calibrated.policy, calibrated.guarantee, calibrated.thresholds)
-    costs = routes.spent.amax(0)
-    profiles = [drift.profile(own[routes.bought[:, place]]).short() for place, own in enumerate(sample.features)]
-    bill = [costs.mean().item(), costs.var().item(), len(sample.groups.unique())]
-    calibrated.usual = {"bill": bill, "profiles": profiles}
-    if rows.strata is not None:
-        groups_in_strata = torch.stack([rows.strata, rows.groups]).unique(dim=1)
-        groups_in_classes = torch.stack([rows.strata, rows.labels, rows.groups]).unique(dim=1)
-        calibrated.usual["stratum_groups"] = groups_in_strata[0].bincount()
-        calibrated.usual["stratum_class_groups"] = groups_in_classes[:2].unique(dim=1, return_counts=True)
-    return calibrated.usual
+    counted = len(model.classes)
+    return Metrics(model.terms, forecast, model.order, chosen, model.layout.strata, stages, counted, model.fingerprint)
 
 
 def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:

@@ -110,6 +110,7 @@ class Metrics:
     strata_column: str | None
     stages: list[Stage]
     class_count: int
+    model: str  # its fingerprint
     test: Totals = field(default_factory=Totals)
     classes: list[Totals] = field(default_factory=list)
     strata: list[Totals] | None = None

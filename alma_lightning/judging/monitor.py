@@ -13,8 +13,9 @@ from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.conformal.scores import first_of_each
 from alma_lightning.errors import quote, some
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.judging.forecast import untested_metrics, usual
+from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.metrics import Check, Monitor
+from alma_lightning.planning.calibrating import usual
 
 _FALSE_WARNINGS = 0.001
 _SIGNIFICANT = 3.3  # standard errors, at that chance

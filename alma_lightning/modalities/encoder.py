@@ -57,6 +57,7 @@ class Encoder(nn.Module):
     Options: ClassVar[type] = NoOptions  # a dataclass of the kind's settings, which checks them in `__post_init__`
     most_columns: ClassVar[int | None] = None
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
+    takes_plausible: ClassVar[bool] = False  # does it check its numbers against `plausible`?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
     trainable = False  # does it learn from labels?
 
@@ -89,6 +90,10 @@ class Encoder(nn.Module):
     def network_inputs(self, cells: pd.DataFrame) -> Tensor:
         """What a user's module gets, with the cases in the first dimension."""
         return self(cells)
+
+    def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        """Find the cases (cases,) whose cells are unlike any in training, under a sentence that says how."""
+        return {}
 
     def column_of(self, feature: int) -> str:
         """The column that a feature comes from."""

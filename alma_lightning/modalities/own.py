@@ -70,6 +70,9 @@ class OwnEncoder(Encoder):
     def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         return self.reader.gaps(cells)
 
+    def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        return self.reader.doubts(cells)
+
     def describe_columns(self) -> dict[str, str]:
         if self.network is None:
             return dict.fromkeys(self.modality.columns, f"read by {type(self.reader).__name__}")

@@ -22,6 +22,8 @@ from alma_lightning.planning.failures import failure_margins
 from alma_lightning.planning.orders import ORDERS
 from alma_lightning.policy import Cohort, Policy, Prices, Terms, first_modality, walk
 
+_MOST_USUAL_ROWS = 5000
+
 
 class HeldOutCohorts(NamedTuple):
     tuning: Cohort
@@ -94,6 +96,30 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     model.calibration = calibrated
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)
+    usual(model, held_out)
+
+
+def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
+    """What later cases are compared with: the calibration rows' bill, each modality's profile among those that bought
+    it, and the groups in each stratum.
+    """
+    calibrated = model.calibrated
+    if calibrated.usual is not None or model.held_out is None:
+        return calibrated.usual or {}
+    held_out = held_out or HeldOutCohorts.of(model, model.layout.strata)
+    rows = held_out.calibration or held_out.tuning
+    sample = rows.first(_MOST_USUAL_ROWS)
+    routes = walk(sample, calibrated.policy, calibrated.guarantee, calibrated.thresholds)
+    costs = routes.spent.amax(0)
+    profiles = [drift.profile(own[routes.bought[:, place]]).short() for place, own in enumerate(sample.features)]
+    bill = [costs.mean().item(), costs.var().item(), len(sample.groups.unique())]
+    calibrated.usual = {"bill": bill, "profiles": profiles}
+    if rows.strata is not None:
+        groups_in_strata = torch.stack([rows.strata, rows.groups]).unique(dim=1)
+        groups_in_classes = torch.stack([rows.strata, rows.labels, rows.groups]).unique(dim=1)
+        calibrated.usual["stratum_groups"] = groups_in_strata[0].bincount()
+        calibrated.usual["stratum_class_groups"] = groups_in_classes[:2].unique(dim=1, return_counts=True)
+    return calibrated.usual
 
 
 def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from alma_lightning import Cascade, ScikitClassifier, load
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
-from tests.support import ROOT, succeeds
+from tests.support import ROOT, decides_alike, succeeds
 
 FORMAT_2 = ROOT / "tests" / "format-2"
 MODELS = sorted(file.parent.name for file in FORMAT_2.glob("*/alma.ckpt"))
@@ -19,7 +19,7 @@ MODELS = sorted(file.parent.name for file in FORMAT_2.glob("*/alma.ckpt"))
 def decides_as_the_release(model):
     decided = pd.read_parquet("decisions.parquet")
     now = model.decide(pd.read_parquet("cases.parquet"))
-    pd.testing.assert_frame_equal(now[list(decided)], decided, atol=1e-4)
+    decides_alike(now, decided)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -14,6 +14,7 @@ from torch import Tensor
 from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import NO_VALUE, text
 from alma_lightning.files.problems import Problems
+from alma_lightning.modalities.doubts import FAR_OUTSIDE, far_outside, seen_range
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modality import Modality
 
@@ -34,6 +35,7 @@ class ArrayEncoder(Encoder):
         centre = values.nanmean(0).nan_to_num()
         spread = (values - centre).square().nanmean(0).nan_to_num().sqrt()
         encoder.fitted |= {"centre": centre, "spread": spread.clamp_min(spread.median().item() / 10 + 1e-12)}
+        encoder.fitted["seen"] = [seen_range(block.numpy()) for block in encoder._by_column(values)]
         return encoder
 
     @classmethod
@@ -46,6 +48,11 @@ class ArrayEncoder(Encoder):
     def forward(self, cells: pd.DataFrame) -> Tensor:
         scores = (self._flat(cells) - self.fitted["centre"]) / self.fitted["spread"]
         return scores.nan_to_num_().clamp_(-_FARTHEST, _FARTHEST)
+
+    def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        blocks = zip(self.fitted["shapes"], self._by_column(self._flat(cells)), self.fitted["seen"], strict=True)
+        marked = {name: far_outside(block.numpy(), np.array([seen])) for name, block, seen in blocks}
+        return {FAR_OUTSIDE.format(quote(name)): np.asarray(own.any(1)) for name, own in marked.items()}
 
     def network_inputs(self, cells: pd.DataFrame) -> Tensor:
         """(cases, *shape) from one column, and (cases, columns, *shape) from several alike. A gap gets the mean."""
@@ -61,6 +68,9 @@ class ArrayEncoder(Encoder):
 
     def describe_columns(self) -> dict[str, str]:
         return {name: f"arrays of {_spelled(shape)}" for name, shape in self.fitted["shapes"].items()}
+
+    def _by_column(self, values: Tensor) -> tuple[Tensor, ...]:
+        return values.split([int(np.prod(shape)) for shape in self.fitted["shapes"].values()], 1)
 
     def _flat(self, cells: pd.DataFrame) -> Tensor:
         """(cases, width), NaN where a number or a whole cell is missing."""

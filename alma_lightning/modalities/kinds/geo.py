@@ -31,6 +31,7 @@ class GeoEncoder(TableEncoder):
 
     Options = NoOptions
     holds_places = True
+    takes_plausible = False
 
     @staticmethod
     def checked_type(column: pd.Series, categorical: bool) -> ColumnType:
@@ -67,6 +68,10 @@ class GeoEncoder(TableEncoder):
                     blocks += map(_waves, _points(cells[name]))
         blocks += [one_hot(cells[name], fitted) for name, fitted in self.fitted["places"].items()]
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
+
+    def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        """Every place on the globe is one. Whether it is unlike any seen is a question for `novelty`."""
+        return {}
 
     def column_of(self, feature: int) -> str:
         widths = dict.fromkeys(self.fitted["axes"], 2 * len(_WAVES) + 1)

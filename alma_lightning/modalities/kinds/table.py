@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import Cases
-from alma_lightning.errors import quote, require_choice, some, warn
+from alma_lightning.errors import quote, require, require_choice, some, suggest, warn
 from alma_lightning.files.cells import NO_VALUE, plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
-from alma_lightning.files.problems import Problems
+from alma_lightning.files.problems import Problems, rows_named
+from alma_lightning.modalities.doubts import GAP, UNSEEN, doubts_about_numbers, seen_range
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modality import Modality
 
@@ -34,6 +35,7 @@ class TableEncoder(Encoder):
     """A number becomes the normal score of its rank, which no wild value can upset; a category becomes one-hot."""
 
     Options: ClassVar[type] = TableOptions
+    takes_plausible = True
     holds_places = False  # among which NA is Namibia
 
     @classmethod
@@ -68,6 +70,13 @@ class TableEncoder(Encoder):
             name: fit_categories(column) if types[name] == CATEGORY else _fit_scale(column, types[name], encoding)
             for name, column in cells.items()
         }
+        for name, limits in modality.plausible.items():
+            own = _numeric_column(name, modality, types)
+            columns[own]["plausible"] = limits
+            values = read_values(cells[own], types[own])
+            if len(rows := cells.index[(values < limits[0]) | (values > limits[1])]):
+                remedy = "The model learns from them. Correct them, or list them under the modality's `empty`."
+                warn(f"Column {quote(own)} has values outside `plausible` in {rows_named(rows)}. {remedy}")
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
@@ -81,7 +90,10 @@ class TableEncoder(Encoder):
                     blocks.append(_scores(plain[name], fitted))
                     continue
                 with problems.noting():
-                    blocks.append((one_hot if fitted["kind"] == "category" else _scale)(cells[name], fitted))
+                    if fitted["kind"] == "category":
+                        blocks.append(one_hot(cells[name], fitted))
+                    else:
+                        blocks.append(_scores(_read(cells[name], fitted), fitted))
         columns = list(zip(self.fitted["columns"].items(), blocks, strict=True))
         if self.options.encoding == "rank":  # the second row of a column of numbers flags its empty cells
             gaps = {name: block[1] for (name, own), block in columns if own["kind"] != "category" and own["width"] == 1}
@@ -92,11 +104,38 @@ class TableEncoder(Encoder):
         kept = [block[: own["width"]] for (_, own), block in columns]
         return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
 
+    def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        columns = self.fitted["columns"]
+        amounts = {name: own for name, own in columns.items() if own["kind"] != "category"}
+        found = doubts_about_numbers(self._values(cells, list(amounts)), amounts) if amounts else {}
+        for name, own in columns.items():
+            if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
+                filled = _filled(text(cells[name])).to_numpy()
+                found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
+                found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
+        return found
+
     def column_of(self, feature: int) -> str:
         return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
 
     def describe_columns(self) -> dict[str, str]:
         return {name: describe(fitted) for name, fitted in self.fitted["columns"].items()}
+
+    def _values(self, cells: pd.DataFrame, names: list[str]) -> np.ndarray:
+        """Read these columns of numbers or dates, as (columns, cases)."""
+        columns = self.fitted["columns"]
+        all_plain = all(own["kind"] == "number" and own.get("unit") != "%" for own in columns.values())
+        if all_plain and list(cells) == names and (numbers := plain_matrix(cells)) is not None:
+            return numbers.T
+        return np.stack([_read(cells[name], columns[name]) for name in names])
+
+
+def _numeric_column(name: str, modality: Modality, types: dict[str, ColumnType]) -> str:
+    numeric = [column for column in modality.columns if types[column]["kind"] == "number"]
+    (place,) = positions(pd.Series([name]), numeric)
+    found = f"`plausible` names {quote(name)}, which is no column of numbers in modality {quote(modality.name)}."
+    require(place >= 0, found + suggest(name, numeric))
+    return numeric[place]
 
 
 def fit_categories(column: pd.Series) -> dict[str, Any]:
@@ -111,6 +150,7 @@ def fit_categories(column: pd.Series) -> dict[str, Any]:
         "names": sorted(kept.index),
         "width": max(len(kept), 1),
         "whole": len(kept) == len(counts),
+        "gaps": len(names) < len(column),
     }
 
 
@@ -146,12 +186,13 @@ def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[s
         shares = torch.special.ndtr(torch.linspace(-4, 4, _KNOTS, dtype=torch.float64)).numpy()
         knots = np.unique([known[0], *np.quantile(known, shares, method="nearest"), known[-1]])
         scores = ndtri((known.searchsorted(knots, "left") + known.searchsorted(knots, "right")) / (2 * len(known)))
-    flagged = encoding == "rank" and len(known) < len(values)
-    return own_type | {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + flagged}
+    gaps = len(known) < len(values)
+    scale = {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + (gaps and encoding == "rank")}
+    return own_type | scale | {"seen": seen_range(known), "gaps": gaps}
 
 
-def _scale(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
-    return _scores(read_values(column, fitted, known_range=(fitted["knots"][0], fitted["knots"][-1])), fitted)
+def _read(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
+    return read_values(column, fitted, known_range=(fitted["knots"][0], fitted["knots"][-1]))
 
 
 def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:

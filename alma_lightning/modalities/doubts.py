@@ -1,0 +1,44 @@
+"""Cells that are unlike any in training. The promise says nothing of a case that has one."""
+
+from typing import Any
+
+import numpy as np
+
+from alma_lightning.errors import quote
+
+FAR_OUTSIDE = "Column {} lies far outside all that training saw."
+GAP = "Column {} is empty, and never was in training."
+UNSEEN = "Column {} has a value that training never saw."
+_IMPLAUSIBLE = "Column {} is outside `plausible`."
+_SPANS_BEYOND = 1  # times the distance from the least training value to the greatest
+_TIMES_BELOW = 4  # an amount in another unit can be a fraction of any seen, and yet lie within one span
+
+
+def seen_range(values: np.ndarray) -> list[float]:
+    """The least and the greatest of these values, which may be NaN. Without two that differ, there is no telling."""
+    known = values[~np.isnan(values)]
+    return [float(known.min()), float(known.max())] if len(known) and np.ptp(known) else [-np.inf, np.inf]
+
+
+def far_outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Mark the `values` (columns, cases) that lie far from each column's `seen` range (columns, 2)."""
+    least, greatest = seen[:, :1], seen[:, 1:]
+    reach = _SPANS_BEYOND * (greatest - least)
+    floor = np.where(least > 0, np.maximum(least - reach, least / _TIMES_BELOW), least - reach)
+    return (values < floor) | (values > greatest + reach)
+
+
+def doubts_about_numbers(values: np.ndarray, columns: dict[str, dict[str, Any]]) -> dict[str, np.ndarray]:
+    """`values` is (columns, cases). A column has its `seen` range, whether it had `gaps`, and perhaps `plausible`."""
+    names, fitted = list(columns), columns.values()
+    limits = np.array([own.get("plausible", (-np.inf, np.inf)) for own in fitted])
+    implausible = (values < limits[:, :1]) | (values > limits[:, 1:])
+    checks = {
+        _IMPLAUSIBLE: implausible,
+        FAR_OUTSIDE: far_outside(values, np.array([own["seen"] for own in fitted])) & ~implausible,
+        GAP: np.isnan(values) & np.array([[not own["gaps"]] for own in fitted]),
+    }
+    found: dict[str, np.ndarray] = {}
+    for words, marked in checks.items():
+        found |= {words.format(quote(names[column])): marked[column] for column in np.flatnonzero(marked.any(1))}
+    return found
