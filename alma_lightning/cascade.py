@@ -54,6 +54,7 @@ class Cascade(JobModule):
         novelty: The share of ordinary cases that may be set aside as unlike any seen, such as 0.02.
         optimizer: For every training by gradient descent, in place of its own.
         lr_scheduler: Steps once an epoch, and starts anew with each training.
+        min_probability: Never answer when less sure than this, such as 0.9.
     """
 
     def __init__(
@@ -73,9 +74,12 @@ class Cascade(JobModule):
         novelty: float | None = None,
         optimizer: Callable[[Iterable], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        min_probability: float | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
-        terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
+        terms = terms.changed(
+            alpha=alpha, error_costs=error_costs, mean_cost=mean_cost, min_probability=min_probability
+        )
         given = estimator if isinstance(estimator, list) else [estimator]
         plan = Plan(terms, list(map(_template, given)), measure, reorder, order)
         super().__init__(plan, Optimising(optimizer, lr_scheduler))
@@ -92,7 +96,7 @@ class Cascade(JobModule):
         return self.require_fitted().decide(cases, acquire)
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
-        """Change prices, `strata`, or any of the terms from alpha to novelty, without retraining."""
+        """Change prices, `strata`, or any term, such as alpha or novelty, without retraining."""
         model = self.require_fitted()
         recalibrate(model, costs or {}, terms)
         self.plan.terms, self.results, self.metrics = model.terms, None, {}

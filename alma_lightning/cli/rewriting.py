@@ -21,10 +21,11 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "error_costs": (dict[Any, float], "The price of a wrong answer by true class, as in {sick: 5000, well: 500}."),
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
+    "min_probability": (float, "Never answer when less sure than this."),
     "strata": (str, "The column within whose values the promise is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
 }
-_OPTIONAL = ["max_cost", "abstention_cost", "error_costs", "mean_cost", "novelty", "strata"]
+_OPTIONAL = ["max_cost", "abstention_cost", "error_costs", "mean_cost", "novelty", "min_probability", "strata"]
 
 
 def calibrate(arguments: list[str]) -> None:

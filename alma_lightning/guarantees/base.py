@@ -65,6 +65,11 @@ class Guarantee:
         total = weighted.sum(1, keepdim=True)
         return on_log_scale(aps(weighted / total)) - total.log()
 
+    def floored_scores(self, probabilities: Tensor) -> Tensor:
+        """With `min_probability`, every set holds the likeliest classes that add up to that, and so does any answer."""
+        scores, least = self.scores(probabilities), self.terms.min_probability
+        return scores.masked_fill(aps(probabilities) < least, -math.inf) if least else scores
+
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
         """Turn the policy's offsets into those that the sets are drawn with. All five have one shape."""
         return advised

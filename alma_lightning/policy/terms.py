@@ -33,6 +33,7 @@ class Terms:
     error_costs: dict[str, float] | None = None
     mean_cost: float | None = None
     novelty: float | None = None
+    min_probability: float | None = None
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
@@ -43,6 +44,8 @@ class Terms:
         for name, share in shares + [("alpha", each) for each in (self.class_alphas or {}).values()]:
             sound = share is None or 1e-6 <= share < 1
             require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")
+        least = self.min_probability
+        require(least is None or 0 < least < 1, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost, mean_cost=self.mean_cost)
         for name, price in (self.error_costs or {}).items():
             require(0 < price < math.inf, f"The error cost of {quote(name)} must be above 0, not {price}.")

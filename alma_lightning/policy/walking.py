@@ -29,7 +29,7 @@ Read = Callable[[Tensor, Tensor], Tensor]  # rows, and the modality that each as
 class Scoring(Protocol):
     """What the walk asks of a guarantee."""
 
-    def scores(self, probabilities: Tensor) -> Tensor: ...
+    def floored_scores(self, probabilities: Tensor) -> Tensor: ...
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor: ...
 
@@ -69,7 +69,7 @@ def walk(
         here, bought = (steps_taken[rows], rows), routes.bought[rows]
         belief = cohort.believe(rows, bought)
         routes.beliefs.put(here, belief)
-        routes.scores[here] = scores = scoring.scores(belief.probabilities)
+        routes.scores[here] = scores = scoring.floored_scores(belief.probabilities)
         routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
         routes.stage[here], routes.spent[here] = newest[rows], policy.prices.total(bought)
         steps_taken[rows] += 1

@@ -9,6 +9,8 @@ from alma_lightning.judging.metrics import Interval, Metrics, Totals
 from alma_lightning.taxonomy import UNNAMED
 
 _MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for `classwise`
+_FAR_WORSE = 2  # times alpha
+_BY_CHANCE = 0.01
 _POLICIES = {
     "learnt": "Each case's next modality is chosen for it, which on the tuning rows beat every fixed panel and order.",
     "panel": "Every case buys {}: choosing case by case was not clearly cheaper.",
@@ -80,6 +82,7 @@ def cautions(metrics: Metrics) -> Iterator[str]:
     yield from metrics.monitor.warnings if metrics.monitor else []
     if not guarantee.calibrates:
         return
+    yield from _poor_steps(metrics)
     yield from _scarce_classes(metrics) if guarantee.by_class else _neglected_classes(metrics)
     if (groups := forecast.calibration_groups) < rows_needed(metrics.terms.alpha):
         yield f"The calibration rows come from only {groups} groups. The promise may not hold for other groups."
@@ -126,6 +129,21 @@ def advice(metrics: Metrics, stage: int) -> str:
         return f"More labels: {curve}." if gain > (1 - accuracy) / 10 else f"A better measurement: {curve}."
     remedy = "more labels" if 1 - trained < (1 - accuracy) / 2 else "a better measurement"
     return f"Probably {remedy}: it is {share(trained)} right on its training rows and {share(accuracy)} on new ones."
+
+
+def _poor_steps(metrics: Metrics) -> Iterator[str]:
+    """A promise about all cases can spend its whole error on the answers of one step."""
+    from scipy.special import bdtrc  # slow to import, and predicting does without
+
+    terms = metrics.terms
+    far_worse = min(_FAR_WORSE * max(map(terms.alpha_of, terms.classes)), 1)
+    for stage in metrics.stages if metrics.test.rows else []:
+        answers = round(stage.answered * metrics.test.rows)
+        if stage.wrong and bdtrc(stage.wrong - 1, answers, far_worse) < _BY_CHANCE:
+            found = f"Of {answers:,} answers given after {quote(stage.name)}, {stage.wrong:,} were wrong"
+            least = max(0.9, 1 - (1 - (terms.min_probability or 0)) / 2)
+            remedy = f"To stop such guesses, set `min_probability: {least:g}`."
+            yield f"{found} ({stage.wrong / answers:.0%}). The promise is an average over all steps. {remedy}"
 
 
 def _scarce_classes(metrics: Metrics) -> Iterator[str]:
