@@ -19,6 +19,8 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             _recall_training_values(fitted, modality["encoding"])
         elif modality["kind"] == "array" and "shapes" in fitted:
             fitted["seen"] = [[-math.inf, math.inf] for _ in fitted["shapes"]]
+        elif modality["kind"] == "text" and "terms" in fitted:
+            fitted["signs"] = False
     if calibrated := saved["model"]["calibrated"]:
         _part_policy_and_guarantee(calibrated, saved["model"]["terms"])
         if forecast := calibrated["forecast"]:

@@ -10,10 +10,11 @@ from alma_lightning.cli.options import parser_settings
 from alma_lightning.drafts.columns import guess
 from alma_lightning.drafts.config import UNPRICED, draft_modalities, rows_enough, write_up
 from alma_lightning.drafts.prices import read_prices
-from alma_lightning.errors import plain, quote, require, some, warn
+from alma_lightning.errors import plain, quote, require
 from alma_lightning.files.atomic import write_text
-from alma_lightning.files.cells import NO_VALUE, spellings, text
+from alma_lightning.files.cells import spellings, text
 from alma_lightning.files.headers import expand, unselected
+from alma_lightning.files.labels import check_labels
 from alma_lightning.files.tables import read_chunks, read_table
 
 
@@ -34,8 +35,7 @@ def init(arguments: list[str]) -> None:
     table = read_table(given.table, [label, *unselected(start)], given.sheet, given.charset)
     require(len(table), f"{given.table} has a header and no rows.")
     labels = text(table[label])
-    if marks := some(labels[labels.str.lower().isin(NO_VALUE) & (labels != "")].unique()):
-        warn(f"The label {marks} counts as a class. If it means that the class is unknown, empty those cells.")
+    check_labels(label, list(labels[labels != ""].unique()), int((labels != "").sum()), rare_classes=True)
     guesses = {name: guess(column, labels) for name, column in table.items() if name != label}
     priced = read_prices(given.prices, table.drop(columns=label), given.charset) if given.prices else []
     modalities = draft_modalities(guesses, priced)

@@ -1,6 +1,5 @@
 """The commented config that `alma init` writes."""
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import yaml
 
 from alma_lightning.drafts.columns import Guess
 from alma_lightning.drafts.prices import Priced
@@ -148,4 +148,4 @@ def _yaml(value: str) -> str:
     reserved = ("y", "n", "yes", "no", "on", "off", "true", "false", "null")
     if re.fullmatch(r"[A-Za-z][\w./-]*", value) and value.lower() not in reserved:
         return value
-    return json.dumps(value, ensure_ascii=not value.isprintable())
+    return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=math.inf).strip()

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from alma_lightning.errors import quote, warn
@@ -16,6 +18,7 @@ from alma_lightning.files.numbers import amount, numbers, plain_numbers
 # `kind` is number, date or category. A number may have a `unit`, and a date has `day_first`.
 ColumnType = dict[str, Any]
 CATEGORY: ColumnType = {"kind": "category"}
+_DIGITS_OF_A_MONTH = 2  # or of an hour, which is padded as a matter of course
 _MOST_CODES = 9  # more distinct numbers than this are measurements, however many cells say "not done"
 _MOST_LABELS_WITH_A_SUFFIX = 20  # such as 1st and 2nd; more are numbers in mixed units
 
@@ -24,7 +27,11 @@ def column_type(column: pd.Series) -> ColumnType:
     """By what most cells hold. The others are not excused: `read_values` will name them."""
     if is_bool_dtype(column):
         return CATEGORY
-    if is_numeric_dtype(column) or plain_numbers(cells := strings(column), column.attrs.get("decimal")) is not None:
+    if is_numeric_dtype(column):
+        return {"kind": "number", "unit": ""}
+    if _holds_codes(cells := strings(column), column.name):
+        return CATEGORY
+    if plain_numbers(cells, column.attrs.get("decimal")) is not None:
         return {"kind": "number", "unit": ""}
     spelled, which = distinct(cells.filter(~is_among(cells, NO_RESULT)))
     counts = np.bincount(which, minlength=len(spelled))
@@ -54,6 +61,22 @@ def column_type(column: pd.Series) -> ColumnType:
             "that there is no value, list them under `empty`. If this is right, list the column under `categorical`."
         )
     return CATEGORY
+
+
+def _holds_codes(cells: pa.Array, name: str) -> bool:
+    """No amount is written 0420 beside 420. Where zeros may only pad to one width, the column stays numbers."""
+    led = cells.filter(pc.starts_with(cells, "0"))
+    if not len(led := led.filter(pc.match_substring_regex(led, r"^0\d+(\.\d+)?$"))):
+        return False
+    wholes = pc.struct_field(pc.extract_regex(cells, r"^(?P<whole>\d+)(?:\.\d+)?$"), "whole").drop_null()
+    widths = pc.min_max(pc.utf8_length(wholes)).as_py()
+    padded = all(len(cell.partition(".")[0]) == widths["min"] for cell in led.unique().to_pylist())
+    found = f"Column {quote(name)} has leading zeros, as in {quote(led[0].as_py())}, and is read as"
+    if not padded:
+        warn(f"{found} codes. If they are amounts, remove the zeros. If this is right, list it under `categorical`.")
+    elif widths["min"] > _DIGITS_OF_A_MONTH:
+        warn(f"{found} amounts. If they are codes, list it under `categorical`.")
+    return not padded
 
 
 def read_values(column: pd.Series, own: ColumnType, known_range: Sequence[float] | None = None) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Image files of any usual kind, brought to one form: a small, square, upright RGB JPEG."""
 
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from alma_lightning.errors import InputError
+from alma_lightning.errors import InputError, plain, warn
 from alma_lightning.files.cells import text
 
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
+_FOURTEEN_BITS = 2**14
+Doubts = dict[str, list[str]]  # how an image may be misread, with the files that it holds for
 
 
 def paths(cells: pd.Series) -> list[Path]:
@@ -22,13 +24,15 @@ def paths(cells: pd.Series) -> list[Path]:
     return [folder / name.replace("\\", "/") for name in text(cells)]
 
 
-def pack(path: Path, size: int) -> bytes:
-    """Training and prediction both go through this, so that they see the same pixels."""
+def pack(path: Path, size: int, doubts: Doubts) -> bytes:
+    """Training and prediction both go through this, so that they see the same pixels. It adds to `doubts`."""
     try:
         with Image.open(path) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             file.draft(None, (2 * size, 2 * size))
+            for words in _doubts_about(file):
+                doubts.setdefault(words, []).append(str(path))
             picture = ImageOps.fit(_rgb(ImageOps.exif_transpose(file)), (size, size))
     except Image.DecompressionBombError as error:
         raise InputError(f"{path} has over {MOST_PIXELS:,} pixels") from error
@@ -41,6 +45,12 @@ def pack(path: Path, size: int) -> bytes:
     return packed.getvalue()
 
 
+def warn_of(doubts: Doubts) -> None:
+    for words, files in doubts.items():
+        others = f" The same goes for {len(files) - 1:,} more images." if files[1:] else ""
+        warn(f"{plain(min(files))} {words}{others}")
+
+
 def unpack(packed: bytes) -> np.ndarray:
     return np.asarray(Image.open(io.BytesIO(packed), formats=["JPEG"]))
 
@@ -48,6 +58,13 @@ def unpack(packed: bytes) -> np.ndarray:
 def stack(images: Iterable[np.ndarray]) -> Tensor:
     """uint8 (images, 3, size, size), channels-last in memory."""
     return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2)
+
+
+def _doubts_about(file: Image.Image) -> Iterator[str]:
+    if getattr(file, "n_frames", 1) > 1 and file.format != "MPO":  # a camera's second frame is a preview
+        yield "has several pages, and only the first is read. Save the page that you mean as a file of its own."
+    if file.mode.startswith("I;16") and np.asarray(file).max() < _FOURTEEN_BITS:
+        yield "uses at most 14 of its 16 bits, and is read as nearly black. If it is not, save it at full range."
 
 
 def _rgb(picture: Image.Image) -> Image.Image:

@@ -18,21 +18,43 @@ _UNIT = re.compile(
     r"(?i)[(\[].*[)\]]|:?-{3,}:?|\D*[^\W\d]/[^\W\d].*|[%°$€£].?|units?|[kmcnpµμd]?(g|m|l|s|mol|pa|hz)|mmhg|bpm|ppm|lbs?"
     r"|in|h|min|days?|weeks?|months?|years?|yrs?|deg(rees)?|[dmy]+([-./][dmy]+)+"
 )
+_DASHES = ("", "-", "\u2013", "\u2014")
+_QIIME_IDS = ("sample-id", "#sampleid", "#sample id", "feature-id", "#otu id", "#otuid")
 _ROWS_COMPARED = 20
 _MOST_SUMMARY_ROWS = 10
 
 
 def without_other_rows(chunks: Iterator[pd.DataFrame], path: Path) -> Iterator[pd.DataFrame]:
     """`chunks` hold stripped text."""
-    current = _without_units(_without_blanks_and_headers(next(chunks), path), path)
-    for following in chunks:
-        following = _without_blanks_and_headers(following, path)
+    first = next(chunks)
+    commented = _is_qiime_metadata(first)
+
+    def cases_in(chunk: pd.DataFrame) -> pd.DataFrame:
+        return _without_blanks_and_headers(_without_comments(chunk, path) if commented else chunk, path)
+
+    current = _without_units(cases_in(first), path)
+    for following in map(cases_in, chunks):
         if len(following) <= _MOST_SUMMARY_ROWS:
             current = pd.concat([current, following])
         else:
             yield current
             current = following
     yield _without_summary(current, path)
+
+
+def _is_qiime_metadata(table: pd.DataFrame) -> bool:
+    """Only there does # open a comment. Elsewhere, #12 is an id."""
+    starts = table.iloc[:, 0]
+    if starts.head(_ROWS_COMPARED).str.lower().str.startswith("#q2:").any():
+        return True
+    return table.columns[0].lower() in _QIIME_IDS and starts.str.startswith("#").mean() < 0.5
+
+
+def _without_comments(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+    comments = table.index[table.iloc[:, 0].str.startswith("#")]
+    if len(comments):
+        warn(f"{path}, {rows_named(comments)}: in QIIME's metadata, a row that starts with # is no case. Left out.")
+    return table.drop(index=comments)
 
 
 def _rows_equal_to(table: pd.DataFrame, cells: list[str]) -> pd.Index:
@@ -56,7 +78,7 @@ def _is_measured(cell: str) -> bool:
 
 
 def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
-    """A first row that has units where the rows below have numbers."""
+    """A first row that has units, or only dashes, where the rows below have numbers."""
     if len(table) < 2:
         return table
     first, *below = table.head(_ROWS_COMPARED).to_numpy().tolist()
@@ -64,8 +86,11 @@ def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     units = [place for place, cell in filled.items() if _UNIT.fullmatch(cell)]
     above_numbers = [place for place in units if any(_is_measured(row[place]) for row in below)]
     mostly_units = len(units) > len(filled) / 2
-    if above_numbers and mostly_units and not any(map(_is_measured, filled.values())):
-        warn(f"{path}, row {table.index[0]} holds units, not a case, and was left out.")
+    only_dashes = all(cell in _DASHES for cell in first)
+    if only_dashes or (above_numbers and mostly_units and not any(map(_is_measured, filled.values()))):
+        warn(
+            f"{path}, row {table.index[0]} holds {'only dashes' if only_dashes else 'units'}, not a case, and was left out."
+        )
         return table.iloc[1:]
     return table
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,12 +36,17 @@ def write_shards(
     files: list[Path], rows: Tensor, ids: pd.Series, size: int, cache: Path, workers: int
 ) -> tuple["Shards", dict[int, str]]:
     """Write the shards that are missing, for the `files` of these `rows`. Returns each unreadable row's fault too."""
-    shards, faults = [], {}
+    shards = []
+    faults: dict[int, str] = {}
+    doubts: pictures.Doubts = {}
     for first in tqdm(range(0, len(files), SHARD_IMAGES), "Shards", disable=None, leave=False):
         own = files[first : first + SHARD_IMAGES]
         shards.append(cache / "shards" / f"{digest([size, *map(_identity, own)])}.tar")
-        for place, fault in _ensure(shards[-1], own, size, ids.iloc[int(rows[first])]).items():
-            faults[int(rows[first + int(place)])] = fault
+        record = _ensure(shards[-1], own, size, ids.iloc[int(rows[first])])
+        faults |= {int(rows[first + int(place)]): fault for place, fault in record["faults"].items()}
+        for words, doubted in record.get("doubts", {}).items():
+            doubts.setdefault(words, []).extend(doubted)
+    pictures.warn_of(doubts)
     places = np.full(len(ids), -1)
     places[rows] = np.arange(len(rows))
     folder = cache / "images" / digest([shard.name for shard in shards])
@@ -53,33 +59,35 @@ def _identity(file: Path) -> tuple[object, ...]:
     return str(file.absolute()), *stamp, *(["scaled"] if file.suffix.lower() in (".tif", ".tiff") else [])
 
 
-def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[str, str]:
-    """The faults by position in the shard. Its record is written last, so an interrupted shard is written again."""
+def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[str, Any]:
+    """Return the shard's record. That is written last, so an interrupted shard is written again."""
     record = shard.with_suffix(".json")
     if record.exists() and shard.exists():
         kept = json.loads(record.read_text("utf-8"))
         if kept["bytes"] == shard.stat().st_size:
-            return kept["faults"]
+            return kept
         warn(f"{shard}, which begins with case {quote(first_case)}, was cut short and is written again.")
-    faults = {}
+    faults = {}  # by position in the shard
+    doubts: pictures.Doubts = {}
     with (
         replacing(shard) as draft,
         draft.open("wb") as file,
         TarWriter(file, encoder=False, mtime=0) as tar,
         ThreadPoolExecutor(torch.get_num_threads()) as threads,
     ):
-        for place, packed in enumerate(threads.map(partial(_pack, size=size), files)):
+        for place, packed in enumerate(threads.map(partial(_pack, size=size, doubts=doubts), files)):
             if isinstance(packed, bytes):
                 tar.write({"__key__": str(place), "jpg": packed})  # not the id, which a dot would cut short
             else:
                 faults[str(place)] = packed
-    write_text(record, json.dumps({"bytes": shard.stat().st_size, "faults": faults}))
-    return faults
+    kept = {"bytes": shard.stat().st_size, "faults": faults, "doubts": doubts}
+    write_text(record, json.dumps(kept))
+    return kept
 
 
-def _pack(file: Path, size: int) -> bytes | str:
+def _pack(file: Path, size: int, doubts: pictures.Doubts) -> bytes | str:
     try:
-        return pictures.pack(file, size)
+        return pictures.pack(file, size, doubts)
     except InputError as error:
         return str(error)
 

@@ -1,14 +1,23 @@
 """One sheet of an Excel or OpenDocument workbook."""
 
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
+from typing import Any
+from zipfile import ZipFile, is_zipfile
 
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from alma_lightning.errors import InputError, quote, require, some
+from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import fold, text
-from alma_lightning.files.headers import HEADER_WITHIN, find_header
+from alma_lightning.files.headers import HEADER_WITHIN, find_header, select_columns
+
+_SHEET_FILE = re.compile(r"xl/worksheets/[^/]+\.xml|content\.xml")
+_ERROR_OR_BARE_FORMULA = re.compile(rb' t="e"|(</f>|<f [^>]*/>)(<v ?/>|<v></v>|</c>)')
+_MERGED_IN_ODS = re.compile(rb'number-rows-spanned="(?!1")')
 
 
 def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterator[pd.DataFrame]:
@@ -19,7 +28,8 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
             if sheet is not None:
                 names = [name for name in book.sheet_names if fold(name) == fold(sheet)]
                 require(names, f"{path} has no sheet {quote(sheet)}. It has {some(book.sheet_names, 10)}.")
-            sheets = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in names}
+            opened = {name: book.get_sheet_by_name(name) for name in names}
+            sheets = {name: own.to_python(skip_empty_area=False) for name, own in opened.items()}
     except CalamineError as error:
         raise InputError(f"{path} is cut short or is not a {path.suffix} file. Export or copy it again.") from error
     headers = {name: find_header(rows[:HEADER_WITHIN], wanted) for name, rows in sheets.items() if rows}
@@ -32,7 +42,53 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     require(len(with_cases) <= 1 or not enough, f"{found} Name one under `sheet` (--sheet), or remove the others.")
     chosen = (with_cases or tables)[0]
     rows, above = sheets[chosen], headers[chosen].position
+    _fill_merged_cells(rows, opened[chosen].merged_cell_ranges or [], above, path)
     table = pd.DataFrame(rows[above:], index=range(above + 1, len(rows) + 1), dtype=object).apply(text)
     table = table.iloc[1:].set_axis(list(table.iloc[0]), axis=1)
     table.attrs["decimal"] = "."  # that is how its numbers have become text
+    _warn_of_lost_cells(path, chosen, table, wanted)
     yield table
+
+
+def _fill_merged_cells(rows: list[list[Any]], ranges: list[Any], header: int, path: Path) -> None:
+    """Below the header, a merged cell fills its range. One across the whole table is a heading, and no case."""
+    columns = [place for place, name in enumerate(rows[header]) if name != ""]
+    for (top, left), (bottom, right) in ranges:
+        if not (header < top < len(rows) and left < len(rows[top])) or (value := rows[top][left]) == "":
+            continue
+        if left <= columns[0] < columns[-1] <= right:
+            warn(f"{path}, row {top + 1} is one merged cell. It is no case, and was left out.")
+            value = ""
+        for row in rows[top : bottom + 1]:
+            row[left : right + 1] = [value] * len(row[left : right + 1])
+
+
+def _warn_of_lost_cells(path: Path, sheet: str, table: pd.DataFrame, wanted: Sequence[str]) -> None:
+    """Calamine reads these as empty, without a sign."""
+    if not is_zipfile(path):
+        return
+    with ZipFile(path) as archive:
+        content = b"".join(archive.read(name) for name in archive.namelist() if _SHEET_FILE.fullmatch(name))
+    if _MERGED_IN_ODS.search(content):
+        warn(
+            f"{path} has merged cells, of which only the first is read. Save it as .xlsx, where they fill their range."
+        )
+    if not _ERROR_OR_BARE_FORMULA.search(content):
+        return
+    places = pd.DataFrame([range(table.shape[1])], columns=table.columns)
+    read = set(select_columns(places, wanted).iloc[0])
+    lost = [name for name, row, column in _unreadable_cells(path, sheet) if row in table.index and column - 1 in read]
+    if lost:
+        found = f"{path}, cell {some(lost, 10)}: an error, or a formula with no stored value, counts as empty."
+        warn(f"{found} Mend the formula, or open the workbook and save it again.")
+
+
+def _unreadable_cells(path: Path, sheet: str) -> Iterator[tuple[str, int, int]]:
+    """Yield each one's name, row and column. #N/A is how a sheet says that there is no value."""
+    from openpyxl import load_workbook  # slow to import
+
+    with closing(load_workbook(path, True, data_only=True)) as values, closing(load_workbook(path, True)) as formulas:
+        for value, formula in zip(chain(*values[sheet].rows), chain(*formulas[sheet].rows), strict=True):
+            uncomputed = formula.data_type == "f" and value.value is None and value.data_type == "n"
+            if uncomputed or (value.data_type == "e" and value.value != "#N/A"):
+                yield formula.coordinate, formula.row, formula.column

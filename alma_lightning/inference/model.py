@@ -12,6 +12,7 @@ from alma_lightning.cases import Layout
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
+from alma_lightning.files.redcap import warn_of_unopened_forms
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.modalities import Modality
@@ -60,6 +61,7 @@ class FittedModel(nn.Module):
         their values; an empty one means that the measurement failed.
         """
         decider = self.decider(acquire)
+        warn_of_unopened_forms(cases, decider.columns)
         decisions = decider.decide(cases)
         decider.warn_of_drift()
         return decisions

@@ -12,6 +12,7 @@ from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import quote, require, require_choice, some, warn
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
+from alma_lightning.files.labels import check_labels
 from alma_lightning.files.problems import naming_cases
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel
@@ -30,6 +31,7 @@ from alma_lightning.training.features import FeatureStore
 from alma_lightning.uncertainty import MEASURES
 
 MOST_FEATURE_BYTES = 16 * 2**30
+_COPIES_OF_A_WEIGHT = 6  # itself, its gradient, the optimiser's two moments, its average and its best
 _RARE = 10  # rows
 
 
@@ -72,6 +74,7 @@ class Plan:
         _check_rows(guarantee, cases, kind.serves_rare_classes)
         with seeds.seeded(seeds.global_seed(), "build"):
             encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind.serves_rare_classes)]
+            _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
             store = FeatureStore(cases, encoders)
             if self.reorder:
                 encoders = store.encoders = [encoders[place] for place in self._cheapest_order(store)]
@@ -111,6 +114,8 @@ def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -
     """Refuse too few calibration rows before any training, and warn of rare classes."""
     rows, terms = cases.rows(Split.CALIBRATION), guarantee.terms
     labels, groups = cases.labels[rows], cases.groups[rows]
+    known = cases.labels.maximum(cases.hidden)
+    check_labels(cases.layout.label, cases.classes, int((known != UNLABELLED).sum()), serves_rare_classes)
     lenient = guarantee.under(alpha=0.5) if terms.mean_cost else guarantee  # a budget's alpha is not known yet
     lenient.require_rows(labels, groups)
     if terms.novelty:
@@ -118,7 +123,6 @@ def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -
     if column := cases.layout.strata:
         kept = possible_strata(cases, rows[:0], rows)[column]
         require_rows(lenient, labels, groups, column, kept["names"], kept["calibration"])
-    known = cases.labels.maximum(cases.hidden)
     counts = known[known != UNLABELLED].bincount(minlength=len(cases.classes)).tolist()
     rare = [name for name, count in zip(cases.classes, counts, strict=True) if 0 < count < _RARE]
     if rare and not serves_rare_classes:
@@ -136,7 +140,11 @@ def _fit_encoders(cases: Cases, searched: bool) -> list[Encoder]:
             encoders.append(fit_encoder(modality, cases, rows))
             if searched:
                 encoders[-1].serve_search(cases.cells(modality, rows))
-    width = sum(encoder.width for encoder in encoders)
-    found = f"{len(cases.table):,} rows of {width:,} features pass the limit of 16 GiB."
-    require(4 * width * len(cases.table) <= MOST_FEATURE_BYTES, f"{found} Use fewer rows or columns.")
     return encoders
+
+
+def _require_room(rows: int, width: int, templates: Sequence[PlainEstimator]) -> None:
+    weights = _COPIES_OF_A_WEIGHT * max(template.weights_a_feature for template in templates)
+    found = f"{rows:,} rows of {width:,} features, and a network for them, pass the limit of 16 GiB."
+    remedy = "Use fewer rows or columns, or give a wide modality an `encoder`."
+    require(4 * width * (rows + weights) <= MOST_FEATURE_BYTES, f"{found} {remedy}")

@@ -69,7 +69,7 @@ def test_imputation_recovers_what_the_other_columns_imply():
 
 
 def seen(path):
-    return pictures.unpack(pictures.pack(Path(path), 32)).astype(int)
+    return pictures.unpack(pictures.pack(Path(path), 32, {})).astype(int)
 
 
 def test_every_kind_of_image_file_shows_the_same_picture():

@@ -57,6 +57,11 @@ class PlainEstimator(nn.Module):
         return 0
 
     @property
+    def weights_a_feature(self) -> int:
+        """How many trained weights each input brings, where that is known before it is built."""
+        return 0
+
+    @property
     def chunk_rows(self) -> int:
         return min(max(1_000_000 // self.classes, 16), 1024)
 

@@ -17,6 +17,10 @@ class PlainNetwork(PlainEstimator):
     hidden: list[int]
     network: dict[str, Any] | None = None  # the user's own
 
+    @property
+    def weights_a_feature(self) -> int:
+        return 0 if self.network else self.members * self.hidden[0]
+
     def build(self, width: int, classes: int) -> None:
         self.net: Any = self.layers(classes)
 

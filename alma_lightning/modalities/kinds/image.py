@@ -141,17 +141,19 @@ class ImageEncoder(Encoder):
     def forward(self, cells: pd.DataFrame) -> Tensor:
         embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
         seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
+        doubts: pictures.Doubts = {}
         for first in range(0, len(files), BATCH):
             packed = {}
             for slot, file in files[first : first + BATCH]:
                 try:
-                    packed[slot] = pictures.pack(file, self.options.size)
+                    packed[slot] = pictures.pack(file, self.options.size, doubts)
                 except InputError as error:
                     row = cells.index[slot // self.views]
                     warn(f"Row {row}: {error}. The case goes on without {_lost(self.modality)}.")
             if packed:
                 embeddings[list(packed)] = self.embed(pictures.stack(map(pictures.unpack, packed.values())))
                 seen[list(packed)] = True
+        pictures.warn_of(doubts)
         return self._side_by_side(embeddings, seen).masked_fill_(~seen.view(-1, self.views).any(1, True), math.nan)
 
     def encode_cases(self, cases: Cases) -> Tensor:

@@ -23,6 +23,8 @@ _MOST_LETTERS = 100_000  # of a cell that are read
 # These scripts put no spaces between words, so each of their letters counts as one. So does an emoji.
 _ALONE = r"([\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{So}])"
 _BETWEEN_WORDS = r"[^\pL\pM\pN\p{So}]+"
+# As in HER2+ and HER2-, but not in well-known. Each becomes a symbol, which counts as a word.
+_SIGNS = {r"([\pL\pN]\)?)[+⁺]": "\\1 \u2795 ", r"([\pL\pN]\)?)[-⁻\x{2013}\x{2212}]($|[^\pL\pN])": "\\1 \u2796 \\2"}
 _PAIRING = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -59,7 +61,7 @@ class TextEncoder(Encoder):
             model = LanguageModel.fetch(options.model, modality.name)
             return cls(modality, {"model": model.describe(), "width": model.width}, model)
         sample = _joined(cells.iloc[:: len(cells) // _MOST_FITTED_ROWS + 1])
-        return cls(modality, _fit_topics(sample, options.dimensions))
+        return cls(modality, _fit_topics(_with_signs(sample), options.dimensions) | {"signs": True})
 
     @classmethod
     def require_harmless(cls, fitted: dict[str, Any]) -> None:
@@ -69,7 +71,8 @@ class TextEncoder(Encoder):
     def forward(self, cells: pd.DataFrame) -> Tensor:
         if self.model:
             return self.model(_joined(cells).to_pylist())
-        rows, terms, weights = _tf_idf(_joined(cells), self.fitted["terms"].numpy(), self.fitted["rarity"].numpy())
+        texts = _with_signs(_joined(cells)) if self.fitted["signs"] else _joined(cells)
+        rows, terms, weights = _tf_idf(texts, self.fitted["terms"].numpy(), self.fitted["rarity"].numpy())
         starts = torch.from_numpy(rows.searchsorted(np.arange(len(cells))))
         used, terms = np.unique(terms, return_inverse=True)
         topics = self.fitted["topics"][used].float() if len(used) else torch.zeros(1, self.width)
@@ -85,6 +88,12 @@ def _joined(cells: pd.DataFrame) -> pa.Array:
     parts = [strings(column).cast(pa.large_string()) for _, column in cells.items()]
     joined = pc.binary_join_element_wise(*parts, pa.scalar(" ", pa.large_string()))
     return pc.utf8_slice_codeunits(joined, 0, _MOST_LETTERS)
+
+
+def _with_signs(texts: pa.Array) -> pa.Array:
+    for sign, symbol in _SIGNS.items():
+        texts = pc.replace_substring_regex(texts, sign, symbol)
+    return texts
 
 
 def _hashed_terms(texts: pa.Array) -> tuple[np.ndarray, np.ndarray]:
