@@ -62,11 +62,13 @@ def export(arguments: list[str]) -> None:
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
     if surely := some(name for name, keeps in keeps_rows.items() if keeps):
-        also = " NearestReference counts the validation rows among them." if "NearestReference" in keeps_rows else ""
+        also = " The validation rows are among them." if model.predictor.learns_from_validation else ""
         warn(f"{surely} decides by its training rows, so the checkpoint still holds their features and labels.{also}")
     if model.references and model.terms.novelty:
         kept = "so the checkpoint still holds their features and labels"
         warn(f"`novelty` compares a case with the training rows, {kept}.")
     if perhaps := some(name for name, keeps in keeps_rows.items() if keeps is None):
         warn(f"ALMA cannot tell whether {perhaps} keeps training rows. All that it has learnt is in the checkpoint.")
-    print(f"{given.output} decides alike, and holds no held-out rows and no ids. It cannot be calibrated again.")
+    may_keep_validation = model.predictor.learns_from_validation and (surely or perhaps)
+    dropped = "calibration or test rows" if may_keep_validation else "held-out rows"
+    print(f"{given.output} decides alike, and holds no {dropped} and no ids. It cannot be calibrated again.")

@@ -19,7 +19,7 @@ from alma_lightning.conformal.scores import group_weights
 
 NOTHING = -1  # in place of a modality
 _BY_ROW = ("labels", "groups", "strata", "purchases", "bought", "failed", "awaiting")
-_BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores")
+_BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores", "set_aside")
 
 
 @dataclass
@@ -57,6 +57,7 @@ class Routes:
     offsets: Tensor  # (steps, rows)
     runner_up: Tensor  # (steps, rows) the second lowest score
     scores: Tensor  # (steps, rows, places)
+    set_aside: Tensor  # (steps, rows) a case that stops here is novel, and gets no answer
     beliefs: Belief  # (steps, rows)
     full_price: float  # of buying everything
 

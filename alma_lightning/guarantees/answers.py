@@ -71,5 +71,6 @@ def _p_values(routes: Routes, candidates: Tensor, alpha: float) -> Tensor:
         ended = torch.searchsorted(highest[steps].sort().values, candidates, right=True)
         return began - ended
 
-    wrong, answers = answers_among(routes.label_score > -math.inf), answers_among(routes.stage != NOTHING)
+    answering = (routes.stage != NOTHING) & ~routes.set_aside
+    wrong, answers = answers_among(answering & (routes.label_score > -math.inf)), answers_among(answering)
     return torch.from_numpy(binom.cdf(wrong.numpy(), answers.numpy(), alpha))

@@ -71,6 +71,11 @@ class Novelty:
         beyond = ((distances + 1e-3) / (usual[-1] + 1e-3)).log().clamp_min(0)
         return (self.weights[modality] * (len(usual) + 1) / (as_far + 1)).log() + _STEEPNESS * beyond
 
+    def strange(self, indexes: Sequence[Index], features: Sequence[Tensor]) -> Tensor:
+        """Mark the modalities (rows, modalities) that would make each row novel, if it bought them."""
+        distances = (index.nearest(own).distances[:, 0] for index, own in zip(indexes, features, strict=True))
+        return torch.stack([self.strangeness(*each) for each in enumerate(distances)], 1) > self.limit
+
     def judge(
         self, indexes: Sequence[Index], features: Sequence[Tensor], bought: Tensor, taxonomy: Taxonomy | None
     ) -> tuple[Tensor, Tensor, Tensor]:

@@ -43,7 +43,8 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
         expected["error_cost"] = (terms.error_prices[tuning.labels] * end.wrong).mean().item()
     # The frontier is drawn from tuning rows, so that choosing alpha from it spends no calibration or test row.
     alphas = sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)})
-    frontier = [_point(*point) for point in guarantee.frontier(routes, alphas, thresholds).items()]
+    one_for_all = guarantee.under(class_alphas=None)  # as `calibrate --alpha` would make it
+    frontier = [_point(*point) for point in one_for_all.frontier(routes, alphas, thresholds).items()]
     return Forecast(*counts, frontier, expected)
 
 

@@ -79,6 +79,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     order.check(guarantee, modalities)
     choose = partial(order.choose_policy, prices=prices, tuning=tuning)
     if terms.mean_cost:
+        require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
         shared = _shared_among(guarantee, strata or [""])
         policy, tuned = within_budget(shared, tuning, held_out.fewest_groups(guarantee), choose)
         guarantee = guarantee.under(alpha=tuned.terms.alpha)
@@ -86,14 +87,16 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     if not terms.mean_cost:
         policy, tuned = choose(guarantee)
     guarantee = replace(tuned, terms=guarantee.terms)
+    novelty = None
+    if terms.novelty:
+        novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
+        if guarantee.about_answers:  # so that the answers which are certified are those that will be given
+            calibration.strange = novelty.strange(model.indexes(), calibration.features)
     thresholds = held_out.thresholds(policy, guarantee)
     margins = failure_margins(policy, guarantee, thresholds, calibration)
     first = first_modality(policy, len(model.classes))
     profile = drift.profile((calibration or tuning).features[first])
-    calibrated = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata)
-    if terms.novelty:
-        calibrated.novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
-    model.calibration = calibrated
+    model.calibration = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata, novelty)
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)
     usual(model, held_out)

@@ -22,6 +22,7 @@ class Cohort:
     features: Sequence[Tensor] = ()  # for each modality, (rows, width)
     strata: Tensor | None = None  # (rows,)
     available: Tensor | None = None  # (rows, modalities) what each case may buy. None allows everything
+    strange: Tensor | None = None  # (rows, modalities) what makes each case novel, where that is known ahead
 
     @classmethod
     def of(cls, predictor: Predictor, rows: CompleteRows, tuning: bool = False) -> Self:
@@ -39,8 +40,8 @@ class Cohort:
             return self.believe(chosen[rows], bought)
 
         features = [own[chosen] for own in self.features]
-        strata, available = (None if part is None else part[chosen] for part in (self.strata, self.available))
-        return Cohort(believe, self.labels[chosen], self.groups[chosen], self.classes, features, strata, available)
+        optional = (None if part is None else part[chosen] for part in (self.strata, self.available, self.strange))
+        return Cohort(believe, self.labels[chosen], self.groups[chosen], self.classes, features, *optional)
 
     def first(self, count: int) -> "Cohort":
         """Held-out rows come in random order, so these are a fair sample."""

@@ -72,6 +72,8 @@ def walk(
         routes.scores[here] = scores = scoring.floored_scores(belief.probabilities)
         routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
         routes.stage[here], routes.spent[here] = newest[rows], policy.prices.total(bought)
+        if cohort.strange is not None:
+            routes.set_aside[here] = (cohort.strange[rows] & bought).any(1)
         steps_taken[rows] += 1
         newest[rows] = NOTHING
 
@@ -138,6 +140,7 @@ def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:
         offsets=torch.full_like(beliefs.aleatoric, -math.inf),
         runner_up=torch.full_like(beliefs.aleatoric, -math.inf),
         scores=torch.full_like(beliefs.probabilities, -math.inf),
+        set_aside=torch.zeros(modalities, rows, dtype=torch.bool),
         beliefs=beliefs,
         full_price=policy.prices.full,
     )

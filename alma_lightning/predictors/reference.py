@@ -23,7 +23,7 @@ _CHUNK_ROWS = 2000
 class ReferencePredictor(Predictor):
     """Validation rows are references too: as a tuning row, none is compared with its own group."""
 
-    serves_rare_classes = True
+    serves_rare_classes = learns_from_validation = True
 
     def build(self) -> None:
         for encoder, estimator in zip(self.encoders, self.estimators, strict=True):

@@ -37,6 +37,8 @@ _CHUNK_NUMBERS = 1_000_000
 class SubsetPredictor(Predictor):
     """It has one estimator whose members are the folds, or else a whole estimator for each fold."""
 
+    learns_from_validation = True
+
     def build(self) -> None:
         widths = torch.tensor(self.widths)
         self._owners = torch.arange(len(widths)).repeat_interleave(widths)  # (width,)

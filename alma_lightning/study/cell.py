@@ -47,6 +47,7 @@ def run_cell(study: Study, cell: Cell, data: TableDataModule, seed: int, acceler
     fit_together(learners, accelerator)
     tables: Tables = defaultdict(list)
     for repeat, model, store in fitted:
+        model.predictor.conclude(store.training_data())
         for method in cell.methods:
             model.predictor.measure = method.measure
             for table, row in _score(model, store, cases=_CASES_KEPT if repeat == 0 else 0):
