@@ -4,6 +4,7 @@ Each column keeps which cells were filled, and sums of their hashes in buckets o
 cannot be checked. Values are hashed as they are read, so another spelling of the same number is no change.
 """
 
+from itertools import chain, zip_longest
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +19,7 @@ from alma_lightning.files.columns import read_values
 from alma_lightning.files.problems import source_of
 
 _BUCKETS = 256
+_MARKED_COLUMNS = 16
 
 
 def fingerprints(cases: Cases, keys: np.ndarray, group: str | None) -> dict[str, list[Tensor]]:
@@ -30,11 +32,12 @@ def fingerprints(cases: Cases, keys: np.ndarray, group: str | None) -> dict[str,
 
 def changed_columns(
     saved: dict[str, list[Tensor]], old_keys: np.ndarray, cases: Cases, keys: np.ndarray, group: str | None
-) -> list[str]:
+) -> list[str] | None:
+    """None if the table has lost too many rows to tell."""
     rows = pd.Index(keys).get_indexer(old_keys)
     checkable = ~np.isin(np.arange(_BUCKETS), old_keys[rows < 0] % _BUCKETS)
     if not checkable.any():
-        warn(f"{source_of(cases.table)} has lost too many rows to check that the others are unchanged.")
+        return None
     changed = []
     for name, _, hashes in _columns(cases, group):
         if name in saved:
@@ -45,20 +48,44 @@ def changed_columns(
     return changed
 
 
+def marks(cases: Cases) -> dict[str, Tensor]:
+    """A byte (cases,) for each cell of a few columns, and 0 for an empty one. They tell if an id names another case."""
+    in_turn = chain(*zip_longest(*(modality.columns for modality in cases.modalities)))
+    names = list(dict.fromkeys(filter(None, in_turn)))[:_MARKED_COLUMNS]
+    return {name: _marks(cases, name) for name in names}
+
+
+def other_values(saved: dict[str, Tensor], old_rows: np.ndarray, cases: Cases) -> pd.DataFrame:
+    """Compare the rows that have a place (cases,) among the `old_rows` with their saved marks, where both are filled."""
+    known, differing = old_rows >= 0, {}
+    for name in filter(cases.table.columns.__contains__, saved):
+        before, now = saved[name][old_rows[known]], _marks(cases, name)[known]
+        differing[name] = ((before != now) & (before > 0) & (now > 0)).numpy()
+    return pd.DataFrame(differing, cases.table.index[known])
+
+
+def _marks(cases: Cases, name: str) -> Tensor:
+    filled, hashes = _hashed(cases, name)
+    return torch.from_numpy(((hashes % 255 + 1) * filled).astype(np.uint8))
+
+
 def _columns(cases: Cases, group: str | None) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """Each column's name, which of its cells are filled, and their hashes."""
     measured = [name for modality in cases.modalities for name in modality.columns]
     for name in dict.fromkeys([*measured, cases.layout.label, *([group] if group else [])]):
-        column, own_type = cases.table[name], cases.column_types.get(name, {})
-        if own_type.get("kind") in ("number", "date"):
-            readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), NO_RESULT))
-            values = read_values(readable, own_type).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
-            yield name, ~np.isnan(values), pd.util.hash_array(values)
-        else:
-            cells = strings(column)
-            spelled, which = distinct(cells)
-            hashes = pd.util.hash_array(np.array(list(map(fold, spelled)), object), categorize=False)
-            yield name, ~is_among(cells, NO_RESULT), hashes[which]
+        yield name, *_hashed(cases, name)
+
+
+def _hashed(cases: Cases, name: str) -> tuple[np.ndarray, np.ndarray]:
+    column, own_type = cases.table[name], cases.column_types.get(name, {})
+    if own_type.get("kind") in ("number", "date"):
+        readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), NO_RESULT))
+        values = read_values(readable, own_type).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
+        return ~np.isnan(values), pd.util.hash_array(values)
+    cells = strings(column)
+    spelled, which = distinct(cells)
+    hashes = pd.util.hash_array(np.array(list(map(fold, spelled)), object), categorize=False)
+    return ~is_among(cells, NO_RESULT), hashes[which]
 
 
 def _sums(hashes: np.ndarray, keys: np.ndarray) -> Tensor:

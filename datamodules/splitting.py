@@ -12,13 +12,13 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Sizes, Split
-from alma_lightning.errors import require, some
+from alma_lightning.errors import require, some, warn
 from alma_lightning.files.cells import positions, text
-from alma_lightning.files.problems import CellError, naming_cases
+from alma_lightning.files.problems import CellError, naming_cases, rows_named
 from alma_lightning.taxonomy import UNNAMED
 
 from . import checks
-from .fingerprints import changed_columns, fingerprints
+from .fingerprints import changed_columns, fingerprints, marks, other_values
 
 UNASSIGNED = -1
 _SPELLINGS = dict.fromkeys(["train", "training", ""], Split.TRAIN.value)
@@ -36,6 +36,7 @@ class SplittingDataModule(LightningDataModule):
     split_column: str | None
     initial_labels: int | None
     cases: Cases  # once they are split
+    _group_names: pd.Series  # once they are read
     _seed = 0
 
     def read_cases(self) -> Cases:
@@ -50,7 +51,7 @@ class SplittingDataModule(LightningDataModule):
         source, self._seed = self.read_cases(), seeds.global_seed()
         checks.check_fit_to_train(source)
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
-        lots = keys_of(self._group_names(source), self._seed)
+        lots = keys_of(self._group_names, self._seed)
         split = self._draw(source, lots, fair)
         if every_class and not self.split_column:
             split = with_every_class(split, lots, source.labels.numpy())
@@ -60,12 +61,15 @@ class SplittingDataModule(LightningDataModule):
         keys = keys_of(self.cases.ids)
         rows = {"keys": torch.tensor(keys), "groups": self.cases.groups, "split": self._split}
         table = {"file": self.path.name, "labels": self._labels_digest(len(keys)), "seed": self._seed}
-        return rows | table | {"cells": fingerprints(self.read_cases(), keys, self.group)}
+        source = self.read_cases()
+        return rows | table | {"cells": fingerprints(source, keys, self.group), "marks": marks(source)}
 
     def require_unchanged(self, saved: dict[str, Any]) -> None:
         source = self.read_cases()
         changed = changed_columns(saved["cells"], saved["keys"].numpy(), source, keys_of(source.ids), self.group)
-        found = f"{self.path} has other values in {some(changed)} than when this job began."
+        if changed is None:
+            warn(f"{self.path} has lost too many rows to check that the others are unchanged.")
+        found = f"{self.path} has other values in {some(changed or [])} than when this job began."
         remedy = "Undo the change, or fit with --restart, which keeps the labels that were paid for."
         require(not changed, f"{found} {remedy} Adding rows and filling empty cells is fine.")
 
@@ -84,11 +88,29 @@ class SplittingDataModule(LightningDataModule):
         # The checkpoint's rows count too, since a file to test on may hold none of them.
         joined = np.concatenate([split, saved["split"]]), np.concatenate([source.groups, saved["groups"]])
         split = extend_split(*joined, newcomers)[: len(split)]
+        if not testing:  # folds go by group, and a row that was added may have joined two
+            source.groups = saved["groups"][old_rows].where(torch.from_numpy(old_rows >= 0), source.groups)
         self._assign(source, split)
         self.cases.later = torch.from_numpy((old_rows < 0) & (split == Split.TEST))
         if testing and self.path.name != saved["file"] and (used := int((split != Split.TEST).sum())):
             self.cases.notes.append(f"{used:,} rows are left out, because the fit has used their ids or groups.")
+        if testing and (old_rows >= 0).any():
+            self._check_known_ids(saved, old_rows)
         return self.cases
+
+    def _check_known_ids(self, saved: dict[str, Any], old_rows: np.ndarray) -> None:
+        """An export whose ids start at 1 each month would pass for the table of the fit."""
+        source = self.read_cases()
+        differing = other_values(saved["marks"], old_rows, source)
+        rows, columns = differing.index[differing.any(axis=1)], list(differing.columns[differing.any()])
+        remedy = "If they are new cases, give them ids of their own. If they were corrected, fit again."
+        if len(rows):
+            found = f"{self.path.name} has ids that the fit has used, with other values in {some(columns)}"
+            said = f"{found}: {rows_named(rows, 3)}. {remedy}"
+            require(len(rows) <= len(differing) / 2, said)
+            self.cases.notes.append(said)
+        elif changed := changed_columns(saved["cells"], saved["keys"].numpy(), source, keys_of(source.ids), self.group):
+            self.cases.notes.append(f"Some rows have other values in {some(changed)} than at the fit. {remedy}")
 
     def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
         if self.split_column:
@@ -123,11 +145,6 @@ class SplittingDataModule(LightningDataModule):
         own = {"table": source.table.copy(deep=False), "present": dict(source.present)}  # an oracle may add to these
         self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
         self.cases.notes = source.notes + self._notes(self.cases)
-
-    def _group_names(self, cases: Cases) -> pd.Series:
-        """A row without a group is a group of its own."""
-        groups = text(cases.table[self.group]) if self.group else None
-        return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
 
     def _labels_digest(self, rows: int) -> int:
         """Without ids, the labels tell whether a table still begins with the same rows."""

@@ -1,5 +1,8 @@
 """A user's own table."""
 
+from warnings import catch_warnings
+from alma_lightning.files.headers import select_columns, unselected
+from alma_lightning.files.related import copies, named_as_an_id
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +21,7 @@ from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
 
-from . import checks
+from . import checks, groups
 from .ranks import read_ranks, without_unnamed
 from .splitting import SplittingDataModule, keys_of
 
@@ -91,19 +94,47 @@ class TableDataModule(SplittingDataModule):
         require_positive(initial_labels=initial_labels)
         self._source: Cases | None = None
 
+    def read_columns(self, names: list[str]) -> pd.DataFrame:
+        """Those of these columns that the table has, whether or not the job uses them."""
+        return self._with_columns(self.read_cases().table, names)
+
     def _read(self) -> pd.DataFrame:
         """Subclasses make their table here."""
-        columns = [name for modality in self.modalities for name in modality.columns]
-        wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns) if name))
-        if self._frame is None:
-            table = read_table(self.path, wanted, self.sheet, self.charset)
-        else:
-            table = read_frame(self._frame, wanted)
+        table = self._read_also([])
         if self.fasta:
             fasta = Fastas(self.fasta, self.id, fasta_columns(self.modalities))
             table = fasta.fill(table)
             fasta.warn_of_unmatched()
         return table
+
+    def _read_also(self, others: list[str]) -> pd.DataFrame:
+        columns = [name for modality in self.modalities for name in modality.columns]
+        wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns, *others) if name))
+        if self._frame is None:
+            return read_table(self.path, wanted, self.sheet, self.charset)
+        return read_frame(self._frame, wanted)
+
+    def _with_columns(self, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+        has_own_reader = type(self)._read is not TableDataModule._read
+        if not has_own_reader and set(names) - set(table.columns):
+            with catch_warnings(action="ignore"):  # the first reading gave them
+                table = self._read_also(names)
+        return select_columns(table, names)
+
+    def _relate(self, cases: Cases) -> None:
+        """Give each row its group, and note what speaks against these groups."""
+        names = groups.named_groups(cases, self.group)
+        columns = list(dict.fromkeys(name for modality in cases.modalities for name in modality.columns))
+        originals = copies(cases.table[columns], cases.labels.numpy())
+        joined = groups.with_copies_joined(names, originals)
+        if not joined.equals(names):
+            parted = self.split_column and text(cases.table[self.split_column]).groupby(joined).nunique().max() > 1
+            cases.notes.append(groups.note_on_copies(cases.table.index, originals, kept_together=not parted))
+            names = names if parted else joined
+        self._group_names, cases.groups = names, torch.tensor(keys_of(names))
+        others = [name for name in (*cases.table, *unselected(cases.table)) if name not in self._roles().values()]
+        suspects = [self.group] if self.group else list(dict.fromkeys(filter(named_as_an_id, others)))
+        cases.notes += groups.notes_on_groups(self._with_columns(cases.table, suspects), self.group)
 
     def _unseen(self, table: pd.DataFrame) -> np.ndarray:
         """(rows,) to test on, whose classes the model is not to know."""
@@ -150,7 +181,7 @@ class TableDataModule(SplittingDataModule):
         if self.ranks:
             cases.taxonomy, cases.coarse = read_ranks(table, self.label, self.ranks, classes, labels, ~unseen)
             cases.classes = cases.taxonomy.names[0]
-        cases.groups = torch.tensor(keys_of(self._group_names(cases)))
+        self._relate(cases)
         for modality in modalities:
             if (stream := modality.encoder_class.open_stream(modality, cases, self.cache, self.workers)) is not None:
                 cases.streams[modality.name] = stream

@@ -21,8 +21,12 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             fitted["seen"] = [[-math.inf, math.inf] for _ in fitted["shapes"]]
         elif modality["kind"] == "text" and "terms" in fitted:
             fitted["signs"] = False
+    if split := saved["record"]["split"]:
+        split["marks"] = {}
     if calibrated := saved["model"]["calibrated"]:
         _part_policy_and_guarantee(calibrated, saved["model"]["terms"])
+        if saved["model"]["held_out"]:  # it is worked out again, with the cost of errors
+            calibrated["usual"] = None
         if forecast := calibrated["forecast"]:
             calibrated["forecast"] = {name: own for name, own in forecast.items() if name not in _OF_THE_MODEL}
 

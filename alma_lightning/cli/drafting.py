@@ -1,5 +1,6 @@
 """init."""
 
+from alma_lightning.files.related import named_as_an_owner
 import os
 import warnings
 from pathlib import Path
@@ -40,7 +41,11 @@ def init(arguments: list[str]) -> None:
     priced = read_prices(given.prices, table.drop(columns=label), given.charset) if given.prices else []
     modalities = draft_modalities(guesses, priced)
     require(modalities, f"No column of {given.table} but {quote(label)} can be measured: all are empty, ids or leaks.")
-    roles = {role: next((name for name, own in guesses.items() if own.role == role), None) for role in ("id", "group")}
+    owners_first = sorted(guesses, key=lambda name: not named_as_an_owner(name))
+    roles = {
+        role: next((name for name in names if guesses[name].role == role), None)
+        for role, names in (("id", guesses), ("group", owners_first))
+    }
     enough = rows_enough(table, label, modalities, roles["group"])
     path = str(given.table) if given.table.is_absolute() else os.path.relpath(given.table, output.parent)
     source: dict[str, str | None] = {"path": path}

@@ -1,5 +1,7 @@
 """What each column of a table seems to be. These are guesses for a person to check, so each comes with its reason."""
 
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.related import likely_group, named_as_an_id
 import re
 import warnings
 from typing import Literal, NamedTuple
@@ -17,10 +19,7 @@ _SAMPLED_ROWS = 5000
 _FEWEST_ROWS_TO_JUDGE = 20
 _LEAK = 0.1  # a column that alone leaves less than this share of the errors of always guessing the commonest class
 _MOST_CODES = 6
-_ID = re.compile(r"(?i)(.*[\W_]|process|sample|record)?(id|no|nr|number|index|accession|mrn)\.?|.*[a-z](?-i:I[Dd])")
-_GROUP = re.compile(
-    r"(?i)(patient|subject|person|participant|tray|plate|recording|household)[\W_]?(id|no|nr|code|name)?"
-)
+_MOSTLY = 0.9
 _KINDS = {  # what nearly all cells of such a column look like
     "image": r"(?i).+\.(jpe?g|png|tiff?|bmp|webp)",
     "array": r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*",
@@ -48,15 +47,17 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
             return Guess("input", {"image": "image files", "array": "arrays", "dna": "DNA"}[kind] + gaps, kind)
     with warnings.catch_warnings(action="ignore"):
         own_type = column_type(column)
-    wordy = own_type == CATEGORY and sample.str.count(r"\s").mean() >= 2
+    named = named_as_an_id(name)
+    wordy = own_type == CATEGORY and not named and sample.str.count(r"\s").mean() >= 2
     if wordy and values > len(filled) / 2:
         return Guess("input", f"free text{gaps}", "text")
     whole = own_type == CATEGORY or bool(filled.str.fullmatch(r"\d+(\.0+)?").all())
     counting = whole and own_type != CATEGORY and pd.to_numeric(filled).diff().abs().eq(1).mean() > 0.9
-    if values == len(cells) and whole and (own_type == CATEGORY or counting or _ID.fullmatch(name)):
+    if values == len(filled) > _MOSTLY * len(cells) and (own_type == CATEGORY or counting or (whole and named)):
+        if len(lacking := cells.index.difference(filled.index)):
+            return Guess("id", f"likely an id; MEND {rows_named(lacking)}: give each an id")
         return Guess("id", "likely an id: every row has its own")
-    named_as_an_id = _ID.fullmatch(name) or _GROUP.fullmatch(name)
-    if whole and named_as_an_id and values > max(len(filled) / 50, _FEWEST_ROWS_TO_JUDGE):
+    if likely_group(column):
         return Guess("group", f"likely an id that rows share: {values:,} values")
     if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
@@ -66,7 +67,9 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
         return Guess("input", f"{describe(own_type)}; MEND {error}")
     if (right := _accuracy_alone(cells, numbers, labels)) is not None:
         found = f"likely a leak: alone it gives {right:.0%} of the labels"
-        return Guess("leak", f"{found}. Is it known before the label is?")
+        many = whole and values > max(len(filled) / 50, _FEWEST_ROWS_TO_JUDGE)
+        or_a_group = " If it names a patient or a batch, make it the `group`." * many
+        return Guess("leak", f"{found}. Is it known before the label is?{or_a_group}")
     if numbers is not None and _COORDINATE.fullmatch(name) and np.nanmax(abs(numbers)) <= 180:
         return Guess("input", f"coordinates{gaps}", "geo")
     return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)

@@ -1,5 +1,8 @@
 """The commented config that `alma init` writes."""
 
+import numpy as np
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.related import NO_COPY, copies
 import math
 import re
 from collections.abc import Iterator
@@ -49,7 +52,10 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
         empty, failed = empty_and_failed(cells, results_among_marks(cells, place=False))
         usable &= ~(empty | failed)
         sparse += [each.name] * bool((empty | failed).mean() > _SPARSE)
-    units = table[usable].drop_duplicates(group) if group else table[usable]
+    measured = table[[column for each in modalities for column in each.columns]]
+    originals = copies(measured, pd.factorize(labels.where(labels != ""))[0])
+    is_copy = (originals != NO_COPY) & (originals != np.arange(len(table)))
+    units = table[usable & ~is_copy].drop_duplicates(group) if group else table[usable & ~is_copy]
     what, count = f"groups of {quote(group)}" if group else "rows", round(_CALIBRATION * len(units))
     needed, for_answers = (guarantee_for(Terms(guarantee=each)).rows_needed(_ALPHA) for each in ("cascade", "answers"))
     judgement = "That is enough."
@@ -62,10 +68,12 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
         f"and about {count:,} {what} will calibrate.",
         f"At alpha = {_ALPHA}, `cascade` needs {needed} and `answers` needs {for_answers} answered. {judgement}",
     ]
+    if is_copy.any():
+        lines.append(f"{is_copy.sum():,} rows are copies of others: {rows_named(table.index[is_copy], 3)}. They count once.")
     if sparse:
         remedy = "If that is a remark and no measurement, remove it, and more rows count."
         lines.append(f"Many rows lack {some(sparse)}. {remedy}")
-    sizes = labels[usable].map(spellings(labels[usable])).value_counts()
+    sizes = labels[units.index].map(spellings(labels[usable])).value_counts()
     scarce = some(sizes.index[sizes * _CALIBRATION < needed])
     by_class = f"too few for {scarce}" if scarce else "each has enough"
     return [*lines, f"`classwise` needs {needed} of each class: {by_class}."]

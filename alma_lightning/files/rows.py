@@ -88,9 +88,8 @@ def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     mostly_units = len(units) > len(filled) / 2
     only_dashes = all(cell in _DASHES for cell in first)
     if only_dashes or (above_numbers and mostly_units and not any(map(_is_measured, filled.values()))):
-        warn(
-            f"{path}, row {table.index[0]} holds {'only dashes' if only_dashes else 'units'}, not a case, and was left out."
-        )
+        content = "only dashes" if only_dashes else "units"
+        warn(f"{path}, row {table.index[0]} holds {content}, not a case, and was left out.")
         return table.iloc[1:]
     return table
 

@@ -3,6 +3,7 @@
 A job is consistent between epochs, and is saved only there.
 """
 
+from alma_lightning.training.caveats import biased_calibration
 import time
 from dataclasses import asdict, dataclass, replace
 from itertools import cycle
@@ -99,7 +100,7 @@ class Job:
         for encoder in self.model.encoders:
             if not encoder.trainable:
                 self.store.features_of(encoder)  # a bad cell stops the job before anything is written
-        self._warn_of_biased_calibration()
+        self.store.cases.notes += biased_calibration(self.store)
         source = Path(str(self.trainer.ckpt_path)) if self.resumed else None
         on_first_rank(self.trainer, lambda: self.folder.make_room(source, config))
         self.model.calibration = self.model.held_out = None
@@ -155,7 +156,7 @@ class Job:
         model.held_out = HeldOut(tuning, calibration, strata)
         calibrate(model, model.terms, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
-        self.module.record.history["device"] = device_name(self.trainer)
+        self.module.record.history |= {"device": device_name(self.trainer), "caveats": list(store.cases.notes)}
         self.module.evaluate(store)
         self.log(scalars(self.module.metrics))
         self.save(FINAL)
@@ -216,16 +217,6 @@ class Job:
         self.module.train_next(learner)
         share_gradients(self.trainer, learner)
         self.trainer.strategy.setup_optimizers(self.trainer)
-
-    def _warn_of_biased_calibration(self) -> None:
-        present, first = self.store.present, self.store.encoders[0]
-        complete = present.all(1)
-        partial = present[:, 0] & ~complete
-        if partial.any() and not first.trainable:
-            features = self.store.features_of(first)
-            if drift.unlike_features(drift.profile(features[complete]), drift.profile(features[partial])):
-                found = "The rows with every modality look unlike the rest."
-                self.store.cases.notes.append(f"{found} The promise covers only cases like those rows.")
 
 
 def _trained_parts(model: FittedModel) -> object:

@@ -1,0 +1,86 @@
+"""Rows that are not independent: copies of one case, and cases that share a patient or a tray.
+
+If such rows lie on both sides of a split, the test rows are half known, and every figure flatters.
+"""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from alma_lightning.files.cells import NO_RESULT, distinct, strings, text
+
+NO_COPY = -1
+_NUMBER = r"(id|no|nr|nbr|num|number|key|uid|uuid)"
+_AN_ID = re.compile(rf"(?i)(.*[\W_]|process|sample|record)?({_NUMBER}|index|accession|mrn)\.?|.*[a-z](?-i:I[Dd])")
+_AN_OWNER = r"(patient|pat|pt|subject|subj|person|participant|donor|animal|individual|tray|plate|recording|household)"
+_OF_AN_OWNER = re.compile(rf"(?i){_AN_OWNER}[\W_]?({_NUMBER}|code|name)?\.?|mrn")
+_FEWEST_GROUPS = 20
+_LARGEST_MEAN_GROUP = 50  # rows. A column of fewer values is more likely a kind of case than an owner of cases
+_CHANCE = 1e-3  # that some other row would equal a given one
+_MOST_COPIES = 20  # of one row. More are a kind of case
+_MOST_MIXED = 0.2  # of the sets of equal rows, whose labels differ
+_NEGLIGIBLE = 0.02  # of the rows
+
+
+def named_as_an_id(name: str) -> bool:
+    return bool(_AN_ID.fullmatch(name) or _OF_AN_OWNER.fullmatch(name))
+
+
+def named_as_an_owner(name: str) -> bool:
+    return bool(_OF_AN_OWNER.fullmatch(name))
+
+
+def likely_group(column: pd.Series) -> bool:
+    """Is this an id that rows share?"""
+    name, cells = str(column.name), text(column)
+    filled = cells[~cells.str.lower().isin(NO_RESULT)]
+    values = filled.nunique()
+    fewest = _FEWEST_GROUPS if named_as_an_owner(name) else max(len(filled) / _LARGEST_MEAN_GROUP, _FEWEST_GROUPS)
+    return named_as_an_id(name) and fewest < values < len(filled) and not filled.str.fullmatch(r"\d*\.\d*[1-9]").any()
+
+
+def copies(cells: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
+    """For each row (rows,), the position of the first of its copies, or NO_COPY. A label below 0 is unknown."""
+    first = _first_equal_rows(cells)
+    sizes = np.bincount(first, minlength=len(first))
+    if not len(repeated := np.flatnonzero(sizes > 1)):
+        return np.full(len(cells), NO_COPY)
+    unlikely = ~_equal_by_chance(cells.iloc[np.flatnonzero(sizes)])[sizes[sizes > 0] > 1]
+    copied = repeated[unlikely & (sizes[repeated] <= _MOST_COPIES)]
+    is_copy = np.isin(first, copied)
+    classes = pd.Series(labels)[is_copy & (labels >= 0)].groupby(first[is_copy & (labels >= 0)]).nunique()
+    # Among many rows that are equal by chance, a few will look as if they were not.
+    strays = 2 * len(copied) < len(repeated) and is_copy.mean() < _NEGLIGIBLE
+    return np.where(is_copy & ~(strays or (classes > 1).mean() > _MOST_MIXED), first, NO_COPY)
+
+
+def _first_equal_rows(cells: pd.DataFrame) -> np.ndarray:
+    """Most rows are told apart by a few columns, and are then left alone."""
+    rows, kinds = np.arange(len(cells)), np.zeros(len(cells), np.int64)
+    for _, column in cells.items():
+        kinds = pd.factorize(kinds * len(cells) + _codes(column.iloc[rows]))[0]
+        shared = np.bincount(kinds)[kinds] > 1
+        rows, kinds = rows[shared], kinds[shared]
+        if not len(rows):
+            break
+    first = np.arange(len(cells))
+    first[rows] = pd.Series(rows).groupby(kinds).transform("min")
+    return first
+
+
+def _equal_by_chance(unlike: pd.DataFrame) -> np.ndarray:
+    """Of rows that all differ, which (rows,) could well have an equal? One with common values, or with a near miss."""
+    codes = [_codes(column) for _, column in unlike.items()]
+    log_chance = np.log(len(unlike)) + sum(np.log(np.bincount(own)[own] / len(own)) for own in codes)
+    # Columns are seldom independent. Where another row differs in one cell alone, the rest was no coincidence.
+    hashes = [pd.util.hash_array(own + place * len(own)) for place, own in enumerate(codes)]
+    whole = np.sum(hashes, 0)
+    near_misses = sum(pd.Index(whole - own).duplicated(keep=False) for own in hashes)
+    return (log_chance > np.log(_CHANCE)) | (near_misses > 0)
+
+
+def _codes(column: pd.Series) -> np.ndarray:
+    if column.dtype.kind in "fiu":
+        return pd.factorize(column, use_na_sentinel=False)[0]
+    return distinct(strings(column))[1].astype(np.int64)

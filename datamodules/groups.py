@@ -1,0 +1,47 @@
+"""Each row's group: the one that the user names, joined with any that holds a copy of the row."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+
+from alma_lightning.cases import Cases
+from alma_lightning.errors import quote
+from alma_lightning.files.cells import text
+from alma_lightning.files.related import NO_COPY, likely_group
+
+
+def named_groups(cases: Cases, column: str | None) -> pd.Series:
+    """A row without a group is a group of its own."""
+    groups = text(cases.table[column]) if column else None
+    return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
+
+
+def with_copies_joined(names: pd.Series, originals: np.ndarray) -> pd.Series:
+    """Joined groups take the least of their names, so that the order of the rows does not matter."""
+    copied = originals != NO_COPY
+    while len(least := names[copied].groupby(originals[copied]).transform("min")):
+        renamed = least.groupby(names[copied]).min()
+        if (renamed == renamed.index).all():
+            break
+        names = names.map(renamed).fillna(names)
+    return names
+
+
+def note_on_copies(rows: pd.Index, originals: np.ndarray, kept_together: bool) -> str:
+    later = np.flatnonzero((originals != NO_COPY) & (originals != np.arange(len(rows))))
+    found = f"{len(later):,} rows are copies of others, as row {rows[later[0]]} is of row {rows[originals[later[0]]]}."
+    if kept_together:
+        return f"{found} Copies stay in one split, and count once."
+    return f"{found} Some lie in different splits, so the figures flatter. Remove the copies."
+
+
+def notes_on_groups(table: pd.DataFrame, column: str | None) -> Iterator[str]:
+    """`table` has the group's column or, if none is named, those that might be one."""
+    flatter = "If rows belong together, the figures flatter and the promise may not hold."
+    if column and (empty := text(table[column]) == "").mean() > 0.5:
+        found = f"The group {quote(column)} is empty in {empty.sum():,} of {len(table):,} rows, which each count alone."
+        yield f"{found} {flatter} Fill in every row's group."
+    for name, cells in () if column else table.items():
+        if likely_group(cells):
+            yield f"Rows share values of {quote(name)}, and no `group` is named. {flatter} Name it under `group`."
