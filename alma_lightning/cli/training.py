@@ -1,5 +1,6 @@
 """fit, test and prepare, on LightningCLI."""
 
+from alma_lightning.report.findings import monitoring
 import argparse
 import copy
 from pathlib import Path
@@ -22,13 +23,14 @@ from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.trainer import as_source
 
-_FOR_ONE_CALL = ("ckpt_path", "restart", "trust")
+_FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
 class _CLI(LightningCLI):
     def __init__(self, command: str, arguments: list[str]) -> None:
         search_working_folder()
+        self.command = command
         super().__init__(
             Cascade,
             TableDataModule,
@@ -60,6 +62,8 @@ class _CLI(LightningCLI):
         parser.add_lightning_class_args(ALMAController, "controller")
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume or to test.")
         parser.add_argument("--restart", action="store_true", help="Start anew, even if the job is unfinished.")
+        if self.command == "test":
+            parser.add_argument("--fail_on_alarm", action="store_true", help="Exit with 1 unless the promise holds.")
         add_import_option(parser)
         add_trust_option(parser)
 
@@ -116,6 +120,10 @@ def test(arguments: list[str]) -> None:
     cli = _CLI("test", arguments)
     require(cli.config.ckpt_path, "`alma test` needs --ckpt_path.")
     cli.trainer.test(cli.model, datamodule=cli.datamodule, ckpt_path=cli.config.ckpt_path, verbose=False)
+    if cli.config.fail_on_alarm:
+        monitor = cli.model.results.monitor
+        require(monitor, "There are no later cases to monitor. Name their table with --data.path.")
+        require(monitor.status == "holds", f"The monitor's status is {monitor.status}. {monitoring(monitor)[-1]}")
 
 
 def prepare(arguments: list[str]) -> None:

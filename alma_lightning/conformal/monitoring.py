@@ -16,9 +16,16 @@ def tolerated_rate(alpha: float, calibration_groups: int, tests: int = 1) -> flo
     return float(betaincinv(misses, calibration_groups + 1 - misses, 1 - LEVEL / tests)) if misses else alpha
 
 
-def alarm(missed: int, cases: int, rate: float, tests: int = 1) -> bool:
+def tolerated_loss(lost: float, rows: int) -> float:
+    """The same for a mean of losses between 0 and 1, of which so much was `lost` on the held-out rows."""
+    from scipy.special import betaincinv  # slow to import
+
+    return float(betaincinv(lost + 1, max(rows - lost, 1), 1 - LEVEL))
+
+
+def alarm(missed: float, cases: float, rate: float, tests: int = 1) -> bool:
     """A mixture of likelihood ratios. If at most `rate` are missed, it is a supermartingale, and by Ville's inequality
-    it ever passes 1 / level with a chance of at most that level.
+    it ever passes 1 / level with a chance of at most that level. That stays so if a miss may count for less than 1.
     """
     logs = missed * _ODDS_RATIOS.log() - cases * (1 - rate + rate * _ODDS_RATIOS).log()
     return bool(logs.logsumexp(0) - math.log(len(logs)) >= math.log(tests / LEVEL))

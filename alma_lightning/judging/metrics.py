@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, dataclass, field, replace
 from math import nan
-from typing import Any
+from typing import Any, Literal
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.policy import Terms
@@ -73,9 +73,11 @@ class Check:
 
     name: str
     cases: int
-    missed: int
+    missed: float  # where errors are priced, in units of the dearest
     tolerated: float
     alarm: bool
+    holds: bool  # even with the unfinished cases counted as missed
+    price: float | None = None  # of the dearest error
 
 
 @dataclass
@@ -86,6 +88,7 @@ class Monitor:
     failed: int
     tests: list[Check]
     alarm: bool
+    status: Literal["holds", "alarm", "unknown"]
     warnings: list[str]
 
 
@@ -128,6 +131,7 @@ class Metrics:
     device: str | None = None
     checkpoint: str | None = None
     notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # the fit's notes, which hold for as long as the model does
     columns: dict[str, str] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
 

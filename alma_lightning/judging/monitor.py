@@ -1,5 +1,8 @@
 """A model in use, on later cases that have only what it asked for."""
 
+from dataclasses import replace
+from alma_lightning.judging.intervals import mean
+from alma_lightning.conformal.monitoring import tolerated_loss
 from collections.abc import Iterator, Sequence
 from itertools import product
 
@@ -26,22 +29,63 @@ _FEW_UNFINISHED = 0.01
 
 def monitor(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> Monitor:
     """The rows come in the table's order. One with no known outcome has the label UNLABELLED."""
-    guarantee, known = model.calibrated.guarantee, routes.labels != UNLABELLED
-    finished, failed = routes.awaiting == NOTHING, routes.failed.any(1)
-    # Cases that stop early are no fair sample, so the others count too, as not missed so far.
-    missed = known & finished & ~failed & ~end.covered
-    counted = torch.zeros_like(known)
-    counted[known.nonzero()[:, 0][first_of_each(routes.groups[known])]] = True
-    if guarantee.about_answers:
-        counted &= end.answered & ~failed
-    parts, checks = list(_parts(model, routes)) if guarantee.promises else [], []
-    for name, rows, alpha, groups in parts:
-        rate = guarantee.tolerated(alpha, groups, len(parts))
-        cases, misses = int((counted & rows).sum()), int((counted & rows & missed).sum())
-        checks.append(Check(name, cases, misses, rate, alarm(misses, cases, rate, len(parts))))
+    known, finished = routes.labels != UNLABELLED, routes.awaiting == NOTHING
+    tests = _Tests(model, routes, end)
+    checks = tests.of_the_promise() if model.calibrated.guarantee.promises else tests.of_the_cost_of_errors()
+    alarmed = any(check.alarm for check in checks)
+    could_fail = any(alarm(check.cases, check.cases, check.tolerated, len(checks)) for check in checks)
+    holds = could_fail and all(check.holds for check in checks)
     warnings = [*_unfinished(finished), *_selection(routes, end, known), *_drift(model, routes, end, features)]
-    counts = len(known), int(known.sum()), int((~finished).sum()), int(failed.sum())
-    return Monitor(*counts, checks, any(check.alarm for check in checks), warnings)
+    counts = len(known), int(known.sum()), int((~finished).sum()), int(routes.failed.any(1).sum())
+    return Monitor(*counts, checks, alarmed, "alarm" if alarmed else "holds" if holds else "unknown", warnings)
+
+
+class _Tests:
+    """Cases that stop early are no fair sample. So for an alarm, the unfinished ones count as not missed; and for the
+    promise to hold, as missed.
+    """
+
+    def __init__(self, model: FittedModel, routes: Routes, end: Outcome) -> None:
+        self.model, self.routes, self.end = model, routes, end
+        known, failed = routes.labels != UNLABELLED, routes.failed.any(1)
+        self.counted = torch.zeros_like(known)
+        self.counted[known.nonzero()[:, 0][first_of_each(routes.groups[known])]] = True
+        self.unfinished = (routes.awaiting != NOTHING) & ~failed
+        self.missed = ~self.unfinished & ~failed & ~end.covered
+        self.answered = end.answered & ~failed
+        # Where outcomes are recorded for finished cases alone, the others would drop out unseen.
+        shares = (mean(self.unfinished[rows]) for rows in (torch.ones_like(known), known))
+        of_all, of_known = (share / max(1 - share, 1e-6) for share in shares)
+        self.unseen_odds = max(of_all - of_known, 0) if known.any() else 0
+
+    def of_the_promise(self) -> list[Check]:
+        guarantee, parts = self.model.calibrated.guarantee, list(_parts(self.model, self.routes))
+        checks = []
+        for name, rows, alpha, groups in parts:
+            rate = guarantee.tolerated(alpha, groups, len(parts))
+            judged = self.answered if guarantee.about_answers else torch.ones_like(rows)
+            checks.append(self._check(name, rows, judged, torch.ones(len(rows)), rate, len(parts)))
+        return checks
+
+    def of_the_cost_of_errors(self) -> list[Check]:
+        """Nothing was promised, so the held-out rows say what is usual."""
+        if not (usual_errors := usual(self.model).get("errors")):
+            return []
+        prices, everyone = self.model.terms.error_prices, torch.ones_like(self.counted)
+        self.missed &= self.answered
+        stakes = (prices / prices.max())[self.routes.labels]
+        check = self._check("cases", everyone, everyone, stakes, tolerated_loss(*usual_errors), 1)
+        return [replace(check, price=prices.max().item())]
+
+    def _check(self, name: str, rows: Tensor, judged: Tensor, stakes: Tensor, rate: float, tests: int) -> Check:
+        """Of these `rows`, the `judged` ones count. Each row's miss counts for its `stakes`, which are at most 1."""
+        rows = rows & self.counted
+        cases, missed = int((rows & judged).sum()), stakes[rows & judged & self.missed].sum().item()
+        unseen = self.unseen_odds * int((rows & ~self.unfinished).sum())
+        most_missed = missed + stakes[rows & self.unfinished].sum().item() + unseen * stakes[rows].mean().nan_to_num()
+        most_cases = int((rows & (judged | self.unfinished)).sum()) + unseen
+        alarmed, may_have_failed = alarm(missed, cases, rate, tests), alarm(float(most_missed), most_cases, rate, tests)
+        return Check(name, cases, missed, rate, alarmed, not (alarmed or may_have_failed))
 
 
 def _parts(model: FittedModel, routes: Routes) -> Iterator[tuple[str, Tensor, float, int]]:

@@ -103,7 +103,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
 
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
-    """What later cases are compared with: the calibration rows' bill, each modality's profile among those that bought
+    """What later cases are compared with: the calibration rows' bill and errors, each modality's profile among those that bought
     it, and the groups in each stratum.
     """
     calibrated = model.calibrated
@@ -117,6 +117,10 @@ def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[st
     profiles = [drift.profile(own[routes.bought[:, place]]).short() for place, own in enumerate(sample.features)]
     bill = [costs.mean().item(), costs.var().item(), len(sample.groups.unique())]
     calibrated.usual = {"bill": bill, "profiles": profiles}
+    if model.terms.error_costs:  # in units of the dearest error, and with each group counted once
+        wrong, prices = calibrated.guarantee.outcome(routes, calibrated.thresholds).wrong, model.terms.error_prices
+        lost = (prices[routes.labels] / prices.max() * routes.weights)[wrong].sum().item()
+        calibrated.usual["errors"] = [lost, len(sample.groups.unique())]
     if rows.strata is not None:
         groups_in_strata = torch.stack([rows.strata, rows.groups]).unique(dim=1)
         groups_in_classes = torch.stack([rows.strata, rows.labels, rows.groups]).unique(dim=1)

@@ -1,7 +1,7 @@
 """What a run says of the cascade's worth, of its ranks, and of its later cases, in plain words."""
 
 from alma_lightning.errors import plain, some
-from alma_lightning.judging.metrics import Bill, Metrics, Monitor, Table
+from alma_lightning.judging.metrics import Bill, Check, Metrics, Monitor, Table
 from alma_lightning.report.words import money, share
 
 RIVALS = {"everything": "Buy everything", "panel": "The best fixed panel", "cheapest": "The cheapest modality"}
@@ -63,9 +63,22 @@ def monitoring(monitor: Monitor) -> list[str]:
         return [counts, "This model promises nothing, so there is nothing to check."]
     if not monitor.known:
         return [counts, "Without outcomes, the promise cannot be checked. Fill in the labels."]
-    shown = [test for test in monitor.tests if test.alarm] or monitor.tests
-    wording = "{0.missed:,} of {0.cases:,} {0.name} were missed, where {0.tolerated:.1%} is tolerated"
-    figures = "; ".join(map(wording.format, shown[:5]))
-    if monitor.alarm:
-        return [counts, f"ALARM: the promise no longer holds. {figures}. Fit again on recent cases."]
-    return [counts, f"There is no sign that the promise has failed: {figures}."]
+    alarming = [test for test in monitor.tests if test.alarm]
+    doubtful = [test for test in monitor.tests if not test.holds]
+    figures = "; ".join(map(_checked, (alarming or doubtful or monitor.tests)[:5]))
+    failure = "errors cost more than they did" if monitor.tests[0].price else "the promise has failed"
+    if alarming:
+        return [counts, f"ALARM: {failure}. {figures}. Fit again on recent cases."]
+    if doubtful:
+        remedy = "but the unfinished cases could hide more. Finish them, and test again."
+        return [counts, f"It is unknown whether {failure}: {figures}, {remedy}"]
+    if monitor.status == "unknown":
+        return [counts, f"It is unknown whether {failure}: {figures}, and so few could raise no alarm."]
+    return [counts, f"There is no sign that {failure}: {figures}."]
+
+
+def _checked(test: Check) -> str:
+    if not test.price:
+        return f"{test.missed:,.0f} of {test.cases:,} {test.name} were missed, where {test.tolerated:.1%} is tolerated"
+    cost, tolerated = money(test.price * test.missed / test.cases), money(test.price * test.tolerated)
+    return f"{test.cases:,} cases lost {cost} each to wrong answers, where {tolerated} is tolerated"

@@ -78,7 +78,7 @@ def bill(metrics: Metrics) -> str:
 
 def cautions(metrics: Metrics) -> Iterator[str]:
     guarantee, forecast = metrics.guarantee, metrics.forecast
-    yield from metrics.notes
+    yield from dict.fromkeys([*metrics.caveats, *metrics.notes])
     yield from metrics.monitor.warnings if metrics.monitor else []
     if not guarantee.calibrates:
         return

@@ -9,7 +9,7 @@ from scipy.stats import binomtest
 
 from alma_lightning import load
 from alma_lightning.conformal.monitoring import alarm, tolerated_rate
-from tests.support import MODALITIES, config, specimens, succeeds
+from tests.support import MODALITIES, config, refusal, specimens, succeeds
 
 
 def test_monthly_looks_raise_few_false_alarms_and_catch_a_doubled_error():
@@ -33,12 +33,12 @@ def job(tmp_path_factory):
     return folder / "out"
 
 
-def monitored(job, table):
+def monitored(job, table, *options):
     decided = load(job / "alma.ckpt").decide(table)
     for modality in MODALITIES:
         table.loc[~decided.bought.str.contains(modality["name"]), modality["columns"]] = np.nan
     table.to_csv("later.csv", index=False)
-    command = ["--config", job / "config.yaml", "--ckpt_path", job / "alma.ckpt", "--data.path", "later.csv"]
+    command = ["--config", job / "config.yaml", "--ckpt_path", job / "alma.ckpt", "--data.path", "later.csv", *options]
     out = succeeds("test", *command, "--trainer.default_root_dir", "out").out
     return out, json.loads(Path("out/metrics.json").read_text()), decided
 
@@ -51,7 +51,7 @@ def test_every_later_case_counts(job):
     missed = sum(kind not in own.split("|") for kind, own in zip(table.kind[done], decided["set"][done], strict=True))
     assert metrics["test"]["rows"] == done.sum() == 2000 - metrics["monitor"]["unfinished"] < 2000
     assert metrics["test"]["mean_cost"] == pytest.approx(decided.cost[done].mean())
-    assert metrics["monitor"]["tests"][0]["missed"] == missed and "no sign" in out
+    assert metrics["monitor"]["tests"][0]["missed"] == missed and metrics["monitor"]["status"] == "unknown"
     assert ["lack a measurement" in warning for warning in metrics["monitor"]["warnings"]] == [True]
 
 
@@ -62,7 +62,9 @@ def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
         and 'Column "length" of "look" has drifted' in out
         and "ALARM" in Path("out/report.html").read_text()
     )
-    assert metrics["monitor"]["alarm"]
+    assert metrics["monitor"]["alarm"] and metrics["monitor"]["status"] == "alarm"
+    protocol = Path("out/protocol.html").read_text()
+    assert protocol.index("ALARM") < protocol.index("<h2>Purpose") and "<span>Signature" not in protocol
 
 
 def test_harder_cases_show_in_the_bill(job):
@@ -78,3 +80,49 @@ def test_outcomes_that_are_no_random_sample(job):
 def test_without_outcomes_or_dear_measurements_it_still_reports(job):
     out = monitored(job, specimens(200, 1).assign(kind=None, gene_a=np.nan, gene_b=np.nan))[0]
     assert "0 with a known outcome" in out and "cannot be checked" in out
+
+
+def command_for(job, table, name="later.csv"):
+    table.to_csv(name, index=False)
+    checkpoint = ["--config", job / "config.yaml", "--ckpt_path", job / "alma.ckpt"]
+    return ["test", *checkpoint, "--data.path", name, "--trainer.default_root_dir", "tested"]
+
+
+def test_a_sound_year_holds_with_a_few_cases_unfinished(job):
+    table = specimens(2000, 1)
+    table.loc[:19, ["length", "colour"]] = np.nan
+    out, metrics, _ = monitored(job, table, "--fail_on_alarm")
+    assert metrics["monitor"]["status"] == "holds" and "no sign" in out
+    assert "<span>Signature" in Path("out/protocol.html").read_text()
+
+
+@pytest.mark.parametrize("with_outcomes", [True, False])
+def test_unfinished_cases_cannot_hide_a_failure(job, with_outcomes):
+    table = specimens(1000, 1)
+    table.loc[:299, ["length", "colour"] if with_outcomes else ["length", "colour", "kind"]] = np.nan
+    said = refusal(*command_for(job, table), "--fail_on_alarm")
+    assert "status is unknown" in said and "could hide more" in said
+
+
+def test_too_few_cases_to_raise_an_alarm_say_nothing(job):
+    assert "could raise no alarm" in refusal(*command_for(job, specimens(2, 1)), "--fail_on_alarm")
+
+
+def test_known_ids_with_other_values(job):
+    first = specimens(3000)
+    assert "ids of their own" in refusal(*command_for(job, specimens(200, 1).assign(specimen=first.specimen[:200])))
+    first.loc[5, "weight"] += 1
+    assert 'other values in "weight": row 7.' in succeeds(*command_for(job, first)).out
+
+
+def test_the_cost_of_errors_is_watched_and_the_fits_caveats_are_kept():
+    terms = {"guarantee": "none", "error_costs": {"1": 300, "NA": 100, "bee": 100}}
+    succeeds("fit", "--config", config(specimens(3000).assign(tray=lambda own: own.index // 10), terms))
+    job, later = Path("out").absolute(), specimens(2000, 1)
+    assert "no sign that errors cost more" in succeeds(*command_for(job, later), "--fail_on_alarm").out
+    assert "no `group` is named" in Path("tested/protocol.html").read_text()
+    later.loc[:399, "kind"] = "1"
+    out = succeeds(*command_for(job, later)).out
+    decided = load(job / "alma.ckpt").decide(later)
+    lost = (later.kind.map(terms["error_costs"]) * (decided.label != later.kind)).mean()
+    assert "ALARM: errors cost more" in out and f"lost {lost:.2f} each" in out
