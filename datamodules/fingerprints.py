@@ -4,8 +4,8 @@ Each column keeps which cells were filled, and sums of their hashes in buckets o
 cannot be checked. Values are hashed as they are read, so another spelling of the same number is no change.
 """
 
-from itertools import chain, zip_longest
 from collections.abc import Iterator
+from itertools import chain, zip_longest
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,8 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import Cases
-from alma_lightning.errors import warn
 from alma_lightning.files.cells import NO_RESULT, distinct, fold, is_among, strings
 from alma_lightning.files.columns import read_values
-from alma_lightning.files.problems import source_of
 
 _BUCKETS = 256
 _MARKED_COLUMNS = 16
@@ -56,11 +54,11 @@ def marks(cases: Cases) -> dict[str, Tensor]:
 
 
 def other_values(saved: dict[str, Tensor], old_rows: np.ndarray, cases: Cases) -> pd.DataFrame:
-    """Compare the rows that have a place (cases,) among the `old_rows` with their saved marks, where both are filled."""
+    """Compare the rows that have a place (cases,) among the `old_rows` with their marks, where both are filled."""
     known, differing = old_rows >= 0, {}
     for name in filter(cases.table.columns.__contains__, saved):
-        before, now = saved[name][old_rows[known]], _marks(cases, name)[known]
-        differing[name] = ((before != now) & (before > 0) & (now > 0)).numpy()
+        before, now = saved[name].numpy()[old_rows[known]], _marks(cases, name).numpy()[known]
+        differing[name] = (before != now) & (before > 0) & (now > 0)
     return pd.DataFrame(differing, cases.table.index[known])
 
 

@@ -1,12 +1,10 @@
 """A user's own table."""
 
-from warnings import catch_warnings
-from alma_lightning.files.headers import select_columns, unselected
-from alma_lightning.files.related import copies, named_as_an_id
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
+from warnings import catch_warnings
 
 import numpy as np
 import pandas as pd
@@ -16,7 +14,9 @@ from alma_lightning.cases import Cases, Layout, Sizes
 from alma_lightning.errors import require, require_positive
 from alma_lightning.files.cells import text
 from alma_lightning.files.fasta import Fastas
+from alma_lightning.files.headers import select_columns, unselected
 from alma_lightning.files.problems import Problems
+from alma_lightning.files.related import copies, named_as_an_id
 from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
@@ -115,7 +115,7 @@ class TableDataModule(SplittingDataModule):
         return read_frame(self._frame, wanted)
 
     def _with_columns(self, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-        has_own_reader = type(self)._read is not TableDataModule._read
+        has_own_reader = type(self)._read is not TableDataModule._read  # noqa: SLF001
         if not has_own_reader and set(names) - set(table.columns):
             with catch_warnings(action="ignore"):  # the first reading gave them
                 table = self._read_also(names)

@@ -1,6 +1,5 @@
 """init."""
 
-from alma_lightning.files.related import named_as_an_owner
 import os
 import warnings
 from pathlib import Path
@@ -16,6 +15,7 @@ from alma_lightning.files.atomic import write_text
 from alma_lightning.files.cells import spellings, text
 from alma_lightning.files.headers import expand, unselected
 from alma_lightning.files.labels import check_labels
+from alma_lightning.files.related import named_as_an_owner
 from alma_lightning.files.tables import read_chunks, read_table
 
 

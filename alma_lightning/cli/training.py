@@ -1,6 +1,5 @@
 """fit, test and prepare, on LightningCLI."""
 
-from alma_lightning.report.findings import monitoring
 import argparse
 import copy
 from pathlib import Path
@@ -20,6 +19,7 @@ from alma_lightning.errors import InputError, require
 from alma_lightning.files.problems import source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.own_classes import import_own, search_working_folder
+from alma_lightning.report.findings import monitoring
 from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.trainer import as_source
 

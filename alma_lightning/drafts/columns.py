@@ -1,7 +1,5 @@
 """What each column of a table seems to be. These are guesses for a person to check, so each comes with its reason."""
 
-from alma_lightning.files.problems import rows_named
-from alma_lightning.files.related import likely_group, named_as_an_id
 import re
 import warnings
 from typing import Literal, NamedTuple
@@ -14,6 +12,8 @@ from sklearn.tree import DecisionTreeClassifier
 from alma_lightning.errors import InputError, quote
 from alma_lightning.files.cells import NO_RESULT, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.related import likely_group, named_as_an_id
 
 _SAMPLED_ROWS = 5000
 _FEWEST_ROWS_TO_JUDGE = 20

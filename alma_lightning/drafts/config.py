@@ -1,14 +1,12 @@
 """The commented config that `alma init` writes."""
 
-import numpy as np
-from alma_lightning.files.problems import rows_named
-from alma_lightning.files.related import NO_COPY, copies
 import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import yaml
 
@@ -17,6 +15,8 @@ from alma_lightning.drafts.prices import Priced
 from alma_lightning.errors import plain, quote, some
 from alma_lightning.files.cells import empty_and_failed, spellings, text
 from alma_lightning.files.columns import results_among_marks
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.related import NO_COPY, copies
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.policy import Terms
 from alma_lightning.predictors.masks import MOST_MODALITIES
@@ -69,7 +69,9 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
         f"At alpha = {_ALPHA}, `cascade` needs {needed} and `answers` needs {for_answers} answered. {judgement}",
     ]
     if is_copy.any():
-        lines.append(f"{is_copy.sum():,} rows are copies of others: {rows_named(table.index[is_copy], 3)}. They count once.")
+        lines.append(
+            f"{is_copy.sum():,} rows are copies of others: {rows_named(table.index[is_copy], 3)}. They count once."
+        )
     if sparse:
         remedy = "If that is a remark and no measurement, remove it, and more rows count."
         lines.append(f"Many rows lack {some(sparse)}. {remedy}")

@@ -1,9 +1,7 @@
 """A model in use, on later cases that have only what it asked for."""
 
-from dataclasses import replace
-from alma_lightning.judging.intervals import mean
-from alma_lightning.conformal.monitoring import tolerated_loss
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import torch
@@ -11,12 +9,13 @@ from scipy.stats import chi2_contingency, ks_2samp
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED
-from alma_lightning.conformal.monitoring import alarm
+from alma_lightning.conformal.monitoring import alarm, tolerated_loss
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.conformal.scores import first_of_each
 from alma_lightning.errors import quote, some
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.forecast import untested_metrics
+from alma_lightning.judging.intervals import mean
 from alma_lightning.judging.metrics import Check, Monitor
 from alma_lightning.planning.calibrating import usual
 

@@ -3,7 +3,6 @@
 A job is consistent between epochs, and is saved only there.
 """
 
-from alma_lightning.training.caveats import biased_calibration
 import time
 from dataclasses import asdict, dataclass, replace
 from itertools import cycle
@@ -13,7 +12,7 @@ from typing import Any
 from lightning.pytorch import Trainer
 from tqdm.auto import tqdm
 
-from alma_lightning import drift, seeds, upstream
+from alma_lightning import seeds, upstream
 from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require
@@ -23,6 +22,7 @@ from alma_lightning.inference.strata import possible_strata
 from alma_lightning.judging.evaluation import scalars
 from alma_lightning.planning.calibrating import calibrate
 from alma_lightning.training import tasks
+from alma_lightning.training.caveats import biased_calibration
 from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder

@@ -46,7 +46,7 @@ def monitored(job, table, *options):
 def test_every_later_case_counts(job):
     table = specimens(2000, 1)
     table.loc[:299, ["gene_a", "gene_b"]] = np.nan
-    out, metrics, decided = monitored(job, table)
+    _, metrics, decided = monitored(job, table)
     done = decided.decision != "acquire"
     missed = sum(kind not in own.split("|") for kind, own in zip(table.kind[done], decided["set"][done], strict=True))
     assert metrics["test"]["rows"] == done.sum() == 2000 - metrics["monitor"]["unfinished"] < 2000
