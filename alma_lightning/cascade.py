@@ -55,6 +55,7 @@ class Cascade(JobModule):
         optimizer: For every training by gradient descent, in place of its own.
         lr_scheduler: Steps once an epoch, and starts anew with each training.
         min_probability: Never answer when less sure than this, such as 0.9.
+        current: The modalities that every case gets today. The verdict counts that panel among the rivals.
     """
 
     def __init__(
@@ -75,10 +76,11 @@ class Cascade(JobModule):
         optimizer: Callable[[Iterable], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         min_probability: float | None = None,
+        current: list[str | int] | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(
-            alpha=alpha, error_costs=error_costs, mean_cost=mean_cost, min_probability=min_probability
+            alpha=alpha, error_costs=error_costs, mean_cost=mean_cost, min_probability=min_probability, current=current
         )
         given = estimator if isinstance(estimator, list) else [estimator]
         plan = Plan(terms, list(map(_template, given)), measure, reorder, order)

@@ -16,6 +16,8 @@ NAMES = [
     "adaptive",
     "tables",
     "terms",
+    "verdict",
+    "monitor",
     "modalities",
     "species",
     "speed",

@@ -1,4 +1,4 @@
-"""Priced errors beside the best fixed panel, budgets, and the monitor. Real data, but for the monitor's years."""
+"""Priced errors beside the best fixed panel, and budgets. Real data."""
 
 import sys
 from collections import defaultdict
@@ -9,7 +9,6 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 
 from alma_lightning import TableDataModule
-from alma_lightning.conformal.monitoring import alarm, tolerated_rate
 from benchmarks import data
 from benchmarks.adaptive import adaptive
 from benchmarks.common import fit, on_test, spread, table
@@ -20,9 +19,9 @@ ERROR_COSTS = {"heart": (500, 5000), "nhanes": (200, 2000), "thyroid": (500, 500
 PEERS = (LogisticRegression(max_iter=300), HistGradientBoostingClassifier(max_iter=60, max_leaf_nodes=8))
 
 
-def source(name):
+def source(name, **sizes):
     """Nothing is calibrated, so both sides learn from all but the test rows."""
-    sizes = {"calibration": 0, "test": 0.25}
+    sizes = {"calibration": 0, "test": 0.25} | sizes
     if name != "thyroid":
         return getattr(data, name)(**sizes)
     cases = pd.read_csv((three := data.thyroid()).path)
@@ -90,15 +89,6 @@ def budgets():
     )
 
 
-def monitor(years=4000):
-    """Each year has a model of its own, whose miss rate is drawn as calibrating on 1,000 rows would give it."""
-    random, rate, seen = np.random.default_rng(0), tolerated_rate(0.05, 1000), np.linspace(0, 2000, 13).astype(int)
-    for name, factor in (("unshifted", 1), ("doubled", 2)):
-        misses = [random.binomial(np.diff(seen), factor * own).cumsum() for own in random.beta(50, 951, years)]
-        alarms = [any(alarm(int(k), int(n), rate) for k, n in zip(own, seen[1:], strict=True)) for own in misses]
-        print(f"Years with an alarm, {name}: {np.mean(alarms):.1%} of {years:,}.")
-
-
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["priced", "budgets", "monitor"]:
+    for part in sys.argv[1:] or ["priced", "budgets"]:
         priced([part]) if part in ERROR_COSTS else globals()[part]()

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,21 @@ _SPELLINGS |= dict.fromkeys(["calibration", "cal", "calib"], Split.CALIBRATION.v
 _SPELLINGS |= dict.fromkeys(["test", "testing"], Split.TEST.value)
 
 
+class HeldBack(NamedTuple):
+    """What a validation keeps out of one fit, as masks (rows,). Without `tested`, the test rows are drawn at random."""
+
+    tested: np.ndarray | None = None
+    unused: np.ndarray | bool = False
+
+    def split(self, lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
+        if self.tested is None:
+            return deal(lots, usable, sizes)
+        fitted = ~(self.tested | self.unused)
+        split = np.where(fitted, deal(lots, usable & fitted, sizes._replace(test=0)), Split.UNUSED)
+        new_groups = ~np.isin(lots, lots[fitted])
+        return np.where(self.tested & usable & new_groups, Split.TEST, split).astype(np.int8)
+
+
 class SplittingDataModule(LightningDataModule):
     """A subclass reads the cases, and sets these attributes."""
 
@@ -37,6 +52,7 @@ class SplittingDataModule(LightningDataModule):
     initial_labels: int | None
     cases: Cases  # once they are split
     _group_names: pd.Series  # once they are read
+    held_back: HeldBack | None = None
     _seed = 0
 
     def read_cases(self) -> Cases:
@@ -52,8 +68,10 @@ class SplittingDataModule(LightningDataModule):
         checks.check_fit_to_train(source)
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
         lots = keys_of(self._group_names, self._seed)
-        split = self._draw(source, lots, fair)
-        if every_class and not self.split_column:
+        held_back = self.held_back
+        split = held_back.split(lots, fair, self.sizes) if held_back else self._draw(source, lots, fair)
+        drawn_at_random = held_back.tested is None if held_back else not self.split_column
+        if every_class and drawn_at_random:
             split = with_every_class(split, lots, source.labels.numpy())
         self._assign(source, split)
 

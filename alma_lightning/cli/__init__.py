@@ -17,6 +17,7 @@ COMMANDS = {
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
     "predict": ("predicting", "Decide on new cases: answer, measure more, or abstain."),
     "test": ("training", "Check a checkpoint on its test rows, or monitor it on later cases."),
+    "validate": ("training", "Fit again on many splits, or without each site or period, for steady figures."),
     "calibrate": ("rewriting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),
     "export": ("rewriting", "Write a checkpoint to hand to others: it holds no held-out rows or ids."),
     "prepare": ("training", "Write shards and tables, and fetch pretrained weights, ahead of `fit`."),

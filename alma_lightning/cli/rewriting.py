@@ -22,10 +22,20 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
     "min_probability": (float, "Never answer when less sure than this."),
+    "current": (list[str], "The modalities that every case gets today, as in [TSH, TT4]."),
     "strata": (str, "The column within whose values the promise is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
 }
-_OPTIONAL = ["max_cost", "abstention_cost", "error_costs", "mean_cost", "novelty", "min_probability", "strata"]
+_OPTIONAL = [
+    "max_cost",
+    "abstention_cost",
+    "error_costs",
+    "mean_cost",
+    "novelty",
+    "min_probability",
+    "current",
+    "strata",
+]
 
 
 def calibrate(arguments: list[str]) -> None:

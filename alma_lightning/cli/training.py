@@ -1,4 +1,4 @@
-"""fit, test and prepare, on LightningCLI."""
+"""fit, test, validate and prepare, on LightningCLI."""
 
 import argparse
 import copy
@@ -20,10 +20,11 @@ from alma_lightning.files.problems import source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.report.findings import monitoring
+from alma_lightning.study import validating
 from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.trainer import as_source
 
-_FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm")
+_FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
@@ -64,6 +65,9 @@ class _CLI(LightningCLI):
         parser.add_argument("--restart", action="store_true", help="Start anew, even if the job is unfinished.")
         if self.command == "test":
             parser.add_argument("--fail_on_alarm", action="store_true", help="Exit with 1 unless the promise holds.")
+        if self.command == "validate":
+            parser.add_argument("--by", type=str | None, help="A column of sites or dates. Each is left out in turn.")
+            parser.add_argument("--splits", type=int, default=10, help="How many random splits, without --by.")
         add_import_option(parser)
         add_trust_option(parser)
 
@@ -81,6 +85,13 @@ class _CLI(LightningCLI):
             return super().instantiate_trainer(**settings)
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise InputError(f"The `trainer` settings do not work here: {error}") from error
+
+    def table_data(self) -> Any:
+        """The data module or, for one of the user's own, the table that it makes."""
+        if not isinstance(self.datamodule, TableDataModule):
+            self.datamodule.prepare_data()
+            self.datamodule.setup("fit")
+        return as_source(self.datamodule)
 
     def unfinished(self) -> Path | None:
         """The checkpoint of this same job, if the folder has one. The controller and the Trainer may differ."""
@@ -126,12 +137,15 @@ def test(arguments: list[str]) -> None:
         require(monitor.status == "holds", f"The monitor's status is {monitor.status}. {monitoring(monitor)[-1]}")
 
 
+def validate(arguments: list[str]) -> None:
+    cli = _CLI("validate", arguments)
+    require(not cli.config.ckpt_path, "`alma validate` fits anew, and takes no --ckpt_path. For that, use `alma test`.")
+    job = cli.model, cli.table_data(), cli.config_init.controller, cli.trainer
+    print(validating.validate(*job, cli.config.by, cli.config.splits))
+
+
 def prepare(arguments: list[str]) -> None:
-    data = _CLI("prepare", arguments).datamodule
-    if not isinstance(data, TableDataModule):
-        data.prepare_data()
-        data.setup("fit")
-        data = as_source(data)
+    data = _CLI("prepare", arguments).table_data()
     for modality in data.modalities:
         modality.encoder_class.download(modality)
     cases = data.read_cases()

@@ -80,6 +80,7 @@ class FittedModel(nn.Module):
         if self._fingerprinted[0] is not calibrated:
             prices = [(each.name, each.cost, each.fees) for each in self.modalities]
             terms = {name: own for name, own in self.terms.describe().items() if own}  # a new term changes no name
+            terms.pop("current", None)  # it changes no decision
             content = hashlib.blake2b(repr((self.classes, terms, prices)).encode(), digest_size=4)
             weights = [own for name, own in self.state_dict().items() if not name.endswith("row_groups")]
             for tensor in (*weights, calibrated.thresholds):

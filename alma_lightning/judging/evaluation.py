@@ -15,7 +15,6 @@ from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.intervals import interval, mean, weighted_mean
 from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
-from alma_lightning.judging.savings import savings
 from alma_lightning.judging.traces import traces
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, Reading, prefixes
@@ -29,8 +28,7 @@ _CALIBRATION_EDGES = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.01)
 
 def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series) -> Metrics:
     """`readings` (rows, modalities) says which modalities each row has."""
-    held_out = HeldOutCohorts.of(model, model.layout.strata) if model.held_out else None
-    metrics = untested_metrics(model, held_out)
+    metrics = untested_metrics(model)
     if not len(test):
         return metrics
     tested = _Test(model, test, readings)
@@ -42,7 +40,6 @@ def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series)
     metrics.calibration = tested.calibration()
     metrics.traces = traces(model, tested.routes, tested.end, ids)
     if tested.present.all():
-        metrics.savings = held_out and savings(model, held_out, test, tested.end)
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:
         metrics.strata = [tested.totals(name, tested.routes.strata == place) for place, name in enumerate(strata)]
@@ -107,7 +104,7 @@ class _Test:
         )
 
     def of_class(self, label: int) -> Totals:
-        """Sensitivity and the like are shares of the answered cases."""
+        """Sensitivity and the like are shares of the answered cases, and `found` is a share of all."""
         has, called = self.rows.labels == label, self.end.taxon == label
         totals = self.totals(self.model.classes[label], has)
         shares = {"sensitivity": (called, has), "specificity": (~called, ~has)}
@@ -116,6 +113,8 @@ class _Test:
             rows = among & self.end.answered
             totals.diagnostics[name] = mean(hits[rows])
             totals.diagnostics[f"{name}_interval"] = interval(hits[rows], self.rows.groups[rows])
+        found = (called & self.end.answered)[has]
+        totals.diagnostics |= {"found": mean(found), "found_interval": interval(found, self.rows.groups[has])}
         return totals
 
     def stage(self, stage: int) -> Stage:

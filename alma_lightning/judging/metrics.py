@@ -6,9 +6,11 @@ from typing import Any, Literal
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.policy import Terms
+from alma_lightning.seeds import digest
 
 Interval = list[float]  # its two ends, or none where there are no rows
 Table = list[dict[str, Any]]  # rows that a page only prints
+_ROUNDING = 1e-9
 _OPTIONAL = ("monitor", "strata", "ranks", "unseen")
 
 
@@ -49,13 +51,14 @@ class Stage:
 
 @dataclass
 class Bill:
-    """What one plan costs on the test rows. A rival's also has what the cascade has `saved` against it."""
+    """What one plan costs a case, and what the cascade has `saved` against it."""
 
+    kind: str  # of rival; for the cascade, of policy
+    modalities: list[str]
     mean_cost: float
     answered: float
     wrong: float
-    total: float
-    modalities: list[str]
+    total: float  # with all that the user has priced
     saved: float
     interval: Interval
 
@@ -65,6 +68,31 @@ class Savings:
     cascade: Bill
     rivals: dict[str, Bill]
     abstention_cost: float
+    priced: bool  # is that the user's own price? If not, it ranks the rivals and is in no total
+    rows: int
+
+    def ranked(self) -> list[Bill]:
+        """The rivals, best first."""
+        unpriced = 0 if self.priced else self.abstention_cost
+        return sorted(self.rivals.values(), key=lambda own: own.total + unpriced * (1 - own.answered))
+
+    def against_the_best(self) -> Bill:
+        """Which rival is truly the best is uncertain, so the interval reaches as low as any that may be."""
+        best = self.ranked()[0]
+        alike = [own for own in self.rivals.values() if self.priced or own.answered >= best.answered]
+        return replace(best, interval=[min(own.interval[end] for own in alike) for end in (0, 1)])
+
+    @property
+    def claimed(self) -> bool:
+        """Is there a saving, whatever an open case may cost where the user has not said?"""
+        best = self.against_the_best()
+        answers_enough = self.priced or self.cascade.answered >= best.answered
+        return self.cascade.kind != "panel" and best.interval[0] > _ROUNDING and answers_enough
+
+    def break_even(self, rival: Bill) -> float | None:
+        """The price of an open case at which the cascade and this rival cost the same, if there is one."""
+        fewer_answers = rival.answered - self.cascade.answered
+        return rival.saved / fewer_answers if not self.priced and rival.saved * fewer_answers > 0 else None
 
 
 @dataclass
@@ -132,6 +160,7 @@ class Metrics:
     checkpoint: str | None = None
     notes: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # the fit's notes, which hold for as long as the model does
+    trained_on: str = ""  # a digest of the table and of the settings that need retraining
     columns: dict[str, str] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
 
@@ -139,14 +168,38 @@ class Metrics:
     def guarantee(self) -> Guarantee:
         return guarantee_for(self.terms)
 
+    @property
+    def badly_covered(self) -> list[Totals]:
+        """The classes whose coverage is below their alpha's by more than test noise, the worst first."""
+        tested = [each for each in self.classes if each.rows]
+        poor = [each for each in tested if each.coverage_interval[1] < 1 - self.terms.alpha_of(each.name)]
+        return sorted(poor, key=lambda each: each.coverage)
+
+    @property
+    def falls_short(self) -> bool:
+        """Do the test rows speak against the promise, by more than their noise?"""
+        parts, guarantee = [each for each in (self.test, *(self.strata or [])) if each.rows], self.guarantee
+        if guarantee.about_answers:
+            return any(each.error_interval and each.error_interval[0] > self.terms.alpha for each in parts)
+        loosest = max(map(self.terms.alpha_of, self.terms.classes))
+        short = any(each.coverage_interval[1] < 1 - loosest for each in parts)
+        return short or (guarantee.by_class and bool(self.badly_covered))
+
+    @property
+    def job(self) -> str:
+        """A short name that fits of one table under the same settings share, whatever their seed."""
+        terms = self.terms.describe() | ({"alpha": None} if self.terms.mean_cost else {})
+        prices = sorted((each["name"], each["cost"], each["fees"], each["after"]) for each in self.data["modalities"])
+        return digest((self.trained_on, terms, prices, self.strata_column), 6)
+
     def as_json(self) -> dict[str, Any]:
         """The content of metrics.json. A part that does not apply is left out."""
-        parts = asdict(replace(self, terms=replace(self.terms, classes=())), dict_factory=_json_object)
+        parts = asdict(replace(self, terms=replace(self.terms, classes=())), dict_factory=json_object)
         parts = {name: part for name, part in parts.items() if part is not None or name not in _OPTIONAL}
         return parts.pop("forecast") | parts | {"terms": self.terms.describe()}
 
 
-def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     figures = dict(pairs)
     figures |= figures.pop("diagnostics", {})
     undefined = [name for name, own in figures.items() if own != own or (name.endswith("interval") and not own)]

@@ -1,38 +1,55 @@
-"""What the cascade saves on test rows, against what a lab might do instead under the same promise."""
+"""What the cascade saves on rows that neither it nor any rival has seen."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor
 
 from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean, mean_interval
 from alma_lightning.judging.metrics import Bill, Savings
-from alma_lightning.planning.adaptive_search import rival_panels
+from alma_lightning.judging.rivals import Rival, rivals_of
 from alma_lightning.planning.calibrating import HeldOutCohorts
-from alma_lightning.policy import Cohort, walk
+from alma_lightning.policy import Cohort, Reading, walk
+from alma_lightning.predictors.base import TrainingData
 
-_MOST_TEST_ROWS = 20_000
+_MOST_ROWS = 20_000
 
 
-def savings(model: FittedModel, held_out: HeldOutCohorts, test: Cohort, end: Outcome) -> Savings | None:
-    """Tuning rows choose the best panel, and calibration rows set each rival's thresholds."""
-    guarantee, terms = held_out.guarantee(model.terms), model.terms
-    if len(held_out.tuning) < 2 or not guarantee.allows_any_route:
+def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | None:
+    """There is no verdict where there is no choice of panel, or no fair rival."""
+    guarantee, terms = model.calibrated.guarantee, model.terms
+    fair = model.predictor.serves_any_subset or data.labelled.any()
+    if not (fair and model.held_out and len(model.names) > 1 and guarantee.allows_any_route and len(rows)):
         return None
-    test, ours = test.first(_MOST_TEST_ROWS), end.take(slice(_MOST_TEST_ROWS))
-    abstaining = guarantee.price_of_an_open_case(model.prices.full)
-    error_prices = terms.error_prices[test.labels] if terms.error_costs else 0.0
+    held_out, rows = HeldOutCohorts.of(model, model.layout.strata), rows.first(_MOST_ROWS)
+    if len(held_out.tuning) < 2:
+        return None
+    ours = model.decider().walk(rows, lambda own, _: torch.full_like(own, Reading.PRESENT))[1]
+    open_price = guarantee.price_of_an_open_case(model.prices.full)
+    priced = bool(terms.abstention_cost) or not guarantee.calibrates
+    error_prices = terms.error_prices[rows.labels] if terms.error_costs else 0.0
 
-    def totals(own: Outcome) -> Tensor:
-        return own.cost + abstaining * ~own.answered + error_prices * own.wrong
+    def totals(end: Outcome) -> Tensor:
+        return end.cost + priced * open_price * ~end.answered + error_prices * end.wrong
 
-    def bill(own: Outcome, modalities: list[int]) -> Bill:
-        saved = totals(own) - totals(ours)
-        shares = mean(own.cost), mean(own.answered), mean(own.wrong), mean(totals(own))
-        return Bill(*shares, [model.names[each] for each in modalities], mean(saved), mean_interval(saved, test.groups))
+    def bill(end: Outcome, kind: str, modalities: list[int]) -> Bill:
+        saved, names = totals(end) - totals(ours), [model.names[each] for each in modalities]
+        figures = mean(end.cost), mean(end.answered), mean(end.wrong), mean(totals(end))
+        return Bill(kind, names, *figures, mean(saved), mean_interval(saved, rows.groups))
 
-    panels, guarantee = rival_panels(guarantee, model.prices, held_out.tuning)
     rivals = {}
-    for name, policy in panels.items():
-        theirs = guarantee.outcome(walk(test, policy, guarantee), held_out.thresholds(policy, guarantee))
-        rivals[name] = bill(theirs, policy.describe_choice()[1])
-    return Savings(bill(ours, []), rivals, abstaining)
+    for rival in rivals_of(model, held_out, data):
+        theirs = _outcome(model, rival, rows)
+        theirs.answered &= ~ours.novel  # a rival would have to set them aside too
+        rivals[rival.name] = bill(theirs, rival.kind, rival.policy.describe_choice()[1])
+    return Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows))
+
+
+def _outcome(model: FittedModel, rival: Rival, rows: Cohort) -> Outcome:
+    routes = walk(replace(rows, believe=rival.predictor.believer(rows.features)), rival.policy, rival.guarantee)
+    end = rival.guarantee.outcome(routes, rival.thresholds)
+    if model.taxonomy:  # an unnamed class is no answer, for the cascade either
+        end.answered &= model.taxonomy.lowest(end.sets, routes.beliefs_at(end).shortlist)[0] == 0
+    return end

@@ -3,7 +3,7 @@
 A learnt policy can fit noise, so the simplest candidate whose bill is within a standard error of the best wins.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -66,15 +66,12 @@ def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort)
     return winner.policy, winner.guarantee.tune_sets(winner.routes)
 
 
-def rival_panels(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[dict[str, Policy], Guarantee]:
-    """What a lab might do instead: buy everything, the best fixed panel, or the cheapest modality."""
-    prices, sample = prices.without_cap(), _sample(prices, tuning)
-    order = greedy_order(prices, sample)
-    best = _best_panel(guarantee, prices, order, sample)
-    assert isinstance(best.policy, FixedPolicy)
-    everything = replace(best.policy, panel=torch.ones(len(prices), dtype=torch.bool))
-    least = replace(best.policy, panel=candidate_panels(prices, order)[0])
-    return {"panel": best.policy, "everything": everything, "cheapest": least}, best.guarantee
+def best_panel(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> FixedPolicy:
+    """The fixed panel with the lowest bill on these rows."""
+    sample = _sample(prices, tuning)
+    best = _best_panel(guarantee, prices, greedy_order(prices, sample), sample).policy
+    assert isinstance(best, FixedPolicy)
+    return best
 
 
 def _sample(prices: Prices, tuning: Cohort) -> Cohort:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from alma_lightning.errors import quote, require, some
+from alma_lightning.errors import quote, require, some, suggest
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.modalities import Modality
 from alma_lightning.planning.adaptive_search import choose_adaptive_policy
@@ -20,7 +20,15 @@ def only_listed(setting: str) -> str:
     return f"{setting} has a meaning only for a list of modalities. Remove it, or use `order: listed`."
 
 
+def _check_any(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
+    names = [modality.name for modality in modalities]
+    for name in guarantee.terms.current or []:
+        hint = suggest(name, names) or f" The modalities are {some(names, 10)}."
+        require(name in names, f"`current` names {quote(name)}, and there is no such modality.{hint}")
+
+
 def _check_listed(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
+    _check_any(guarantee, modalities)
     prices, names = Prices(modalities, guarantee.terms.max_cost), [modality.name for modality in modalities]
     first = modalities[0].cost + sum(modalities[0].fees.values())
     require(prices.max_cost >= first, f"max_cost must cover the first modality: {first:g}.")
@@ -33,6 +41,7 @@ def _check_listed(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
 
 
 def _check_adaptive(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
+    _check_any(guarantee, modalities)
     terms = guarantee.terms
     Prices(modalities, terms.max_cost).require_a_start()
     require(guarantee.allows_any_route, only_listed(f"`guarantee: {terms.guarantee}`"))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alma_lightning.policy import Cohort, Prices
 
-_MOST_MODALITIES_FOR_ALL_PANELS = 7
+MOST_MODALITIES_FOR_ALL_PANELS = 7
 _PANEL_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50)
 _RANKING_ROWS = 500
 _RIVALS = 4  # tried again at each turn. What a modality adds seldom grows, so an old figure bounds the rest
@@ -37,7 +37,7 @@ def greedy_order(prices: Prices, tuning: Cohort) -> Tensor:
 
 def candidate_panels(prices: Prices, order: Tensor) -> Tensor:
     """(panels, modalities), cheapest first: all that can be bought or, among many modalities, starts of the order."""
-    if len(prices) <= _MOST_MODALITIES_FOR_ALL_PANELS:
+    if len(prices) <= MOST_MODALITIES_FOR_ALL_PANELS:
         panels = torch.tensor(list(product([False, True], repeat=len(prices))))
     else:
         sizes = [size for size in _PANEL_SIZES if size < len(prices)] + [len(prices), int(prices.given.sum())]

@@ -34,6 +34,7 @@ class Terms:
     mean_cost: float | None = None
     novelty: float | None = None
     min_probability: float | None = None
+    current: list[str] | None = None
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
@@ -63,6 +64,8 @@ class Terms:
             changes |= {"alpha": min(alphas.values()), "class_alphas": alphas}
         if changes.get("error_costs") is not None:
             changes["error_costs"] = _by_name(changes["error_costs"], "error_costs")
+        if (current := changes.get("current")) is not None:
+            changes["current"] = list(map(str, [current] if isinstance(current, str) else current)) or None
         terms = replace(self, **changes)
         remedy = "Lower the one, or raise the other."
         affordable = (terms.mean_cost or 0) <= (terms.max_cost or math.inf)

@@ -50,6 +50,7 @@ class Predictor(nn.Module):
     """
 
     serves_rare_classes: ClassVar[bool] = False  # is one training row enough for a class?
+    serves_any_subset: ClassVar[bool] = True  # or has it learnt only those that its order leads to?
     learns_from_validation: ClassVar[bool] = False  # do its estimators train on the validation rows too?
 
     def __init__(

@@ -22,6 +22,8 @@ _MOST_IMPUTER_ROWS = 5000
 class PrefixPredictor(Predictor):
     """The listed order's own. Its stage for a subset is that of the subset's last modality in the list."""
 
+    serves_any_subset = False
+
     def build(self) -> None:
         for stage, estimator in enumerate(self.estimators):
             estimator.shape(sum(self.widths[modality] for modality in self._seen_by(stage)), self.classes)

@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from alma_lightning.report import findings, words
+from alma_lightning.report import findings, verdict, words
 
 BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK, GREY = PALETTE = (
     "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999",
@@ -50,5 +50,5 @@ def data_url(content: bytes, form: str) -> str:
 
 def fill(template: str, **values: Any) -> str:
     templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    templates.filters.update(share=words.share, money=words.money, signed=findings.signed, span=words.span)
-    return templates.get_template(template).render(words=words, findings=findings, **values)
+    templates.filters.update(share=words.share, money=words.money, signed=verdict.signed, span=words.span)
+    return templates.get_template(template).render(words=words, findings=findings, verdict=verdict, **values)

@@ -1,41 +1,8 @@
-"""What a run says of the cascade's worth, of its ranks, and of its later cases, in plain words."""
+"""What a run says of its ranks, of novel cases and of its later cases, in plain words."""
 
-from alma_lightning.errors import plain, some
-from alma_lightning.judging.metrics import Bill, Check, Metrics, Monitor, Table
+from alma_lightning.errors import plain
+from alma_lightning.judging.metrics import Check, Metrics, Monitor, Table
 from alma_lightning.report.words import money, share
-
-RIVALS = {"everything": "Buy everything", "panel": "The best fixed panel", "cheapest": "The cheapest modality"}
-
-
-def signed(amount: float) -> str:
-    return "-" * (amount < -1e-9) + money(abs(amount) * (abs(amount) > 1e-9))
-
-
-def saving(rival: Bill) -> str:
-    low, high = rival.interval
-    if rival.saved < -1e-9:
-        return f"costs {signed(-rival.saved)} a case more (95% interval {signed(-high)} to {signed(-low)})"
-    return f"saves {signed(rival.saved)} a case (95% interval {signed(low)} to {signed(high)})"
-
-
-def headline(metrics: Metrics) -> str:
-    if not metrics.savings:
-        return ""
-    panel = metrics.savings.rivals["panel"]
-    names = some(panel.modalities, 8)
-    if panel.interval[0] > 1e-9:
-        found = f"ALMA {saving(panel)} against the best fixed panel, which is {names}."
-        if panel.answered > metrics.savings.cascade.answered - 0.01:
-            return found
-        price, left_open = money(metrics.savings.abstention_cost), share(1 - panel.answered)
-        return f"{found} That counts {price} for an open case, and the panel leaves {left_open} open."
-    if metrics.chosen["policy"] == "panel" and metrics.chosen["modalities"] == panel.modalities:
-        return f"A fixed panel is as good, so it is the plan: buy {names} for every case."
-    if panel.interval[1] < 0:
-        remedy = "To use it, fit again with its columns as the only modality."
-        return f"On the test cases, a fixed panel is better: {names}. Against it, ALMA {saving(panel)}. {remedy}"
-    tested = f"as far as {metrics.test.rows:,} test cases can tell"
-    return f"A fixed panel is as good, {tested}: {names}. Against it, ALMA {saving(panel)}."
 
 
 def ranks(table: Table) -> str:

@@ -2,18 +2,19 @@
 
 from alma_lightning.errors import plain
 from alma_lightning.judging.metrics import Metrics
-from alma_lightning.report import findings, words
+from alma_lightning.report import findings, verdict, words
 
 
 def summarise(metrics: Metrics) -> str:
     lines: list[tuple[str, object]] = [("Promise", words.promise(metrics))]
     if metrics.test.rows:
         lines += [
-            ("", words.verdict(metrics)),
+            ("", words.evidence(metrics)),
             ("Answers", _answers(metrics)),
             ("Ranks", metrics.ranks and findings.ranks(metrics.ranks)),
             ("Bill", words.bill(metrics)),
-            ("Verdict", findings.headline(metrics)),
+            ("Verdict", verdict.headline(metrics.savings)),
+            ("", verdict.today(metrics.savings)),
         ]
     lines += [
         ("Novel", findings.novelty(metrics)),

@@ -6,21 +6,23 @@ from collections.abc import Iterator
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import plain, quote, some
 from alma_lightning.judging.metrics import Interval, Metrics, Totals
+from alma_lightning.planning.panels import MOST_MODALITIES_FOR_ALL_PANELS
 from alma_lightning.taxonomy import UNNAMED
 
 _MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for `classwise`
+_MOST_CLASSES_NAMED = 4
 _FAR_WORSE = 2  # times alpha
 _BY_CHANCE = 0.01
 _POLICIES = {
-    "learnt": "Each case's next modality is chosen for it, which on the tuning rows beat every fixed panel and order.",
-    "panel": "Every case buys {}: choosing case by case was not clearly cheaper.",
+    "learnt": "Each case's next modality is chosen for it. On the tuning rows, that beat {tried}.",
+    "panel": "Every case buys {names}: choosing case by case was not clearly cheaper.",
     "listed": "Cases buy in the listed order until they are sure: choosing case by case was not clearly cheaper.",
-    "order": "Cases buy {} in turn until they are sure: choosing case by case was not clearly cheaper.",
+    "order": "Cases buy {names} in turn until they are sure: choosing case by case was not clearly cheaper.",
 }
 _PREDICTORS = {
-    "linear": "A linear model predicts as well as the estimator, and is used.",
+    "linear": "A linear model is used, since the estimator was not clearly better.",
     "estimator": "The estimator predicts.",
-    "blend": "A blend of the estimator and a linear model predicts best.",
+    "blend": "A blend of the estimator and a linear model beat each alone.",
 }
 
 
@@ -45,33 +47,42 @@ def promise(metrics: Metrics) -> str:
     return words
 
 
-def verdict(metrics: Metrics) -> str:
+def evidence(metrics: Metrics) -> str:
     """Say what the test rows show of the promise."""
-    test, terms, guarantee = metrics.test, metrics.terms, metrics.guarantee
-    parts = [test, *(each for each in metrics.strata or [] if each.rows)]
+    test, guarantee = metrics.test, metrics.guarantee
     if guarantee.about_answers:
         if not test.answered:
             return "No test case was answered."
-        seen, interval = f"{share(test.error_among_answered)} of the test answers were wrong", test.error_interval
-        short = any(each.error_interval and each.error_interval[0] > terms.alpha for each in parts)
+        seen = f"{share(test.error_among_answered)} of the test answers were wrong"
+        seen += f" (95% interval {span(test.error_interval)})."
+    elif guarantee.by_class:
+        tested = sorted((each for each in metrics.classes if each.rows), key=lambda each: each.coverage)
+        seen = f"It held for {', '.join(map(_held_in_class, tested[:_MOST_CLASSES_NAMED]))}"
+        rest = len(tested) - _MOST_CLASSES_NAMED
+        seen += f", and for no fewer in the other {rest:,} classes." if rest > 0 else "."
     else:
-        seen, interval = f"It held for {share(test.coverage)} of {test.rows:,} test cases", test.coverage_interval
+        seen = f"It held for {share(test.coverage)} of {test.rows:,} test cases"
         if test.groups < test.rows:
             seen += f", with each of their {test.groups:,} groups counted once"
-        loosest = max(map(terms.alpha_of, terms.classes))
-        short = any(each.coverage_interval[1] < 1 - loosest for each in parts)
-        short = short or (guarantee.by_class and bool(_badly_covered(metrics)))
-    seen += f" (95% interval {span(interval)})."
+        seen += f" (95% interval {span(test.coverage_interval)})."
     if not guarantee.promises or metrics.monitor:  # the monitor's test allows for being repeated
         return seen
-    return f"{seen} {'That falls short, by more than test noise.' if short else 'That is in line with the promise.'}"
+    return f"{seen} {judgement(metrics.falls_short)}"
+
+
+def judgement(falls_short: bool) -> str:
+    return "That falls short, by more than test noise." if falls_short else "That is in line with the promise."
+
+
+def _held_in_class(own: Totals) -> str:
+    return f"{share(own.coverage)} of {own.rows:,} {quote(own.name)} ({span(own.coverage_interval)})"
 
 
 def bill(metrics: Metrics) -> str:
     cost, full = metrics.test.mean_cost, metrics.test.full_cost
     words = f"{money(cost)} a case, against {money(full)} for buying everything ({cost / (full or 1):.0%})."
     if metrics.terms.error_costs and metrics.savings:
-        ours, panel = metrics.savings.cascade.total, metrics.savings.rivals["panel"].total
+        ours, panel = metrics.savings.cascade.total, metrics.savings.ranked()[0].total
         words += f" With the price of errors it is {money(ours)}, and {money(panel)} for the best fixed panel."
     return words
 
@@ -111,8 +122,11 @@ def columns(metrics: Metrics) -> str:
 
 def choice(metrics: Metrics) -> str:
     """Say which of the adaptive order's candidates won."""
-    policy = _POLICIES[metrics.chosen["policy"]].format(some(metrics.chosen["modalities"], 8))
-    return f"{policy} {_PREDICTORS[metrics.chosen['predictor']]}"
+    chosen, modalities = metrics.chosen, len(metrics.stages)
+    panels = "every fixed panel, " if modalities <= MOST_MODALITIES_FOR_ALL_PANELS else "some fixed panels, "
+    tried = f"{'' if metrics.terms.mean_cost else panels}the listed order and one other"
+    policy = _POLICIES[chosen["policy"]].format(names=some(chosen["modalities"], 8), tried=tried)
+    return f"{policy if modalities > 1 else 'There is one modality to buy.'} {_PREDICTORS[chosen['predictor']]}"
 
 
 def advice(metrics: Metrics, stage: int) -> str:
@@ -162,15 +176,9 @@ def _scarce_classes(metrics: Metrics) -> Iterator[str]:
 
 
 def _neglected_classes(metrics: Metrics) -> Iterator[str]:
-    if (poor := _badly_covered(metrics)) and metrics.class_count <= _MOST_CLASSES_TO_PROTECT:
+    if (poor := metrics.badly_covered) and metrics.class_count <= _MOST_CLASSES_TO_PROTECT:
         listed = ", ".join(f"{quote(each.name)} {share(each.coverage)}" for each in poor[:5])
         yield f"Some classes are badly covered: {listed}. Use `guarantee: classwise` to protect each class."
     rows = metrics.forecast.calibration_rows
     if lacking := some(name for name in rows if not rows[name] and not name.endswith(UNNAMED)):
         yield f"No calibration row is of class {lacking}, so the promise says little about such cases."
-
-
-def _badly_covered(metrics: Metrics) -> list[Totals]:
-    tested = [each for each in metrics.classes if each.rows]
-    poor = [each for each in tested if each.coverage_interval[1] < 1 - metrics.terms.alpha_of(each.name)]
-    return sorted(poor, key=lambda each: each.coverage)

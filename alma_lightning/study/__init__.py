@@ -1,1 +1,1 @@
-"""Methods by training sizes by repeats, as in the paper."""
+"""Many fits: methods by training sizes by repeats, as in the paper; or one job on many splits."""

@@ -23,6 +23,7 @@ class JobCallback(Callback):
     def __init__(self, rounds: int, warm_start: bool, purpose: str) -> None:
         self.rounds, self.warm_start, self.purpose = rounds, warm_start, purpose
         self.config = ""  # the command line's, to keep beside the results
+        self.draws_pages = True
         self._folder: Folder | None = None  # while it is claimed
         self._fitting = self._shown = False
 
@@ -42,7 +43,8 @@ class JobCallback(Callback):
 
     def finish(self, job: Job) -> None:
         job.calibrate()
-        on_first_rank(job.trainer, lambda: self._report(job.module, job.folder.path / FINAL))
+        if self.draws_pages:
+            on_first_rank(job.trainer, lambda: self._report(job.module, job.folder.path / FINAL))
         on_first_rank(job.trainer, job.folder.drop_resume_points)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

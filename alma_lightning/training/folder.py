@@ -11,9 +11,10 @@ from alma_lightning.errors import InputError, warn
 from alma_lightning.files.atomic import write_text, writing
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.report.page import render, render_protocol
+from alma_lightning.report.validation import with_quotation
 
 FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
-PROTOCOL, LABELS = "protocol.html", "labels"
+PROTOCOL, LABELS, VALIDATION, VALIDATION_PAGE = "protocol.html", "labels", "validation.json", "validation.html"
 
 
 class Folder:
@@ -70,7 +71,24 @@ class Folder:
     def write_results(self, metrics: Metrics, config: str, purpose: str) -> None:
         write_text(self.path / METRICS, json.dumps(metrics.as_json(), indent=1, ensure_ascii=False))
         write_text(self.path / REPORT, render(metrics, config))
-        write_text(self.path / PROTOCOL, render_protocol(metrics, purpose))
+        write_text(self.path / PROTOCOL, self._quoting_validation(render_protocol(metrics, purpose)))
+
+    def write_validation(self, figures: str, page: str) -> None:
+        self.set_aside(VALIDATION, VALIDATION_PAGE)
+        write_text(self.path / VALIDATION, figures)
+        write_text(self.path / VALIDATION_PAGE, page)
+        if (protocol := self.path / PROTOCOL).exists():
+            write_text(protocol, self._quoting_validation(protocol.read_text("utf-8")))
+
+    def _quoting_validation(self, protocol: str) -> str:
+        if not (file := self.path / VALIDATION).exists():
+            return protocol
+        try:
+            validation = json.loads(file.read_text("utf-8"))
+            return with_quotation(protocol, validation["job"], validation["quotation"])
+        except (ValueError, LookupError, TypeError, AttributeError):
+            warn(f"{file} is damaged, so the protocol does not quote it. Run `alma validate` again.")
+            return protocol
 
     def drop_slurm_copies(self) -> None:
         """Under SLURM, Lightning resumes unasked from these copies of an earlier last.ckpt."""

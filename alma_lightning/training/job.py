@@ -157,6 +157,7 @@ class Job:
         calibrate(model, model.terms, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
         self.module.record.history |= {"device": device_name(self.trainer), "caveats": list(store.cases.notes)}
+        self.module.record.history["trained_on"] = self._digest()
         self.module.evaluate(store)
         self.log(scalars(self.module.metrics))
         self.save(FINAL)
@@ -194,6 +195,13 @@ class Job:
         if not self.module.learner:
             checkpoint["optimizer_states"] = []
 
+    def _digest(self) -> str:
+        """Name the table's content and what is trained on it, in any order of rows."""
+        cells = {name: sums.tolist() for name, (_, sums) in self.module.record.split["cells"].items()}
+        order, modalities, estimators = _trained_parts(self.model)
+        parts = cells, modalities, estimators
+        return seeds.digest((order, self.data.sizes, [sorted(part.items()) for part in parts]))
+
     def _fill_queue(self) -> None:
         self.position.queue = [[task.part.value, task.number] for task in tasks.round_of(self.model)]
         self._begin_task()
@@ -219,7 +227,7 @@ class Job:
         self.trainer.strategy.setup_optimizers(self.trainer)
 
 
-def _trained_parts(model: FittedModel) -> object:
+def _trained_parts(model: FittedModel) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """What cannot change once training has begun. Prices can, and so can the file that first gave a backbone."""
     unpriced = [replace(each, cost=0, fees={}, after=[], weights=None) for each in model.modalities]
     modalities = {each.name: asdict(each) for each in unpriced}

@@ -15,6 +15,7 @@ from alma_lightning.inference.strata import strata_in
 from alma_lightning.judging.evaluation import evaluate
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.judging.monitor import monitor
+from alma_lightning.judging.savings import savings
 from alma_lightning.policy import Cohort, Reading
 from alma_lightning.training.features import FeatureStore
 
@@ -28,6 +29,10 @@ def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
         rows = torch.cat([rows, later[done]]).unique()
         rows = rows[torch.randperm(len(rows), generator=seeds.generator("later"))]
     metrics = evaluate(model, _cohort(model, store, rows), _readings(store, rows), cases.ids.iloc[rows.numpy()])
+    if store.present[rows].all():
+        spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)  # they have set nothing
+        judged = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if spare else rows
+        metrics.savings = savings(model, store.training_data(), _cohort(model, store, judged))
     metrics.monitor, metrics.notes, metrics.data = monitored, cases.notes, _data(store)
     metrics.columns = {name: words for each in model.encoders for name, words in each.describe_columns().items()}
     if cases.unseen.any():

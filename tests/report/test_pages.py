@@ -18,7 +18,7 @@ METHODS = [
 ]
 
 
-def in_browser(file):
+def in_browser(file, images=3):
     """The page's text, once it has shown that it fits a phone, needs no network and runs nothing."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
@@ -30,7 +30,8 @@ def in_browser(file):
         page.on("request", lambda request: asked.append(request.url))
         page.goto(Path(file).absolute().as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert page.evaluate("document.images.length > 2 && [...document.images].every(image => image.naturalWidth)")
+        assert page.evaluate("document.images.length") >= images
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
         assert page.evaluate("window.hit") is None and len([url for url in asked if not url.startswith("data:")]) == 1
         return page.inner_text("body")
 

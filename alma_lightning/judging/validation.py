@@ -1,0 +1,132 @@
+"""What many fits have in common. One fit's figures rest on one split, and may be luck."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from scipy.special import stdtrit
+
+from alma_lightning.judging.metrics import Bill, Interval, Metrics, Savings, Totals
+
+
+class Fit(NamedTuple):
+    """One part of a validation. Where it could not be fitted or tested, `refusal` says why."""
+
+    name: str
+    metrics: Metrics | None
+    refusal: str = ""
+
+
+@dataclass
+class Figure:
+    """A mean over fits, with its 95% interval."""
+
+    mean: float
+    interval: Interval
+
+
+@dataclass
+class Part:
+    name: str
+    refusal: str = ""
+    test: Totals = field(default_factory=Totals)
+    falls_short: bool = False
+    saved: float | None = None  # against that fit's best rival
+    claimed: bool = False
+
+    @classmethod
+    def of(cls, fit: Fit) -> Self:
+        if not (metrics := fit.metrics):
+            return cls(fit.name, fit.refusal)
+        part = cls(fit.name, "", metrics.test, metrics.guarantee.promises and metrics.falls_short)
+        if metrics.savings:
+            part.saved, part.claimed = metrics.savings.against_the_best().saved, metrics.savings.claimed
+        return part
+
+
+@dataclass
+class Validation:
+    job: str  # as `Metrics.job`
+    design: str  # in words: how the fits differ
+    fits: int  # that were tested
+    figures: dict[str, Figure]  # the `coverage`, `answered`, `error_among_answered` and `mean_cost`
+    classes: dict[str, Figure]  # each one's coverage, where the promise is kept by class
+    falls_short: bool
+    savings: Savings | None
+    parts: list[Part]
+
+    @classmethod
+    def of(cls, design: str, fits: list[Fit]) -> Self:
+        """At least one of the fits has metrics."""
+        runs = [fit.metrics for fit in fits if fit.metrics]
+        first, tests, pool = runs[0], [run.test for run in runs], _Pool(runs)
+        figures = {name: pool.share(tests, name) for name in ("coverage", "answered", "error_among_answered")}
+        figures["mean_cost"] = pool.figure([test.mean_cost for test in tests], least=0)
+        classes = {}
+        for name in first.terms.classes if first.guarantee.by_class else ():
+            if tested := [own for run in runs for own in run.classes if own.name == name and own.rows]:
+                classes[name] = pool.share(tested, "coverage")
+        short = first.guarantee.promises and _falls_short(runs, figures, classes)
+        return cls(first.job, design, len(runs), figures, classes, short, pool.savings(), list(map(Part.of, fits)))
+
+
+def steady_interval(values: list[float], test_to_training: float, least_variance: float = 0) -> Interval:
+    """Student's, widened for fits that share their rows (Nadeau and Bengio, 2003). One fit gives none."""
+    if len(values) < 2:
+        return []
+    variance = max(float(np.var(values, ddof=1)), least_variance) * (1 / len(values) + test_to_training)
+    half = stdtrit(len(values) - 1, 0.975) * variance**0.5
+    return [float(np.mean(values) - half), float(np.mean(values) + half)]
+
+
+class _Pool:
+    def __init__(self, runs: list[Metrics]) -> None:
+        self.runs, self.test_rows = runs, sum(run.test.rows for run in runs)
+        self.rows = sum(run.data["rows"] - run.data["splits"]["unused"] for run in runs)
+
+    def interval(self, values: list[float], judged_rows: int, least_variance: float = 0) -> Interval:
+        return steady_interval(values, judged_rows / (self.rows - judged_rows), least_variance)
+
+    def figure(self, values: list[float], least: float, most: float = np.inf, least_variance: float = 0) -> Figure:
+        interval = self.interval(values, self.test_rows, least_variance)
+        return Figure(float(np.mean(values)), np.clip(interval, least, most).tolist())
+
+    def share(self, tests: list[Totals], name: str) -> Figure:
+        """A few fits may agree by chance, so a share varies at least as the number of its rows implies."""
+        values, groups = [getattr(test, name) for test in tests], np.mean([test.groups for test in tests])
+        smoothed = (np.mean(values) * groups * len(tests) + 1) / (groups * len(tests) + 2)
+        return self.figure(values, 0, 1, least_variance=float(smoothed * (1 - smoothed) / groups))
+
+    def savings(self) -> Savings | None:
+        """Against each rival that every fit had."""
+        verdicts = [run.savings for run in self.runs if run.savings]
+        if len(verdicts) < len(self.runs):
+            return None
+        if len(verdicts) == 1:
+            return verdicts[0]
+        rows, names = sum(own.rows for own in verdicts), verdicts[0].rivals
+        shared = [name for name in names if all(name in own.rivals for own in verdicts)]
+        rivals = {name: self._bill([own.rivals[name] for own in verdicts], rows) for name in shared}
+        cascade = self._bill([own.cascade for own in verdicts], rows)
+        return replace(verdicts[0], cascade=cascade, rivals=rivals, rows=rows)
+
+    def _bill(self, bills: list[Bill], rows: int) -> Bill:
+        """The mean bill, under the commonest choice of modalities."""
+        ((kind, modalities), _), *_ = Counter((own.kind, tuple(own.modalities)) for own in bills).most_common()
+        amounts = np.mean([[own.mean_cost, own.answered, own.wrong, own.total, own.saved] for own in bills], 0)
+        mean_cost, answered, wrong, total, saved = amounts.tolist()
+        interval = self.interval([own.saved for own in bills], rows)
+        return Bill(kind, list(modalities), mean_cost, answered, wrong, total, saved, interval)
+
+
+def _falls_short(runs: list[Metrics], figures: dict[str, Figure], classes: dict[str, Figure]) -> bool:
+    def alpha_of(name: str) -> float:
+        return float(np.mean([run.terms.alpha_of(name) for run in runs]))  # under a budget, each fit has its own
+
+    if len(runs) == 1:
+        return runs[0].falls_short
+    if runs[0].guarantee.about_answers:
+        return figures["error_among_answered"].interval[0] > alpha_of("")
+    promised = classes or {"": figures["coverage"]}
+    return any(own.interval[1] < 1 - alpha_of(name) for name, own in promised.items() if own.interval)
