@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.model_selection import KFold, cross_val_predict
 from sklearn.tree import DecisionTreeClassifier
 
-from alma_lightning.errors import InputError, quote
+from alma_lightning.errors import InputError, some
 from alma_lightning.files.cells import NO_RESULT, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
 from alma_lightning.files.problems import rows_named
@@ -52,12 +52,12 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     if wordy and values > len(filled) / 2:
         return Guess("input", f"free text{gaps}", "text")
     whole = own_type == CATEGORY or bool(filled.str.fullmatch(r"\d+(\.0+)?").all())
-    counting = whole and own_type != CATEGORY and pd.to_numeric(filled).diff().abs().eq(1).mean() > 0.9
+    counting = whole and own_type != CATEGORY and _counts_rows(pd.to_numeric(filled))
     if values == len(filled) > _MOSTLY * len(cells) and (own_type == CATEGORY or counting or (whole and named)):
         if len(lacking := cells.index.difference(filled.index)):
             return Guess("id", f"likely an id; MEND {rows_named(lacking)}: give each an id")
         return Guess("id", "likely an id: every row has its own")
-    if likely_group(column):
+    if likely_group(column) or (counting and values < len(filled)):
         return Guess("group", f"likely an id that rows share: {values:,} values")
     if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
@@ -75,10 +75,21 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)
 
 
+def _counts_rows(numbers: pd.Series) -> bool:
+    """A running number goes by ones, or never repeats as it rises. A measurement seldom does, even once sorted."""
+    steps = numbers.diff().dropna()
+    by_ones = steps[steps != 0].abs().eq(1).mean() > _MOSTLY and numbers.nunique() > len(numbers) / _MOST_CODES
+    return bool((steps > 0).mean() > 0.99 or (by_ones and ((steps == 0).mean() < 0.1 or _in_equal_runs(numbers))))
+
+
+def _in_equal_runs(numbers: pd.Series) -> bool:
+    return numbers.nunique() > _FEWEST_ROWS_TO_JUDGE and numbers.value_counts().nunique() <= 2
+
+
 def _typed(filled: pd.Series, numbers: np.ndarray | None, words: str, whole: bool) -> str:
     common = filled.value_counts().index
     if numbers is None:
-        return f"{len(common):,} categories, such as {', '.join(map(quote, common[:3]))}"
+        return f"{len(common):,} categor{'ies, such as' if len(common) > 1 else 'y,'} {some(common[:3])}"
     if whole and 2 < len(common) <= _MOST_CODES:
         codes = sorted((each.partition(".")[0] for each in common), key=int)
         return f"numbers {', '.join(codes)}; if they are codes, list the column under `categorical`"

@@ -60,7 +60,8 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
     needed, for_answers = (guarantee_for(Terms(guarantee=each)).rows_needed(_ALPHA) for each in ("cascade", "answers"))
     judgement = "That is enough."
     if count < needed:
-        judgement = f"That is TOO FEW: label {math.ceil(needed / _CALIBRATION) - len(units):,} more, or raise alpha."
+        more = f"{math.ceil(needed / _CALIBRATION) - len(units):,} more"
+        judgement = f"That is TOO FEW: label {more}{' that have everything' * bool(sparse)}, or raise alpha."
     elif count < _COMFORTABLE * needed:
         judgement = "That is enough, though more would lower the bill."
     lines = [
@@ -75,8 +76,9 @@ def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group
     if sparse:
         remedy = "If that is a remark and no measurement, remove it, and more rows count."
         lines.append(f"Many rows lack {some(sparse)}. {remedy}")
-    sizes = labels[units.index].map(spellings(labels[usable])).value_counts()
-    scarce = some(sizes.index[sizes * _CALIBRATION < needed])
+    meant = spellings(labels[labels != ""])
+    sizes = labels[units.index].map(meant).value_counts().reindex(sorted(set(meant.values())), fill_value=0)
+    scarce = some(sizes[sizes * _CALIBRATION < needed].sort_values(kind="stable").index)
     by_class = f"too few for {scarce}" if scarce else "each has enough"
     return [*lines, f"`classwise` needs {needed} of each class: {by_class}."]
 

@@ -31,6 +31,8 @@ def headline(savings: Savings | None) -> str:
     rival = f"{RIVALS['current' if best.kind == 'current' else 'panel']}, which is {names}"
     answers = "" if savings.priced else f" It answers {share(ours.answered)}, and the panel {share(best.answered)}."
     no_worse = savings.priced or best.answered >= ours.answered
+    if not (ours.answered or best.answered):
+        return "Neither ALMA nor the best fixed panel answers any case."
     if savings.claimed:
         return f"ALMA saves {_amount(best)} against {rival}.{answers}"
     if best.interval[1] < -_ROUNDING and no_worse:
@@ -38,6 +40,8 @@ def headline(savings: Savings | None) -> str:
         return f"A fixed panel is better: {names}. ALMA costs {_amount(best, -1)} more.{answers} {remedy}"
     if ours.kind == "panel":
         return f"A fixed panel is as good, so it is the plan: buy {some(ours.modalities, 8)} for every case."
+    if max(map(abs, best.interval)) <= _ROUNDING:
+        return f"ALMA spends the same as {rival}.{answers}"
     spends = f"ALMA spends {_amount(best)} less" if best.saved >= 0 else f"ALMA spends {_amount(best, -1)} more"
     if price and (best.interval[0] > _ROUNDING or best.interval[1] < -_ROUNDING):
         when = f"an open case costs you {'less' if best.saved > 0 else 'more'} than about {money(price)}"

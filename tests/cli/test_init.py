@@ -89,3 +89,14 @@ def test_ordinary_names_are_ordinary_inputs():
     succeeds("init", "lab.csv", "--label", "kind")
     source = yaml.safe_load(Path("lab.yaml").read_text())["data"]["init_args"]
     assert "group" not in source and [each.get("kind") for each in source["modalities"]] == [None] * 8
+
+
+def test_running_numbers_are_no_predictors_and_a_class_with_no_complete_row_is_named():
+    table = (
+        specimens().drop(columns="specimen").assign(record=84_000 + np.arange(400) * 7 // 3, pair=np.arange(400) // 2)
+    )
+    table = table.assign(age=np.sort(np.random.default_rng(0).integers(18, 95, 400)))
+    table.assign(weight=table.weight.mask(table.kind == "bee")).to_csv("lab.csv", index=False)
+    assert 'too few for "bee"' in succeeds("init", "lab.csv", "--label", "kind").out
+    source = yaml.safe_load(Path("lab.yaml").read_text())["data"]["init_args"]
+    assert (source["id"], source["group"], source["modalities"][-1]["name"]) == ("record", "pair", "age")
