@@ -14,6 +14,7 @@ nav:
   - Tasks:
       - tables.md
       - terms.md
+      - verdict.md
       - monitoring.md
       - safety.md
       - labelling.md

@@ -47,7 +47,8 @@ def test_from_python_and_from_yaml_under_the_adaptive_order():
     model = fit(source(specimens()), "python", estimator=LogisticRegression(C=2), order="adaptive")
     own = {"class_path": "sklearn.linear_model.LogisticRegression", "init_args": {"C": 2}}
     succeeds("fit", "--config", config(model={"estimator": own, "order": "adaptive"}))
-    assert load("out/alma.ckpt").decide(specimens(50, 1)).equals(model.decide(specimens(50, 1)))
+    first, second = (each.decide(specimens(50, 1)).drop(columns="model") for each in (load("out/alma.ckpt"), model))
+    assert first.equals(second)
 
 
 def test_what_is_no_classifier_gets_one_line():

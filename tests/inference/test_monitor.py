@@ -45,7 +45,7 @@ def monitored(job, table, *options):
 
 def test_every_later_case_counts(job):
     table = specimens(2000, 1)
-    table.loc[:299, ["gene_a", "gene_b"]] = np.nan
+    table.loc[:999, ["gene_a", "gene_b"]] = np.nan
     _, metrics, decided = monitored(job, table)
     done = decided.decision != "acquire"
     missed = sum(kind not in own.split("|") for kind, own in zip(table.kind[done], decided["set"][done], strict=True))
