@@ -14,7 +14,6 @@ from alma_lightning.judging.savings import savings
 from alma_lightning.judging.validation import Fit, Validation
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort
-from alma_lightning.report.verdict import signed
 from benchmarks import data
 from benchmarks.common import fit, table
 from benchmarks.terms import ERROR_COSTS, source
@@ -73,7 +72,7 @@ def generated(fits=12):
         low, high = np.array([own.against_the_best().interval for _, own in trials]).T
         held, none = (low - 1e-9 <= truths) & (truths <= high + 1e-9), truths <= 1e-9
         false = f"{claims[none].mean():.1%} of {none.sum()}" if none.any() else ""
-        rows.append([name, signed(truths.mean()), f"{held.mean():.1%}", f"{claims.mean():.1%}", false])
+        rows.append([name, f"{truths.mean():.2f}", f"{held.mean():.1%}", f"{claims.mean():.1%}", false])
     table("Generated", ["world", "true saving", "interval holds it", "claims", "claims where there is none"], rows)
 
 
