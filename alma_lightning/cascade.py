@@ -56,6 +56,7 @@ class Cascade(JobModule):
         lr_scheduler: Steps once an epoch, and starts anew with each training.
         min_probability: Never answer when less sure than this, such as 0.9.
         current: The modalities that every case gets today. The verdict counts that panel among the rivals.
+        within_orders: A case may buy only what was ordered for it, so records with gaps calibrate and test too.
     """
 
     def __init__(
@@ -77,13 +78,14 @@ class Cascade(JobModule):
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         min_probability: float | None = None,
         current: list[str | int] | None = None,
+        within_orders: bool = False,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(
             alpha=alpha, error_costs=error_costs, mean_cost=mean_cost, min_probability=min_probability, current=current
         )
         given = estimator if isinstance(estimator, list) else [estimator]
-        plan = Plan(terms, list(map(_template, given)), measure, reorder, order)
+        plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders)
         super().__init__(plan, Optimising(optimizer, lr_scheduler))
 
     def configure_callbacks(self) -> list[Callback]:

@@ -42,6 +42,8 @@ class Layout(NamedTuple):
     label: str = ""
     strata: str | None = None  # the column within whose values the promise is kept
     empty_in: dict[str, list[str]] | None = None  # more such spellings, for single columns
+    within_orders: bool = False  # may a case buy only what was ordered for it?
+    cross: bool = False  # do the training rows calibrate, out of fold?
 
     def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
         if not (self.empty or self.empty_in):
@@ -71,6 +73,8 @@ class Cases:
     notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
     taxonomy: Taxonomy | None = None
     coarse: Tensor | None = None  # (cases,) the unnamed class of a row that is labelled only at a coarser rank
+    queried: Tensor | None = None  # (cases,) labels that a query strategy chose before this job
+    ordered: Tensor | None = None  # (cases, modalities) under `within_orders`, what each case may buy
 
     @classmethod
     def unsplit(
@@ -87,6 +91,18 @@ class Cases:
     def rows(self, split: Split) -> Tensor:
         return (self.split == split).nonzero()[:, 0]
 
+    def walkable(self) -> Tensor:
+        """The cases (cases,) that have all they could ask for, so that their routes can be followed to the end."""
+        present = torch.stack(list(self.present.values()), 1)
+        return present.all(1) if self.ordered is None else (present & self.ordered).any(1)
+
+    def calibrating(self) -> Tensor:
+        """The rows that will set the thresholds."""
+        if not self.layout.cross:
+            return self.rows(Split.CALIBRATION)
+        fair = (self.split == Split.TRAIN) & (self.labels != UNLABELLED) & self.walkable()
+        return (fair if self.queried is None else fair & ~self.queried).nonzero()[:, 0]
+
     def cells(self, modality: Modality, rows: Tensor) -> pd.DataFrame:
         return self.table[modality.columns].iloc[rows.numpy()]
 
@@ -96,12 +112,16 @@ class Source(Protocol):
 
     modalities: list[Modality]
     sizes: Sizes
+    cross: bool
     initial_labels: int | None
     added_classes: list[str]  # that label sheets have brought
     cases: Cases  # once they are split
 
     def read_cases(self) -> Cases:
         """The cases before any split, read once."""
+
+    def follow_orders(self, within_orders: bool) -> None:
+        """Say whether a case may buy only what was ordered for it, before the cases are split."""
 
     def amend(self, labels: dict[int, str], classes: list[str]) -> None:
         """Take labels, by row position, as if the table had them; and classes that no row of it has."""

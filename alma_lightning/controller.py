@@ -94,7 +94,7 @@ class ALMAController(JobCallback):
         data.draw_split(queried, every_class=module.plan.predictor_class(cases.modalities).serves_rare_classes)
 
     def before_rounds(self, job: Job) -> None:
-        steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed"
+        steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed" or job.data.cross
         require(steerable or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
         self._price = job.model.prices.full if self.label_cost is None else float(self.label_cost)
         self._labeller = Labeller(job.model, job.store, self.oracle, job.folder.path / LABELS)

@@ -18,6 +18,8 @@ NAMES = [
     "terms",
     "verdict",
     "monitor",
+    "records",
+    "cross",
     "modalities",
     "species",
     "speed",

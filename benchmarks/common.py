@@ -30,6 +30,11 @@ def fit(data, seed, controller=None, **model):
     return cascade, controller.job.store
 
 
+def without_verdict():
+    """Within it, a fit spends no time on its rivals."""
+    return patch("alma_lightning.training.testing.savings", return_value=None)
+
+
 def on_test(model, store, **terms):
     """The test rows' outcome, and their labels, under other terms."""
     fitted = (model.recalibrate(**terms) if terms else model).fitted

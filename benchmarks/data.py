@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 from PIL import Image
+from sklearn.datasets import load_breast_cancer
 
 from alma_lightning import TableDataModule, WineDataModule
 
@@ -53,6 +54,27 @@ def thyroid(**settings):
     priced = {"history": (16, history)} | tests
     modalities = [{"name": name, "cost": cost, "columns": columns} for name, (cost, columns) in priced.items()]
     return TableDataModule(path, "class", modalities, id="id", **settings)
+
+
+def thyroid_orders(ill=False, **settings):
+    """With `ill`, either disease stands against neither."""
+    table = pd.read_csv(folder() / "thyroid-orders" / "records.csv.gz")
+    chart = {"name": "chart", "cost": 0, "columns": list(table.loc[:, "age":"psych"]), "given": True}
+    prices = {"TSH": 22.78, "TT4": 14.51, "T4U": 11.41, "T3": 11.41, "TBG": 15}
+    modalities = [chart, *({"name": name, "cost": cost, "columns": [name]} for name, cost in prices.items())]
+    table = table.assign(ill=(table.diagnosis != "neither").astype(int), year=table.date.str[:4])
+    return TableDataModule(table, "ill" if ill else "diagnosis", modalities, id="record", **settings)
+
+
+def cancer(**settings):
+    """The tutorial's biopsies, with its made-up prices."""
+    found = load_breast_cancer(as_frame=True)
+    priced = {
+        "size": (2, ["mean radius", "mean texture"]),
+        "outline": (8, ["mean smoothness", "mean concavity"]),
+        "extremes": (20, ["worst *"]),
+    }
+    return _priced(found.data.assign(diagnosis=found.target_names[found.target]), "diagnosis", priced, **settings)
 
 
 @cache

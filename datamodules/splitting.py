@@ -14,11 +14,13 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Sizes, Split
 from alma_lightning.errors import require, some, warn
 from alma_lightning.files.cells import positions, text
+from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import CellError, naming_cases, rows_named
 from alma_lightning.taxonomy import UNNAMED
 
 from . import checks
 from .fingerprints import changed_columns, fingerprints, marks, other_values
+from .orders import orders_of
 
 UNASSIGNED = -1
 _SPELLINGS = dict.fromkeys(["train", "training", ""], Split.TRAIN.value)
@@ -52,11 +54,19 @@ class SplittingDataModule(LightningDataModule):
     initial_labels: int | None
     cases: Cases  # once they are split
     _group_names: pd.Series  # once they are read
+    cross: bool
     held_back: HeldBack | None = None
-    _seed = 0
+    _seed, _within_orders = 0, False
+    _queried = torch.zeros(0, dtype=torch.long)
 
     def read_cases(self) -> Cases:
         raise NotImplementedError
+
+    def read_columns(self, names: list[str]) -> pd.DataFrame:
+        raise NotImplementedError
+
+    def follow_orders(self, within_orders: bool) -> None:
+        self._within_orders = within_orders
 
     def setup(self, stage: str) -> None:
         """Under a Trainer, the controller draws the split, once it has read the label sheets."""
@@ -64,7 +74,7 @@ class SplittingDataModule(LightningDataModule):
             self.draw_split(torch.zeros(0, dtype=torch.long))
 
     def draw_split(self, queried: torch.Tensor, every_class: bool = False) -> None:
-        source, self._seed = self.read_cases(), seeds.global_seed()
+        source, self._seed, self._queried = self._with_orders(self.read_cases()), seeds.global_seed(), queried
         checks.check_fit_to_train(source)
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
         lots = keys_of(self._group_names, self._seed)
@@ -73,6 +83,8 @@ class SplittingDataModule(LightningDataModule):
         drawn_at_random = held_back.tested is None if held_back else not self.split_column
         if every_class and drawn_at_random:
             split = with_every_class(split, lots, source.labels.numpy())
+        if self.cross:  # a split of the user's own may name others
+            split = np.where(np.isin(split, [Split.VALIDATION, Split.CALIBRATION]), Split.TRAIN, split).astype(np.int8)
         self._assign(source, split)
 
     def describe_split(self) -> dict[str, Any]:
@@ -96,8 +108,8 @@ class SplittingDataModule(LightningDataModule):
         self._seed = saved.get("seed", seeds.global_seed())
         if not (saved and (source.id_column or saved["labels"] == self._labels_digest(len(saved["split"])))):
             require(testing, f"{self.path} has changed, and has no ids to follow its rows. Fit with --restart.")
-            self._assign(source, np.full(len(source.ids), newcomers, np.int8))
-            self.cases.later = torch.ones(len(source.ids), dtype=torch.bool)
+            source.later = torch.ones(len(source.ids), dtype=torch.bool)
+            self._assign(self._with_orders(source), np.full(len(source.ids), newcomers, np.int8))
             lacking = "This table" if saved else "An exported checkpoint"
             self.cases.notes.append(f"{lacking} has no ids, so any rows that the fit has used are tested too.")
             return self.cases
@@ -108,13 +120,20 @@ class SplittingDataModule(LightningDataModule):
         split = extend_split(*joined, newcomers)[: len(split)]
         if not testing:  # folds go by group, and a row that was added may have joined two
             source.groups = saved["groups"][old_rows].where(torch.from_numpy(old_rows >= 0), source.groups)
-        self._assign(source, split)
-        self.cases.later = torch.from_numpy((old_rows < 0) & (split == Split.TEST))
+        source.later = torch.from_numpy((old_rows < 0) & (split == Split.TEST))
+        self._assign(self._with_orders(source), split)
         if testing and self.path.name != saved["file"] and (used := int((split != Split.TEST).sum())):
             self.cases.notes.append(f"{used:,} rows are left out, because the fit has used their ids or groups.")
         if testing and (old_rows >= 0).any():
             self._check_known_ids(saved, old_rows)
         return self.cases
+
+    def _with_orders(self, source: Cases) -> Cases:
+        if not self._within_orders:
+            return source
+        ordered, notes = orders_of(source, self.read_columns([ORDERED]), source.later)
+        layout = source.layout._replace(within_orders=True)
+        return replace(source, layout=layout, ordered=ordered, notes=source.notes + notes)
 
     def _check_known_ids(self, saved: dict[str, Any], old_rows: np.ndarray) -> None:
         """An export whose ids start at 1 each month would pass for the table of the fit."""
@@ -162,6 +181,7 @@ class SplittingDataModule(LightningDataModule):
         labels, hidden = source.labels.where(~hide, UNLABELLED), source.labels.where(hide, UNLABELLED)
         own = {"table": source.table.copy(deep=False), "present": dict(source.present)}  # an oracle may add to these
         self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
+        self.cases.queried = torch.isin(torch.arange(len(split)), self._queried)
         self.cases.notes = source.notes + self._notes(self.cases)
 
     def _labels_digest(self, rows: int) -> int:
@@ -179,6 +199,7 @@ def deal(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
     counts = [round(size * usable.sum()) if size < 1 else int(size) for size in sizes]
     found = f"Only {usable.sum():,} rows have a label and every modality, and {sum(counts):,} are to be held out."
     remedy = "Label and measure more rows in full, or lower `validation`, `calibration` and `test`."
+    remedy += " If cases got only some tests, set `within_orders`." * bool(usable.mean() < 0.5)
     require(sum(counts) < usable.sum(), f"{found} {remedy}")
     _, group = np.unique(lots, return_inverse=True)
     weights = np.bincount(group, usable)
@@ -225,4 +246,4 @@ def extend_split(split: np.ndarray, groups: np.ndarray, newcomers: Split) -> np.
 
 
 def _usable(cases: Cases) -> np.ndarray:
-    return ((cases.labels != UNLABELLED) & torch.stack(list(cases.present.values())).all(0)).numpy()
+    return ((cases.labels != UNLABELLED) & cases.walkable()).numpy()

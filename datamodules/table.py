@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias
 from warnings import catch_warnings
 
 import numpy as np
@@ -42,7 +42,8 @@ class TableDataModule(SplittingDataModule):
         group: A column such as patient or tray. A group never straddles two splits.
         fasta: A FASTA file that holds the DNA modality's sequences, under the cases' ids; or one for each, by name.
         validation: The share (below 1) or number of complete, labelled rows that steer training.
-        calibration: The share or number of them that set the thresholds.
+        calibration: The share or number of them that set the thresholds. With cross, all but the test rows train, and
+            calibrate out of fold.
         test: The share or number of them that only report.
         initial_labels: To simulate labelling: show this many training labels, and hide the rest for the oracle.
         cache: The folder for shards and prepared tables.
@@ -64,7 +65,7 @@ class TableDataModule(SplittingDataModule):
         group: str | None = None,
         fasta: str | Path | dict[str, str] | None = None,
         validation: float = 0.15,
-        calibration: float = 0.2,
+        calibration: float | Literal["cross"] = 0.2,
         test: float = 0.15,
         initial_labels: int | None = None,
         cache: str | Path = "~/.cache/alma",
@@ -86,7 +87,9 @@ class TableDataModule(SplittingDataModule):
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
         self.modalities = [Modality.of(each) for each in modalities]
-        self.sizes = Sizes(test, calibration, validation)
+        self.cross = calibration == "cross"
+        require(self.cross or not isinstance(calibration, str), "`calibration` is a share, a count or the word cross.")
+        self.sizes = Sizes(test, 0, 0) if isinstance(calibration, str) else Sizes(test, calibration, validation)
         self.initial_labels, self.workers = initial_labels, workers
         checks.check_modalities(self.modalities)
         sound = all(0 <= size < np.inf for size in self.sizes)
@@ -165,7 +168,7 @@ class TableDataModule(SplittingDataModule):
     def _checked(self, table: pd.DataFrame) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
-        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in)
+        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=self.cross)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
         named = without_unnamed(table[self.label]) if self.ranks else table[self.label]
         present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}

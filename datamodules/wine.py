@@ -20,7 +20,7 @@ class WineDataModule(TableDataModule):
 
     Args:
         validation: Rows that steer training. The paper has none, and trains on all 85.
-        calibration: Rows that set the thresholds.
+        calibration: Rows that set the thresholds, or cross.
         test: Rows that only report.
         initial_labels: Training labels to start from; the rest are hidden for the oracle. Null shows all.
         encoding: Ranks, or the paper's z-scores.
@@ -29,7 +29,7 @@ class WineDataModule(TableDataModule):
     def __init__(
         self,
         validation: float = 15,
-        calibration: float = 39,
+        calibration: float | Literal["cross"] = 39,
         test: float = 54,
         initial_labels: int | None = None,
         encoding: Literal["rank", "standard"] = "rank",

@@ -10,6 +10,7 @@ from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import plain, quote, require
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
+from alma_lightning.files.orders import ADDED, ORDERED
 from alma_lightning.files.sheets import write_table
 from alma_lightning.files.tables import read_chunks
 from alma_lightning.inference.deciding import UNFINISHED
@@ -84,12 +85,15 @@ def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
     total, fees = 0.0, {modality.name: modality.fees for modality in model.modalities}
     for modality in model.modalities:
         under_way = counts.note.str.contains(WAITING.format(quote(modality.name)), regex=False)
-        if len(own := counts[(counts.next_modality == modality.name) & ~under_way]):
+        if len(own := counts[(counts.decision == "acquire") & (counts.next_modality == modality.name) & ~under_way]):
             had = [[name for name in fees if f"|{name}|" in f"|{bought}|"] for bought in own.bought]
             paid = [{fee for name in names for fee in fees[name]} for names in had]
             unpaid = [sum(price for fee, price in modality.fees.items() if fee not in each) for each in paid]
             prices = [modality.cost + amount for amount in unpaid]
             total += (price := float(own.cases @ prices))
             yield f"Measure {plain(modality.name)} for {own.cases.sum():,} of them, at a cost of {money(price)}."
+    if further := abstained - cases(decision="abstain", next_modality=""):
+        found = f"For {further:,} of the abstentions, `next_modality` names a test that was not ordered and might help."
+        yield f"{found} If you add it, write it in `{ORDERED}` with {ADDED} in front. No promise covers that."
     if waiting:
         yield f"That is {money(total)} in all. Fill in those cells (`failed` if one cannot be had) and run this again."

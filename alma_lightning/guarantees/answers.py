@@ -16,6 +16,7 @@ _MARGIN = 0.6  # certifying takes a margin, so the error that it works at is thi
 
 class RightAnswers(Guarantee):
     about_answers = True
+    allows_cross = False
     if_nothing_is_answered = "No threshold could be certified. Add calibration rows, or raise alpha or delta."
 
     def promise(self) -> str:

@@ -29,6 +29,7 @@ class Guarantee:
     promises: ClassVar[bool] = True  # does it promise anything of a case's final decision?
     calibrates: ClassVar[bool] = True  # if not, nothing makes up for offsets that are no true prices
     allows_any_route: ClassVar[bool] = True  # or must every case go down the list?
+    allows_cross: ClassVar[bool] = True  # may training rows calibrate it, out of fold?
     by_class: ClassVar[bool] = False  # is it kept within each true class?
     about_answers: ClassVar[bool] = False  # is it judged by the answers of one class alone, and not by every set?
     if_nothing_is_answered: ClassVar[str] = _TOO_UNSURE  # what to tell the user

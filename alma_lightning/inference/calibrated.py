@@ -18,7 +18,7 @@ class Calibrated:
     guarantee: Guarantee  # as it was tuned for the policy
     thresholds: Tensor  # (modalities, classes or 1)
     margins: Tensor  # (modalities,) how much surer a case must be once that modality has failed
-    first_modality: int  # every case buys it, so new cases can be checked for drift there
+    first_modality: int  # every case buys it, so new cases can be checked for drift there. Or NOTHING
     profile: Tensor  # of the calibration rows in that modality
     strata: list[str] | None = None  # the thresholds then have these, and a last for any other, in front
     novelty: Novelty | None = None

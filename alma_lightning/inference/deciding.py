@@ -16,12 +16,13 @@ from alma_lightning.cases import UNLABELLED, Layout
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.headers import probably_renamed, select_columns
+from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.spelling import BLANK, spell, spell_lists, text_column
 from alma_lightning.inference.strata import strata_in
-from alma_lightning.policy import Cohort, Read, walk
+from alma_lightning.policy import Cohort, Read, further_test, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy
@@ -30,6 +31,7 @@ MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 _CHUNK_NUMBERS = 4_000_000
 _DRIFT_CHUNKS, _DRIFT_ROWS_A_CHUNK = 100, 1000
 UNFINISHED = "It is unfinished."
+FURTHER = "{} might settle it, but no promise covers a test that is added now."
 _MOST_NOTES = 4  # of one case
 
 
@@ -75,7 +77,8 @@ class Decider:
         self.encoders, self.names = self.predictor.encoders, self.predictor.names
         columns = [name for encoder in self.encoders for name in encoder.modality.columns]
         strata = [self.layout.strata] if self.layout.strata and self.layout.strata not in columns else []
-        self.columns = [*columns, *strata, self.layout.id_column or "id"]
+        orders = [ORDERED] if self.layout.within_orders else []
+        self.columns = [*columns, *strata, *orders, self.layout.id_column or "id"]
         self._decided = 0
         self._hinted: set[int] = set()
         self._sampled: list[list[Tensor]] = []  # for each chunk and modality, some features
@@ -124,10 +127,12 @@ class Decider:
         table = self.layout.blanked(select_columns(cases, self.columns))
         measured = Measurements(self.encoders, cases, table, self.layout, self.acquire, self.keep_going)
         unlabelled = CompleteRows(measured.features, torch.full([len(table)], UNLABELLED), torch.arange(len(table)))
-        cohort = Cohort.of(self.predictor, unlabelled)
-        cohort.strata = self._strata(table)
         with naming_cases(table, self.layout.id_column), measured.problems:
+            ordered = measured.orders() if self.layout.within_orders else None
+            cohort = Cohort.of(self.predictor, unlabelled._replace(ordered=ordered))
+            cohort.strata = self._strata(table)
             routes, end = self.walk(cohort, measured.read)
+        further = self._further_tests(cohort, routes, end)
         self._hint_at_renamed_columns(table, routes.awaiting)
         if len(self._sampled) < _DRIFT_CHUNKS:
             sample = slice(None, None, len(table) // _DRIFT_ROWS_A_CHUNK + 1)
@@ -135,8 +140,17 @@ class Decider:
             self._sampled.append([own[sample][rows] for own, rows in zip(measured.features, bought, strict=True)])
         ids = table.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
         self._decided += len(table)
-        columns = self._output(routes, end, measured.notes)
+        columns = self._output(routes, end, measured.notes, further)
         return pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
+
+    def _further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:
+        """For a case that is still open and has used up its order, a modality (rows,) that would help; else NOTHING."""
+        further = torch.full_like(routes.awaiting, NOTHING)
+        rows = ((end.rank < 0) & (routes.awaiting == NOTHING) & (end.stage != NOTHING)).nonzero()[:, 0]
+        if cohort.available is not None and len(rows):
+            believed = routes.beliefs_at(end).probabilities[rows]
+            further[rows] = further_test(self.calibrated.policy, cohort, routes, rows, believed)
+        return further
 
     def _strata(self, table: pd.DataFrame) -> Tensor | None:
         strata = strata_in(table, self.layout.strata, self.calibrated.strata)
@@ -156,7 +170,9 @@ class Decider:
                     warn(f"{lacking}, but has {quote(other)}. If that is it, rename it.")
                     break
 
-    def _output(self, routes: Routes, end: NamedOutcome, on_cells: dict[str, Tensor]) -> dict[str, Any]:
+    def _output(
+        self, routes: Routes, end: NamedOutcome, on_cells: dict[str, Tensor], further: Tensor
+    ) -> dict[str, Any]:
         belief, taxonomy = routes.beliefs_at(end), self.taxonomy
         begun, waiting, named = end.stage != NOTHING, routes.awaiting != NOTHING, end.rank >= 0
         decision = torch.where(named, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
@@ -167,6 +183,9 @@ class Decider:
         reason = reason.masked_fill(named, BLANK).masked_fill(end.novel, Reason.NOVEL)
         taxa = taxonomy.names if taxonomy else [self.classes]
         notes = on_cells | self._unpromised(routes, end)
+        promised = ~torch.stack(list(notes.values())).any(0)
+        for modality in set(further.unique().tolist()) - {NOTHING}:
+            notes[FURTHER.format(quote(self.names[modality]))] = further == modality
         noted = torch.stack(list(notes.values()), 1)  # (rows, notes)
         answers = zip(end.rank.tolist(), end.taxon.tolist(), strict=True)
 
@@ -178,14 +197,14 @@ class Decider:
             "label": text_column([taxa[rank][taxon] if rank >= 0 else "" for rank, taxon in answers]),
             "set": self._spell_sets(belief, end.sets),
             "stage": spell(self.names, end.stage),
-            "next_modality": spell(self.names, routes.awaiting),
+            "next_modality": spell(self.names, routes.awaiting.maximum(further)),
             "cost": end.cost.numpy().round(9),
             "aleatoric": rounded(belief.aleatoric),
             "epistemic": rounded(belief.epistemic),
             "reason": spell([each.name.lower() for each in Reason], reason),
             "probability": rounded(probability),
             "bought": spell_lists(self.names, routes.purchases),
-            "promised": spell(["no", "yes"], (~noted.any(1)).long()),
+            "promised": spell(["no", "yes"], promised.long()),
             "rank": spell(taxonomy.ranks if taxonomy else [""], end.rank),
             "model": spell([self.fingerprint], torch.zeros_like(end.rank)),
             "note": _spell_notes(list(notes), noted),

@@ -15,6 +15,7 @@ from alma_lightning.errors import InputError, quote
 from alma_lightning.files.aligning import align
 from alma_lightning.files.cells import PENDING, says, strings
 from alma_lightning.files.headers import expand, select_columns
+from alma_lightning.files.orders import ORDERED, read_orders
 from alma_lightning.files.problems import CellError, Problems, source_of
 from alma_lightning.modalities import Encoder
 from alma_lightning.policy import Reading
@@ -58,6 +59,34 @@ class Measurements:
             self._acquire(first, rows[modalities == first])
         return readings.masked_fill(to_acquire, Reading.LATER)
 
+    def orders(self) -> Tensor:
+        """What each case may buy (rows, modalities), under `within_orders`."""
+        column = self.table[expand(self.table, ORDERED, "the modalities that were ordered, joined by |")[0]]
+        modalities = [encoder.modality for encoder in self.encoders]
+        unreadable = np.zeros(len(column), bool)
+        try:
+            orders = read_orders(column, [each.name for each in modalities])
+        except CellError as error:
+            unreadable = self._go_past(error, column.index, torch.arange(len(column)))
+            orders = read_orders(column.mask(unreadable), [each.name for each in modalities])
+        given, blank = torch.tensor([each.given for each in modalities]), np.flatnonzero(orders.blank & ~unreadable)
+        if len(unsaid := blank[(self.on_hand(torch.from_numpy(blank)) & ~given).any(1).numpy()]):
+            problem = "is empty, though the case has results. Name what was ordered, joined by |."
+            lacking = CellError(column, np.isin(np.arange(len(column)), unsaid), problem)
+            unreadable |= self._go_past(lacking, column.index, torch.arange(len(column)))
+        self._note(
+            "Tests were added to its order after results were seen.", torch.from_numpy(orders.added.nonzero()[0])
+        )
+        return (torch.from_numpy(orders.named) | given) & torch.from_numpy(~unreadable)[:, None]
+
+    def on_hand(self, rows: Tensor) -> Tensor:
+        """Which modalities (rows, modalities) these cases have results of. None of them is read yet."""
+        table, found = self.table.take(rows.numpy()), []
+        for encoder in self.encoders:
+            empty, failed = encoder.gaps(table[[name for name in encoder.modality.columns if name in table]])
+            found.append(~(empty | failed))
+        return torch.from_numpy(np.stack(found, 1))
+
     def _encode(self, modality: int, table: pd.DataFrame, places: Tensor, rows: Tensor) -> Tensor:
         """Encode the cells at these `places` of the table as the features of these `rows`. Returns their Readings."""
         encoder = self.encoders[modality]
@@ -92,12 +121,20 @@ class Measurements:
                 encoder(cells[left])
                 break
             except CellError as error:
-                for bad in error.found:
-                    unreadable |= (own := cells.index.isin(bad.rows))
-                    self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[own])
+                unreadable |= self._go_past(error, cells.index, rows)
                 if not (left & unreadable).any():
                     raise
         return unreadable
+
+    def _go_past(self, error: CellError, index: pd.Index, rows: Tensor) -> np.ndarray:
+        """Note and mark the bad ones among these `rows`, which have this `index`. Unless it keeps going, it stops."""
+        if not self.keep_going:
+            raise error
+        found = np.zeros(len(index), bool)
+        for bad in error.found:
+            found |= (own := index.isin(bad.rows))
+            self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[own])
+        return found
 
     def _note(self, words: str, rows: Tensor) -> None:
         if len(rows):

@@ -150,11 +150,11 @@ class FittedModel(nn.Module):
         modalities, classes = [Modality(**each) for each in saved["modalities"]], saved["classes"]
         encoders = [rebuild_encoder(each, own, trust) for each, own in zip(modalities, saved["encoders"], strict=True)]
         estimators = [rebuild_estimator(each, trainable, trust) for each in saved["estimators"]]
-        kind = PREDICTORS[saved["predictor_class"]]
-        predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"])
+        kind, layout = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"])
+        predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
         terms = Terms(**saved["terms"]).aimed(classes, ranked=bool(taxonomy))
-        model = cls(saved["order"], predictor, terms, Layout(**saved["layout"]), taxonomy)
+        model = cls(saved["order"], predictor, terms, layout, taxonomy)
         model.references = saved["references"]
         if saved["calibrated"]:
             model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms)

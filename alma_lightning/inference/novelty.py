@@ -53,7 +53,7 @@ class Novelty:
         if calibration is not None:
             rows = calibration.first(_MOST_CALIBRATION_ROWS)
             require_rows_for_novelty(share, len(rows.groups.unique()))
-            found = [index.nearest(own) for index, own in zip(indexes, rows.features, strict=True)]
+            found = [index.nearest(own, rows.groups) for index, own in zip(indexes, rows.features, strict=True)]
         by_modality = [novelty.strangeness(number, each.distances[:, 0]) for number, each in enumerate(found)]
         strangest = torch.stack(by_modality).amax(0)
         possible = reachable(share, len(rows.groups.unique()))

@@ -33,13 +33,13 @@ def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series)
         return metrics
     tested = _Test(model, test, readings)
     metrics.test = tested.totals("", slice(None))
-    metrics.test.full_cost = model.prices.full
+    metrics.test.full_cost = model.prices.full if test.available is None else mean(model.prices.total(test.available))
     metrics.stages = list(map(tested.stage, range(len(model.names))))
     metrics.classes = list(map(tested.of_class, tested.listed_classes))
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
     metrics.calibration = tested.calibration()
     metrics.traces = traces(model, tested.routes, tested.end, ids)
-    if tested.present.all():
+    if tested.at_hand.all():
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:
         metrics.strata = [tested.totals(name, tested.routes.strata == place) for place, name in enumerate(strata)]
@@ -78,7 +78,9 @@ class _Test:
     """The test rows, once they have taken the walk that `decide` takes."""
 
     def __init__(self, model: FittedModel, rows: Cohort, readings: Tensor) -> None:
-        self.model, self.rows, self.present = model, rows, readings == Reading.PRESENT
+        self.model, self.rows = model, rows
+        needed = rows.within_reach(torch.ones(len(model.names), dtype=torch.bool))
+        self.at_hand = (readings == Reading.PRESENT) | ~needed  # (rows, modalities)
         self.routes, self.end = model.decider().walk(rows, lambda own, asked: readings[own, asked])
         self.listed_classes = list(range(rows.classes))
         if rows.classes > MOST_CLASSES_IN_FULL:
@@ -119,7 +121,7 @@ class _Test:
 
     def stage(self, stage: int) -> Stage:
         model, prefix = self.model, prefixes(len(self.model.names))[stage]
-        having = self.rows.take(self.present[:, prefix].all(1).nonzero()[:, 0])
+        having = self.rows.take(self.at_hand[:, prefix].all(1).nonzero()[:, 0])
         belief = having.believe_all(prefix)
         right = belief.likeliest == having.labels
         hits = having.labels[right].bincount(minlength=having.classes).tolist()

@@ -21,8 +21,9 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
     chosen = {"policy": policy, "modalities": names, "predictor": model.predictor.describe_choice()}
     stages = [Stage(each.name, each.cost) for each in model.modalities]
     forecast = Forecast(**calibrated.forecast)
-    counted = len(model.classes)
-    return Metrics(model.terms, forecast, model.order, chosen, model.layout.strata, stages, counted, model.fingerprint)
+    layout = model.layout
+    of_the_model = len(model.classes), model.fingerprint, layout.within_orders, layout.cross
+    return Metrics(model.terms, forecast, model.order, chosen, layout.strata, stages, *of_the_model)
 
 
 def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:

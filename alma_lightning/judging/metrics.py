@@ -70,6 +70,7 @@ class Savings:
     abstention_cost: float
     priced: bool  # is that the user's own price? If not, it ranks the rivals and is in no total
     rows: int
+    spent: float | None = None  # by the lab, on all that was ordered
 
     def ranked(self) -> list[Bill]:
         """The rivals, best first."""
@@ -142,6 +143,8 @@ class Metrics:
     stages: list[Stage]
     class_count: int
     model: str  # its fingerprint
+    within_orders: bool
+    cross: bool
     test: Totals = field(default_factory=Totals)
     classes: list[Totals] = field(default_factory=list)
     strata: list[Totals] | None = None

@@ -32,6 +32,7 @@ class Rival(NamedTuple):
 def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) -> Iterator[Rival]:
     """Each panel stands twice: with the model's predictor, and with one that is fitted on that panel alone."""
     guarantee, classes = held_out.guarantee(model.terms), len(model.classes)
+    members = FOLDS if model.layout.cross else 1
     panels = _panels(model, guarantee, held_out.tuning, data)
     guarantee = guarantee.for_comparing(held_out.tuning.labels)
     calibrated: dict[str, list[tuple[str, Predictor | PanelPredictor, Tensor]]] = {}
@@ -40,12 +41,19 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
         if (key := str(policy.describe_choice())) not in calibrated:
             calibrated[key] = [("the model's", model.predictor, held_out.thresholds(policy, guarantee))]
             if _has_own_predictor(model, data, policy.panel):
-                own = PanelPredictor(data, policy.panel, classes, members=1, boosted=True)
-                calibration = replace(held_out.calibration, believe=own.believer(held_out.calibration.features))
-                cohorts = HeldOutCohorts(_left_out(own, data, classes, members=1), calibration, held_out.strata)
+                own = PanelPredictor(data, policy.panel, classes, members, boosted=True)
+                calibration = believed_by(own, held_out.calibration, out_of_fold=model.layout.cross)
+                cohorts = HeldOutCohorts(_left_out(own, data, members), calibration, held_out.strata)
                 calibrated[key].append(("its own", own, cohorts.thresholds(policy, guarantee)))
         for whose, predictor, thresholds in calibrated[key]:
             yield Rival(f"{name}, {whose} predictor", name.split()[0], policy, guarantee, predictor, thresholds)
+
+
+def believed_by(predictor: Predictor | PanelPredictor, rows: Cohort, out_of_fold: bool = False) -> Cohort:
+    """The same rows, under another predictor."""
+    return replace(
+        rows, believe=predictor.believer(rows.features, rows.groups if out_of_fold else None, rows.available)
+    )
 
 
 def _panels(model: FittedModel, guarantee: Guarantee, tuning: Cohort, data: TrainingData) -> dict[str, FixedPolicy]:
@@ -55,7 +63,7 @@ def _panels(model: FittedModel, guarantee: Guarantee, tuning: Cohort, data: Trai
     panels = {"panel": best}
     if _has_own_predictor(model, data, everything):  # the model's predictor may misjudge a subset that it never saw
         linear = PanelPredictor(data, everything, classes, members=FOLDS, boosted=False)
-        if len(rows := _left_out(linear, data, classes, members=FOLDS)) > 1:
+        if len(rows := _left_out(linear, data, FOLDS)) > 1:
             panels["panel by a linear model"] = best_panel(guarantee, prices, rows)
     if model.terms.current:
         in_use = torch.tensor([name in model.terms.current for name in model.names])
@@ -70,9 +78,9 @@ def _has_own_predictor(model: FittedModel, data: TrainingData, panel: Tensor) ->
     return not model.predictor.serves_rare_classes and PanelPredictor.can_learn(data, panel, len(model.classes))
 
 
-def _left_out(predictor: PanelPredictor, data: TrainingData, classes: int, members: int) -> Cohort:
+def _left_out(predictor: PanelPredictor, data: TrainingData, members: int) -> Cohort:
     """The predictor's own tuning rows, in random order."""
-    rows = torch.cat([(data.labelled & ~data.queried & data.present.all(1)).nonzero()[:, 0], data.validation])
+    rows = torch.cat([data.fair_rows(), data.validation])
     rows = rows[data.groups[rows] % FOLDS < members]
     own = data.complete_rows(rows[torch.randperm(len(rows), generator=seeds.generator("rivals"))[:_MOST_TUNING_ROWS]])
-    return Cohort(predictor.believer(own.features, own.groups), own.labels, own.groups, classes, own.features)
+    return Cohort.of(predictor, own, tuning=True)

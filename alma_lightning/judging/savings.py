@@ -1,7 +1,5 @@
 """What the cascade saves on rows that neither it nor any rival has seen."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -9,7 +7,7 @@ from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean, mean_interval
 from alma_lightning.judging.metrics import Bill, Savings
-from alma_lightning.judging.rivals import Rival, rivals_of
+from alma_lightning.judging.rivals import Rival, believed_by, rivals_of
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.predictors.base import TrainingData
@@ -44,11 +42,12 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
         theirs = _outcome(model, rival, rows)
         theirs.answered &= ~ours.novel  # a rival would have to set them aside too
         rivals[rival.name] = bill(theirs, rival.kind, rival.policy.describe_choice()[1])
-    return Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows))
+    spent = None if rows.available is None else mean(model.prices.total(rows.available))
+    return Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows), spent)
 
 
 def _outcome(model: FittedModel, rival: Rival, rows: Cohort) -> Outcome:
-    routes = walk(replace(rows, believe=rival.predictor.believer(rows.features)), rival.policy, rival.guarantee)
+    routes = walk(believed_by(rival.predictor, rows), rival.policy, rival.guarantee)
     end = rival.guarantee.outcome(routes, rival.thresholds)
     if model.taxonomy:  # an unnamed class is no answer, for the cascade either
         end.answered &= model.taxonomy.lowest(end.sets, routes.beliefs_at(end).shortlist)[0] == 0

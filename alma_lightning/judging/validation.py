@@ -109,7 +109,8 @@ class _Pool:
         shared = [name for name in names if all(name in own.rivals for own in verdicts)]
         rivals = {name: self._bill([own.rivals[name] for own in verdicts], rows) for name in shared}
         cascade = self._bill([own.cascade for own in verdicts], rows)
-        return replace(verdicts[0], cascade=cascade, rivals=rivals, rows=rows)
+        spent = verdicts[0].spent and float(np.mean([own.spent or 0 for own in verdicts]))
+        return replace(verdicts[0], cascade=cascade, rivals=rivals, rows=rows, spent=spent)
 
     def _bill(self, bills: list[Bill], rows: int) -> Bill:
         """The mean bill, under the commonest choice of modalities."""

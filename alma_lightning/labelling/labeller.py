@@ -154,7 +154,9 @@ class Labeller:
 
     def _likeliest(self, rows: Tensor) -> list[str]:
         """From all that each case has."""
-        belief = self.model.predictor.believer(self.store.features)(rows, self.store.present[rows])
+        belief = self.model.predictor.believer(self.store.features, None, self.store.ordered)(
+            rows, self.store.present[rows]
+        )
         chances, places = belief.probabilities.topk(min(_SUGGESTED, len(self.cases.classes)))
         ranked = zip(belief.classes_at(places).tolist(), chances.tolist(), strict=True)
         return [

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from alma_lightning import seeds
-from alma_lightning.cases import UNLABELLED, Source, Split
+from alma_lightning.cases import UNLABELLED, Source
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import text
@@ -20,6 +20,7 @@ from alma_lightning.labelling.sheets import START, Sheets, Waiting
 from alma_lightning.training.plan import Plan
 
 _FEWEST_OTHERS = 20  # rows to train on, beside those that are held out by number
+_CROSS_SHARE = 0.5  # of the first labels, at least, calibrate out of fold
 _COMMON = 0.05  # a rarer class would take thousands of random labels
 
 
@@ -29,9 +30,12 @@ def draw_first_labels(
     """Returns whether the oracle has given new labels, or that people have a sheet."""
     cases, terms = data.read_cases(), plan.terms
     sheets, present = Sheets(folder, cases), torch.stack(list(cases.present.values()), 1)
-    labelled, complete = cases.labels != UNLABELLED, present.all(1)
+    labelled, complete = cases.labels != UNLABELLED, present.any(1) if plan.within_orders else present.all(1)
     needed = max(guarantee_for(terms).rows_needed(terms.alpha), rows_needed(terms.novelty or 0.5))
-    share, by_number = data.sizes.calibration, sum(size for size in data.sizes if size >= 1)
+    share, by_number = (
+        _CROSS_SHARE if data.cross else data.sizes.calibration,
+        sum(size for size in data.sizes if size >= 1),
+    )
     for_the_share = math.ceil((needed + 1) / share) if 0 < share < 1 else 0
     wanted = max(for_the_share, int(by_number) + _FEWEST_OTHERS if by_number else 0)
     usable = labelled & complete
@@ -53,7 +57,7 @@ def draw_first_labels(
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seeds.global_seed(), "start", len(drawn)))]
     firsts = list({group: row for row, group in zip(rows.tolist(), cases.groups[rows].tolist(), strict=True)}.values())
     rows = torch.tensor(firsts[:count])
-    measure = [", ".join(compress(cases.present, row)) for row in (~present[rows]).tolist()]
+    measure = [", ".join(compress(cases.present, row)) for row in (~present & ~complete[:, None])[rows].tolist()]
     request = Request(rows, measure, ["Drawn at random, for the calibration"] * len(rows))
     if oracle is None:
         return sheets.waiting(sheets.write(request, START))
@@ -69,7 +73,7 @@ def _can_calibrate(data: Source, plan: Plan, needed: int, begun: bool) -> bool:
         data.draw_split(torch.zeros(0, dtype=torch.long), every_class)
     except InputError:
         return False
-    cases, rows = data.cases, data.cases.rows(Split.CALIBRATION)
+    cases, rows = data.cases, data.cases.calibrating()
     if len(cases.groups[rows].unique()) < needed or not begun:
         return len(cases.groups[rows].unique()) >= needed
     parts = torch.zeros_like(cases.labels)

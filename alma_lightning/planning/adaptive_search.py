@@ -82,8 +82,8 @@ def _best_panel(guarantee: Guarantee, prices: Prices, order: Tensor, rows: Cohor
     guarantee, abstaining = guarantee.for_comparing(rows.labels), guarantee.price_of_abstaining(prices.full)
     tried: list[Candidate] = []
     for panel in candidate_panels(prices, order):
-        if tried and prices.total(panel[None]) >= cheapest(tried).bill:  # they come cheapest first
-            break
+        if tried and prices.total(rows.within_reach(panel)).mean() >= cheapest(tried).bill:
+            continue
         tried = [cheapest([*tried, Candidate.walked(FixedPolicy(prices, order, panel, abstaining), guarantee, rows)])]
     return tried[0]
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from alma_lightning import drift
+from alma_lightning.cases import Layout
+from alma_lightning.conformal.routes import NOTHING
 from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.calibrated import Calibrated
@@ -36,7 +38,7 @@ class HeldOutCohorts(NamedTuple):
         if model.held_out is None:
             raise InputError("An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
         tuning = Cohort.of(model.predictor, model.held_out.tuning, tuning=True)
-        calibration = Cohort.of(model.predictor, model.held_out.calibration)
+        calibration = Cohort.of(model.predictor, model.held_out.calibration, tuning=model.layout.cross)
         if column is None:
             return cls(tuning, calibration, None)
         kept = model.held_out.strata
@@ -77,6 +79,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     tuning, calibration, strata = held_out
     guarantee = held_out.guarantee(terms.aimed(model.classes))
     order.check(guarantee, modalities)
+    check_layout(guarantee, model.layout)
     choose = partial(order.choose_policy, prices=prices, tuning=tuning)
     if terms.mean_cost:
         require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
@@ -94,7 +97,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
             calibration.strange = novelty.strange(model.indexes(), calibration.features)
     thresholds = held_out.thresholds(policy, guarantee)
     margins = failure_margins(policy, guarantee, thresholds, calibration)
-    first = first_modality(policy, len(model.classes))
+    first = NOTHING if model.layout.within_orders else first_modality(policy, len(model.classes))
     profile = drift.profile((calibration or tuning).features[first])
     model.calibration = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata, novelty)
     model.reprice(modalities, guarantee.terms)
@@ -135,6 +138,14 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in model.modalities]
     terms = model.calibrated.guarantee.terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
     calibrate(model, terms, modalities, changes.get("strata", model.layout.strata))
+
+
+def check_layout(guarantee: Guarantee, layout: Layout) -> None:
+    """Refuse terms that cannot be kept with records of this kind."""
+    proven = f"`guarantee: {guarantee.terms.guarantee}` is certified on rows that nothing has learnt from."
+    require(guarantee.allows_cross or not layout.cross, f"{proven} Use another guarantee, or no `calibration: cross`.")
+    compared = "`novelty` compares cases in every modality, so it cannot go with `within_orders`. Remove one of them."
+    require(not (guarantee.terms.novelty and layout.within_orders), compared)
 
 
 def require_rows(

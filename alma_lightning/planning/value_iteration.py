@@ -45,7 +45,9 @@ def learn_policies(
     *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
     heads = zip(error_prices.tolist(), weight.split(len(prices)), bias.split(len(prices)), strict=True)
     return [
-        LearntPolicy(prices, [*shared, weight.clone(), bias.clone()], price, abstaining, weights)
+        LearntPolicy(
+            prices, [*shared, weight.clone(), bias.clone()], price, abstaining, weights, tuning.available is not None
+        )
         for price, weight, bias in heads
     ]
 
@@ -57,9 +59,9 @@ class _Learner:
         self.prices, self.weights, self.tuning, self.error_prices = prices, weights, tuning, error_prices.float()
         self.unit = prices.full or 1.0
         self.abstaining = abstaining / self.unit
-        self.start = self._states(torch.zeros(1).long(), torch.zeros(1, len(prices), dtype=torch.bool))
+        start = self._states(torch.zeros(1).long(), torch.zeros(1, len(prices), dtype=torch.bool))
         self.layers: list[Tensor] = []
-        for inputs, outputs in pairwise([self.start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(prices)]):
+        for inputs, outputs in pairwise([start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(prices)]):
             self.layers += [torch.randn(outputs, inputs) / inputs**0.5, torch.zeros(outputs)]
         self.layers[-2] *= 0.1
 
@@ -81,7 +83,7 @@ class _Learner:
                 done = going_on > _OVERSHOOT * self.error_prices[heads] * here.risk
                 rows[done], heads[done] = self._newcomers(int(done.sum()))
                 bought[done] = False
-                for part, at_start in zip(here, self.start, strict=True):
+                for part, at_start in zip(here, self._states(rows[done], bought[done]), strict=True):
                     part[done] = at_start
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 + math.cos(math.pi * sweep / _SWEEPS)) / 2
             self._improve(optimizer, seen)
@@ -120,8 +122,11 @@ class _Learner:
             probabilities[begun] = self.tuning.believe(rows[begun], bought[begun]).probabilities
         risk = risk_of(probabilities, self.weights)
         prices = (self.prices.marginal(bought) + self.prices.negligible) / self.unit
-        prices = prices.masked_fill(~self.prices.allowed(bought, torch.zeros_like(bought)), math.inf)
-        return _States(state_of(probabilities, risk, bought).float(), risk.float(), prices.float())
+        available = None if self.tuning.available is None else self.tuning.available[rows]
+        ruled_out = torch.zeros_like(bought) if available is None else ~available
+        prices = prices.masked_fill(~self.prices.allowed(bought, ruled_out), math.inf)
+        state = state_of(probabilities, risk, bought, None if available is None else available & ~bought)
+        return _States(state.float(), risk.float(), prices.float())
 
     def _log_onward(self, inputs: Tensor, risk: Tensor) -> Tensor:
         """(..., heads, modalities)"""

@@ -7,4 +7,4 @@ from alma_lightning.policy.learnt import LearntPolicy
 from alma_lightning.policy.listed import ListedPolicy, prefixes
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import USUAL_ALPHA, Terms
-from alma_lightning.policy.walking import Read, Reading, first_modality, walk
+from alma_lightning.policy.walking import Read, Reading, first_modality, further_test, walk

@@ -11,6 +11,7 @@ from torch import Tensor
 from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.predictors.masks import by_subset, codes_of, subsets_of
+from alma_lightning.predictors.panel import PanelPredictor
 
 
 @dataclass
@@ -25,10 +26,17 @@ class Cohort:
     strange: Tensor | None = None  # (rows, modalities) what makes each case novel, where that is known ahead
 
     @classmethod
-    def of(cls, predictor: Predictor, rows: CompleteRows, tuning: bool = False) -> Self:
-        """With `tuning`, these are the predictor's own tuning rows, from some of which it may have learnt."""
-        believe = predictor.believer(rows.features, rows.groups if tuning else None)
-        return cls(believe, rows.labels, rows.groups, predictor.classes, rows.features)
+    def of(cls, predictor: Predictor | PanelPredictor, rows: CompleteRows, tuning: bool = False) -> Self:
+        """With `tuning`, the predictor may have learnt from these rows, and believes them out of fold."""
+        ordered, unlimited = (
+            rows.ordered,
+            predictor.believer(rows.features, rows.groups if tuning else None, rows.ordered),
+        )
+
+        def believe(own: Tensor, bought: Tensor) -> Belief:
+            return unlimited(own, bought if ordered is None else bought & ordered[own])
+
+        return cls(believe, rows.labels, rows.groups, predictor.classes, rows.features, available=ordered)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -47,8 +55,12 @@ class Cohort:
         """Held-out rows come in random order, so these are a fair sample."""
         return self if count >= len(self) else self.take(torch.arange(count))
 
+    def within_reach(self, subset: Tensor) -> Tensor:
+        """As much (rows, modalities) of this `subset` (modalities,) as each row may buy."""
+        return subset.expand(len(self), -1) if self.available is None else subset & self.available
+
     def believe_all(self, subset: Tensor) -> Belief:
-        """What would be believed of every row, had it bought this `subset` (modalities,)."""
+        """What would be believed of every row, had it bought all that it may of this `subset` (modalities,)."""
         return self.believe(torch.arange(len(self)), subset.expand(len(self), -1))
 
     def accuracy(self, subset: Tensor) -> float:

@@ -23,10 +23,14 @@ class LearntPolicy(Policy):
     error_price: float  # as a share of buying everything, as the network's outputs are
     abstaining: float
     weights: Tensor | None  # (classes,) how much an error on each counts
+    sees_orders: bool = False  # what a case may still buy bears on the bill from there on
 
     def advise(self, situation: Situation) -> Advice:
         risk = risk_of(situation.probabilities, self.weights)
-        outputs = perceptron(self.layers, state_of(situation.probabilities, risk, situation.bought))
+        state = state_of(
+            situation.probabilities, risk, situation.bought, situation.untried if self.sees_orders else None
+        )
+        outputs = perceptron(self.layers, state)
         onward = (self.prices.full or 1.0) * (outputs + log_scale(self.error_price * risk)[:, None]).exp()
         bills = self.prices.marginal(situation.bought) + self.prices.negligible + onward
         lowest, modality = bills.masked_fill(~situation.allowed, math.inf).min(1)
@@ -44,12 +48,12 @@ def risk_of(probabilities: Tensor, weights: Tensor | None) -> Tensor:
     return (weighted.sum(1) - weighted.amax(1)).clamp_min(1e-7)
 
 
-def state_of(probabilities: Tensor, risk: Tensor, bought: Tensor) -> Tensor:
+def state_of(probabilities: Tensor, risk: Tensor, bought: Tensor, untried: Tensor | None) -> Tensor:
     """(rows, width) on a scale of about 1."""
     if probabilities.shape[1] > _MOST_NAMED_CLASSES:
         probabilities = probabilities.topk(_LIKELIEST).values
     logs = torch.cat([probabilities, risk[:, None]], 1).clamp_min(1e-6).log()
-    return torch.cat([bought, 2 * probabilities, logs / 4 + 0.5], 1)
+    return torch.cat([bought, 2 * probabilities, logs / 4 + 0.5, *([] if untried is None else [untried])], 1)
 
 
 def log_scale(stopping: Tensor) -> Tensor:

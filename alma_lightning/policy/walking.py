@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from enum import IntEnum
 from typing import Protocol
 
@@ -105,6 +106,16 @@ def first_modality(policy: Policy, classes: int) -> int:
     one_case = Cohort(NotImplemented, torch.tensor([0]), torch.tensor([0]), classes)
     waiting = walk(one_case, policy, NotImplemented, read=lambda rows, _: torch.full_like(rows, Reading.ABSENT))
     return int(waiting.awaiting)
+
+
+def further_test(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Tensor:
+    """Of what was not ordered for these rows, what they would buy first (rows,); or NOTHING."""
+    request, _ = _advice(policy, replace(cohort, available=None), routes, rows, probabilities)
+    assert cohort.available is not None
+    allowed = policy.prices.allowed(routes.bought[rows], routes.failed[rows]) & ~cohort.available[rows]
+    request &= allowed
+    choices = request.where(request.any(1, keepdim=True), allowed)[:, policy.sequence]  # a panel asks for no more
+    return policy.sequence[choices.byte().argmax(1)].where(choices.any(1), NOTHING)
 
 
 def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Advice:

@@ -6,22 +6,25 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from alma_lightning import seeds
 from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.modalities import Encoder, Learner
 from alma_lightning.references.index import Index
 
 _CHUNK_PROBABILITIES = 4_000_000
+_MOST_CROSS_ROWS = 50_000
 _SHARE_IN_FULL = 0.15  # of the masks drawn
 
 
 class CompleteRows(NamedTuple):
-    """Labelled rows that have every modality, encoded."""
+    """Labelled rows that have every modality that they may buy, encoded."""
 
     features: list[Tensor]  # for each modality, (rows, width)
     labels: Tensor  # (rows,)
     groups: Tensor  # (rows,)
     positions: Tensor | None = None  # (rows,) in their table
+    ordered: Tensor | None = None  # (rows, modalities) what each may buy. None allows everything
 
 
 class TrainingData(NamedTuple):
@@ -35,9 +38,23 @@ class TrainingData(NamedTuple):
     labelled: Tensor  # (cases,) those of them that have a label
     queried: Tensor  # (cases,) those whose label a query strategy asked for
     validation: Tensor  # the validation rows' positions, in random order
+    ordered: Tensor | None = None  # (cases, modalities)
+
+    @property
+    def walkable(self) -> Tensor:
+        """(cases,) those that have all they could ask for."""
+        return self.present.all(1) if self.ordered is None else self.ordered.any(1)
+
+    def fair_rows(self) -> Tensor:
+        """The labelled training rows that stand for new cases. Queried ones are the hard ones."""
+        return (self.labelled & ~self.queried & self.walkable).nonzero()[:, 0]
+
+    def orders_of(self, rows: Tensor) -> Tensor | None:
+        return None if self.ordered is None else self.ordered[rows]
 
     def complete_rows(self, rows: Tensor) -> CompleteRows:
-        return CompleteRows([features[rows] for features in self.features], self.labels[rows], self.groups[rows], rows)
+        features = [own[rows] for own in self.features]
+        return CompleteRows(features, self.labels[rows], self.groups[rows], rows, self.orders_of(rows))
 
     def joined(self, rows: Tensor) -> Tensor:
         return torch.cat([features[rows] for features in self.features], 1)
@@ -60,6 +77,7 @@ class Predictor(nn.Module):
         classes: int,
         measure: str,
         fitted: dict[str, Any],
+        sees_orders: bool = False,
     ) -> None:
         super().__init__()
         self.encoders = list(encoders)  # in a list, or torch would save their weights twice
@@ -67,6 +85,7 @@ class Predictor(nn.Module):
         self.widths = [encoder.width for encoder in encoders]
         self.estimators: Any = nn.ModuleList(estimators)
         self.classes, self.measure, self.fitted = classes, measure, fitted
+        self.sees_orders = sees_orders  # what was ordered for a case tells of its class, at no cost
         self.build()
 
     def build(self) -> None:
@@ -78,19 +97,23 @@ class Predictor(nn.Module):
         """How many copies of an estimator it is made of."""
         return modalities
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
+    def believe(
+        self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
+    ) -> Belief:
         """The features of a modality that a row has not bought never matter.
 
-        With `tuning_groups` (rows,), these are its own `tuning_rows`, and it answers as if it had not learnt from them.
+        With `tuning_groups` (rows,), it has learnt from these rows, and answers as if it had not.
         """
         raise NotImplementedError
 
-    def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
+    def believer(
+        self, features: Sequence[Tensor], tuning_groups: Tensor | None = None, ordered: Tensor | None = None
+    ) -> Believe:
         """As `believe`, for a walk over these rows, and with a shortlist among many classes."""
 
         def believe(rows: Tensor, bought: Tensor) -> Belief:
-            groups = None if tuning_groups is None else tuning_groups[rows]
-            return self.believe([each.index_select(0, rows) for each in features], bought, groups).shortlisted()
+            groups, orders = (None if part is None else part[rows] for part in (tuning_groups, ordered))
+            return self.believe([each.index_select(0, rows) for each in features], bought, groups, orders).shortlisted()
 
         return self.in_chunks(believe, max(_CHUNK_PROBABILITIES // self.classes, 1))
 
@@ -140,6 +163,16 @@ class Predictor(nn.Module):
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         """The rows on which a policy is chosen."""
         return data.complete_rows(data.validation)
+
+    def out_of_fold_rows(self, data: TrainingData) -> CompleteRows:
+        """The rows that calibrate under `calibration: cross`, in random order."""
+        rows = self.fair_rows(data)
+        return data.complete_rows(
+            rows[torch.randperm(len(rows), generator=seeds.generator("cross"))][:_MOST_CROSS_ROWS]
+        )
+
+    def fair_rows(self, data: TrainingData) -> Tensor:
+        return data.fair_rows()
 
     # Labels are chosen for one `subset` (modalities,) at a time.
 

@@ -16,10 +16,10 @@ PREDICTORS = {kind.__name__: kind for kind in (PrefixPredictor, SubsetPredictor,
 
 
 def predictor_class(
-    adaptive: bool, skipping: bool, templates: Sequence[PlainEstimator], modalities: Sequence[Modality]
+    in_folds: bool, skipping: bool, templates: Sequence[PlainEstimator], modalities: Sequence[Modality]
 ) -> type[Predictor]:
     if any(references := [isinstance(template, PlainReference) for template in templates]):
         require(all(references), "NearestReference weighs all modalities together. Give it as the only estimator.")
         return ReferencePredictor
     alike = len(templates) == 1 and templates[0].members_as_folds and not any(each.alone for each in modalities)
-    return SubsetPredictor if adaptive or (len(modalities) > _MOST_PREFIXES and alike and skipping) else PrefixPredictor
+    return SubsetPredictor if in_folds or (len(modalities) > _MOST_PREFIXES and alike and skipping) else PrefixPredictor

@@ -25,7 +25,7 @@ class MaskedRows(NamedTuple):
     """What the members learn from."""
 
     inputs: Tensor  # (rows, width) with nothing masked yet
-    ownership: Tensor  # (modalities, width) 1 where an input belongs to the modality
+    ownership: Tensor  # (modalities, width or less) 1 where an input belongs to the modality. The rest are never masked
     noise: Tensor  # (width,) the spread of what is added to each input in training
     labels: Tensor  # (rows,)
     folds: Tensor  # (rows,) the member that must not see the row
@@ -75,7 +75,7 @@ class FoldLearner:
         starts = torch.randint(_NOISE_ROWS, (len(rows),), generator=generator)
         for own, mask, label, start in zip(rows.to(device), masks, labels, starts.tolist(), strict=True):
             inputs = self._rows.inputs.index_select(0, own).add_(self._noise[start : start + len(own)])
-            yield inputs.mul_(mask @ self._rows.ownership).view(*shape, -1), label.view(shape)
+            yield self._hide(inputs, mask).view(*shape, -1), label.view(shape)
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
         if batch_index % _AVERAGE_EVERY == 0:
@@ -114,7 +114,12 @@ class FoldLearner:
         """Inputs (members, cases, width) and labels for rows (members, cases)."""
         device = self._rows.inputs.device
         masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
-        return self._rows.inputs[rows] * (masks @ self._rows.ownership), self._rows.labels[rows].to(device)
+        return self._hide(self._rows.inputs[rows], masks), self._rows.labels[rows].to(device)
+
+    def _hide(self, inputs: Tensor, masks: Tensor) -> Tensor:
+        """Zero, in place, what was not bought."""
+        inputs[..., : self._rows.ownership.shape[1]] *= masks @ self._rows.ownership
+        return inputs
 
 
 def _sample(rows_of_each: list[Tensor], count: int, generator: torch.Generator) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor
+from torch.nn.functional import pad
 
 from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.predictors.base import TrainingData
@@ -27,18 +28,20 @@ class PanelPredictor:
 
     def __init__(self, data: TrainingData, panel: Tensor, classes: int, members: int, boosted: bool) -> None:
         widths = torch.tensor([features.shape[1] for features in data.features])
-        self._panel, self._classes = panel, classes
+        self._panel, self.classes = panel, classes
         self._owners = torch.arange(int(panel.sum())).repeat_interleave(widths[panel])
         rows = _learning_rows(data, panel)
-        inputs, present = self._inputs(data.features, rows, data.present[rows])
+        inputs, present = self._inputs(data.features, rows, data.present[rows], data.ordered)
         labels, folds = data.labels[rows], data.groups[rows] % FOLDS
         small = len(self._owners) * (classes if classes > 2 else 1) <= _MOST_BOOSTED
         boosted = boosted and small and len(rows) >= _FEWEST_BOOSTED_ROWS
         self._log_prior = ((labels.bincount(minlength=classes).double() + 0.5) / len(labels)).log()
         self._members = []
         for own in (folds != member for member in range(members)):
-            linear = Discriminant.fit(inputs[own], present[own], self._owners, labels[own], classes)
-            trees = _boost(self._with_gaps(inputs[own], present[own]), labels[own]) if boosted else None
+            linear = Discriminant.fit(
+                inputs[own, : len(self._owners)], present[own], self._owners, labels[own], classes
+            )
+            trees = _boost(self._for_trees(inputs[own], present[own]), labels[own]) if boosted else None
             self._members.append((linear, trees))
         left_out = folds < members
         opinions = self._out_of_fold(inputs[left_out], present[left_out], folds[left_out])
@@ -49,42 +52,52 @@ class PanelPredictor:
         folds = data.groups[_learning_rows(data, panel)] % FOLDS
         return classes <= _MOST_CLASSES and bool(folds.bincount(minlength=FOLDS).min() >= _FEWEST_ROWS_A_FOLD)
 
-    def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
+    def believer(
+        self, features: Sequence[Tensor], tuning_groups: Tensor | None = None, ordered: Tensor | None = None
+    ) -> Believe:
         """With `tuning_groups`, each row is believed by the member that left it out."""
 
         def believe(rows: Tensor, bought: Tensor) -> Belief:
-            inputs, present = self._inputs(features, rows, bought)
+            inputs, present = self._inputs(features, rows, bought, ordered)
             if tuning_groups is None:
                 opinions = torch.stack([self._opinions(member, inputs, present) for member in self._members])
             else:
                 opinions = self._out_of_fold(inputs, present, tuning_groups[rows] % FOLDS)[None]
-            belief = Belief.blank([len(rows)], self._classes)
+            belief = Belief.blank([len(rows)], self.classes)
             return belief._replace(probabilities=(opinions @ self._blend).softmax(2).mean(0))
 
         return believe
 
-    def _inputs(self, features: Sequence[Tensor], rows: Tensor, bought: Tensor) -> tuple[Tensor, Tensor]:
-        """The panel's features (rows, width), zero where they were not bought, and its part of the mask."""
+    def _inputs(
+        self, features: Sequence[Tensor], rows: Tensor, bought: Tensor, ordered: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The panel's features, zero where they were not bought, then any orders; and its part of the mask."""
         joined = torch.cat([own[rows] for own, wanted in zip(features, self._panel, strict=True) if wanted], 1)
         present = bought[:, self._panel]
-        return joined.where(present[:, self._owners], 0), present
+        joined = joined.where(present[:, self._owners], 0)
+        return joined if ordered is None else torch.cat([joined, ordered[rows]], 1), present
 
-    def _with_gaps(self, inputs: Tensor, present: Tensor) -> Tensor:
-        return inputs.where(present[:, self._owners], torch.nan)
+    def _for_trees(self, inputs: Tensor, present: Tensor) -> Tensor:
+        known = pad(present[:, self._owners], (0, inputs.shape[1] - len(self._owners)), value=True)
+        return inputs.where(known, torch.nan)
 
     def _opinions(self, member: tuple[Discriminant, Any], inputs: Tensor, present: Tensor) -> Tensor:
         """What the trees, the linear model and the prior say (rows, classes, 3)."""
         linear, trees = member
-        boosted = torch.zeros(len(inputs), self._classes, dtype=torch.float64)
+        boosted = torch.zeros(len(inputs), self.classes, dtype=torch.float64)
         if trees:
             with threadpool_limits(1, "openmp"):
-                probabilities = trees.predict_proba(self._with_gaps(inputs, present).numpy())
+                probabilities = trees.predict_proba(self._for_trees(inputs, present).numpy())
             boosted[:, trees.classes_] = torch.from_numpy(probabilities)
-        parts = (boosted + _SMOOTHING).log(), linear.log_likelihoods(inputs, present), self._log_prior
+        parts = (
+            (boosted + _SMOOTHING).log(),
+            linear.log_likelihoods(inputs[:, : len(self._owners)], present),
+            self._log_prior,
+        )
         return torch.stack(torch.broadcast_tensors(*parts), 2)
 
     def _out_of_fold(self, inputs: Tensor, present: Tensor, folds: Tensor) -> Tensor:
-        opinions = torch.zeros(len(inputs), self._classes, 3, dtype=torch.float64)
+        opinions = torch.zeros(len(inputs), self.classes, 3, dtype=torch.float64)
         for fold in folds.unique().tolist():
             own = folds == fold
             opinions[own] = self._opinions(self._members[fold], inputs[own], present[own])

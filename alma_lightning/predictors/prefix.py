@@ -28,7 +28,9 @@ class PrefixPredictor(Predictor):
         for stage, estimator in enumerate(self.estimators):
             estimator.shape(sum(self.widths[modality] for modality in self._seen_by(stage)), self.classes)
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
+    def believe(
+        self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
+    ) -> Belief:
         belief = Belief.blank([len(bought)], self.classes)
         for subset, rows in by_subset(bought):
             stage = _stage_of(subset)

@@ -32,12 +32,15 @@ class ReferencePredictor(Predictor):
     def indexes(self) -> list[Index]:
         return [estimator.index for estimator in self.estimators]
 
-    def believer(self, features: Sequence[Tensor], tuning_groups: Tensor | None = None) -> Believe:
+    def believer(
+        self, features: Sequence[Tensor], tuning_groups: Tensor | None = None, ordered: Tensor | None = None
+    ) -> Believe:
         searches = _Searches(self, features, tuning_groups)
         return self.in_chunks(lambda rows, bought: self._weigh(searches.ballot(rows, bought), bought), _CHUNK_ROWS)
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
-        rows = torch.cat([(data.labelled & data.present[:, number]).nonzero()[:, 0], data.validation])
+        rows = torch.cat([data.labelled.nonzero()[:, 0], data.validation])
+        rows = rows[data.present[rows, number]]
         require(len(rows), f"No labelled training row has {quote(self.names[number])}. Label or measure more rows.")
         self.estimators[number].begin_as_part(Rows(data.features[number][rows], data.labels[rows]), data.groups[rows])
         return self.estimators[number]
@@ -45,20 +48,23 @@ class ReferencePredictor(Predictor):
     def conclude(self, data: TrainingData) -> None:
         tuning = self.tuning_rows(data)
         rows = torch.arange(min(len(tuning.labels), _MOST_FITTED_ROWS))
-        masks = self.draw_masks(torch.ones(len(rows), len(self.names), dtype=torch.bool), seeds.generator("masks"))
+        masks = self.draw_masks(data.present[tuning.positions][rows], seeds.generator("masks"))
         votes = _Searches(self, tuning.features, tuning.groups).ballot(rows, masks)
         self.fitted["sharpness"] = voting.fit_sharpness(votes, tuning.labels[rows], self.classes)
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         rows = data.validation
         if len(rows) < _FEWEST_TUNING_ROWS and not (len(rows) and any(each.trainable for each in self.encoders)):
-            fair = (data.labelled & ~data.queried & data.present.all(1)).nonzero()[:, 0]
-            # A class's only group was kept for training, as no calibration row of it could be.
-            groups_of_class = torch.stack([data.labels, data.groups])[:, data.labelled].unique(dim=1)[0].bincount()
-            fair = fair[groups_of_class[data.labels[fair]] > 1]
+            fair = self.fair_rows(data)
             rows = torch.cat([rows, fair[torch.randperm(len(fair), generator=seeds.generator("tuning"))]])
             rows = rows[:_FEWEST_TUNING_ROWS]
         return data.complete_rows(rows)
+
+    def fair_rows(self, data: TrainingData) -> Tensor:
+        """A class's only group was kept for training, as no calibration row of it could be."""
+        fair = data.fair_rows()
+        groups_of_class = torch.stack([data.labels, data.groups])[:, data.labelled].unique(dim=1)[0].bincount()
+        return fair[groups_of_class[data.labels[fair]] > 1]
 
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
         """The features, and last the mask."""

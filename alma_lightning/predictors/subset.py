@@ -1,4 +1,5 @@
 """One predictor for any subset of modalities. Its input is the features, zero where not bought, and the mask.
+Under `within_orders` it also gets what was ordered.
 
 It is trained in folds, each of which leaves out some groups, so every labelled row has an out-of-fold belief. Those
 beliefs choose between the estimator and a linear model, fit their temperatures, and teach the policy.
@@ -45,22 +46,26 @@ class SubsetPredictor(Predictor):
         self._narrow = (widths[self._owners] <= _WIDEST_WITH_RAMPS).nonzero()[:, 0]
         self._stacked = len(self.estimators) == 1
         self.folds = self.estimators[0].members_as_folds if self._stacked else len(self.estimators)
+        self._maskable = len(self._owners) + ramp_count(len(self._narrow)) + len(widths)  # inputs
         for estimator in self.estimators:
-            estimator.shape(len(self._owners) + ramp_count(len(self._narrow)) + len(widths), self.classes)
+            estimator.shape(self._maskable + self.sees_orders * len(widths), self.classes)
 
     @classmethod
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
         return 1 if template.members_as_folds else FOLDS
 
-    def believe(self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None = None) -> Belief:
+    def believe(
+        self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
+    ) -> Belief:
         belief, joined = Belief.blank([len(bought)], self.classes), torch.cat(list(features), 1)
         blend = self.fitted["blend"]
         size = max(_CHUNK_NUMBERS // (self.estimators[0].width + 10 * self.classes), 1)
         for rows in (slice(first, first + size) for first in range(0, len(bought), size)):
+            inputs = self._inputs(joined[rows], bought[rows], None if ordered is None else ordered[rows])
             if tuning_groups is None:
-                belief.put(rows, self._believe(self._inputs(joined[rows], bought[rows]).double()))
+                belief.put(rows, self._believe(inputs.double()))
             else:  # tuning needs only the probabilities
-                opinions = self._out_of_fold(joined[rows], bought[rows], tuning_groups[rows], blend)
+                opinions = self._out_of_fold(inputs, tuning_groups[rows], blend)
                 belief.probabilities[rows] = (opinions @ opinions.new_tensor(blend)).softmax(1)
         return belief
 
@@ -83,18 +88,21 @@ class SubsetPredictor(Predictor):
         def draw_masks(own: Tensor, generator: torch.Generator) -> Tensor:
             return self.draw_masks(present[own], generator)
 
+        def inputs(own: Tensor, bought: Tensor) -> Tensor:
+            return self._inputs(features[own], bought, data.orders_of(rows[own]))
+
         if self._stacked:
             # Few rows for their width are learnt by heart, unless they are blurred. Ramps and masks stay sharp.
             spread = (_NOISE * torch.tensor(self.widths)[self._owners] / len(rows)).sqrt().clamp_max(_MOST_NOISE)
             noise = pad(spread, (0, estimator.width - features.shape[1]))
             ownership = one_hot(self._input_owners(), len(self.widths)).T.float()
             folds = data.groups[rows] % self.folds
-            masked = MaskedRows(self._inputs(features, present), ownership, noise, labels, folds, draw_masks)
+            masked = MaskedRows(inputs(torch.arange(len(rows)), present), ownership, noise, labels, folds, draw_masks)
             return FoldLearner(estimator, masked, seed, warm)
 
         def masked_rows(own: Tensor, count: int) -> Rows:
             own = own.repeat(max(min(count // max(len(own), 1), 2 ** len(self.widths) - 1), 1))
-            return Rows(self._inputs(features[own], draw_masks(own, seeds.generator(seed, count))), labels[own])
+            return Rows(inputs(own, draw_masks(own, seeds.generator(seed, count))), labels[own])
 
         held_out = (data.groups[rows] % self.folds == number).nonzero()[:, 0]
         train = masked_rows(self._outside(number, data.groups[rows]), _MASKED_ROWS)
@@ -107,15 +115,16 @@ class SubsetPredictor(Predictor):
         rows = (rows if len(rows) else _learning_rows(data))[:most]
         rows = rows.repeat(max(min(most // len(rows), 2 ** len(self.widths) - 1, 20), 1))
         masks = self.draw_masks(data.present[rows], seeds.generator("blend"))
-        opinions = self._out_of_fold(data.joined(rows), masks, data.groups[rows], [1, 1, 1])
+        inputs = self._inputs(data.joined(rows), masks, data.orders_of(rows))
+        opinions = self._out_of_fold(inputs, data.groups[rows], [1, 1, 1])
         self.fitted["chosen"], self.fitted["blend"] = choose_blend(opinions, data.labels[rows], data.groups[rows])
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         rows = self._honest_rows(data)
-        return data.complete_rows(rows[data.present[rows].all(1)][:_MOST_TUNING_ROWS])
+        return data.complete_rows(rows[data.walkable[rows]][:_MOST_TUNING_ROWS])
 
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
-        return self._inputs(torch.cat(list(features), 1), present & subset)
+        return self._inputs(torch.cat(list(features), 1), present & subset, present)
 
     def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
         return self._believe(inputs).shortlisted()
@@ -136,14 +145,20 @@ class SubsetPredictor(Predictor):
         of_ramps = pad(of_ramps, (0, ramp_count(len(self._narrow)) - len(of_ramps)))
         return torch.cat([self._owners, of_ramps, torch.arange(len(self.widths))])
 
-    def _inputs(self, features: Tensor, bought: Tensor) -> Tensor:
-        """(rows, width) Features, ramps and the mask."""
+    def _inputs(self, features: Tensor, bought: Tensor, ordered: Tensor | None) -> Tensor:
+        """(rows, width) Features, ramps, the mask and any orders. Where those are not known, all counts as ordered."""
         sharp = ramps(features, self.fitted["ramp_columns"], self.fitted["cuts"])
         sharp = pad(sharp, (0, ramp_count(len(self._narrow)) - sharp.shape[1]))
-        return torch.cat([features, sharp, bought], 1).where(bought[:, self._input_owners()], 0)
+        inputs = torch.cat([features, sharp, bought], 1).where(bought[:, self._input_owners()], 0)
+        if not self.sees_orders:
+            return inputs
+        return torch.cat([inputs, torch.zeros_like(bought) if ordered is None else ~ordered], 1)
 
     def _linear(self, fold: int, inputs: Tensor) -> Tensor:
-        features, bought = inputs[:, : len(self._owners)], inputs[:, -len(self.widths) :].bool()
+        features, bought = (
+            inputs[:, : len(self._owners)],
+            inputs[:, self._maskable - len(self.widths) : self._maskable].bool(),
+        )
         return Discriminant(*self.fitted["linear"][fold]).log_likelihoods(features, bought)
 
     def _log_probabilities(self, belief: Belief) -> Tensor:
@@ -167,10 +182,9 @@ class SubsetPredictor(Predictor):
             epistemic = within if self.estimators[0].own_measure else within + epistemic
         return Belief(folds.mean(0), aleatoric, epistemic)
 
-    def _out_of_fold(self, features: Tensor, bought: Tensor, groups: Tensor, wanted: list[float]) -> Tensor:
+    def _out_of_fold(self, inputs: Tensor, groups: Tensor, wanted: list[float]) -> Tensor:
         """(rows, classes, 3) What the estimator, the linear model and the prior say, in the fold without the row."""
-        inputs = self._inputs(features, bought)
-        opinions = torch.zeros(len(bought), self.classes, 3, dtype=torch.float64)
+        opinions = torch.zeros(len(inputs), self.classes, 3, dtype=torch.float64)
         opinions[..., 2] = self.fitted["log_prior"]
         for fold in range(self.folds):
             if not len(rows := (groups % self.folds == fold).nonzero()[:, 0]):

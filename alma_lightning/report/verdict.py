@@ -26,6 +26,14 @@ def listed(savings: Savings) -> list[Bill]:
 def headline(savings: Savings | None) -> str:
     if not savings:
         return ""
+    if savings.spent is None:
+        return _against_the_best(savings)
+    ours = savings.cascade.mean_cost
+    spent = f"The lab spent {money(savings.spent)} a case on what was ordered"
+    return f"{spent}, and ALMA spends {money(ours)} ({ours / (savings.spent or 1):.0%}). {_against_the_best(savings)}"
+
+
+def _against_the_best(savings: Savings) -> str:
     ours, best = savings.cascade, savings.against_the_best()
     names, price = some(best.modalities, 8), savings.break_even(best)
     rival = f"{RIVALS['current' if best.kind == 'current' else 'panel']}, which is {names}"

@@ -40,6 +40,10 @@ def money(value: float) -> str:
 
 def promise(metrics: Metrics) -> str:
     words = metrics.guarantee.promise()
+    if metrics.cross and metrics.guarantee.promises:
+        words += " That is measured, not proven: the rows that set the thresholds also trained the model."
+    if metrics.within_orders and metrics.guarantee.promises:
+        words += " It holds while tests are ordered as they were."
     if metrics.strata_column:
         words += f" That holds within each value of {quote(metrics.strata_column)}."
     if metrics.terms.mean_cost:
@@ -78,9 +82,13 @@ def _held_in_class(own: Totals) -> str:
     return f"{share(own.coverage)} of {own.rows:,} {quote(own.name)} ({span(own.coverage_interval)})"
 
 
+def everything(metrics: Metrics) -> str:
+    return "all that was ordered" if metrics.within_orders else "buying everything"
+
+
 def bill(metrics: Metrics) -> str:
     cost, full = metrics.test.mean_cost, metrics.test.full_cost
-    words = f"{money(cost)} a case, against {money(full)} for buying everything ({cost / (full or 1):.0%})."
+    words = f"{money(cost)} a case, against {money(full)} for {everything(metrics)} ({cost / (full or 1):.0%})."
     if metrics.terms.error_costs and metrics.savings:
         ours, panel = metrics.savings.cascade.total, metrics.savings.ranked()[0].total
         words += f" With the price of errors it is {money(ours)}, and {money(panel)} for the best fixed panel."

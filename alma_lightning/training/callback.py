@@ -59,6 +59,7 @@ class JobCallback(Callback):
         on_first_rank(trainer, self._folder.claim)
         self.read_sheets(data, self._folder.path)
         if stage == "fit":
+            data.follow_orders(pl_module.plan.within_orders)
             self.before_building(trainer, pl_module, data, self._folder.path)
             self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True
 

@@ -18,7 +18,7 @@ _FEWEST_ROWS_A_CLASS = 10
 
 def biased_calibration(store: FeatureStore) -> Iterator[str]:
     present, labels = store.present, store.cases.labels.maximum(store.cases.hidden)
-    complete = present.all(1)
+    complete = store.cases.walkable()
     columns = []
     for encoder, has in zip(store.encoders, present.T, strict=True):
         if (has & ~complete).any() and not encoder.trainable:
@@ -28,8 +28,10 @@ def biased_calibration(store: FeatureStore) -> Iterator[str]:
     if _mixes_differ(labels[labels != UNLABELLED], complete[labels != UNLABELLED]):
         differences.append(f"the label {quote(store.cases.layout.label)}")
     if differences:
-        found = f"The rows with every modality look unlike the rest, in {' and in '.join(differences)}."
-        yield f"{found} The promise covers only cases like those rows."
+        having = "every modality" if store.ordered is None else "any result"
+        found = f"The rows with {having} look unlike the rest, in {' and in '.join(differences)}."
+        remedy = " To calibrate on every record, set `within_orders`." * (store.ordered is None)
+        yield f"{found} The promise covers only cases like those rows.{remedy}"
 
 
 def _mixes_differ(labels: Tensor, complete: Tensor) -> bool:

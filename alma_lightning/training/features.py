@@ -39,6 +39,13 @@ class FeatureStore:
         return torch.stack([self.cases.present[encoder.modality.name] for encoder in self.encoders], 1)
 
     @property
+    def ordered(self) -> Tensor | None:
+        """(cases, modalities) what each case may buy, under `within_orders`."""
+        if self.cases.ordered is None:
+            return None
+        return self.cases.ordered[:, [list(self.cases.present).index(each.modality.name) for each in self.encoders]]
+
+    @property
     def labelled(self) -> Tensor:
         """(cases,) the training rows that have a label."""
         return (self.cases.split == Split.TRAIN) & (self.labels != UNLABELLED)
@@ -64,8 +71,10 @@ class FeatureStore:
     def training_data(self) -> TrainingData:
         training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
         groups, queried = self.cases.groups, self.labels != self.cases.labels
+        if self.cases.queried is not None:
+            queried |= self.cases.queried
         encoded = self.features, self.present
-        data = TrainingData(*encoded, self.labels, groups, training, self.labelled, queried, validation)
+        data = TrainingData(*encoded, self.labels, groups, training, self.labelled, queried, validation, self.ordered)
         if self.cases.coarse is None or not (training & (self.cases.coarse != UNLABELLED)).any():
             return data
         if self._resolved is None or not torch.equal(self._resolved[0], self.labels):
@@ -73,10 +82,11 @@ class FeatureStore:
         labels = self._resolved[1]
         # Such a label is a guess, so it may train but not tune.
         labelled = training & (labels != UNLABELLED)
-        return data._replace(labels=labels, labelled=labelled, queried=labels != self.cases.labels)
+        return data._replace(labels=labels, labelled=labelled, queried=queried | (labels != self.labels))
 
     def complete_rows(self, split: Split) -> CompleteRows:
         return self.encoded(self.held_out(split))
 
     def encoded(self, rows: Tensor) -> CompleteRows:
-        return CompleteRows([own[rows] for own in self.features], self.labels[rows], self.cases.groups[rows], rows)
+        features, ordered = [own[rows] for own in self.features], None if self.ordered is None else self.ordered[rows]
+        return CompleteRows(features, self.labels[rows], self.cases.groups[rows], rows, ordered)

@@ -85,6 +85,10 @@ class Job:
         if self.resumed:
             same = _trained_parts(model) == _trained_parts(self._asked_for)
             require(same, "The checkpoint has other modalities or estimators. Fit without it.")
+            alike = all(
+                getattr(model.layout, n) == getattr(self._asked_for.layout, n) for n in ("within_orders", "cross")
+            )
+            require(alike, "The checkpoint differs in `within_orders` or `calibration: cross`. Fit without it.")
             model.reprice(self._asked_for.modalities, self._asked_for.terms)
             model.predictor.measure = self._asked_for.predictor.measure
             cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
@@ -151,6 +155,8 @@ class Job:
         model.keep_references(store.training_data())
         tuning = model.predictor.tuning_rows(store.training_data())
         calibration = store.complete_rows(Split.CALIBRATION)
+        if model.layout.cross:
+            calibration = model.predictor.out_of_fold_rows(store.training_data())
         assert tuning.positions is not None and calibration.positions is not None
         strata = possible_strata(store.cases, tuning.positions, calibration.positions)
         model.held_out = HeldOut(tuning, calibration, strata)
@@ -200,7 +206,7 @@ class Job:
         cells = {name: sums.tolist() for name, (_, sums) in self.module.record.split["cells"].items()}
         order, modalities, estimators = _trained_parts(self.model)
         parts = cells, modalities, estimators
-        return seeds.digest((order, self.data.sizes, [sorted(part.items()) for part in parts]))
+        return seeds.digest((order, self.data.sizes, self.model.layout, [sorted(part.items()) for part in parts]))
 
     def _fill_queue(self) -> None:
         self.position.queue = [[task.part.value, task.number] for task in tasks.round_of(self.model)]

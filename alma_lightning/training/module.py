@@ -112,6 +112,7 @@ class JobModule(LeanModule):
     def test_step(self, batch: Any, batch_index: int) -> None:
         model = self.require_fitted()
         data = source_of_job(self.trainer)
+        data.follow_orders(model.layout.within_orders)
         cases = data.restore_split(self.record.split, model.classes, Split.TEST, novel=bool(model.terms.novelty))
         testable = len(cases.rows(Split.TEST)) or cases.later.any()
         require(testable, "No row is fit to test on: the fit has used them all.")

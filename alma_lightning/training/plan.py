@@ -20,7 +20,7 @@ from alma_lightning.inference.novelty import require_rows_for_novelty
 from alma_lightning.inference.strata import possible_strata
 from alma_lightning.modalities import Encoder, Modality
 from alma_lightning.modalities.own import fit_encoder
-from alma_lightning.planning.calibrating import require_rows
+from alma_lightning.planning.calibrating import check_layout, require_rows
 from alma_lightning.planning.orders import ORDERS, only_listed
 from alma_lightning.planning.reordering import cheapest_order
 from alma_lightning.policy import Prices, Terms
@@ -42,6 +42,7 @@ class Plan:
     measure: str
     reorder: bool
     order: str
+    within_orders: bool = False
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
@@ -51,6 +52,8 @@ class Plan:
         if self.order != "listed":
             require(not self.reorder, only_listed("`reorder`"))
             require(len(self.templates) == 1, only_listed("An estimator for each stage"))
+        choosing = "`within_orders` chooses among each case's own tests. Add `order: adaptive`."
+        require(not (self.within_orders and self.order == "listed"), choosing)
         names = " and ".join({type(template).__name__ for template in self.templates})
         usable = self.measure == "entropy" or not all(template.own_measure for template in self.templates)
         found = f"The {self.measure} measure needs members, and {names} brings its own measure."
@@ -60,21 +63,25 @@ class Plan:
     def behind(cls, model: FittedModel, reorder: bool) -> Self:
         """The plan that would fit such a model again."""
         templates = [_untrained(estimator) for estimator in model.predictor.estimators]
+        settings = model.predictor.measure, reorder, model.order, model.layout.within_orders
         if all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates):
-            return cls(model.terms, templates[:1], model.predictor.measure, reorder, model.order)
-        return cls(model.terms, templates, model.predictor.measure, reorder, model.order, model.names)
+            return cls(model.terms, templates[:1], *settings)
+        return cls(model.terms, templates, *settings, model.names)
 
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
-        order, kind = ORDERS[self.order], self.predictor_class(cases.modalities)
+        order, kind = ORDERS[self.order], self.predictor_class(cases.modalities, cases.layout.cross)
         guarantee = guarantee_for(self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None))
         if not self.reorder:
             order.check(guarantee, cases.modalities)
+        check_layout(guarantee, cases.layout)
         _check_rows(guarantee, cases, kind.serves_rare_classes)
         with seeds.seeded(seeds.global_seed(), "build"):
             encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind.serves_rare_classes)]
             _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
+            if cases.layout.cross:
+                self._require_folds(encoders)
             store = FeatureStore(cases, encoders)
             if self.reorder:
                 encoders = store.encoders = [encoders[place] for place in self._cheapest_order(store)]
@@ -82,12 +89,24 @@ class Plan:
             in_turn = cycle(templates[encoder.modality.name] for encoder in encoders)
             count = kind.estimator_count(self.templates[0], len(templates))
             estimators = list(map(_untrained, islice(in_turn, count)))
-            predictor = kind(encoders, estimators, len(cases.classes), self.measure, {})
+            predictor = kind(encoders, estimators, len(cases.classes), self.measure, {}, self.within_orders)
             model = FittedModel(self.order, predictor, guarantee.terms, cases.layout, cases.taxonomy)
         return model, store
 
-    def predictor_class(self, modalities: Sequence[Modality]) -> type[Predictor]:
-        return predictor_class(self.order != "listed", guarantee_for(self.terms).skipping, self.templates, modalities)
+    def predictor_class(self, modalities: Sequence[Modality], cross: bool = False) -> type[Predictor]:
+        in_folds = self.order != "listed" or cross
+        return predictor_class(in_folds, guarantee_for(self.terms).skipping, self.templates, modalities)
+
+    def _require_folds(self, encoders: list[Encoder]) -> None:
+        """Whatever learns from labels must be able to leave a fold out."""
+        obstacles = {
+            "`reorder`": self.reorder,
+            "an estimator for each stage": len(self.templates) > 1,
+            "`alone`": any(each.modality.alone for each in encoders),
+            "an encoder that is trained": any(each.trainable for each in encoders),
+        }
+        for name, found in obstacles.items():
+            require(not found, f"`calibration: cross` cannot go with {name}. Remove one of them.")
 
     def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
         count = len(self.templates)
@@ -112,7 +131,7 @@ def _untrained(estimator: PlainEstimator) -> PlainEstimator:
 
 def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -> None:
     """Refuse too few calibration rows before any training, and warn of rare classes."""
-    rows, terms = cases.rows(Split.CALIBRATION), guarantee.terms
+    rows, terms = cases.calibrating(), guarantee.terms
     labels, groups = cases.labels[rows], cases.groups[rows]
     known = cases.labels.maximum(cases.hidden)
     check_labels(cases.layout.label, cases.classes, int((known != UNLABELLED).sum()), serves_rare_classes)

@@ -26,10 +26,10 @@ def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
         routes, end = _walk(model, store, later)
         monitored = monitor(model, routes, end, store.encoded(later).features)
         done = (routes.awaiting == NOTHING) & (end.stage != NOTHING) & (routes.labels != UNLABELLED)
-        rows = torch.cat([rows, later[done]]).unique()
+        rows = torch.cat([rows[~cases.later[rows]], later[done]]).unique()
         rows = rows[torch.randperm(len(rows), generator=seeds.generator("later"))]
     metrics = evaluate(model, _cohort(model, store, rows), _readings(store, rows), cases.ids.iloc[rows.numpy()])
-    if store.present[rows].all():
+    if (store.present | (store.ordered is not None and ~store.ordered))[rows].all():
         spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)  # they have set nothing
         judged = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if spare else rows
         metrics.savings = savings(model, store.training_data(), _cohort(model, store, judged))

@@ -1,0 +1,54 @@
+"""The column `ordered`: the modalities that were ordered for each case, joined by |."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from alma_lightning.errors import some, suggest
+from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
+from alma_lightning.files.problems import CellError
+
+ORDERED = "ordered"
+ADDED = "+"  # before a modality that was ordered only after results had been seen
+_JOINT = re.compile(r"[|,;]")
+
+
+class Orders(NamedTuple):
+    named: np.ndarray  # (rows, modalities)
+    added: np.ndarray  # (rows,) the order grew once results were known
+    blank: np.ndarray  # (rows,) the cell is empty
+
+
+def read_orders(column: pd.Series, names: list[str]) -> Orders:
+    spelled, which = distinct(strings(column))
+    places = {fold(name): place for place, name in enumerate(names)} | {name: place for place, name in enumerate(names)}
+    named, added = np.zeros((len(spelled), len(names)), bool), np.zeros(len(spelled), bool)
+    unknown = {}
+    for number, cell in enumerate(spelled):
+        for part in _parts(cell, places):
+            if (name := _known(part, places) or _known(part.removeprefix(ADDED).strip(), places)) is None:
+                unknown[number] = part
+                continue
+            named[number, places[name]] = True
+            added[number] |= _known(part, places) is None
+    if unknown:
+        hint = suggest(next(iter(unknown.values())), names) or f" The modalities are {some(names, 10)}."
+        raise CellError(column, np.isin(which, list(unknown)), f"names something that is no modality.{hint}")
+    return Orders(named[which], added[which], ~named[which].any(1))
+
+
+def _known(name: str, places: dict[str, int]) -> str | None:
+    return next((each for each in (name, fold(name)) if each in places), None)
+
+
+def _parts(cell: str, places: dict[str, int]) -> list[str]:
+    """A modality's own name may hold a joint, so the longest known name goes first."""
+    edges = [-1, *(found.start() for found in _JOINT.finditer(cell)), len(cell)]
+    parts, start = [], 0
+    while start < len(edges) - 1:
+        runs = {end: cell[edges[start] + 1 : edges[end]].strip() for end in range(start + 1, len(edges))}
+        start = max((end for end, run in runs.items() if _known(run.removeprefix(ADDED), places)), default=start + 1)
+        parts.append(runs[start])
+    return [part for part in parts if _known(part, places) or part.lower() not in (*NO_VALUE, "none")]

@@ -1,0 +1,39 @@
+"""What was ordered for each row of a table that is fitted or tested."""
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning.cases import Cases
+from alma_lightning.errors import quote, require
+from alma_lightning.files.orders import ORDERED, read_orders
+from alma_lightning.files.problems import naming_cases, rows_named, source_of
+
+
+def orders_of(cases: Cases, stated: pd.DataFrame, later: Tensor) -> tuple[Tensor, list[str]]:
+    """What each case may buy (cases, modalities), and notes on that. `stated` has the column of orders, if any.
+
+    A past record has all the results that it will ever get. A `later` one has only those that the model asked for.
+    """
+    present, source = torch.stack(list(cases.present.values()), 1), source_of(cases.table)
+    if ORDERED not in stated:
+        found = f"{source} needs the column {quote(ORDERED)}: the modalities that were ordered, joined by |."
+        require(
+            not later.any(), f"{found} Later cases have only the results that were asked for, so those do not tell."
+        )
+        return present, []
+    with naming_cases(cases.table, cases.id_column):
+        named, added, blank = map(torch.from_numpy, read_orders(stated[ORDERED], list(cases.present)))
+    given = torch.tensor([modality.given for modality in cases.modalities])
+    unsaid = cases.table.index[(later & blank & (present & ~given).any(1)).numpy()]
+    require(
+        unsaid.empty, f"{source}, {rows_named(unsaid)}: {quote(ORDERED)} is empty, though there are results. Fill it."
+    )
+    past = present & (named | given | blank[:, None])
+    counted = {
+        "lack a result that was ordered. They count as if it had not been": (named & ~present).any(1) & ~later,
+        "have a result that was not ordered. It trains the model, and is never bought": (present & ~past).any(1),
+        "had tests added after results were seen. Such an order gives results away, so the figures flatter": added,
+    }
+    notes = [f"{int(rows.sum()):,} rows {words}." for words, rows in counted.items() if rows.any()]
+    return (named | given).where(later[:, None], past), notes
