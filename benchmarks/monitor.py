@@ -53,6 +53,7 @@ class Years:
         sound, doubled = self.draw(), self.draw(2)
         months = range(YEAR // 12, YEAR + 1, YEAR // 12)
         return [
+            (~self.end.covered).double().mean().item(),
             any(self.watch(sound[:seen]).alarm for seen in months),
             self.watch(doubled).alarm,
             self.watch(doubled, ~self.end.covered[doubled]).status == "holds",
@@ -68,7 +69,13 @@ def main(models=40, years=10):
             model = cascade.recalibrate(**terms).fitted
             use = Years(model, Cohort.of(model.predictor, store.complete_rows(Split.TEST)), seed)
             found[name] += [use.one_of_each() for _ in range(years)]
-    header = ["sound: an alarm", "doubled: an alarm", "doubled and hidden: holds", "sound, 1% unfinished: holds"]
+    header = [
+        "error",
+        "sound: an alarm",
+        "doubled: an alarm",
+        "doubled and hidden: holds",
+        "sound, 1% unfinished: holds",
+    ]
     rows = [[name, *(f"{share:.1%}" for share in np.mean(own, 0))] for name, own in found.items()]
     table(f"{models * years} years of {YEAR:,} cases", ["guarantee", *header], rows)
 

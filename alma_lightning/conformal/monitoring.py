@@ -29,3 +29,10 @@ def alarm(missed: float, cases: float, rate: float, tests: int = 1) -> bool:
     """
     logs = missed * _ODDS_RATIOS.log() - cases * (1 - rate + rate * _ODDS_RATIOS).log()
     return bool(logs.logsumexp(0) - math.log(len(logs)) >= math.log(tests / LEVEL))
+
+
+def too_many(missed: float, cases: float, rate: float) -> bool:
+    """The ordinary binomial test. It notices more than `alarm`, and may be used only where a false sign costs little."""
+    from scipy.special import betainc  # slow to import
+
+    return missed > 0 and bool(betainc(missed, cases - missed + 1, rate) < LEVEL)

@@ -9,7 +9,7 @@ from scipy.stats import chi2_contingency, ks_2samp
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED
-from alma_lightning.conformal.monitoring import alarm, tolerated_loss
+from alma_lightning.conformal.monitoring import alarm, tolerated_loss, too_many
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.conformal.scores import first_of_each
 from alma_lightning.errors import quote, some
@@ -83,7 +83,8 @@ class _Tests:
         unseen = self.unseen_odds * int((rows & ~self.unfinished).sum())
         most_missed = missed + stakes[rows & self.unfinished].sum().item() + unseen * stakes[rows].mean().nan_to_num()
         most_cases = int((rows & (judged | self.unfinished)).sum()) + unseen
-        alarmed, may_have_failed = alarm(missed, cases, rate, tests), alarm(float(most_missed), most_cases, rate, tests)
+        alarmed = alarm(missed, cases, rate, tests)
+        may_have_failed = most_missed > missed and too_many(float(most_missed), most_cases, rate)
         return Check(name, cases, missed, rate, alarmed, not (alarmed or may_have_failed))
 
 
