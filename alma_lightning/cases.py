@@ -1,5 +1,6 @@
 """What a data module hands to the rest of ALMA."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self
@@ -44,6 +45,9 @@ class Layout(NamedTuple):
     empty_in: dict[str, list[str]] | None = None  # more such spellings, for single columns
     within_orders: bool = False  # may a case buy only what was ordered for it?
     cross: bool = False  # do the training rows calibrate, out of fold?
+    date: str | None = None  # the column of each case's own time
+    results: dict[str, Any] | None = None  # the settings of a table of results, less its path
+    units: dict[str, list[str]] | None = None  # each of its tests, with its unit if it has one
 
     def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
         if not (self.empty or self.empty_in):
@@ -74,6 +78,7 @@ class Cases:
     taxonomy: Taxonomy | None = None
     coarse: Tensor | None = None  # (cases,) the unnamed class of a row that is labelled only at a coarser rank
     queried: Tensor | None = None  # (cases,) labels that a query strategy chose before this job
+    account: Sequence[str] = ()  # of what became of the rows of its `results`
     ordered: Tensor | None = None  # (cases, modalities) under `within_orders`, what each case may buy
 
     @classmethod

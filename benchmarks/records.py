@@ -22,7 +22,7 @@ MODALITIES = [
 
 
 def patients(count, seed):
-    """Every result of every patient, and what was ordered. Those who look very ill get all tests, and are easy to tell."""
+    """Every patient's order and every result. Those who look very ill get all tests, and are easy to tell."""
     random = np.random.default_rng(seed)
     grave, sick = random.random(count) < 0.3, random.random(count) < 0.4
     signals = {"chart": 0.3 * sick, "screen": np.where(grave, 4, 1.2) * sick, "assay": 3 * sick, "scan": 3 * sick}

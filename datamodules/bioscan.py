@@ -10,10 +10,11 @@ import pandas as pd
 from alma_lightning.cases import Cases, Split
 from alma_lightning.errors import require, require_choice, require_positive, some
 from alma_lightning.files.headers import select_columns
+from alma_lightning.files.sql import database
 from alma_lightning.files.tables import require_file
 from alma_lightning.modalities import Modality
 
-from .sql import database, viewing
+from .sql import viewing
 from .table import TableDataModule
 
 METADATA = "metadata/csv/BIOSCAN_5M_Insect_Dataset_metadata.csv"

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from alma_lightning.errors import quote, require, some
+from alma_lightning.files.sql import database
 
-from .sql import database, viewing
+from .sql import viewing
 
 _ID, _TEXT, _TIME = "BIGINT", "VARCHAR", "TIMESTAMP"
 _EVENT = {"subject_id": _ID, "hadm_id": _ID, "charttime": _TIME, "storetime": _TIME}

@@ -2,35 +2,13 @@
 
 import csv
 import gzip
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
 from alma_lightning.errors import InputError, require, some
-from alma_lightning.files.atomic import writing
 from alma_lightning.files.delimited import BROKEN_GZIP
-
-_MOST_THREADS = 8  # each wants 125 MB
-
-
-@contextmanager
-def database(cache: Path) -> Iterator[Any]:
-    """What does not fit in 2 GB spills to the cache."""
-    import duckdb  # slow to import
-
-    with writing(cache):
-        cache.mkdir(parents=True, exist_ok=True)
-        spill = TemporaryDirectory(dir=cache)
-    settings: dict[str, Any] = {"memory_limit": "2GB", "temp_directory": spill.name, "preserve_insertion_order": False}
-    settings["threads"] = min(torch.get_num_threads(), _MOST_THREADS)
-    with spill, duckdb.connect(config=settings) as connection:
-        connection.execute("SET enable_progress_bar = " + str(sys.stdout.isatty()))
-        yield connection
 
 
 @contextmanager

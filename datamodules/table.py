@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from warnings import catch_warnings
 
 import numpy as np
@@ -17,6 +17,7 @@ from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import select_columns, unselected
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.related import copies, named_as_an_id
+from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
@@ -27,8 +28,9 @@ from .splitting import SplittingDataModule, keys_of
 
 if TYPE_CHECKING:
     Table: TypeAlias = str | Path | pd.DataFrame
+    LongTable: TypeAlias = Results | dict[str, Any] | None
 else:
-    Table = str | Path  # in a config
+    Table, LongTable = str | Path, Results | None  # in a config
 
 
 class TableDataModule(SplittingDataModule):
@@ -54,6 +56,8 @@ class TableDataModule(SplittingDataModule):
         split_column: A column that gives each row's split: train, validation, calibration or test.
         ranks: Columns of coarser labels, finest first, such as [genus, family, order].
         strata: A column such as sex or site. The promise is kept within each of its values.
+        date: The column of a case's own date or time, from which the `hours` of its results count.
+        results: A second table with one row for each result. Each test becomes a column.
     """
 
     def __init__(
@@ -76,6 +80,8 @@ class TableDataModule(SplittingDataModule):
         split_column: str | None = None,
         ranks: Sequence[str] = (),
         strata: str | None = None,
+        date: str | None = None,
+        results: LongTable = None,
     ) -> None:
         super().__init__()
         self._frame: pd.DataFrame | None = path if isinstance(path, pd.DataFrame) else None
@@ -83,6 +89,9 @@ class TableDataModule(SplittingDataModule):
         self.path, self.cache, self.split_column = Path(file).expanduser(), Path(cache).expanduser(), split_column
         self.label, self.id, self.group, self.fasta = label, id, group, fasta
         self.ranks, self.strata = [ranks] if isinstance(ranks, str) else list(ranks), strata
+        self.date, self.results = date, Results(**results) if isinstance(results, dict) else results
+        self._units: dict[str, list[str]] | None = None  # once the results are read
+        self._account: list[str] = []
         self.added_classes: list[str] = []  # that label sheets have brought
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
@@ -104,6 +113,8 @@ class TableDataModule(SplittingDataModule):
     def _read(self) -> pd.DataFrame:
         """Subclasses make their table here."""
         table = self._read_also([])
+        if self.results:
+            table = self._with_results(table, self.results)
         if self.fasta:
             fasta = Fastas(self.fasta, self.id, fasta_columns(self.modalities))
             table = fasta.fill(table)
@@ -113,9 +124,24 @@ class TableDataModule(SplittingDataModule):
     def _read_also(self, others: list[str]) -> pd.DataFrame:
         columns = [name for modality in self.modalities for name in modality.columns]
         wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns, *others) if name))
-        if self._frame is None:
-            return read_table(self.path, wanted, self.sheet, self.charset)
-        return read_frame(self._frame, wanted)
+        if self._frame is not None:
+            return read_frame(self._frame, wanted)
+        table = read_table(self.path, wanted, self.sheet, self.charset)
+        if self.results and self.results.lie_in(self.path):  # where a case's rows differ, its id is named as repeated
+            return table.drop_duplicates([name for name in table if name not in others])
+        return table
+
+    def _with_results(self, table: pd.DataFrame, settings: Results) -> pd.DataFrame:
+        filled_by_fasta = fasta_columns(self.modalities).values() if self.fasta else ()
+        columns = [name for modality in self.modalities for name in modality.columns if name not in filled_by_fasta]
+        with open_results(
+            settings, [name for name in columns if name not in table], self.id, self.date, self.charset
+        ) as results:
+            table, self._account = results.fill(table), results.account()
+            require_same_units(results.units)
+            results.warn_of_absent_tests()
+        self._units = results.units
+        return table
 
     def _with_columns(self, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
         has_own_reader = type(self)._read is not TableDataModule._read  # noqa: SLF001
@@ -145,7 +171,11 @@ class TableDataModule(SplittingDataModule):
 
     def _roles(self) -> dict[str, str | None]:
         roles = {"the id": self.id, "the label": self.label, "the group": self.group, "the split": self.split_column}
-        return roles | {"the strata": self.strata} | {f"rank {place}": name for place, name in enumerate(self.ranks, 1)}
+        return (
+            roles
+            | {"the strata": self.strata, "the date": self.date}
+            | {f"rank {place}": name for place, name in enumerate(self.ranks, 1)}
+        )
 
     def prepare_data(self) -> None:
         """Lightning calls this on one rank, before the others read what it has written to the cache."""
@@ -168,7 +198,10 @@ class TableDataModule(SplittingDataModule):
     def _checked(self, table: pd.DataFrame) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
-        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=self.cross)
+        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=self.cross, date=self.date)
+        if self.results:
+            settings = {name: own for name, own in vars(self.results).items() if name != "path"}
+            layout = layout._replace(results=settings, units=self._units)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
         named = without_unnamed(table[self.label]) if self.ranks else table[self.label]
         present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}
@@ -181,6 +214,7 @@ class TableDataModule(SplittingDataModule):
                 types = checks.column_types(table, modalities, present, self.id)
         cases = Cases.unsplit(table, layout, ids, modalities, present)
         cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen), column_types=types)
+        cases.account = self._account
         if self.ranks:
             cases.taxonomy, cases.coarse = read_ranks(table, self.label, self.ranks, classes, labels, ~unseen)
             cases.classes = cases.taxonomy.names[0]

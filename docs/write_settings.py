@@ -7,6 +7,7 @@ from docstring_parser import parse
 
 import alma_lightning as alma
 from alma_lightning.estimators.network import Network
+from alma_lightning.files.results import Results
 
 PAGE = Path(__file__).with_name("settings.md")
 ESTIMATORS = ["DeepEnsemble", "LaplaceNetwork", "DUQ", "RandomForest", "EvidentialKNN", "ScikitClassifier"]
@@ -47,6 +48,11 @@ def page():
     for name, place in PLACES.items():
         kind = getattr(alma, name)
         parts.append(section(name, kind, f"{parse(kind.__doc__).short_description} In a config: `{place}`."))
+    parts.append(
+        section(
+            "Results", Results, f"{parse(Results.__doc__).short_description} In a config: `data.init_args.results`."
+        )
+    )
     parts.append(section("Networks", Network, "`DeepEnsemble`, `LaplaceNetwork` and `DUQ` take these too."))
     return "\n\n".join(parts) + "\n"
 

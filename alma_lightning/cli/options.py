@@ -63,7 +63,7 @@ def settle_paths(config: Namespace) -> None:
     def settled(path: str) -> str:
         return str(next((place for folder in folders if (place := folder / Path(path).expanduser()).exists()), path))
 
-    for key in ("data.init_args.path", "data.init_args.fasta"):
+    for key in ("data.init_args.path", "data.init_args.fasta", "data.init_args.results.path"):
         if isinstance(given := config.get(key), dict):
             config[key] = {name: settled(path) for name, path in given.items()}
         elif given:

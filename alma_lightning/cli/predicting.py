@@ -5,18 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
+from jsonargparse import Namespace
 
 from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import plain, quote, require
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
 from alma_lightning.files.orders import ADDED, ORDERED
+from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.sheets import write_table
-from alma_lightning.files.tables import read_chunks
-from alma_lightning.inference.deciding import UNFINISHED
+from alma_lightning.files.tables import read_chunks, read_table
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.measurements import WAITING
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.on_hand import AGAINST, require_widening
+from alma_lightning.inference.output import UNFINISHED
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.words import money
 
@@ -32,18 +35,22 @@ def predict(arguments: list[str]) -> None:
     parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
     parser.add_argument("--keep_going", action="store_true", help="Note a cell that cannot be read, and go on.")
+    parser.add_argument("--read_all", action="store_true", help="Let results that were not asked for widen a set.")
+    parser.add_argument("--results", type=Path | None, help="A table with a row for each result, laid out as at `fit`.")
     given = parser.parse_args(prepared(arguments))
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
-    read = [Path(path).resolve() for path in (given.input, given.ckpt_path, *fastas) if path]
+    read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *fastas) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
     model = load(given.ckpt_path, given.trust)
     decider, modalities = model.decider(), model.modalities
-    decider.keep_going = given.keep_going
+    decider.keep_going, decider.on_hand = given.keep_going, "read" if given.read_all else "count"
+    if given.read_all:
+        require_widening(model.calibrated.guarantee)
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities))
     tally: Counter[tuple[str, ...]] = Counter()
 
     def decisions() -> Iterator[pd.DataFrame]:
-        for chunk in read_chunks(given.input, decider.columns, given.sheet, given.charset):
+        for chunk in _cases(given, model, decider.columns):
             chunk = fasta.fill(chunk) if fasta else chunk
             if not any(name in chunk for name in decider.columns):
                 expand(chunk, modalities[0].columns[0], "nor any other that the checkpoint knows")
@@ -57,7 +64,34 @@ def predict(arguments: list[str]) -> None:
     decider.warn_of_drift()
     counts = pd.DataFrame([(*kind, count) for kind, count in tally.items()], columns=[*_TALLIED, "cases"])
     print("\n".join(_summary(model, counts)))
+    if given.read_all:
+        widened = counts.cases[counts.note.str.contains(AGAINST, regex=False)].sum()
+        print(f"{decider.unread:,} cases have results that they did not ask for, and these widen {widened:,} sets.")
+    elif decider.unread:
+        remedy = " --read_all checks the decisions against them." * (not model.calibrated.guarantee.certifies_answers)
+        print(f"{decider.unread:,} finished cases have results that were not read.{remedy}")
     print(f"The decisions are in {given.output}")
+
+
+def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[pd.DataFrame]:
+    """The input in chunks, each with its `--results`."""
+    layout = model.layout
+    if not given.results:
+        yield from read_chunks(given.input, columns, given.sheet, given.charset)
+        return
+    require(layout.results, "This model was not fitted with `results`, so it cannot tell their columns. Fit with them.")
+    settings = Results(**(layout.results or {}) | {"path": given.results})
+    wanted = [*columns, *filter(None, [layout.date])]
+    chunks = read_chunks(given.input, wanted, given.sheet, given.charset)
+    if settings.lie_in(given.input):
+        chunks = iter([read_table(given.input, wanted, given.sheet, given.charset).drop_duplicates()])
+    with open_results(settings, list(layout.units or {}), layout.id_column, layout.date, given.charset) as results:
+        for chunk in chunks:
+            filled = results.fill(chunk)
+            require_same_units(results.units, layout.units)
+            yield filled
+        for line in results.account():
+            print(line)
 
 
 def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:

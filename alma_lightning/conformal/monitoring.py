@@ -32,7 +32,7 @@ def alarm(missed: float, cases: float, rate: float, tests: int = 1) -> bool:
 
 
 def too_many(missed: float, cases: float, rate: float) -> bool:
-    """The ordinary binomial test. It notices more than `alarm`, and may be used only where a false sign costs little."""
+    """The ordinary binomial test. It notices more than `alarm`, and serves where a false sign costs little."""
     from scipy.special import betainc  # slow to import
 
     return missed > 0 and bool(betainc(missed, cases - missed + 1, rate) < LEVEL)

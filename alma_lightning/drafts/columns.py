@@ -12,6 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 from alma_lightning.errors import InputError, some
 from alma_lightning.files.cells import NO_RESULT, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
+from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.related import likely_group, named_as_an_id
 
@@ -25,11 +26,12 @@ _KINDS = {  # what nearly all cells of such a column look like
     "array": r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*",
     "dna": r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}",
 }
+_BIRTH = re.compile(r"(?i)birth|born|dob|geb")
 _COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long|lng|longitude)")
 
 
 class Guess(NamedTuple):
-    role: Literal["input", "id", "group", "leak", "useless"]
+    role: Literal["input", "id", "group", "date", "leak", "rare", "useless"]
     note: str
     kind: str = "table"
 
@@ -73,6 +75,15 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     if numbers is not None and _COORDINATE.fullmatch(name) and np.nanmax(abs(numbers)) <= 180:
         return Guess("input", f"coordinates{gaps}", "geo")
     return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)
+
+
+def own_date(table: pd.DataFrame) -> str | None:
+    """The first column of dates that every case has, unless it is a birthday."""
+    for name, column in table.items():
+        cells = text(column)
+        if cells.head(200).map(looks_like_date).all() and (cells != "").all() and not _BIRTH.search(str(name)):
+            return str(name)
+    return None
 
 
 def _counts_rows(numbers: pd.Series) -> bool:

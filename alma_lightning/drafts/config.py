@@ -6,25 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import yaml
 
 from alma_lightning.drafts.columns import Guess
 from alma_lightning.drafts.prices import Priced
-from alma_lightning.errors import plain, quote, some
-from alma_lightning.files.cells import empty_and_failed, spellings, text
-from alma_lightning.files.columns import results_among_marks
-from alma_lightning.files.problems import rows_named
-from alma_lightning.files.related import NO_COPY, copies
-from alma_lightning.guarantees import guarantee_for
-from alma_lightning.policy import Terms
+from alma_lightning.drafts.rows import Proposal
+from alma_lightning.errors import plain
+from alma_lightning.policy import USUAL_ALPHA
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
 UNPRICED = "PRICE"
-_ALPHA, _CALIBRATION = 0.05, 0.2
-_COMFORTABLE = 5  # times the fewest rows that work
-_SPARSE = 0.25
+_ROLES = ("id", "group", "date")
 _MOST_CLASSES_SPELLED = 30
 
 
@@ -44,51 +36,12 @@ def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Pr
     return found
 
 
-def rows_enough(table: pd.DataFrame, label: str, modalities: list[Priced], group: str | None) -> list[str]:
-    labels = text(table[label])
-    usable, sparse = (labels != "").to_numpy().copy(), []
-    for each in modalities:
-        cells = table[each.columns]
-        empty, failed = empty_and_failed(cells, results_among_marks(cells, place=False))
-        usable &= ~(empty | failed)
-        sparse += [each.name] * bool((empty | failed).mean() > _SPARSE)
-    measured = table[[column for each in modalities for column in each.columns]]
-    originals = copies(measured, pd.factorize(labels.where(labels != ""))[0])
-    is_copy = (originals != NO_COPY) & (originals != np.arange(len(table)))
-    units = table[usable & ~is_copy].drop_duplicates(group) if group else table[usable & ~is_copy]
-    what, count = f"groups of {quote(group)}" if group else "rows", round(_CALIBRATION * len(units))
-    needed, for_answers = (guarantee_for(Terms(guarantee=each)).rows_needed(_ALPHA) for each in ("cascade", "answers"))
-    judgement = "That is enough."
-    if count < needed:
-        more = f"{math.ceil(needed / _CALIBRATION) - len(units):,} more"
-        judgement = f"That is TOO FEW: label {more}{' that have everything' * bool(sparse)}, or raise alpha."
-    elif count < _COMFORTABLE * needed:
-        judgement = "That is enough, though more would lower the bill."
-    lines = [
-        f"{usable.sum():,} of {len(table):,} rows have a label and every modality, "
-        f"and about {count:,} {what} will calibrate.",
-        f"At alpha = {_ALPHA}, `cascade` needs {needed} and `answers` needs {for_answers} answered. {judgement}",
-    ]
-    if is_copy.any():
-        lines.append(
-            f"{is_copy.sum():,} rows are copies of others: {rows_named(table.index[is_copy], 3)}. They count once."
-        )
-    if sparse:
-        remedy = "If that is a remark and no measurement, remove it, and more rows count."
-        lines.append(f"Many rows lack {some(sparse)}. {remedy}")
-    meant = spellings(labels[labels != ""])
-    sizes = labels[units.index].map(meant).value_counts().reindex(sorted(set(meant.values())), fill_value=0)
-    scarce = some(sizes[sizes * _CALIBRATION < needed].sort_values(kind="stable").index)
-    by_class = f"too few for {scarce}" if scarce else "each has enough"
-    return [*lines, f"`classwise` needs {needed} of each class: {by_class}."]
-
-
 def write_up(
-    source: dict[str, Any], guesses: dict[str, Guess], modalities: list[Priced], classes: list[str], enough: list[str]
+    source: dict[str, Any], guesses: dict[str, Guess], modalities: list[Priced], classes: list[str], proposal: Proposal
 ) -> str:
     """`source` holds the data module's settings."""
     name = re.sub(r"[^\w-]+", "-", Path(source["path"]).name.partition(".")[0]) or "alma"
-    used = {column for each in modalities for column in each.columns} | set(source.values())
+    used = {column for each in modalities for column in each.columns} | {source[role] for role in _ROLES}
     left_out = [column for column in guesses if column not in used]
 
     def for_each_class(first: float, others: float) -> str:
@@ -99,21 +52,23 @@ def write_up(
         f"# Replace each {UNPRICED} with what that measurement costs for one case, in any unit; 0 is fine.",
         "# Columns that are measured together belong in one modality. `given: true` marks what every case comes with.",
         "#",
-        *(f"# {line}" for line in enough),
+        *(f"# {line}" for line in proposal.lines),
         "trainer:",
         f"  default_root_dir: {_yaml(f'runs/{name}')}",
         "data:",
         "  class_path: TableDataModule",
         "  init_args:",
         *(_setting(key, value, guesses) for key, value in source.items() if value),
+        *(["    calibration: cross   # all but the test rows train, and calibrate out of fold"] * proposal.cross),
         "    # strata: sex   # keep the promise within each value of a column",
         "    modalities:",
-        *(line for each in modalities for line in _modality(each, guesses)),
+        *(line for each in modalities for line in _modality(each, guesses, proposal.within_orders)),
         *(["      # Left out. To use one, remove its #."] if left_out else []),
         *(_unused(column, guesses) for column in left_out),
         "model:",
         "  order: adaptive   # choose each case's next measurement",
-        f"  alpha: {_ALPHA}       # the share of cases whose true class may be missed",
+        *(["  within_orders: true   # a case buys only among what was ordered for it"] * proposal.within_orders),
+        f"  alpha: {USUAL_ALPHA}       # the share of cases whose true class may be missed",
         "  # To state each class's sensitivity, use these two in place of that alpha:",
         "  # guarantee: classwise",
         f"  # alpha: {for_each_class(0.05, 0.2)}",
@@ -126,17 +81,21 @@ def write_up(
     return "\n".join(lines) + "\n"
 
 
-def _setting(key: str, value: str, guesses: dict[str, Guess]) -> str:
-    return f"    {key}: {_yaml(value)}{_remark(guesses, value) if key in ('id', 'group') else ''}"
+def _setting(key: str, value: Any, guesses: dict[str, Guess]) -> str:
+    if isinstance(value, dict):
+        parts = (f"{name}: {_yaml(own) if isinstance(own, str) else own}" for name, own in value.items() if own)
+        return f"    {key}: {{{', '.join(parts)}}}"
+    return f"    {key}: {_yaml(value)}{_remark(guesses, value) if key in _ROLES else ''}"
 
 
 def _unused(column: str, guesses: dict[str, Guess]) -> str:
     return f"      # {_entry(Priced(column, [column], None), guesses[column].kind)}{_remark(guesses, column)}"
 
 
-def _modality(modality: Priced, guesses: dict[str, Guess]) -> Iterator[str]:
+def _modality(modality: Priced, guesses: dict[str, Guess], within_orders: bool) -> Iterator[str]:
+    given = within_orders and modality.price == 0  # nobody orders it
     kinds = {guesses[column].kind for column in modality.columns}
-    entry = f"      {_entry(modality, kinds.pop() if len(kinds) == 1 else 'table')}"
+    entry = f"      {_entry(modality, kinds.pop() if len(kinds) == 1 else 'table', given)}"
     if len(modality.columns) == 1:
         yield entry + _remark(guesses, modality.columns[0])
     else:
@@ -144,9 +103,10 @@ def _modality(modality: Priced, guesses: dict[str, Guess]) -> Iterator[str]:
         yield from (f"        # {plain(column)}: {plain(guesses[column].note)}" for column in modality.columns)
 
 
-def _entry(modality: Priced, kind: str) -> str:
+def _entry(modality: Priced, kind: str, given: bool = False) -> str:
     cost = UNPRICED if modality.price is None else f"{modality.price:.9f}".rstrip("0").rstrip(".")
     own = "" if kind == "table" else f", kind: {kind}"
+    own += ", given: true" * given
     columns = ", ".join(map(_yaml, modality.columns))
     return f"- {{name: {_yaml(modality.name)}, cost: {cost}{own}, columns: [{columns}]}}"
 

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from alma_lightning.files.cells import NO_VALUE, distinct, strings
 from alma_lightning.files.problems import Problems
@@ -22,6 +24,9 @@ _NAMED = [
     re.compile(rf"{_MONTH}[- ]{_DAY},?[- ]{_YEAR}{_TIME}"),
 ]
 _RANGE = re.compile(r"(?P<start>\d{4}-\d\d-\d\d[^/]*)/(?P<end>\d\d[-\dT:.+Z]*)")  # ISO 8601, as GBIF writes it
+_WITH_A_CLOCK = (
+    r"^(?P<date>[^:]*\d)[ T,]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?Z?$"
+)
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _FIRST_SHORT_YEAR = 1930  # as Excel has it: 29 is 2029, and 30 is 1930
 _DAY_SECONDS = 86_400
@@ -37,9 +42,21 @@ def proven_orders(cells: list[str]) -> set[bool]:
     return {part == "first" for each in found for part in ("first", "second") if int(each[part]) > 12}
 
 
+class Calendar:
+    """Reads one column in chunks. An order of day and month that one chunk has proven holds for the later ones."""
+
+    day_first: bool | None = None
+
+    def days(self, column: pd.Series) -> np.ndarray:
+        if len(orders := proven_orders(distinct(_parted(strings(column))[0])[0])) == 1:
+            (self.day_first,) = orders
+        return days(column, self.day_first)
+
+
 def days(column: pd.Series, usually_day_first: bool | None = None) -> np.ndarray:
     """NaN where there is no date. A range stands for its middle."""
-    spelled, which = distinct(strings(column))
+    dates, seconds = _parted(strings(column))
+    spelled, which = distinct(dates)
     orders = proven_orders(spelled)
     values, ambiguous, unreadable = np.full(len(spelled), np.nan), *np.zeros((2, len(spelled)), bool)
     for place, cell in enumerate(spelled):
@@ -54,7 +71,18 @@ def days(column: pd.Series, usually_day_first: bool | None = None) -> np.ndarray
         problems.check(column, ambiguous[which], "may have its day or its month first. Write dates as 2024-12-31.")
         remedy = "Write dates as 2024-12-31. If it means that there is none, list it under `empty`."
         problems.check(column, unreadable[which], f"is not a date. {remedy}")
-    return values[which]
+    return values[which] + seconds / _DAY_SECONDS
+
+
+def _parted(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """Take any plain time of day off each cell, as seconds. What is left repeats itself, and is quick to read."""
+    parts = pc.extract_regex(cells, _WITH_A_CLOCK)
+    hour, minute, second = (
+        pc.binary_join_element_wise("0", pc.struct_field(parts, name).cast(pa.string()), "").cast(pa.float64())
+        for name in ("hour", "minute", "second")
+    )
+    seconds = [part.fill_null(0).to_numpy() for part in (hour, minute, second)]
+    return pc.coalesce(pc.struct_field(parts, "date"), cells), 3600 * seconds[0] + 60 * seconds[1] + seconds[2]
 
 
 def _days(cell: str, orders: set[bool], usually_day_first: bool | None) -> float:

@@ -66,6 +66,11 @@ def expand(table: pd.DataFrame, pattern: str, role: str) -> list[str]:
     return names
 
 
+def wanted_as(name: str, wanted: Sequence[str]) -> str | None:
+    """What a column of this name would be called once selected, if it is wanted."""
+    return _match([name], wanted).get(0) if name else None
+
+
 def probably_renamed(table: pd.DataFrame, name: str) -> str | None:
     """The unselected column that seems to stand for this one, which a selected table lacks."""
     others = {_key(other): other for other in unselected(table) if _key(other)}

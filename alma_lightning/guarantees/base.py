@@ -52,6 +52,11 @@ class Guarantee:
         return replace(self, terms=replace(self.terms, **changes))
 
     @property
+    def certifies_answers(self) -> bool:
+        """If so, whatever removes an answer must be part of what is certified."""
+        return self.promises and self.about_answers
+
+    @property
     def skipping(self) -> bool:
         """May a case pass over a modality?"""
         return self.terms.economise and self.allows_any_route

@@ -21,6 +21,7 @@ def summarise(metrics: Metrics) -> str:
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),
         ("Plan", metrics.order == "adaptive" and words.choice(metrics)),
         ("Columns", words.columns(metrics)),
+        ("Results", metrics.data.get("results")),
         ("Labels", words.labelling(metrics)),
         ("Device", metrics.device and f"Trained on {plain(metrics.device)}."),
         *(("Warning", caution) for caution in words.cautions(metrics)),

@@ -9,8 +9,9 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.files.cells import fold, text
-from alma_lightning.inference.deciding import NamedOutcome
+from alma_lightning.files.results import require_same_units
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.output import NamedOutcome
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.judging.evaluation import evaluate
 from alma_lightning.judging.metrics import Metrics
@@ -22,6 +23,7 @@ from alma_lightning.training.features import FeatureStore
 
 def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
     cases, rows, monitored = store.cases, store.held_out(Split.TEST), None
+    require_same_units(cases.layout.units or {}, model.layout.units)
     if len(later := (cases.later & ~cases.unseen).nonzero()[:, 0]):
         routes, end = _walk(model, store, later)
         monitored = monitor(model, routes, end, store.encoded(later).features)
@@ -78,6 +80,7 @@ def _data(store: FeatureStore) -> dict[str, Any]:
     cases, priced = store.cases, ("name", "cost", "columns", "fees", "given", "after")
     return {
         "source": str(cases.table.attrs.get("source", "a table in memory")).replace("\\", "/").rpartition("/")[2],
+        "results": " ".join(cases.account),
         "label": cases.layout.label,
         "rows": len(cases.ids),
         "splits": {split.name.lower(): len(cases.rows(split)) for split in Split},

@@ -1,0 +1,79 @@
+"""Are there rows enough to calibrate? If they have gaps or are few, it proposes the settings that make them so."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from alma_lightning.drafts.prices import Priced
+from alma_lightning.errors import quote, some
+from alma_lightning.files.cells import empty_and_failed, spellings, text
+from alma_lightning.files.columns import results_among_marks
+from alma_lightning.files.orders import ORDERED
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.related import NO_COPY, copies
+from alma_lightning.guarantees import guarantee_for
+from alma_lightning.policy import USUAL_ALPHA, Terms
+
+_CALIBRATION, _CROSS = 0.2, 0.85  # the shares of the usable rows that calibrate
+_COMFORTABLE = 5  # times the fewest rows that work
+_SMALL = 1000  # rows
+_MOSTLY_COMPLETE = 0.75
+_OFTEN_LACKING = 0.05
+
+
+class Proposal(NamedTuple):
+    within_orders: bool
+    cross: bool
+    lines: list[str]  # for the user
+
+
+def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: str | None) -> Proposal:
+    labels = text(table[label])
+    labelled = (labels != "").to_numpy()
+    present = pd.DataFrame({each.name: _has(table[each.columns]) for each in modalities})
+    complete = labelled & present.all(axis=1).to_numpy()
+    lines = [f"{complete.sum():,} of {len(table):,} rows have a label and every modality."]
+    within_orders = len(modalities) > 1 and complete.sum() < _MOSTLY_COMPLETE * labelled.sum()
+    usable = labelled & present.any(axis=1).to_numpy() if within_orders else complete
+    if within_orders:
+        shares = present[labelled].mean().sort_values(kind="stable")
+        lacking = some(shares.index[(shares < 1 - _OFTEN_LACKING) | (shares == shares.min())])
+        lines.append(
+            f"Many lack {lacking}, so `within_orders` is set: a case buys only what was ordered for it, and all "
+            f"{usable.sum():,} count. New cases then need a column {quote(ORDERED)}. "
+            "If the gaps are in remarks, remove those columns instead."
+        )
+    measured = table[[column for each in modalities for column in each.columns]]
+    originals = copies(measured, pd.factorize(labels.where(labelled))[0])
+    if (is_copy := (originals != NO_COPY) & (originals != np.arange(len(table)))).any():
+        where = rows_named(table.index[is_copy], 3)
+        lines.append(f"{is_copy.sum():,} rows are copies of others: {where}. They count once.")
+    units = table[usable & ~is_copy].drop_duplicates(group) if group else table[usable & ~is_copy]
+    if cross := len(units) < _SMALL:
+        lines.append("The table is small, so `calibration: cross` is set. Its promise is measured, not proven.")
+    meant = spellings(labels[labelled])
+    sizes = labels[units.index].map(meant).value_counts().reindex(sorted(set(meant.values())), fill_value=0)
+    what = f"groups of {quote(group)}" if group else "rows"
+    return Proposal(bool(within_orders), cross, lines + _enough(sizes, _CROSS if cross else _CALIBRATION, what))
+
+
+def _has(cells: pd.DataFrame) -> np.ndarray:
+    empty, failed = empty_and_failed(cells, results_among_marks(cells, place=False))
+    return ~(empty | failed)
+
+
+def _enough(sizes: pd.Series, share: float, what: str) -> list[str]:
+    """`sizes` counts each class's usable rows or groups, of which this `share` calibrates."""
+    count, needed = round(share * sizes.sum()), guarantee_for(Terms()).rows_needed(USUAL_ALPHA)
+    judgement = "That is enough."
+    if count < needed:
+        judgement = f"That is TOO FEW: label {math.ceil(needed / share) - sizes.sum():,} more, or raise alpha."
+    elif count < _COMFORTABLE * needed:
+        judgement = "That is enough, though more would lower the bill."
+    scarce = some(sizes[sizes * share < needed].sort_values(kind="stable").index)
+    return [
+        f"About {count:,} {what} will calibrate, and alpha = {USUAL_ALPHA} needs {needed}. {judgement}",
+        f"`classwise` needs {needed} of each class: {f'too few for {scarce}' if scarce else 'each has enough'}.",
+    ]

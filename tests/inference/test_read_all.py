@@ -1,0 +1,37 @@
+"""Results on hand that a case did not ask for. Generated data."""
+
+import pandas as pd
+
+from tests.support import refusal, specimens, succeeds
+
+
+def predict(checkpoint, *options):
+    out = succeeds("predict", "--ckpt_path", checkpoint, "--input", "new.csv", "--output", "out.csv", *options).out
+    return out, pd.read_csv("out.csv", keep_default_na=False, dtype=str)
+
+
+def test_a_result_that_speaks_against_the_answer_widens_the_set_and_nothing_else(run):
+    cases = specimens(1500, 1)
+    cases.loc[:99, ["weight", "gene_a", "gene_b"]] = None
+    cases.to_csv("new.csv", index=False)
+    (said, plain), (told, wide) = predict(run / "alma.ckpt"), predict(run / "alma.ckpt", "--read_all")
+    unread = (plain.bought != "look|scale|lab") & (cases.index >= 100)
+    assert f"{unread.sum():,} finished cases have results that were not read" in said
+    changed = plain["set"] != wide["set"]
+    assert changed.any() and not (changed & ~unread).any() and f"widen {changed.sum()} sets" in told
+    assert all(
+        set(own.split("|")) <= set(wider.split("|")) for own, wider in zip(plain["set"], wide["set"], strict=True)
+    )
+    assert (wide.decision[changed] == "abstain").all() and wide.note[changed].str.contains("speak for").all()
+    assert plain[["cost", "bought"]].equals(wide[["cost", "bought"]])
+    wrong_before, wrong_now = (
+        ((each.decision == "answer") & (each.label != cases.kind)).sum() for each in (plain, wide)
+    )
+    assert wrong_now < 0.7 * wrong_before
+
+
+def test_certified_answers_refuse_it(run):
+    specimens(5).to_csv("new.csv", index=False)
+    succeeds("calibrate", "--ckpt_path", run / "alma.ckpt", "--guarantee", "answers", "--output", "a.ckpt")
+    options = ["--input", "new.csv", "--output", "out.csv", "--read_all"]
+    assert "certified its answers" in refusal("predict", "--ckpt_path", "a.ckpt", *options)
