@@ -19,6 +19,7 @@ NAMES = [
     "verdict",
     "monitor",
     "records",
+    "results",
     "cross",
     "modalities",
     "species",

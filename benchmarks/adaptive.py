@@ -6,7 +6,6 @@ The defaults were tuned on thyroid, mfeat, Wine and spam, with seeds from 100. H
 import sys
 import time
 from collections import defaultdict
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import aps, threshold
 from benchmarks import data
-from benchmarks.common import fit, measured, on_test, routes_of, spread, table
+from benchmarks.common import fit, measured, on_test, routes_of, spread, table, without_verdict
 from benchmarks.panels import out_of_fold, panels, parts
 
 SPLITS = 20
@@ -27,9 +26,7 @@ TERMS = {
 
 
 def adaptive(name, seed, **terms):
-    with patch(
-        "alma_lightning.training.module.figures_on_test", return_value={"test": {}, "stages": [], "classes": []}
-    ):
+    with without_verdict():
         return fit(getattr(data, name)(), seed, order="adaptive", **terms)
 
 

@@ -77,7 +77,9 @@ def test_kinds_and_too_few_rows():
         lon=random.normal(size=60),
     )
     table.to_csv("few.csv", index=False)
-    assert "TOO FEW: label 35 more" in succeeds("init", "few.csv", "--label", "kind").out
+    assert "About 51 rows will calibrate" in succeeds("init", "few.csv", "--label", "kind").out
+    table[:15].to_csv("fewer.csv", index=False)
+    assert "TOO FEW: label 8 more" in succeeds("init", "fewer.csv", "--label", "kind").out
     modalities = yaml.safe_load(Path("few.yaml").read_text())["data"]["init_args"]["modalities"]
     assert [each.get("kind") for each in modalities] == [None, "dna", "text", "image", "geo"]
     assert 'Did you mean "kind"' in refusal("init", "few.csv", "--label", "kynd", "--output", "b.yaml")
@@ -96,7 +98,8 @@ def test_running_numbers_are_no_predictors_and_a_class_with_no_complete_row_is_n
         specimens().drop(columns="specimen").assign(record=84_000 + np.arange(400) * 7 // 3, pair=np.arange(400) // 2)
     )
     table = table.assign(age=np.sort(np.random.default_rng(0).integers(18, 95, 400)))
-    table.assign(weight=table.weight.mask(table.kind == "bee")).to_csv("lab.csv", index=False)
-    assert 'too few for "bee"' in succeeds("init", "lab.csv", "--label", "kind").out
+    table = table.assign(kind=table.kind.mask(table.index % 8 == 0, "wasp"))
+    table.assign(weight=table.weight.mask(table.kind == "wasp")).to_csv("lab.csv", index=False)
+    assert 'too few for "wasp"' in succeeds("init", "lab.csv", "--label", "kind").out
     source = yaml.safe_load(Path("lab.yaml").read_text())["data"]["init_args"]
     assert (source["id"], source["group"], source["modalities"][-1]["name"]) == ("record", "pair", "age")

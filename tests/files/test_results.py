@@ -74,7 +74,8 @@ def test_mimics_raw_labevents_give_the_pivot_made_by_hand(real, monkeypatch):
     hosp = real.folder() / "mimic-iv-demo" / "hosp"
     events = pd.read_csv(hosp / "labevents.csv.gz", parse_dates=["storetime"], low_memory=False)
     stays = pd.read_csv(hosp / "admissions.csv.gz", parse_dates=["admittime"])
-    items = events.dropna(subset="valuenum").itemid.value_counts().index[:25].tolist()
+    numeric = events.dropna(subset="valuenum").query("itemid != 51249")  # that test has two units, and is refused
+    items = numeric.itemid.value_counts().index[:25].tolist()
     events = events[events.itemid.isin(items)].dropna(subset="valuenum").merge(stays, on="hadm_id")
     timely = events[((events.storetime - events.admittime) / pd.Timedelta(hours=1)).between(-24, 24)]
     firsts = timely.sort_values("storetime", kind="stable").drop_duplicates(["hadm_id", "itemid"])
