@@ -10,7 +10,9 @@ from benchmarks import data
 from benchmarks.common import measured, table
 
 RESULTS_A_CASE = 20
-CASES = "SELECT 'c' || n AS stay, TIMESTAMP '2024-01-01' + to_minutes(n) AS admitted, hash(n) % 2 AS died FROM range({}) t(n)"
+CASES = """
+    SELECT 'c' || n AS stay, TIMESTAMP '2024-01-01' + to_minutes(n) AS admitted, hash(n) % 2 AS died FROM range({}) t(n)
+"""
 RESULTS = """
     SELECT 'c' || hash(n) % {cases} AS stay, 't' || hash(n, 1) % 40 AS code, hash(n, 2) % 10000 / 100 AS result,
         'mg/L' AS unit, TIMESTAMP '2024-01-01' + to_minutes((hash(n) % {cases} + hash(n, 3) % 4320)::BIGINT) AS drawn
