@@ -49,6 +49,7 @@ class Cascade(JobModule):
         economise: Let validation rows choose per-stage thresholds, skipped modalities and early abstention.
         reorder: Let validation rows choose the order of the modalities.
         order: listed buys the modalities in the order of their list. adaptive chooses each case's next one.
+            flowchart does so by a few questions that a person can follow, and needs no estimator.
         error_costs: The price of a wrong answer, by true class, as in {sick: 5000, well: 500}.
         mean_cost: The most to spend on a case on average. Alpha then follows from it.
         novelty: The share of ordinary cases that may be set aside as unlike any seen, such as 0.02.
@@ -57,6 +58,7 @@ class Cascade(JobModule):
         min_probability: Never answer when less sure than this, such as 0.9.
         current: The modalities that every case gets today. The verdict counts that panel among the rivals.
         within_orders: A case may buy only what was ordered for it, so records with gaps calibrate and test too.
+        max_questions: The most questions in a flowchart. Null means 15.
     """
 
     def __init__(
@@ -70,7 +72,7 @@ class Cascade(JobModule):
         abstention_cost: float | None = None,
         economise: bool = True,
         reorder: bool = False,
-        order: Literal["listed", "adaptive"] = "listed",
+        order: Literal["listed", "adaptive", "flowchart"] = "listed",
         error_costs: ByClass | None = None,
         mean_cost: float | None = None,
         novelty: float | None = None,
@@ -79,13 +81,14 @@ class Cascade(JobModule):
         min_probability: float | None = None,
         current: list[str | int] | None = None,
         within_orders: bool = False,
+        max_questions: int | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(
             alpha=alpha, error_costs=error_costs, mean_cost=mean_cost, min_probability=min_probability, current=current
         )
         given = estimator if isinstance(estimator, list) else [estimator]
-        plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders)
+        plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions)
         super().__init__(plan, Optimising(optimizer, lr_scheduler))
 
     def configure_callbacks(self) -> list[Callback]:

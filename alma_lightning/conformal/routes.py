@@ -132,7 +132,9 @@ class Routes:
         here = step, rows = (stops | self.is_last).byte().argmax(0), torch.arange(len(self.labels))
         stage = self.stage[here]
         own_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
-        sets = self.sets(thresholds, step, rows, own_widening[:, None]) & (stage != NOTHING)[:, None]
+        # A case that has asked for nothing may be of any class. One that has had nothing of what it asked has no set.
+        has_a_set = (stage != NOTHING) | ((self.awaiting == NOTHING) & ~self.failed.any(1))
+        sets = self.sets(thresholds, step, rows, own_widening[:, None]) & has_a_set[:, None]
         return Outcome(step, stage, self.spent[here], sets, sets.sum(1) == 1, sets[rows, self.label_place[here]])
 
 

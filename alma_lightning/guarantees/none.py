@@ -33,7 +33,9 @@ class LeastCost(Guarantee):
         require(not self.terms.mean_cost, f"`guarantee: none` {own}, and `mean_cost` fixes it. Remove one of them.")
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
-        return advised if self.terms.abstention_cost else advised.masked_fill(is_last, _ANSWER_ANYWAY)
+        if self.terms.abstention_cost:
+            return advised
+        return advised.masked_fill(is_last & ~advised.isneginf(), _ANSWER_ANYWAY)  # unless the policy refers the case
 
     def rows_needed(self, alpha: float) -> int:
         return 0

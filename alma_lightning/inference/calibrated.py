@@ -7,9 +7,10 @@ from torch import Tensor
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
-from alma_lightning.policy import FixedPolicy, LearntPolicy, ListedPolicy, Policy, Prices, Terms
+from alma_lightning.policy import FixedPolicy, FlowchartPolicy, LearntPolicy, ListedPolicy, Policy, Prices, Terms
 
-POLICIES = {policy.__name__: policy for policy in (ListedPolicy, FixedPolicy, LearntPolicy)}  # as checkpoints name them
+_KINDS = ListedPolicy, FixedPolicy, LearntPolicy, FlowchartPolicy
+POLICIES = {policy.__name__: policy for policy in _KINDS}  # as checkpoints name them
 
 
 @dataclass

@@ -21,7 +21,7 @@ from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.on_hand import second_opinion, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
 from alma_lightning.inference.strata import strata_in
-from alma_lightning.policy import Cohort, Read, further_test, walk
+from alma_lightning.policy import Cohort, Read, situation_of, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy
@@ -104,7 +104,7 @@ class Decider:
             cohort = Cohort.of(self.predictor, unlabelled._replace(ordered=ordered))
             cohort.strata = self._strata(table)
             routes, end = self.walk(cohort, measured.read)
-            further = self._further_tests(cohort, routes, end)
+            further = self.further_tests(cohort, routes, end)
             end, remarks = self._with_results_on_hand(measured, cohort, routes, end)
         self._hint_at_renamed_columns(table, routes.awaiting)
         if len(self._sampled) < _DRIFT_CHUNKS:
@@ -130,13 +130,13 @@ class Decider:
         wider, remarks = widened(routes, end, favoured, self.classes)
         return self._name(routes, wider, cohort.features), remarks
 
-    def _further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:
+    def further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:
         """For a case that is still open and has used up its order, a modality (rows,) that would help; else NOTHING."""
         further = torch.full_like(routes.awaiting, NOTHING)
         rows = ((end.rank < 0) & (routes.awaiting == NOTHING) & (end.stage != NOTHING)).nonzero()[:, 0]
         if cohort.available is not None and len(rows):
-            believed = routes.beliefs_at(end).probabilities[rows]
-            further[rows] = further_test(self.calibrated.policy, cohort, routes, rows, believed)
+            policy, believed = self.calibrated.policy, routes.beliefs_at(end).probabilities[rows]
+            further[rows] = policy.beyond_the_order(situation_of(policy.prices, cohort, routes, rows, believed))
         return further
 
     def _strata(self, table: pd.DataFrame) -> Tensor | None:

@@ -75,7 +75,7 @@ class FittedModel(nn.Module):
 
     @property
     def fingerprint(self) -> str:
-        """A short name for these weights, terms, prices and thresholds. An export has the same."""
+        """A short name for these weights, terms, prices, policy and thresholds. An export has the same."""
         calibrated = self.calibrated
         if self._fingerprinted[0] is not calibrated:
             prices = [(each.name, each.cost, each.fees) for each in self.modalities]
@@ -83,6 +83,8 @@ class FittedModel(nn.Module):
             terms.pop("current", None)  # it changes no decision
             content = hashlib.blake2b(repr((self.classes, terms, prices)).encode(), digest_size=4)
             weights = [own for name, own in self.state_dict().items() if not name.endswith("row_groups")]
+            for part in vars(calibrated.policy).values():
+                weights += [own for own in (part if isinstance(part, list) else [part]) if isinstance(own, Tensor)]
             for tensor in (*weights, calibrated.thresholds):
                 content.update(tensor.cpu().numpy().tobytes())
             self._fingerprinted = calibrated, content.hexdigest()

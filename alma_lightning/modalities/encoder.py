@@ -14,6 +14,7 @@ from alma_lightning import drift
 from alma_lightning.cases import Cases
 from alma_lightning.files.cells import empty_and_failed
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.modalities.questions import Question
 from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
 
@@ -58,6 +59,7 @@ class Encoder(nn.Module):
     most_columns: ClassVar[int | None] = None
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
     takes_plausible: ClassVar[bool] = False  # does it check its numbers against `plausible`?
+    takes_questions: ClassVar[bool] = False  # can a flowchart ask about its cells?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
     trainable = False  # does it learn from labels?
 
@@ -109,6 +111,15 @@ class Encoder(nn.Module):
     @property
     def index_class(self) -> type[Index]:
         return Index
+
+    # For a kind that takes a flowchart's questions.
+
+    def serve_questions(self, cells: pd.DataFrame) -> None:
+        """Its features are to answer questions exactly. Called once, after `fit`."""
+
+    def questions(self) -> list[list[Question]]:
+        """What can be asked of each feature."""
+        raise NotImplementedError
 
     # For a kind whose columns can be of several types.
 

@@ -4,7 +4,6 @@ thresholds. Strata and novelty wrap any guarantee.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -80,7 +79,10 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     guarantee = held_out.guarantee(terms.aimed(model.classes))
     order.check(guarantee, modalities)
     check_layout(guarantee, model.layout)
-    choose = partial(order.choose_policy, prices=prices, tuning=tuning)
+
+    def choose(under: Guarantee) -> tuple[Policy, Guarantee]:
+        return order.choose_policy(under, prices, tuning, model.predictor)
+
     if terms.mean_cost:
         require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
         shared = _shared_among(guarantee, strata or [""])
@@ -97,7 +99,9 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
             calibration.strange = novelty.strange(model.indexes(), calibration.features)
     thresholds = held_out.thresholds(policy, guarantee)
     margins = failure_margins(policy, guarantee, thresholds, calibration)
-    first = NOTHING if model.layout.within_orders else first_modality(policy, len(model.classes))
+    first = (
+        NOTHING if model.layout.within_orders else first_modality(policy, len(model.classes), model.predictor.widths)
+    )
     profile = drift.profile((calibration or tuning).features[first])
     model.calibration = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata, novelty)
     model.reprice(modalities, guarantee.terms)

@@ -7,13 +7,17 @@ from alma_lightning.errors import quote, require, some, suggest
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.modalities import Modality
 from alma_lightning.planning.adaptive_search import choose_adaptive_policy
+from alma_lightning.planning.flowchart.search import choose_flowchart_policy
 from alma_lightning.planning.listed_search import choose_listed_policy
-from alma_lightning.policy import Policy, Prices
+from alma_lightning.policy import Cohort, Policy, Prices
+from alma_lightning.predictors.base import Predictor
+from alma_lightning.predictors.flowchart import FlowchartPredictor
 
 
 class Order(NamedTuple):
-    choose_policy: Callable[..., tuple[Policy, Guarantee]]  # from a `guarantee`, `prices` and the `tuning` cohort
+    choose_policy: Callable[[Guarantee, Prices, Cohort, Predictor], tuple[Policy, Guarantee]]  # on the tuning cohort
     check: Callable[[Guarantee, Sequence[Modality]], None]  # before any training, and before calibrating anew
+    predictor: type[Predictor] | None = None  # if the estimators have no say in it
 
 
 def only_listed(setting: str) -> str:
@@ -50,7 +54,19 @@ def _check_adaptive(guarantee: Guarantee, modalities: Sequence[Modality]) -> Non
         require(not modality.alone, only_listed(f"`alone`, on modality {quote(modality.name)},"))
 
 
+def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
+    _check_adaptive(guarantee, modalities)
+    remedy = "Remove it, or use `order: adaptive`."
+    require(not guarantee.terms.novelty, f"`novelty` cannot be written as questions in a flowchart. {remedy}")
+    for modality in modalities:
+        is_table = modality.encoder_class.takes_questions and not modality.encoder
+        require(
+            is_table, f"A flowchart asks about plain columns, and modality {quote(modality.name)} is no table. {remedy}"
+        )
+
+
 ORDERS = {
-    "listed": Order(choose_listed_policy, _check_listed),
-    "adaptive": Order(choose_adaptive_policy, _check_adaptive),
+    "listed": Order(lambda *choosing: choose_listed_policy(*choosing[:3]), _check_listed),
+    "adaptive": Order(lambda *choosing: choose_adaptive_policy(*choosing[:3]), _check_adaptive),
+    "flowchart": Order(choose_flowchart_policy, _check_flowchart, FlowchartPredictor),
 }

@@ -3,8 +3,9 @@
 from alma_lightning.policy.base import Policy
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.fixed import FixedPolicy
+from alma_lightning.policy.flowchart import FlowchartPolicy
 from alma_lightning.policy.learnt import LearntPolicy
 from alma_lightning.policy.listed import ListedPolicy, prefixes
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import USUAL_ALPHA, Terms
-from alma_lightning.policy.walking import Read, Reading, first_modality, further_test, walk
+from alma_lightning.policy.walking import Read, Reading, first_modality, situation_of, walk

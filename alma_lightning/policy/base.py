@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from alma_lightning.conformal.routes import NOTHING
 from alma_lightning.policy.prices import Prices
 
 
@@ -37,6 +38,16 @@ class Policy:
 
     def advise(self, situation: Situation) -> Advice:
         raise NotImplementedError
+
+    def beyond_the_order(self, situation: Situation) -> Tensor:
+        """Of what was not ordered for these cases, what they would buy first (rows,); or NOTHING."""
+        allowed = self.prices.allowed(situation.bought, situation.failed)
+        untried = ~(situation.bought | situation.failed)
+        request, _ = self.advise(situation._replace(untried=untried, allowed=allowed))
+        allowed = allowed & ~situation.untried
+        request = request & allowed
+        choices = request.where(request.any(1, keepdim=True), allowed)[:, self.sequence]  # a panel asks for no more
+        return self.sequence[choices.byte().argmax(1)].where(choices.any(1), NOTHING)
 
     @property
     def sequence(self) -> Tensor:

@@ -65,7 +65,25 @@ class Prices:
         """(panels,) Is each something that a case could end with?"""
         has_given = (panels | ~self.given).all(1)
         lacks_a_prerequisite = (panels & ((~panels).double() @ self._needs > 0)).any(1)
-        return panels.any(1) & has_given & ~lacks_a_prerequisite & (self.total(panels) <= self.max_cost + _ROUNDING)
+        return panels.any(1) & has_given & ~lacks_a_prerequisite & self.within_cap(panels)
+
+    def within_cap(self, bought: Tensor) -> Tensor:
+        """(rows,)"""
+        return self.total(bought) <= self.max_cost + _ROUNDING
+
+    def with_prerequisites(self, modalities: Tensor) -> Tensor:
+        """These (rows, modalities), and all that must come before them."""
+        while not torch.equal(more := modalities | (modalities.double() @ self._needs.T > 0), modalities):
+            modalities = more
+        return modalities
+
+    def in_turn(self, modalities: Tensor) -> list[int]:
+        """These (modalities,), in the order in which a case that always takes the first one allowed would buy them."""
+        left, turn = modalities.clone(), []
+        while left.any():
+            turn.append(int((left & (left.double() @ self._needs == 0)).byte().argmax()))
+            left[turn[-1]] = False
+        return turn
 
     def require_a_start(self) -> None:
         nothing = torch.zeros(1, len(self), dtype=torch.bool)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from enum import IntEnum
 from typing import Protocol
 
@@ -13,6 +12,7 @@ from alma_lightning.beliefs import Belief
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.policy.base import Advice, Policy, Situation, first_of
 from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.prices import Prices
 
 
 class Reading(IntEnum):
@@ -101,37 +101,33 @@ def walk(
     return routes.take(slice(None), steps=slice(int(steps_taken.max().clamp_min(1)) if len(cohort) else 1))
 
 
-def first_modality(policy: Policy, classes: int) -> int:
+def first_modality(policy: Policy, classes: int, widths: list[int]) -> int:
     """What every case reads first, unless it is limited."""
-    one_case = Cohort(NotImplemented, torch.tensor([0]), torch.tensor([0]), classes)
+    features = [torch.zeros(1, width) for width in widths]
+    one_case = Cohort(NotImplemented, torch.tensor([0]), torch.tensor([0]), classes, features)
     waiting = walk(one_case, policy, NotImplemented, read=lambda rows, _: torch.full_like(rows, Reading.ABSENT))
     return int(waiting.awaiting)
 
 
-def further_test(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Tensor:
-    """Of what was not ordered for these rows, what they would buy first (rows,); or NOTHING."""
-    request, _ = _advice(policy, replace(cohort, available=None), routes, rows, probabilities)
-    assert cohort.available is not None
-    allowed = policy.prices.allowed(routes.bought[rows], routes.failed[rows]) & ~cohort.available[rows]
-    request &= allowed
-    choices = request.where(request.any(1, keepdim=True), allowed)[:, policy.sequence]  # a panel asks for no more
-    return policy.sequence[choices.byte().argmax(1)].where(choices.any(1), NOTHING)
-
-
-def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Advice:
-    """Whatever the policy, a case buys nothing that it may not, and first reads all that is `given`."""
+def situation_of(prices: Prices, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Situation:
+    """What is known of these rows, as far as their routes have come."""
     bought, failed = routes.bought[rows], routes.failed[rows]
     ruled_out = failed if cohort.available is None else failed | ~cohort.available[rows]
-    untried, allowed = ~(bought | ruled_out), policy.prices.allowed(bought, ruled_out)
 
     def measured(modality: int) -> Tensor:
         return cohort.features[modality][rows].where(bought[:, [modality]], 0)
 
-    request, offset = policy.advise(Situation(probabilities, measured, bought, failed, untried, allowed))
+    return Situation(probabilities, measured, bought, failed, ~(bought | ruled_out), prices.allowed(bought, ruled_out))
+
+
+def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Advice:
+    """Whatever the policy, a case buys nothing that it may not, and first reads all that is `given`."""
+    situation = situation_of(policy.prices, cohort, routes, rows, probabilities)
+    request, offset = policy.advise(situation)
     if policy.prices.any_given:
-        due = first_of(allowed & policy.prices.given)
+        due = first_of(situation.allowed & policy.prices.given)
         request, offset = due.where(due.any(1, keepdim=True), request), offset.masked_fill(due.any(1), -math.inf)
-    return Advice(request & untried, offset)
+    return Advice(request & situation.untried, offset)
 
 
 def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:

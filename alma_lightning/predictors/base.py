@@ -69,6 +69,7 @@ class Predictor(nn.Module):
     serves_rare_classes: ClassVar[bool] = False  # is one training row enough for a class?
     serves_any_subset: ClassVar[bool] = True  # or has it learnt only those that its order leads to?
     learns_from_validation: ClassVar[bool] = False  # do its estimators train on the validation rows too?
+    asks_questions: ClassVar[bool] = False  # of the cells, which their features must then answer exactly
 
     def __init__(
         self,
@@ -96,6 +97,11 @@ class Predictor(nn.Module):
     def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
         """How many copies of an estimator it is made of."""
         return modalities
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its own, beside those of its estimators."""
+        return {}
 
     def believe(
         self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
@@ -157,7 +163,7 @@ class Predictor(nn.Module):
         return []
 
     def describe_choice(self) -> str:
-        """What the beliefs come from: estimator, linear or blend."""
+        """What the beliefs come from: estimator, linear, blend or flowchart."""
         return self.fitted.get("chosen", "estimator")
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:

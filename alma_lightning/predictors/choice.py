@@ -7,12 +7,14 @@ from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.estimators.plain.reference import PlainReference
 from alma_lightning.modalities import Modality
 from alma_lightning.predictors.base import Predictor
+from alma_lightning.predictors.flowchart import FlowchartPredictor
 from alma_lightning.predictors.prefix import PrefixPredictor
 from alma_lightning.predictors.reference import ReferencePredictor
 from alma_lightning.predictors.subset import SubsetPredictor
 
 _MOST_PREFIXES = 12  # beyond it, training a network for each takes far longer than one for all
-PREDICTORS = {kind.__name__: kind for kind in (PrefixPredictor, SubsetPredictor, ReferencePredictor)}  # in checkpoints
+_KINDS = PrefixPredictor, SubsetPredictor, ReferencePredictor, FlowchartPredictor
+PREDICTORS = {kind.__name__: kind for kind in _KINDS}  # as checkpoints name them
 
 
 def predictor_class(

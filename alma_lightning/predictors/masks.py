@@ -1,6 +1,6 @@
 """What cases have bought, as boolean masks (rows, modalities)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -33,3 +33,8 @@ def codes_of(bought: Tensor) -> Tensor:
 
 def subsets_of(codes: Tensor, modalities: int) -> Tensor:
     return (codes[:, None] >> torch.arange(modalities) & 1).bool()
+
+
+def masked_inputs(features: Sequence[Tensor], bought: Tensor) -> Tensor:
+    """(rows, width) The features, zero where they were not bought, and last the mask."""
+    return torch.cat([*(own * bought[:, [number]] for number, own in enumerate(features)), bought], 1)

@@ -11,7 +11,7 @@ from alma_lightning.errors import quote, require
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.modalities import Learner
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
-from alma_lightning.predictors.masks import last_bought
+from alma_lightning.predictors.masks import last_bought, masked_inputs
 from alma_lightning.references import voting
 from alma_lightning.references.index import NO_CLASS, Index, Nearest
 
@@ -67,10 +67,7 @@ class ReferencePredictor(Predictor):
         return fair[groups_of_class[data.labels[fair]] > 1]
 
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
-        """The features, and last the mask."""
-        bought = present & subset
-        parts = [own * bought[:, [number]] for number, own in enumerate(features)]
-        return torch.cat([*parts, bought], 1)
+        return masked_inputs(features, present & subset)
 
     def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
         *features, bought = inputs.split([*self.widths, len(self.widths)], 1)

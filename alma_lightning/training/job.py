@@ -238,4 +238,4 @@ def _trained_parts(model: FittedModel) -> tuple[str, dict[str, Any], dict[str, A
     unpriced = [replace(each, cost=0, fees={}, after=[], weights=None) for each in model.modalities]
     modalities = {each.name: asdict(each) for each in unpriced}
     estimators = dict(zip(model.names, cycle(map(describe_estimator, model.predictor.estimators)), strict=False))
-    return model.order, modalities, estimators
+    return model.order, modalities, estimators | model.predictor.settings

@@ -66,8 +66,9 @@ class JobModule(LeanModule):
         self.metrics = self.results.as_json()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        learner = self.learner or self.require_fitted().predictor.estimators[0]
-        return self.optimising.configure(learner, clipping=bool(self.trainer.gradient_clip_val))
+        if not self.learner:  # Lightning asks before the job has begun
+            return torch.optim.SGD(self.parameters())
+        return self.optimising.configure(self.learner, clipping=bool(self.trainer.gradient_clip_val))
 
     def train_dataloader(self) -> Epochs:
         return Epochs(self.batches)

@@ -10,6 +10,7 @@ import torch
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import quote, require, require_choice, some, warn
+from alma_lightning.estimators.ensemble import DeepEnsemble
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.files.labels import check_labels
@@ -33,6 +34,7 @@ from alma_lightning.uncertainty import MEASURES
 MOST_FEATURE_BYTES = 16 * 2**30
 _COPIES_OF_A_WEIGHT = 6  # itself, its gradient, the optimiser's two moments, its average and its best
 _RARE = 10  # rows
+USUAL_QUESTIONS, _MOST_QUESTIONS = 15, 100
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Plan:
     reorder: bool
     order: str
     within_orders: bool = False
+    max_questions: int | None = None
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
@@ -54,6 +57,7 @@ class Plan:
             require(len(self.templates) == 1, only_listed("An estimator for each stage"))
         choosing = "`within_orders` chooses among each case's own tests. Add `order: adaptive`."
         require(not (self.within_orders and self.order == "listed"), choosing)
+        self._check_questions()
         names = " and ".join({type(template).__name__ for template in self.templates})
         usable = self.measure == "entropy" or not all(template.own_measure for template in self.templates)
         found = f"The {self.measure} measure needs members, and {names} brings its own measure."
@@ -62,8 +66,9 @@ class Plan:
     @classmethod
     def behind(cls, model: FittedModel, reorder: bool) -> Self:
         """The plan that would fit such a model again."""
-        templates = [_untrained(estimator) for estimator in model.predictor.estimators]
-        settings = model.predictor.measure, reorder, model.order, model.layout.within_orders
+        templates = [_untrained(estimator) for estimator in model.predictor.estimators] or [DeepEnsemble()]
+        questions = model.predictor.settings.get("max_questions")
+        settings = model.predictor.measure, reorder, model.order, model.layout.within_orders, questions
         if all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates):
             return cls(model.terms, templates[:1], *settings)
         return cls(model.terms, templates, *settings, model.names)
@@ -78,7 +83,7 @@ class Plan:
         check_layout(guarantee, cases.layout)
         _check_rows(guarantee, cases, kind.serves_rare_classes)
         with seeds.seeded(seeds.global_seed(), "build"):
-            encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind.serves_rare_classes)]
+            encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind)]
             _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
             if cases.layout.cross:
                 self._require_folds(encoders)
@@ -89,18 +94,28 @@ class Plan:
             in_turn = cycle(templates[encoder.modality.name] for encoder in encoders)
             count = kind.estimator_count(self.templates[0], len(templates))
             estimators = list(map(_untrained, islice(in_turn, count)))
-            predictor = kind(encoders, estimators, len(cases.classes), self.measure, {}, self.within_orders)
+            fitted = {"max_questions": self.max_questions or USUAL_QUESTIONS} if kind.asks_questions else {}
+            predictor = kind(encoders, estimators, len(cases.classes), self.measure, fitted, self.within_orders)
             model = FittedModel(self.order, predictor, guarantee.terms, cases.layout, cases.taxonomy)
         return model, store
 
     def predictor_class(self, modalities: Sequence[Modality], cross: bool = False) -> type[Predictor]:
-        in_folds = self.order != "listed" or cross
-        return predictor_class(in_folds, guarantee_for(self.terms).skipping, self.templates, modalities)
+        in_folds, skipping = self.order != "listed" or cross, guarantee_for(self.terms).skipping
+        return ORDERS[self.order].predictor or predictor_class(in_folds, skipping, self.templates, modalities)
+
+    def _check_questions(self) -> None:
+        if self.order == "flowchart" and not isinstance(self.templates[0], DeepEnsemble):
+            warn("A flowchart predicts by itself, so `estimator` is not used.")
+        if self.max_questions is not None:
+            require(self.order == "flowchart", "`max_questions` limits a flowchart. Add `order: flowchart`.")
+            sound = self.max_questions in range(1, _MOST_QUESTIONS + 1)
+            require(sound, f"max_questions must be from 1 to {_MOST_QUESTIONS}, not {self.max_questions}.")
 
     def _require_folds(self, encoders: list[Encoder]) -> None:
         """Whatever learns from labels must be able to leave a fold out."""
         obstacles = {
             "`reorder`": self.reorder,
+            "a flowchart, which is one tree and no mean of folds": self.order == "flowchart",
             "an estimator for each stage": len(self.templates) > 1,
             "`alone`": any(each.modality.alone for each in encoders),
             "an encoder that is trained": any(each.trainable for each in encoders),
@@ -149,7 +164,7 @@ def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -
         warn(f"Classes with fewer than {_RARE} rows will seldom be recognised: {some(rare)}. {remedy}")
 
 
-def _fit_encoders(cases: Cases, searched: bool) -> list[Encoder]:
+def _fit_encoders(cases: Cases, kind: type[Predictor]) -> list[Encoder]:
     """On the training rows and the pool alone."""
     encoders = []
     for modality in cases.modalities:
@@ -157,8 +172,10 @@ def _fit_encoders(cases: Cases, searched: bool) -> list[Encoder]:
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with naming_cases(cases.table, cases.id_column):
             encoders.append(fit_encoder(modality, cases, rows))
-            if searched:
+            if kind.serves_rare_classes:
                 encoders[-1].serve_search(cases.cells(modality, rows))
+            if kind.asks_questions:
+                encoders[-1].serve_questions(cases.cells(modality, rows))
     return encoders
 
 

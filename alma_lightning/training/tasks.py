@@ -8,6 +8,7 @@ from alma_lightning.errors import quote, require
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Learner
+from alma_lightning.training.charting import ChartLearner
 from alma_lightning.training.features import FeatureStore
 
 
@@ -16,6 +17,7 @@ class Part(StrEnum):
 
     ENCODER = "backbone"
     ESTIMATOR = "stage"
+    CHART = "flowchart"
 
 
 class Task(NamedTuple):
@@ -25,12 +27,16 @@ class Task(NamedTuple):
 
 def round_of(model: FittedModel) -> list[Task]:
     """Encoders come first, since the estimators learn from their features."""
+    if model.predictor.asks_questions:
+        return [Task(Part.CHART, 0)]
     encoders = [Task(Part.ENCODER, number) for number, encoder in enumerate(model.encoders) if encoder.trainable]
     return encoders + [Task(Part.ESTIMATOR, number) for number in range(len(model.predictor.estimators))]
 
 
 def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: bool = False) -> Learner:
     """Give the task's learner its rows. With `warm`, an estimator goes on from the weights that it has."""
+    if task.part == Part.CHART:
+        return ChartLearner(model, store)
     if task.part == Part.ENCODER:
         encoder = model.encoders[task.number]
         rows = (store.labelled & store.present[:, task.number]).nonzero()[:, 0]

@@ -31,7 +31,7 @@ class GeoEncoder(TableEncoder):
 
     Options = NoOptions
     holds_places = True
-    takes_plausible = False
+    takes_plausible = takes_questions = False
 
     @staticmethod
     def checked_type(column: pd.Series, categorical: bool) -> ColumnType:

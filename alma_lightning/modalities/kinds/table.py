@@ -16,6 +16,7 @@ from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, desc
 from alma_lightning.files.problems import Problems, rows_named
 from alma_lightning.modalities.doubts import GAP, UNSEEN, doubts_about_numbers, seen_range
 from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.modalities.questions import EMPTY, Question, fit_steps, questions_about
 from alma_lightning.modality import Modality
 
 MOST_CATEGORIES = 100
@@ -35,7 +36,7 @@ class TableEncoder(Encoder):
     """A number becomes the normal score of its rank, which no wild value can upset; a category becomes one-hot."""
 
     Options: ClassVar[type] = TableOptions
-    takes_plausible = True
+    takes_plausible = takes_questions = True
     holds_places = False  # among which NA is Namibia
 
     @classmethod
@@ -114,6 +115,16 @@ class TableEncoder(Encoder):
                 found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
                 found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
         return found
+
+    def serve_questions(self, cells: pd.DataFrame) -> None:
+        for name, column in self.fitted["columns"].items():
+            remedy = "Turn them into a number, such as an age, or leave the column out."
+            require(column["kind"] != "date", f"A flowchart cannot ask about the dates in {quote(name)}. {remedy}")
+            if column["kind"] == "number":
+                column.update(fit_steps(read_values(cells[name], column)))
+
+    def questions(self) -> list[list[Question]]:
+        return [own for name, column in self.fitted["columns"].items() for own in questions_about(name, column)]
 
     def column_of(self, feature: int) -> str:
         return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
@@ -197,6 +208,9 @@ def _read(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
 
 def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:
     """(2, cases) The scores, and which cells are empty."""
-    scores, missing = np.interp(values, fitted["knots"], fitted["scores"]), np.isnan(values)
-    scores[np.isnan(scores)] = 0
+    if "cuts" in fitted:
+        scores = np.take(fitted["steps"], np.searchsorted(fitted["cuts"], values))
+    else:
+        scores = np.interp(values, fitted["knots"], fitted["scores"])
+    scores[missing := np.isnan(values)] = EMPTY
     return np.array([scores, missing], np.float32)
