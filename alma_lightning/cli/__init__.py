@@ -19,7 +19,7 @@ COMMANDS = {
     "test": ("training", "Check a checkpoint on its test rows, or monitor it on later cases."),
     "validate": ("training", "Fit again on many splits, or without each site or period, for steady figures."),
     "calibrate": ("rewriting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),
-    "export": ("rewriting", "Write a checkpoint to hand to others: it holds no held-out rows or ids."),
+    "export": ("rewriting", "Write a checkpoint without held-out rows or ids, or a flowchart as SQL."),
     "prepare": ("training", "Write shards and tables, and fetch pretrained weights, ahead of `fit`."),
     "study": ("studying", "Compare methods over training sizes and repeats."),
     "audit": ("auditing", "Test uncertainty measures against the axioms of Wimmer et al."),

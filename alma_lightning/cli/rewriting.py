@@ -1,4 +1,4 @@
-"""calibrate and export, which make one checkpoint of another."""
+"""calibrate and export, which make a new file of a checkpoint."""
 
 from typing import Any
 
@@ -6,9 +6,11 @@ from alma_lightning.checkpoint import storage
 from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import require, some, warn
 from alma_lightning.estimators.names import name_of
+from alma_lightning.files.atomic import write_text
 from alma_lightning.inference.loading import exported, model_in
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.planning.calibrating import recalibrate, usual
+from alma_lightning.report.sql import as_sql
 from alma_lightning.report.words import cautions, money, promise
 
 _TERMS: dict[str, tuple[Any, str]] = {
@@ -64,10 +66,18 @@ def calibrate(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
-    given = checkpoint_parser("export", "The checkpoint to hand to others.").parse_args(prepared(arguments))
+    parser = checkpoint_parser("export", "The file to hand to others.")
+    purpose = "sql writes a flowchart as one SELECT, for a system that has no Python."
+    parser.add_argument("--format", choices=["checkpoint", "sql"], default="checkpoint", help=purpose)
+    given = parser.parse_args(prepared(arguments))
     require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
+    if given.format == "sql":
+        write_text(given.output, as_sql(model))
+        print(f"{given.output} decides alike, on a table `cases` with numbers as numbers and NULL where not measured.")
+        return
+    require(given.output.suffix.lower() != ".sql", f"{given.output} would hold a checkpoint. Add --format sql.")
     untested_metrics(model), usual(model)  # the model keeps these, which need its held-out rows
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}

@@ -12,6 +12,7 @@ from alma_lightning.conformal.routes import NOTHING
 from alma_lightning.conformal.scores import group_weights
 from alma_lightning.errors import require
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.judging.charts import drawn_charts
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.intervals import interval, mean, weighted_mean
 from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
@@ -30,8 +31,10 @@ def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series)
     """`readings` (rows, modalities) says which modalities each row has."""
     metrics = untested_metrics(model)
     if not len(test):
+        metrics.charts = drawn_charts(model, None)
         return metrics
     tested = _Test(model, test, readings)
+    metrics.charts = drawn_charts(model, (test, tested.routes, tested.end))
     metrics.test = tested.totals("", slice(None))
     metrics.test.full_cost = model.prices.full if test.available is None else mean(model.prices.total(test.available))
     metrics.stages = list(map(tested.stage, range(len(model.names))))
@@ -39,7 +42,7 @@ def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series)
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
     metrics.calibration = tested.calibration()
     metrics.traces = traces(model, tested.routes, tested.end, ids)
-    if tested.at_hand.all():
+    if tested.at_hand.all() and not metrics.charts:  # a chart asks nothing of a modality alone
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:
         metrics.strata = [tested.totals(name, tested.routes.strata == place) for place, name in enumerate(strata)]

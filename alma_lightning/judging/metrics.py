@@ -153,6 +153,7 @@ class Metrics:
     ranks: Table | None = None
     routes: Table | None = None
     traces: Table | None = None
+    charts: Table = field(default_factory=list)
     confused: Table | None = None
     calibration: dict[str, Any] | None = None  # of the probabilities
     unseen: dict[str, int] | None = None  # what became of the cases of classes that the model lacks

@@ -5,7 +5,9 @@ from typing import Any
 import numpy as np
 
 from alma_lightning.errors import quote
+from alma_lightning.files.cells import NO_VALUE
 
+NO_CATEGORY = set(NO_VALUE) - {"na", "-"}  # Namibia, and a negative test
 FAR_OUTSIDE = "Column {} lies far outside all that training saw."
 GAP = "Column {} is empty, and never was in training."
 UNSEEN = "Column {} has a value that training never saw."
@@ -20,12 +22,17 @@ def seen_range(values: np.ndarray) -> list[float]:
     return [float(known.min()), float(known.max())] if len(known) and np.ptp(known) else [-np.inf, np.inf]
 
 
-def far_outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
-    """Mark the `values` (columns, cases) that lie far from each column's `seen` range (columns, 2)."""
+def usual_limits(seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest values (columns, 1) that are not far from each column's `seen` range (columns, 2)."""
     least, greatest = seen[:, :1], seen[:, 1:]
     reach = _SPANS_BEYOND * (greatest - least)
-    floor = np.where(least > 0, np.maximum(least - reach, least / _TIMES_BELOW), least - reach)
-    return (values < floor) | (values > greatest + reach)
+    return np.where(least > 0, np.maximum(least - reach, least / _TIMES_BELOW), least - reach), greatest + reach
+
+
+def far_outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """Mark the `values` (columns, cases) that lie beyond those limits."""
+    floor, ceiling = usual_limits(seen)
+    return (values < floor) | (values > ceiling)
 
 
 def doubts_about_numbers(values: np.ndarray, columns: dict[str, dict[str, Any]]) -> dict[str, np.ndarray]:

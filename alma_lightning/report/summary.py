@@ -19,7 +19,7 @@ def summarise(metrics: Metrics) -> str:
     lines += [
         ("Novel", findings.novelty(metrics)),
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),
-        ("Plan", metrics.order == "adaptive" and words.choice(metrics)),
+        ("Plan", metrics.order != "listed" and words.choice(metrics)),
         ("Columns", words.columns(metrics)),
         ("Results", metrics.data.get("results")),
         ("Labels", words.labelling(metrics)),

@@ -129,7 +129,10 @@ def columns(metrics: Metrics) -> str:
 
 
 def choice(metrics: Metrics) -> str:
-    """Say which of the adaptive order's candidates won."""
+    """Say which of the adaptive order's candidates won, or how large a flowchart is."""
+    if metrics.charts:
+        questions = max(chart["questions"] for chart in metrics.charts)
+        return f"A flowchart of {questions} question{'s' * (questions != 1)}, which the protocol draws."
     chosen, modalities = metrics.chosen, len(metrics.stages)
     panels = "every fixed panel, " if modalities <= MOST_MODALITIES_FOR_ALL_PANELS else "some fixed panels, "
     tried = f"{'' if metrics.terms.mean_cost else panels}the listed order and one other"

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require, require_choice, some, suggest, warn
-from alma_lightning.files.cells import NO_VALUE, plain_matrix, positions, spellings, text
+from alma_lightning.files.cells import plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
 from alma_lightning.files.problems import Problems, rows_named
-from alma_lightning.modalities.doubts import GAP, UNSEEN, doubts_about_numbers, seen_range
+from alma_lightning.modalities.doubts import GAP, NO_CATEGORY, UNSEEN, doubts_about_numbers, seen_range
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.questions import EMPTY, Question, fit_steps, questions_about
 from alma_lightning.modality import Modality
@@ -177,7 +177,7 @@ def one_hot(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
 
 
 def _filled(names: pd.Series) -> pd.Series:
-    return ~names.str.lower().isin(set(NO_VALUE) - {"na", "-"})  # Namibia, and a negative test
+    return ~names.str.lower().isin(NO_CATEGORY)
 
 
 def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[str, Any]:

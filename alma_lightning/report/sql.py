@@ -1,0 +1,169 @@
+"""A flowchart as one SELECT over a table `cases`. The inner query finds each case's way out; the outer one words it."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from alma_lightning.errors import require
+from alma_lightning.files.cells import NO_VALUE
+from alma_lightning.files.orders import ORDERED
+from alma_lightning.inference.chart import End, Fork, charts_of
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.report.sql_cells import NEVER, Cells, any_of, column, is_category, literal, text_in
+
+Lines = list[str]  # a name may hold a line break, so lines are indented before they are joined
+_ORDER = "alma order"  # a case's order in lower case and without spaces, with each name between bars of its own
+
+
+class _WayOut(NamedTuple):
+    decision: str
+    label: str = ""
+    next_modality: str = ""
+    promised_if_usual: tuple[str, ...] | None = None  # in the cells of these modalities
+
+
+def as_sql(model: FittedModel) -> str:
+    charts = charts_of(model)
+    require(charts, "Only a flowchart can be written as SQL, and this model is none. Fit one with `order: flowchart`.")
+    return "\n".join([*_Query(model).select(charts), ""])
+
+
+class _Query:
+    def __init__(self, model: FittedModel) -> None:
+        self._model, self._layout, self._guarantee = model, model.layout, model.calibrated.guarantee
+        self._cells = {each.modality.name: Cells(each, model.layout) for each in model.encoders}
+        self._given = model.prices.in_turn(model.prices.given)
+        self._ways_out: dict[_WayOut, int] = {}
+        self._names_in_orders = {_squeezed(name).lower() for name in model.names}
+        distinct = len(self._names_in_orders) == len(model.names) or not model.layout.within_orders
+        require(distinct, "Two modalities differ only in letter case or spaces, which SQL cannot tell in an order.")
+
+    def select(self, charts: list[Fork | End]) -> Lines:
+        found = {"id": [column(self._layout.id_column or "id")], "way_out": self._by_stratum(charts)}
+        read = {name for way in self._ways_out for name in way.promised_if_usual or ()}
+        found |= {self._flag(name): _as_number(self._doubted(name)) for name in self._model.names if name in read}
+        if self._layout.within_orders:
+            found["odd_order"] = _as_number(self._odd_order(read))
+        worded = {name: self._wording(name) for name in ("decision", "label", "next_modality")}
+        outer = _listed({"id": ["id"]} | worded | {"promised": self._by_way_out(self._promised)})
+        inner = ["SELECT", *_listed(found), f"FROM {self._source()}"]
+        return [
+            f"SELECT /* ALMA model {self._model.fingerprint} */",
+            *outer,
+            "FROM (",
+            *_indented(inner),
+            ") AS routed",
+        ]
+
+    def _source(self) -> str:
+        if not self._layout.within_orders:
+            return "cases"
+        order = f"LOWER({text_in(ORDERED)})"
+        for old, new in ((" ", ""), (",", "|"), (";", "|"), ("|", "||")):
+            order = f"REPLACE({order}, {literal(old)}, {literal(new)})"
+        return f"""(SELECT cases.*, '|' || {order} || '|' AS "{_ORDER}" FROM cases) AS cases"""
+
+    def _by_stratum(self, charts: list[Fork | End]) -> Lines:
+        strata, given = self._model.calibrated.strata or [], [self._model.names[each] for each in self._given]
+        own = [self._below(chart, tuple(given), promising=True) for chart in charts[:-1]]
+        other = self._below(charts[-1], tuple(given), promising=not strata)
+        tests = [is_category(text_in(str(self._layout.strata)), name, strata) for name in strata]
+        waiting = [(self._waits_for(name), self._leave(_WayOut("acquire", next_modality=name))) for name in given]
+        failed = [(self._cells[name].failed(), self._leave(_WayOut("abstain"))) for name in given]
+        return _case([*waiting, *failed, *zip(tests, own, strict=True)], other)
+
+    def _below(self, chart: Fork | End, bought: tuple[str, ...], promising: bool) -> Lines:
+        if isinstance(chart, End):
+            promised = promising and self._guarantee.promises and not (self._guarantee.about_answers and chart.rank > 0)
+            decision = "answer" if chart.label else "abstain"
+            return self._leave(_WayOut(decision, chart.label, chart.further, bought if promised else None))
+        tests = []
+        for name in chart.measure:
+            is_prerequisite = name != chart.modality
+            for test, way in (
+                (self._cells[name].failed(), _WayOut("abstain")),
+                (self._cells[name].unmeasured(), _WayOut("acquire", next_modality=name)),
+            ):
+                tests.append((self._if_ordered(name, test) if is_prerequisite else test, self._leave(way)))
+        no, yes = (self._below(own, (*bought, *chart.measure), promising) for own in (chart.no, chart.yes))
+        asked = chart.question and self._cells[chart.modality].says_yes(chart.question, chart.if_empty)
+        return _case([*tests, (asked or self._ordered(chart.modality), yes)], no)
+
+    def _leave(self, way: _WayOut) -> Lines:
+        return [str(self._ways_out.setdefault(way, len(self._ways_out) + 1))]
+
+    def _waits_for(self, name: str) -> str:
+        """A failed measurement is not waited for, whatever its other cells hold."""
+        unmeasured, failed = self._cells[name].unmeasured(), self._cells[name].failed()
+        return unmeasured if failed == NEVER else f"{unmeasured} AND NOT {failed}"
+
+    def _ordered(self, name: str) -> str:
+        return f"REPLACE({column(_ORDER)}, {_between_bars(name)}, '') <> {column(_ORDER)}"
+
+    def _if_ordered(self, name: str, test: str) -> str:
+        limited = self._layout.within_orders and self._model.names.index(name) not in self._given
+        return f"{self._ordered(name)} AND {test}" if limited and test != NEVER else test
+
+    def _doubted(self, name: str) -> str:
+        return self._if_ordered(name, self._cells[name].doubted())
+
+    def _odd_order(self, read: set[str]) -> str:
+        """It names something unknown or a test that was added later; or it is empty, though there are results."""
+        named = column(_ORDER)
+        for nothing in sorted({*NO_VALUE, "none"} - {"", *self._names_in_orders}):
+            named = f"REPLACE({named}, {literal(f'|{nothing}|')}, '')"
+        unknown = named
+        for name in self._model.names:
+            unknown = f"REPLACE({unknown}, {_between_bars(name)}, '')"
+        tests = [name for place, name in enumerate(self._model.names) if name in read and place not in self._given]
+        measured = any_of(f"NOT ({self._cells[name].unmeasured()})" for name in tests)
+        return any_of([f"REPLACE({unknown}, '|', '') <> ''", f"REPLACE({named}, '|', '') = '' AND {measured}"])
+
+    def _flag(self, name: str) -> str:
+        return f"doubted_{self._model.names.index(name) + 1}"
+
+    def _wording(self, part: str) -> Lines:
+        return self._by_way_out(lambda way: literal(getattr(way, part)))
+
+    def _promised(self, way: _WayOut) -> str:
+        if way.promised_if_usual is None:
+            return "'no'"
+        flags = [*map(self._flag, way.promised_if_usual), *["odd_order"] * self._layout.within_orders]
+        return f"CASE WHEN {' + '.join(flags) or 0} = 0 THEN 'yes' ELSE 'no' END"
+
+    def _by_way_out(self, result_of: Callable[[_WayOut], str]) -> Lines:
+        ways: dict[str, list[str]] = {}
+        for way, number in self._ways_out.items():
+            ways.setdefault(result_of(way), []).append(str(number))
+        *tests, (_, otherwise) = ((f"way_out IN ({', '.join(own)})", [result]) for result, own in ways.items())
+        return _case(tests, otherwise)
+
+
+def _squeezed(name: str) -> str:
+    return re.sub("[,;|]", "||", name.replace(" ", ""))
+
+
+def _between_bars(name: str) -> str:
+    return f"LOWER({literal(f'|{_squeezed(name)}|')})"
+
+
+def _case(tests: list[tuple[str, Lines]], otherwise: Lines) -> Lines:
+    """The first test that is true decides."""
+    branches = [(f"WHEN {test} THEN", result) for test, result in tests if test != NEVER]
+    if not branches:
+        return otherwise
+    lines = [line for start, (first, *rest) in [*branches, ("ELSE", otherwise)] for line in (f"{start} {first}", *rest)]
+    return ["CASE", *_indented(lines), "END"]
+
+
+def _as_number(test: str) -> Lines:
+    return [f"CASE WHEN {test} THEN 1 ELSE 0 END"]
+
+
+def _listed(columns: dict[str, Lines]) -> Lines:
+    lines = [line for name, own in columns.items() for line in (*own[:-1], f"{own[-1]} AS {name},")]
+    return _indented([*lines[:-1], lines[-1].removesuffix(",")])
+
+
+def _indented(lines: Lines) -> Lines:
+    return [f"  {line}" for line in lines]
