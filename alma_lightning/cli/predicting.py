@@ -20,7 +20,7 @@ from alma_lightning.inference.measurements import WAITING
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.on_hand import AGAINST, require_widening
 from alma_lightning.inference.output import UNFINISHED
-from alma_lightning.modality import fasta_columns
+from alma_lightning.modality import Modality, fasta_columns
 from alma_lightning.report.words import money
 
 _TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank", "note"]
@@ -116,18 +116,29 @@ def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
     noted = counts[counts.promised == "no"].groupby(counts.note.str.removesuffix(UNFINISHED).str.strip()).cases.sum()
     for note, count in noted.drop("", errors="ignore").nlargest(_MOST_NOTES, keep="first").items():
         yield f"{count:>8,}  {plain(note)}"
-    total, fees = 0.0, {modality.name: modality.fees for modality in model.modalities}
-    for modality in model.modalities:
-        under_way = counts.note.str.contains(WAITING.format(quote(modality.name)), regex=False)
-        if len(own := counts[(counts.decision == "acquire") & (counts.next_modality == modality.name) & ~under_way]):
-            had = [[name for name in fees if f"|{name}|" in f"|{bought}|"] for bought in own.bought]
-            paid = [{fee for name in names for fee in fees[name]} for names in had]
-            unpaid = [sum(price for fee, price in modality.fees.items() if fee not in each) for each in paid]
-            prices = [modality.cost + amount for amount in unpaid]
-            total += (price := float(own.cases @ prices))
-            yield f"Measure {plain(modality.name)} for {own.cases.sum():,} of them, at a cost of {money(price)}."
+    total = 0.0
+    for name, count, price in _to_measure(model.modalities, counts[counts.decision == "acquire"]):
+        total += price
+        yield f"Measure {plain(name)} for {count:,} of them, at a cost of {money(price)}."
     if further := abstained - cases(decision="abstain", next_modality=""):
         found = f"For {further:,} of the abstentions, `next_modality` names a test that was not ordered and might help."
         yield f"{found} If you add it, write it in `{ORDERED}` with {ADDED} in front. No promise covers that."
     if waiting:
         yield f"That is {money(total)} in all. Fill in those cells (`failed` if one cannot be had) and run this again."
+
+
+def _to_measure(modalities: list[Modality], waiting: pd.DataFrame) -> Iterator[tuple[str, int, float]]:
+    """Each modality that is asked for, with its cases and their price. A case pays each fee once."""
+    paid = [
+        {fee for each in modalities if f"|{each.name}|" in f"|{own}|" for fee in each.fees} for own in waiting.bought
+    ]
+    for modality in modalities:
+        count, price = 0, 0.0
+        for kind, fees in zip(waiting.itertuples(), paid, strict=True):
+            under_way = WAITING.format(quote(modality.name)) in kind.note
+            if f"|{modality.name}|" in f"|{kind.next_modality}|":
+                own = modality.cost + sum(amount for fee, amount in modality.fees.items() if fee not in fees)
+                fees.update(modality.fees)
+                count, price = (count, price) if under_way else (count + kind.cases, price + kind.cases * own)
+        if count:
+            yield modality.name, count, price

@@ -18,6 +18,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "guarantee": (str, "What is promised: cascade, classwise, answers, stage or none."),
     "delta": (float, "The chance that the answers guarantee fails."),
     "max_cost": (float, "The most to spend on one case; inf lifts a cap."),
+    "max_requests": (int, "How often a case may ask for measurements, under the adaptive order."),
     "abstention_cost": (float, "What an unanswered case costs you."),
     "economise": (bool, "Let validation rows choose thresholds per stage and modalities to skip."),
     "error_costs": (dict[Any, float], "The price of a wrong answer by true class, as in {sick: 5000, well: 500}."),
@@ -30,6 +31,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
 }
 _OPTIONAL = [
     "max_cost",
+    "max_requests",
     "abstention_cost",
     "error_costs",
     "mean_cost",

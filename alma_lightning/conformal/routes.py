@@ -18,7 +18,7 @@ from alma_lightning.beliefs import Belief
 from alma_lightning.conformal.scores import group_weights
 
 NOTHING = -1  # in place of a modality
-_BY_ROW = ("labels", "groups", "strata", "purchases", "bought", "failed", "awaiting")
+_BY_ROW = ("labels", "groups", "strata", "purchases", "bought", "failed", "awaiting", "awaited", "requests")
 _BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores", "set_aside")
 
 
@@ -52,6 +52,8 @@ class Routes:
     bought: Tensor  # (rows, modalities)
     failed: Tensor  # (rows, modalities) those that a row asked for and could not have
     awaiting: Tensor  # (rows,) the modality that is still to be measured, or NOTHING
+    awaited: Tensor  # (rows, modalities) that one and, where requests are limited, the rest that its request lacks
+    requests: Tensor  # (rows,) how often each has asked for what is not `given`
     stage: Tensor  # (steps, rows) the modality last bought; NOTHING past the route's end
     spent: Tensor  # (steps, rows) up to and with that step
     offsets: Tensor  # (steps, rows)

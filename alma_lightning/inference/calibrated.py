@@ -7,9 +7,18 @@ from torch import Tensor
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
-from alma_lightning.policy import FixedPolicy, FlowchartPolicy, LearntPolicy, ListedPolicy, Policy, Prices, Terms
+from alma_lightning.policy import (
+    BatchedPolicy,
+    FixedPolicy,
+    FlowchartPolicy,
+    LearntPolicy,
+    ListedPolicy,
+    Policy,
+    Prices,
+    Terms,
+)
 
-_KINDS = ListedPolicy, FixedPolicy, LearntPolicy, FlowchartPolicy
+_KINDS = ListedPolicy, FixedPolicy, BatchedPolicy, LearntPolicy, FlowchartPolicy
 POLICIES = {policy.__name__: policy for policy in _KINDS}  # as checkpoints name them
 
 

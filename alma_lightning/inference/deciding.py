@@ -106,7 +106,7 @@ class Decider:
             routes, end = self.walk(cohort, measured.read)
             further = self.further_tests(cohort, routes, end)
             end, remarks = self._with_results_on_hand(measured, cohort, routes, end)
-        self._hint_at_renamed_columns(table, routes.awaiting)
+        self._hint_at_renamed_columns(table, routes.awaited)
         if len(self._sampled) < _DRIFT_CHUNKS:
             sample = slice(None, None, len(table) // _DRIFT_ROWS_A_CHUNK + 1)
             bought = routes.bought[sample].T
@@ -147,9 +147,9 @@ class Decider:
             warn(f"{where}: {known}. Such a case gets the strictest thresholds, and no promise.")
         return strata
 
-    def _hint_at_renamed_columns(self, table: pd.DataFrame, awaiting: Tensor) -> None:
+    def _hint_at_renamed_columns(self, table: pd.DataFrame, awaited: Tensor) -> None:
         """Rather than have a measurement bought twice."""
-        for modality in set(awaiting.unique().tolist()) - {NOTHING} - self._hinted:
+        for modality in set(awaited.any(0).nonzero()[:, 0].tolist()) - self._hinted:
             self._hinted.add(modality)
             for name in self.encoders[modality].modality.columns:
                 if name not in table and (other := probably_renamed(table, name)):

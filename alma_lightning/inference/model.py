@@ -96,7 +96,7 @@ class FittedModel(nn.Module):
 
     @property
     def prices(self) -> Prices:
-        return Prices(self.modalities, self.terms.max_cost)
+        return Prices(self.modalities, self.terms.max_cost, self.terms.max_requests)
 
     @property
     def calibrated(self) -> Calibrated:

@@ -84,7 +84,7 @@ class Output:
             "label": text_column([taxa[rank][taxon] if rank >= 0 else "" for rank, taxon in answers]),
             "set": self._spell_sets(belief, end.sets),
             "stage": spell(self.names, end.stage),
-            "next_modality": spell(self.names, routes.awaiting.maximum(further)),
+            "next_modality": self._spell_requests(routes, further),
             "cost": end.cost.numpy().round(9),
             "aleatoric": rounded(belief.aleatoric),
             "epistemic": rounded(belief.epistemic),
@@ -112,6 +112,14 @@ class Output:
         if not guarantee.promises:
             reasons[f"`guarantee: {guarantee.terms.guarantee}` promises nothing."] = torch.ones_like(end.novel)
         return reasons | {UNFINISHED: routes.awaiting != NOTHING}
+
+    def _spell_requests(self, routes: Routes, further: Tensor) -> Any:
+        if not self.calibrated.policy.prices.max_requests:
+            return spell(self.names, routes.awaiting.maximum(further))
+        sequence = self.calibrated.policy.sequence
+        return spell_lists(
+            self.names, sequence.where(routes.awaited[:, sequence] | (sequence == further[:, None]), BLANK)
+        )
 
     def _spell_sets(self, belief: Belief, sets: Tensor) -> Any:
         ranked = belief.probabilities.argsort(dim=1, descending=True, stable=True)

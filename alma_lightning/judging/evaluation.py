@@ -40,6 +40,7 @@ def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series)
     metrics.stages = list(map(tested.stage, range(len(model.names))))
     metrics.classes = list(map(tested.of_class, tested.listed_classes))
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
+    metrics.requests = (tested.routes.requests.bincount().double() / len(test)).tolist()
     metrics.calibration = tested.calibration()
     metrics.traces = traces(model, tested.routes, tested.end, ids)
     if tested.at_hand.all() and not metrics.charts:  # a chart asks nothing of a modality alone

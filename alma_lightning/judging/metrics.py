@@ -71,6 +71,7 @@ class Savings:
     priced: bool  # is that the user's own price? If not, it ranks the rivals and is in no total
     rows: int
     spent: float | None = None  # by the lab, on all that was ordered
+    unlimited: Bill | None = None  # the cascade that there would be without `max_requests`
 
     def ranked(self) -> list[Bill]:
         """The rivals, best first."""
@@ -152,6 +153,7 @@ class Metrics:
     monitor: Monitor | None = None
     ranks: Table | None = None
     routes: Table | None = None
+    requests: list[float] = field(default_factory=list)  # the shares of the cases that made none, one, and so on
     traces: Table | None = None
     charts: Table = field(default_factory=list)
     confused: Table | None = None

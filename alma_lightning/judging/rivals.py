@@ -10,10 +10,10 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.planning.adaptive_search import best_panel
+from alma_lightning.planning.adaptive_search import best_panel, choose_adaptive_policy
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.planning.panels import candidate_panels
-from alma_lightning.policy import Cohort, FixedPolicy
+from alma_lightning.policy import Cohort, FixedPolicy, Policy, Prices
 from alma_lightning.predictors.base import Predictor, TrainingData
 from alma_lightning.predictors.panel import FOLDS, PanelPredictor
 
@@ -23,7 +23,7 @@ _MOST_TUNING_ROWS = 3000
 class Rival(NamedTuple):
     name: str  # the same from one fit to the next, whichever panel it is
     kind: str  # panel, current, everything or cheapest
-    policy: FixedPolicy
+    policy: Policy
     guarantee: Guarantee
     predictor: Predictor | PanelPredictor
     thresholds: Tensor
@@ -47,6 +47,13 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
                 calibrated[key].append(("its own", own, cohorts.thresholds(policy, guarantee)))
         for whose, predictor, thresholds in calibrated[key]:
             yield Rival(f"{name}, {whose} predictor", name.split()[0], policy, guarantee, predictor, thresholds)
+
+
+def without_the_limit(model: FittedModel, held_out: HeldOutCohorts) -> Rival:
+    """The cascade as it would be, if a case could ask as often as it liked."""
+    prices, terms = Prices(model.modalities, model.terms.max_cost), replace(model.terms, max_requests=None)
+    policy, guarantee = choose_adaptive_policy(held_out.guarantee(terms), prices, held_out.tuning)
+    return Rival("unlimited", "unlimited", policy, guarantee, model.predictor, held_out.thresholds(policy, guarantee))
 
 
 def believed_by(predictor: Predictor | PanelPredictor, rows: Cohort, out_of_fold: bool = False) -> Cohort:

@@ -7,7 +7,7 @@ from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean, mean_interval
 from alma_lightning.judging.metrics import Bill, Savings
-from alma_lightning.judging.rivals import Rival, believed_by, rivals_of
+from alma_lightning.judging.rivals import Rival, believed_by, rivals_of, without_the_limit
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.predictors.base import TrainingData
@@ -37,13 +37,20 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
         figures = mean(end.cost), mean(end.answered), mean(end.wrong), mean(totals(end))
         return Bill(kind, names, *figures, mean(saved), mean_interval(saved, rows.groups))
 
-    rivals = {}
-    for rival in rivals_of(model, held_out, data):
+    def outcome_of(rival: Rival) -> Outcome:
         theirs = _outcome(model, rival, rows)
         theirs.answered &= ~ours.novel  # a rival would have to set them aside too
-        rivals[rival.name] = bill(theirs, rival.kind, rival.policy.describe_choice()[1])
-    spent = None if rows.available is None else mean(model.prices.total(rows.available))
-    return Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows), spent)
+        return theirs
+
+    rivals = {}
+    for rival in rivals_of(model, held_out, data):
+        rivals[rival.name] = bill(outcome_of(rival), rival.kind, rival.policy.describe_choice()[1])
+    found = Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows))
+    found.spent = None if rows.available is None else mean(model.prices.total(rows.available))
+    if terms.max_requests:
+        unlimited = without_the_limit(model, held_out)
+        found.unlimited = bill(outcome_of(unlimited), *unlimited.policy.describe_choice())
+    return found
 
 
 def _outcome(model: FittedModel, rival: Rival, rows: Cohort) -> Outcome:

@@ -3,7 +3,7 @@
 A learnt policy can fit noise, so the simplest candidate whose bill is within a standard error of the best wins.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -14,6 +14,7 @@ from alma_lightning.beliefs import places_for
 from alma_lightning.conformal.routes import Routes
 from alma_lightning.errors import require
 from alma_lightning.guarantees import Guarantee
+from alma_lightning.planning.batching import best_batches, menu_of
 from alma_lightning.planning.listed_search import clearly_cheaper
 from alma_lightning.planning.panels import candidate_panels, greedy_order
 from alma_lightning.planning.value_iteration import learn_policies
@@ -89,7 +90,7 @@ def _best_panel(guarantee: Guarantee, prices: Prices, order: Tensor, rows: Cohor
 
 
 def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohort, sample: Cohort) -> list[Candidate]:
-    """Try the listed order, the greedy one, and the best of the learnt policies."""
+    """Try the listed order and the greedy one, or that one in batches; and the best of the learnt policies."""
     abstaining = guarantee.price_of_abstaining(prices.full)
 
     def tuned(policy: Policy) -> Candidate:
@@ -97,7 +98,15 @@ def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohor
         own = guarantee.tune_steps(routes)
         return Candidate(policy, own, own.readvised(routes, routes.offsets))
 
-    listed, greedy = (tuned(FixedPolicy(prices, each, None, abstaining)) for each in (order.sort().values, order))
-    error_price = guarantee.price_of_an_error(greedy.routes) / (prices.full or 1.0)
-    learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning)
-    return [listed, greedy, cheapest(list(map(tuned, learnt)))]
+    if prices.max_requests and not prices.given.all():
+        remembered = sample.remembering()
+        batched = best_batches(prices, order, abstaining, lambda own: Candidate.walked(own, guarantee, remembered).bill)
+        fixed, menu = [tuned(batched)], menu_of(prices, order)
+    else:
+        fixed, menu = (
+            [tuned(FixedPolicy(prices, each, None, abstaining)) for each in (order.sort().values, order)],
+            None,
+        )
+    error_price = guarantee.price_of_an_error(fixed[-1].routes) / (prices.full or 1.0)
+    learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning, menu)
+    return [*fixed, cheapest([tuned(replace(each, order=None if menu is None else order)) for each in learnt])]

@@ -74,7 +74,8 @@ class HeldOutCohorts(NamedTuple):
 
 def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None) -> None:
     """Give the model these terms, prices and strata, and calibrate it. If they are refused, nothing changes."""
-    order, prices, held_out = ORDERS[model.order], Prices(modalities, terms.max_cost), HeldOutCohorts.of(model, column)
+    order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
+    prices = Prices(modalities, terms.max_cost, terms.max_requests)
     tuning, calibration, strata = held_out
     guarantee = held_out.guarantee(terms.aimed(model.classes))
     order.check(guarantee, modalities)
@@ -110,7 +111,7 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
 
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
-    """What later cases are compared with: the calibration rows' bill and errors, each modality's profile among those
+    """What later cases are compared with: the calibration rows' classes, bill and errors, each modality's profile among those
     that bought it, and the groups in each stratum.
     """
     calibrated = model.calibrated
@@ -123,7 +124,8 @@ def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[st
     costs = routes.spent.amax(0)
     profiles = [drift.profile(own[routes.bought[:, place]]).short() for place, own in enumerate(sample.features)]
     bill = [costs.mean().item(), costs.var().item(), len(sample.groups.unique())]
-    calibrated.usual = {"bill": bill, "profiles": profiles}
+    shares = rows.labels.bincount(minlength=rows.classes).double() / max(len(rows), 1)
+    calibrated.usual = {"bill": bill, "profiles": profiles, "shares": shares}
     if model.terms.error_costs:  # in units of the dearest error, and with each group counted once
         wrong, prices = calibrated.guarantee.outcome(routes, calibrated.thresholds).wrong, model.terms.error_prices
         lost = (prices[routes.labels] / prices.max() * routes.weights)[wrong].sum().item()

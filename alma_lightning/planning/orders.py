@@ -31,8 +31,14 @@ def _check_any(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
         require(name in names, f"`current` names {quote(name)}, and there is no such modality.{hint}")
 
 
+def _require_single_requests(guarantee: Guarantee) -> None:
+    remedy = "Remove it, or use `order: adaptive`."
+    require(not guarantee.terms.max_requests, f"`max_requests` needs an order that can ask for several tests. {remedy}")
+
+
 def _check_listed(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
     _check_any(guarantee, modalities)
+    _require_single_requests(guarantee)
     prices, names = Prices(modalities, guarantee.terms.max_cost), [modality.name for modality in modalities]
     first = modalities[0].cost + sum(modalities[0].fees.values())
     require(prices.max_cost >= first, f"max_cost must cover the first modality: {first:g}.")
@@ -56,6 +62,7 @@ def _check_adaptive(guarantee: Guarantee, modalities: Sequence[Modality]) -> Non
 
 def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
     _check_adaptive(guarantee, modalities)
+    _require_single_requests(guarantee)
     remedy = "Remove it, or use `order: adaptive`."
     require(not guarantee.terms.novelty, f"`novelty` cannot be written as questions in a flowchart. {remedy}")
     for modality in modalities:

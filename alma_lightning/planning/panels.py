@@ -8,7 +8,7 @@ from torch import Tensor
 from alma_lightning.policy import Cohort, Prices
 
 MOST_MODALITIES_FOR_ALL_PANELS = 7
-_PANEL_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50)
+PANEL_SIZES = (1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 25, 32, 40, 50)
 _RANKING_ROWS = 500
 _RIVALS = 4  # tried again at each turn. What a modality adds seldom grows, so an old figure bounds the rest
 
@@ -40,7 +40,7 @@ def candidate_panels(prices: Prices, order: Tensor) -> Tensor:
     if len(prices) <= MOST_MODALITIES_FOR_ALL_PANELS:
         panels = torch.tensor(list(product([False, True], repeat=len(prices))))
     else:
-        sizes = [size for size in _PANEL_SIZES if size < len(prices)] + [len(prices), int(prices.given.sum())]
+        sizes = [size for size in PANEL_SIZES if size < len(prices)] + [len(prices), int(prices.given.sum())]
         alone = torch.eye(len(prices), dtype=torch.bool)[prices.costs.argmin()] | prices.given
         panels = torch.cat([order.argsort() < torch.tensor(sizes)[:, None], alone[None]])
     panels = panels[prices.can_buy(panels)]

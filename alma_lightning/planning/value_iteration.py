@@ -14,7 +14,8 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.beliefs import places_for
 from alma_lightning.policy import Cohort, Prices
-from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, risk_of, state_of
+from alma_lightning.policy.base import Situation
+from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, prices_of_items, risk_of, state_of
 
 _HIDDEN = (64, 64)
 _WALKERS = 512
@@ -32,58 +33,66 @@ class _States(NamedTuple):
 
     inputs: Tensor  # (width,)
     risk: Tensor  # ()
-    prices: Tensor  # (modalities,) of what may be bought next, and infinite for the rest
+    prices: Tensor  # (items,) of what may be asked for next, and infinite for the rest
 
 
 def learn_policies(
-    prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Cohort
+    prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Cohort, menu: Tensor | None
 ) -> list[LearntPolicy]:
     """Learn one for each error price (heads,), which is a share of buying everything."""
     with seeds.seeded("value iteration"), torch.inference_mode(False):
-        learner = _Learner(prices, weights, abstaining, error_prices, tuning)
+        learner = _Learner(prices, weights, abstaining, error_prices, tuning, menu)
         learner.run()
     *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
-    heads = zip(error_prices.tolist(), weight.split(len(prices)), bias.split(len(prices)), strict=True)
+    heads = zip(error_prices.tolist(), weight.chunk(len(error_prices)), bias.chunk(len(error_prices)), strict=True)
+    alike = abstaining, weights, tuning.available is not None, menu
     return [
-        LearntPolicy(
-            prices, [*shared, weight.clone(), bias.clone()], price, abstaining, weights, tuning.available is not None
-        )
-        for price, weight, bias in heads
+        LearntPolicy(prices, [*shared, weight.clone(), bias.clone()], price, *alike) for price, weight, bias in heads
     ]
 
 
 class _Learner:
     def __init__(
-        self, prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Cohort
+        self,
+        prices: Prices,
+        weights: Tensor | None,
+        abstaining: float,
+        error_prices: Tensor,
+        tuning: Cohort,
+        menu: Tensor | None,
     ) -> None:
         self.prices, self.weights, self.tuning, self.error_prices = prices, weights, tuning, error_prices.float()
         self.unit = prices.full or 1.0
         self.abstaining = abstaining / self.unit
-        start = self._states(torch.zeros(1).long(), torch.zeros(1, len(prices), dtype=torch.bool))
+        self.menu, self.items = menu, torch.eye(len(prices), dtype=torch.bool) if menu is None else menu
+        self.at_start = prices.given & (menu is not None)  # what is given takes no request
+        start = self._states(torch.zeros(1).long(), self.at_start[None], torch.zeros(1).long())
         self.layers: list[Tensor] = []
-        for inputs, outputs in pairwise([start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(prices)]):
+        for inputs, outputs in pairwise([start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(self.items)]):
             self.layers += [torch.randn(outputs, inputs) / inputs**0.5, torch.zeros(outputs)]
         self.layers[-2] *= 0.1
 
     def run(self) -> None:
         optimizer = torch.optim.Adam([layer.requires_grad_() for layer in self.layers], fused=True)
         rows, heads = self._newcomers(_WALKERS)
-        bought = torch.zeros(_WALKERS, len(self.prices), dtype=torch.bool)
-        here = self._states(rows, bought)
+        bought, requests = self.at_start.repeat(_WALKERS, 1), torch.zeros_like(rows)
+        here = self._states(rows, bought, requests)
         seen: list[tuple[Tensor, ...]] = []
         for sweep in range(_SWEEPS):
             with torch.no_grad():
                 tried = self._to_try(here, heads)  # (walkers, tries); the first is the one to take
-                after = bought[:, None].repeat(1, tried.shape[1], 1).scatter_(2, tried[..., None], True)
-                there = self._states(rows.repeat_interleave(tried.shape[1]), after.flatten(0, 1))
+                after, tries, requests = bought[:, None] | self.items[tried], tried.shape[1], requests + 1
+                there = self._states(
+                    rows.repeat_interleave(tries), after.flatten(0, 1), requests.repeat_interleave(tries)
+                )
                 there = _States(*(part.unflatten(0, tried.shape) for part in there))
                 seen.append((*here, tried, *there))
                 here, bought = _States(*(part[:, 0].clone() for part in there)), after[:, 0]
                 going_on = self._bills(here)[torch.arange(_WALKERS), heads].amin(1)
                 done = going_on > _OVERSHOOT * self.error_prices[heads] * here.risk
                 rows[done], heads[done] = self._newcomers(int(done.sum()))
-                bought[done] = False
-                for part, at_start in zip(here, self._states(rows[done], bought[done]), strict=True):
+                bought[done], requests[done] = self.at_start, 0
+                for part, at_start in zip(here, self._states(rows[done], bought[done], requests[done]), strict=True):
                     part[done] = at_start
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 + math.cos(math.pi * sweep / _SWEEPS)) / 2
             self._improve(optimizer, seen)
@@ -114,27 +123,30 @@ class _Learner:
         """Rows, and the head that each follows."""
         return torch.randint(len(self.tuning), (count,)), torch.randint(len(self.error_prices), (count,))
 
-    def _states(self, rows: Tensor, bought: Tensor) -> _States:
+    def _states(self, rows: Tensor, bought: Tensor, requests: Tensor) -> _States:
+        ruled_out = torch.zeros_like(bought) if self.tuning.available is None else ~self.tuning.available[rows]
+        bought = bought & ~ruled_out
         begun = bought.any(1)
         classes = self.tuning.classes
         probabilities = torch.full((len(rows), places_for(classes)), 1 / classes, dtype=torch.float64)
         if begun.any():
             probabilities[begun] = self.tuning.believe(rows[begun], bought[begun]).probabilities
         risk = risk_of(probabilities, self.weights)
-        prices = (self.prices.marginal(bought) + self.prices.negligible) / self.unit
-        available = None if self.tuning.available is None else self.tuning.available[rows]
-        ruled_out = torch.zeros_like(bought) if available is None else ~available
-        prices = prices.masked_fill(~self.prices.allowed(bought, ruled_out), math.inf)
-        state = state_of(probabilities, risk, bought, None if available is None else available & ~bought)
+        untried, allowed = ~(bought | ruled_out), self.prices.allowed(bought, ruled_out, requests)
+        situation = Situation(
+            probabilities, NotImplemented, bought, torch.zeros_like(bought), untried, allowed, requests
+        )
+        state = state_of(situation, risk, self.tuning.available is not None, self.prices.max_requests)
+        prices = prices_of_items(self.prices, self.menu, situation) / self.unit
         return _States(state.float(), risk.float(), prices.float())
 
     def _log_onward(self, inputs: Tensor, risk: Tensor) -> Tensor:
-        """(..., heads, modalities)"""
+        """(..., heads, items)"""
         outputs = perceptron(self.layers, inputs).unflatten(-1, (len(self.error_prices), -1))
         return outputs + log_scale(risk[..., None] * self.error_prices)[..., None]
 
     def _bills(self, states: _States) -> Tensor:
-        """Q (..., heads, modalities)."""
+        """Q (..., heads, items)."""
         return self._log_onward(states.inputs, states.risk).exp_().add_(states.prices[..., None, :])
 
     def _to_try(self, here: _States, heads: Tensor) -> Tensor:

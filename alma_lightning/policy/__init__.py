@@ -1,6 +1,7 @@
 """What a case buys next, and the walk that follows that."""
 
 from alma_lightning.policy.base import Policy
+from alma_lightning.policy.batched import BatchedPolicy
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.fixed import FixedPolicy
 from alma_lightning.policy.flowchart import FlowchartPolicy

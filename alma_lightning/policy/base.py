@@ -19,7 +19,8 @@ class Situation(NamedTuple):
     bought: Tensor
     failed: Tensor
     untried: Tensor  # what is left of all that each case may buy
-    allowed: Tensor  # those of them that it may buy next, under the prerequisites and the cap
+    allowed: Tensor  # those of them that it may buy next, under the prerequisites, the cap and `max_requests`
+    requests: Tensor  # (rows,) how many it has made
 
 
 class Advice(NamedTuple):

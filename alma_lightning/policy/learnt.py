@@ -2,6 +2,7 @@
 
 With an error priced at L, stopping costs L times the risk. Q(state, modality) is the modality's price, plus the
 expected least of stopping, abstaining and going on once it is bought. A case always heads for the lowest Q.
+Where requests are limited, the items of a menu stand in place of single modalities.
 """
 
 import math
@@ -24,20 +25,31 @@ class LearntPolicy(Policy):
     abstaining: float
     weights: Tensor | None  # (classes,) how much an error on each counts
     sees_orders: bool = False  # what a case may still buy bears on the bill from there on
+    menu: Tensor | None = None  # (items, modalities) the requests that it chooses among. None has each modality alone
+    order: Tensor | None = None  # (modalities,) in which those of one request are read
 
     def advise(self, situation: Situation) -> Advice:
         risk = risk_of(situation.probabilities, self.weights)
-        state = state_of(
-            situation.probabilities, risk, situation.bought, situation.untried if self.sees_orders else None
-        )
-        outputs = perceptron(self.layers, state)
+        outputs = perceptron(self.layers, state_of(situation, risk, self.sees_orders, self.prices.max_requests))
         onward = (self.prices.full or 1.0) * (outputs + log_scale(self.error_price * risk)[:, None]).exp()
-        bills = self.prices.marginal(situation.bought) + self.prices.negligible + onward
-        lowest, modality = bills.masked_fill(~situation.allowed, math.inf).min(1)
-        return Advice(situation.allowed & (self.sequence == modality[:, None]), lowest.clamp_max(self.abstaining).log())
+        lowest, item = (prices_of_items(self.prices, self.menu, situation) + onward).min(1)
+        request = torch.arange(len(self.prices)) == item[:, None] if self.menu is None else self.menu[item]
+        return Advice(request & lowest.isfinite()[:, None], lowest.clamp_max(self.abstaining).log())
+
+    @property
+    def sequence(self) -> Tensor:
+        return super().sequence if self.order is None else self.order
 
     def describe_choice(self) -> tuple[str, list[int]]:
         return "learnt", []
+
+
+def prices_of_items(prices: Prices, menu: Tensor | None, situation: Situation) -> Tensor:
+    """(rows, items) Infinite for what a case may not ask for."""
+    if menu is None:
+        return (prices.marginal(situation.bought) + prices.negligible).masked_fill(~situation.allowed, math.inf)
+    added = prices.of_requests(menu, situation.bought, situation.untried) + prices.negligible
+    return added.where(situation.allowed.any(1, keepdim=True), math.inf)
 
 
 def risk_of(probabilities: Tensor, weights: Tensor | None) -> Tensor:
@@ -48,12 +60,16 @@ def risk_of(probabilities: Tensor, weights: Tensor | None) -> Tensor:
     return (weighted.sum(1) - weighted.amax(1)).clamp_min(1e-7)
 
 
-def state_of(probabilities: Tensor, risk: Tensor, bought: Tensor, untried: Tensor | None) -> Tensor:
+def state_of(situation: Situation, risk: Tensor, sees_orders: bool, max_requests: int | None) -> Tensor:
     """(rows, width) on a scale of about 1."""
+    probabilities = situation.probabilities
     if probabilities.shape[1] > _MOST_NAMED_CLASSES:
         probabilities = probabilities.topk(_LIKELIEST).values
     logs = torch.cat([probabilities, risk[:, None]], 1).clamp_min(1e-6).log()
-    return torch.cat([bought, 2 * probabilities, logs / 4 + 0.5, *([] if untried is None else [untried])], 1)
+    parts = [situation.bought, 2 * probabilities, logs / 4 + 0.5, *[situation.untried] * sees_orders]
+    if max_requests:
+        parts.append(2 / (max_requests - situation.requests[:, None]).clamp_min(1))
+    return torch.cat(parts, 1)
 
 
 def log_scale(stopping: Tensor) -> Tensor:

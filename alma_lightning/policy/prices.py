@@ -18,12 +18,14 @@ _ROUNDING = 1e-9
 class Prices:
     """`bought` and `failed` are masks (rows, modalities)."""
 
-    def __init__(self, modalities: Sequence[Modality], max_cost: float | None = None) -> None:
+    def __init__(
+        self, modalities: Sequence[Modality], max_cost: float | None = None, max_requests: int | None = None
+    ) -> None:
         _require_sound_prerequisites(modalities)
         fees = _fees(modalities)
         self.costs = torch.tensor([modality.cost for modality in modalities], dtype=torch.float64)
         self.given = torch.tensor([modality.given for modality in modalities])
-        self.max_cost = float(max_cost or math.inf)
+        self.max_cost, self.max_requests = float(max_cost or math.inf), max_requests
         self._fees = torch.tensor(list(fees.values()), dtype=torch.float64)
         self._charges = torch.tensor([[fee in each.fees for fee in fees] for each in modalities]).double()
         self._needs = torch.tensor([[other.name in each.after for each in modalities] for other in modalities]).double()
@@ -50,9 +52,23 @@ class Prices:
             return self.costs.expand_as(bought)
         return self.costs + (~self._paid(bought) * self._fees) @ self._charges.T
 
-    def allowed(self, bought: Tensor, failed: Tensor) -> Tensor:
-        """What each row may buy next (rows, modalities)."""
+    def of_requests(self, menu: Tensor, bought: Tensor, untried: Tensor) -> Tensor:
+        """What each row would pay (rows, items) for all that is `untried` of each item of a `menu` (items, modalities).
+
+        It is infinite where that is nothing, or passes the cap.
+        """
+        items = menu.double().T
+        added = (untried * self.costs) @ items
+        for fee, charges, paid in zip(self._fees, self._charges.T, self._paid(bought).T, strict=True):
+            added += fee * (((untried * charges) @ items > 0) & ~paid[:, None])
+        too_dear = self.total(bought)[:, None] + added > self.max_cost + _ROUNDING
+        return added.masked_fill(too_dear | (untried.double() @ items == 0), math.inf)
+
+    def allowed(self, bought: Tensor, failed: Tensor, requests: Tensor | None = None) -> Tensor:
+        """What each row may buy next (rows, modalities), after so many `requests` (rows,)."""
         allowed = untried = ~(bought | failed)
+        if self.max_requests and requests is not None:
+            allowed = allowed & (requests < self.max_requests)[:, None]
         if self.max_cost < math.inf:
             allowed = allowed & (self.total(bought)[:, None] + self.marginal(bought) <= self.max_cost + _ROUNDING)
         if self._any_needed:

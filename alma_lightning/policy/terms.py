@@ -35,6 +35,7 @@ class Terms:
     novelty: float | None = None
     min_probability: float | None = None
     current: list[str] | None = None
+    max_requests: int | None = None
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
@@ -48,6 +49,8 @@ class Terms:
         least = self.min_probability
         require(least is None or 0 < least < 1, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost, mean_cost=self.mean_cost)
+        requests = 1 if self.max_requests is None else self.max_requests
+        require(requests >= 1 and not requests % 1, f"max_requests must be a whole number from 1, not {requests}.")
         for name, price in (self.error_costs or {}).items():
             require(0 < price < math.inf, f"The error cost of {quote(name)} must be above 0, not {price}.")
 

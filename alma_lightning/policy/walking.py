@@ -60,8 +60,10 @@ def walk(
         if read and (reading := read(rows, modality)).any():
             requests[rows, modality] = reading == Reading.LATER
             routes.failed[rows, modality] = reading == Reading.FAILED
-            routes.awaiting[rows] = modality.where(reading == Reading.ABSENT, NOTHING)
-            requests[rows[reading == Reading.ABSENT]] = False
+            routes.awaited[rows, modality] = absent = reading == Reading.ABSENT
+            routes.awaiting[rows] = modality.where(absent & (routes.awaiting[rows] == NOTHING), routes.awaiting[rows])
+            if not policy.prices.max_requests:
+                requests[rows[absent]] = False
             rows, modality = rows[reading == Reading.PRESENT], modality[reading == Reading.PRESENT]
         routes.purchases[rows, routes.bought[rows].sum(1)] = newest[rows] = modality
         routes.bought[rows, modality] = True
@@ -87,10 +89,14 @@ def walk(
         share_spent = routes.spent[here] / (routes.full_price or 1)
         offset = scoring.offsets(offset, ~request.any(1), routes.runner_up[here], share_spent)
         routes.offsets[here] = offset.maximum(routes.offsets[here]).where(routes.stage[here] != NOTHING, -math.inf)
-        requests[rows] = request if thresholds is None else request & ~routes.stops(thresholds, *here)[:, None]
+        ask(rows, request if thresholds is None else request & ~routes.stops(thresholds, *here)[:, None])
+
+    def ask(rows: Tensor | slice, request: Tensor) -> None:
+        requests[rows] = request
+        routes.requests[rows] += (request & ~policy.prices.given).any(1)
 
     openers = torch.arange(len(cohort))[: 1 if cohort.available is None else None]  # like cases all begin alike
-    requests[:] = _advice(policy, cohort, routes, openers, routes.beliefs.probabilities[0, openers]).request
+    ask(slice(None), _advice(policy, cohort, routes, openers, routes.beliefs.probabilities[0, openers]).request)
     while len(rows := requests.any(1).nonzero()[:, 0]):
         fetch(rows)
         served = rows[~requests[rows].any(1)]
@@ -111,13 +117,14 @@ def first_modality(policy: Policy, classes: int, widths: list[int]) -> int:
 
 def situation_of(prices: Prices, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Situation:
     """What is known of these rows, as far as their routes have come."""
-    bought, failed = routes.bought[rows], routes.failed[rows]
+    bought, failed, requests = routes.bought[rows], routes.failed[rows], routes.requests[rows]
     ruled_out = failed if cohort.available is None else failed | ~cohort.available[rows]
 
     def measured(modality: int) -> Tensor:
         return cohort.features[modality][rows].where(bought[:, [modality]], 0)
 
-    return Situation(probabilities, measured, bought, failed, ~(bought | ruled_out), prices.allowed(bought, ruled_out))
+    untried, allowed = ~(bought | ruled_out), prices.allowed(bought, ruled_out, requests)
+    return Situation(probabilities, measured, bought, failed, untried, allowed, requests)
 
 
 def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Advice:
@@ -127,6 +134,8 @@ def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probab
     if policy.prices.any_given:
         due = first_of(situation.allowed & policy.prices.given)
         request, offset = due.where(due.any(1, keepdim=True), request), offset.masked_fill(due.any(1), -math.inf)
+    if policy.prices.max_requests:
+        request = request & situation.allowed.any(1, keepdim=True)
     return Advice(request & situation.untried, offset)
 
 
@@ -142,6 +151,8 @@ def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:
         bought=torch.zeros(rows, modalities, dtype=torch.bool),
         failed=torch.zeros(rows, modalities, dtype=torch.bool),
         awaiting=torch.full((rows,), NOTHING),
+        awaited=torch.zeros(rows, modalities, dtype=torch.bool),
+        requests=torch.zeros(rows, dtype=torch.long),
         stage=torch.full((modalities, rows), NOTHING),
         spent=torch.zeros_like(beliefs.aleatoric),
         offsets=torch.full_like(beliefs.aleatoric, -math.inf),

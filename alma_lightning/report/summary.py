@@ -13,6 +13,8 @@ def summarise(metrics: Metrics) -> str:
             ("Answers", _answers(metrics)),
             ("Ranks", metrics.ranks and findings.ranks(metrics.ranks)),
             ("Bill", words.bill(metrics)),
+            ("Requests", metrics.terms.max_requests and words.requests(metrics)),
+            ("", verdict.price_of_the_limit(metrics.savings)),
             ("Verdict", verdict.headline(metrics.savings)),
             ("", verdict.today(metrics.savings)),
         ]

@@ -68,6 +68,15 @@ def today(savings: Savings | None) -> str:
     return ""
 
 
+def price_of_the_limit(savings: Savings | None) -> str:
+    """What `max_requests` costs."""
+    if not (savings and (unlimited := savings.unlimited)):
+        return ""
+    difference = f"{_amount(unlimited, -1)} more" if unlimited.saved <= 0 else f"{_amount(unlimited)} less"
+    answers = f" It answers {share(savings.cascade.answered)}, and without it {share(unlimited.answered)}."
+    return f"With the limit, the plan costs {difference} than without.{'' if savings.priced else answers}"
+
+
 def _amount(rival: Bill, sign: int = 1) -> str:
     low, high = sorted(sign * end for end in rival.interval)
     return f"{signed(sign * rival.saved)} a case (95% interval {signed(low)} to {signed(high)})"

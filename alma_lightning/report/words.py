@@ -11,12 +11,14 @@ from alma_lightning.taxonomy import UNNAMED
 
 _MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for `classwise`
 _MOST_CLASSES_NAMED = 4
+_MOST_REQUESTS_NAMED = 7
 _FAR_WORSE = 2  # times alpha
 _BY_CHANCE = 0.01
 _POLICIES = {
     "learnt": "Each case's next modality is chosen for it. On the tuning rows, that beat {tried}.",
     "panel": "Every case buys {names}: choosing case by case was not clearly cheaper.",
     "listed": "Cases buy in the listed order until they are sure: choosing case by case was not clearly cheaper.",
+    "batches": "Cases buy {names} in turn, several at a time: choosing case by case was not clearly cheaper.",
     "order": "Cases buy {names} in turn until they are sure: choosing case by case was not clearly cheaper.",
 }
 _PREDICTORS = {
@@ -95,6 +97,16 @@ def bill(metrics: Metrics) -> str:
     return words
 
 
+def requests(metrics: Metrics) -> str:
+    """How often the test cases asked for measurements."""
+    counts = dict(enumerate(metrics.requests[:_MOST_REQUESTS_NAMED]))
+    needs = [f"{share(own)} made {count or 'none'}" for count, own in counts.items() if own]
+    if rest := sum(metrics.requests[_MOST_REQUESTS_NAMED:]):
+        needs.append(f"{share(rest)} made more")
+    limit = f" The limit is {metrics.terms.max_requests}." if metrics.terms.max_requests else ""
+    return f"Of the test cases, {', '.join(needs)}.{limit}"
+
+
 def cautions(metrics: Metrics) -> Iterator[str]:
     guarantee, forecast = metrics.guarantee, metrics.forecast
     yield from dict.fromkeys([*metrics.caveats, *metrics.notes])
@@ -135,7 +147,8 @@ def choice(metrics: Metrics) -> str:
         return f"A flowchart of {questions} question{'s' * (questions != 1)}, which the protocol draws."
     chosen, modalities = metrics.chosen, len(metrics.stages)
     panels = "every fixed panel, " if modalities <= MOST_MODALITIES_FOR_ALL_PANELS else "some fixed panels, "
-    tried = f"{'' if metrics.terms.mean_cost else panels}the listed order and one other"
+    orders = "one order in batches" if metrics.terms.max_requests else "the listed order and one other"
+    tried = orders if metrics.terms.mean_cost else f"{panels}{'and ' * bool(metrics.terms.max_requests)}{orders}"
     policy = _POLICIES[chosen["policy"]].format(names=some(chosen["modalities"], 8), tried=tried)
     return f"{policy if modalities > 1 else 'There is one modality to buy.'} {_PREDICTORS[chosen['predictor']]}"
 
