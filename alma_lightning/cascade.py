@@ -18,6 +18,7 @@ from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
+from alma_lightning.inference.model import Case
 from alma_lightning.own_classes import import_classes, vouch_for
 from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.policy import USUAL_ALPHA, Terms
@@ -102,6 +103,10 @@ class Cascade(JobModule):
     def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
         """Decide on each row, as the model that `load` returns does."""
         return self.require_fitted().decide(cases, acquire)
+
+    def explain(self, case: Case) -> pd.DataFrame:
+        """One case's route, result by result, as the model that `load` returns gives it."""
+        return self.require_fitted().explain(case)
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, `strata`, or any term, such as alpha or novelty, without retraining."""

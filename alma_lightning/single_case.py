@@ -17,8 +17,8 @@ from alma_lightning.conformal.scores import aps, threshold
 from alma_lightning.errors import quote, require, require_positive
 from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.problems import naming_cases
+from alma_lightning.inference.explaining import set_names
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.judging.traces import set_names
 from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.oracles import Request
 from alma_lightning.labelling.queries import neighbours

@@ -21,6 +21,8 @@ NAMES = [
     "records",
     "results",
     "cross",
+    "flowchart",
+    "requests",
     "modalities",
     "species",
     "speed",

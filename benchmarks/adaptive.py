@@ -50,21 +50,22 @@ def bills(name):
     table(name, ["data", "terms", "coverage", "worst class", "answered", "set size", "bill", "winners"], rows)
 
 
+def accuracy_at(model, store, bills):
+    """In percent, at these mean bills. The threshold is swept, and every case gets its likeliest class."""
+    guarantee, points = model.fitted.calibrated.guarantee, []
+    calibration, test = (routes_of(model.fitted, store.complete_rows(part)) for part in (Split.CALIBRATION, Split.TEST))
+    for alpha in np.arange(0.2, 0.02, -0.0025):
+        end = guarantee.outcome(test, guarantee.under(alpha=alpha).calibrate(calibration, None))
+        right = test.beliefs_at(end).likeliest == test.labels
+        points.append([end.cost.mean().item(), right.double().mean().item()])
+    costs, accuracies = np.array(points).T
+    return 100 * np.interp(bills, costs, accuracies, left=np.nan)
+
+
 def spam():
-    """One policy, chosen at alpha = 0.075. Its threshold is swept, and every case gets its likeliest class."""
-    at = defaultdict(list)
-    for seed in range(SPLITS):
-        model, store = adaptive("spam", seed, alpha=0.075)
-        model = model.fitted
-        guarantee, points = model.calibrated.guarantee, []
-        calibration, test = (routes_of(model, store.complete_rows(part)) for part in (Split.CALIBRATION, Split.TEST))
-        for alpha in np.arange(0.2, 0.02, -0.0025):
-            end = guarantee.outcome(test, guarantee.under(alpha=alpha).calibrate(calibration, None))
-            right = test.beliefs_at(end).likeliest == test.labels
-            points.append([end.cost.mean().item(), right.double().mean().item()])
-        for features in (5, 10):
-            at[features].append(100 * np.interp(features, *np.array(points).T))
-    table("spam", ["mean features", "accuracy, %"], [[features, spread(own, 1)] for features, own in at.items()])
+    """One policy, chosen at alpha = 0.075."""
+    found = np.array([accuracy_at(*adaptive("spam", seed, alpha=0.075), [5, 10]) for seed in range(SPLITS)])
+    table("spam", ["mean features", "accuracy, %"], [[5, spread(found[:, 0], 1)], [10, spread(found[:, 1], 1)]])
 
 
 def best_linear_panel(store, model):

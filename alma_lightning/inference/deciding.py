@@ -17,6 +17,7 @@ from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
 from alma_lightning.inference.calibrated import Calibrated
+from alma_lightning.inference.explaining import Explainer, Step
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.on_hand import second_opinion, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
@@ -64,6 +65,14 @@ class Decider:
             return self._decide(cases)
         return pd.concat([self._decide(cases.iloc[first : first + size]) for first in range(0, len(cases), size)])
 
+    @torch.no_grad()
+    def explain(self, case: pd.DataFrame) -> list[Step]:
+        measured, modalities = self._measurements(case), [encoder.modality for encoder in self.encoders]
+        with naming_cases(measured.table, self.layout.id_column), measured.problems:
+            cohort = self._cohort(measured)
+            routes, end = self.walk(cohort, measured.read)
+        return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end).steps(0, measured.table)
+
     def walk(self, cohort: Cohort, read: Read) -> tuple[Routes, NamedOutcome]:
         """Take the cases as far as they go. Test rows come this way too."""
         own = self.calibrated
@@ -95,14 +104,21 @@ class Decider:
         end.answered = rank == 0
         return NamedOutcome(**vars(end), rank=rank, taxon=taxon.masked_fill(rank < 0, NO_TAXON), novel=novel)
 
-    def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
+    def _measurements(self, cases: pd.DataFrame) -> Measurements:
         table = self.layout.blanked(select_columns(cases, self.columns))
-        measured = Measurements(self.encoders, cases, table, self.layout, self.acquire, self.keep_going)
-        unlabelled = CompleteRows(measured.features, torch.full([len(table)], UNLABELLED), torch.arange(len(table)))
-        with naming_cases(table, self.layout.id_column), measured.problems:
-            ordered = measured.orders() if self.layout.within_orders else None
-            cohort = Cohort.of(self.predictor, unlabelled._replace(ordered=ordered))
-            cohort.strata = self._strata(table)
+        return Measurements(self.encoders, cases, table, self.layout, self.acquire, self.keep_going)
+
+    def _cohort(self, measured: Measurements) -> Cohort:
+        count, ordered = len(measured.table), measured.orders() if self.layout.within_orders else None
+        rows = CompleteRows(measured.features, torch.full([count], UNLABELLED), torch.arange(count), ordered=ordered)
+        cohort = Cohort.of(self.predictor, rows)
+        cohort.strata = self._strata(measured.table)
+        return cohort
+
+    def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
+        measured = self._measurements(cases)
+        with naming_cases(table := measured.table, self.layout.id_column), measured.problems:
+            cohort = self._cohort(measured)
             routes, end = self.walk(cohort, measured.read)
             further = self.further_tests(cohort, routes, end)
             end, remarks = self._with_results_on_hand(measured, cohort, routes, end)

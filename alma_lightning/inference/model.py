@@ -1,9 +1,9 @@
 """The fitted model: encoders, a predictor and a calibrated policy."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import pandas as pd
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from alma_lightning.estimators.names import describe_estimator, rebuild_estimato
 from alma_lightning.files.redcap import warn_of_unopened_forms
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
+from alma_lightning.inference.explaining import Step
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import rebuild_encoder
 from alma_lightning.policy import Prices, Terms
@@ -23,6 +24,7 @@ from alma_lightning.predictors.choice import PREDICTORS
 from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import Taxonomy
 
+Case: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, Any]
 _MOST_REFERENCES = 50_000
 
 
@@ -35,7 +37,7 @@ class HeldOut(NamedTuple):
 
 
 class FittedModel(nn.Module):
-    """What `alma_lightning.load` returns. Its public parts are `decide` and `classes`."""
+    """What `alma_lightning.load` returns. Its public parts are `decide`, `explain` and `classes`."""
 
     def __init__(
         self, order: str, predictor: Predictor, terms: Terms, layout: Layout, taxonomy: Taxonomy | None
@@ -65,6 +67,12 @@ class FittedModel(nn.Module):
         decisions = decider.decide(cases)
         decider.warn_of_drift()
         return decisions
+
+    def explain(self, case: Case) -> pd.DataFrame:
+        """A row for each modality that this one case asked for: its results, what they changed, and the set."""
+        table = case if isinstance(case, pd.DataFrame) else pd.DataFrame([dict(case)])
+        require(len(table) == 1, f"`explain` takes one case, not {len(table):,}. Give it one row.")
+        return pd.DataFrame(map(vars, self.decider().explain(table)), columns=list(vars(Step())))
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}

@@ -1,5 +1,6 @@
 """How a calibrated cascade does on labelled rows whose walks finish."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -11,6 +12,7 @@ from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, set_sizes
 from alma_lightning.conformal.routes import NOTHING
 from alma_lightning.conformal.scores import group_weights
 from alma_lightning.errors import require
+from alma_lightning.inference.explaining import Explainer
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.charts import drawn_charts
 from alma_lightning.judging.forecast import untested_metrics
@@ -27,8 +29,10 @@ _WORTH_ROWS = 2000
 _CALIBRATION_EDGES = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.01)
 
 
-def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series) -> Metrics:
-    """`readings` (rows, modalities) says which modalities each row has."""
+def evaluate(
+    model: FittedModel, test: Cohort, readings: Tensor, case_at: Callable[[int], tuple[str, pd.DataFrame]]
+) -> Metrics:
+    """`readings` (rows, modalities) says which modalities each row has, and `case_at` its id and cells."""
     metrics = untested_metrics(model)
     if not len(test):
         metrics.charts = drawn_charts(model, None)
@@ -42,7 +46,9 @@ def evaluate(model: FittedModel, test: Cohort, readings: Tensor, ids: pd.Series)
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
     metrics.requests = (tested.routes.requests.bincount().double() / len(test)).tolist()
     metrics.calibration = tested.calibration()
-    metrics.traces = traces(model, tested.routes, tested.end, ids)
+    metrics.traces = traces(
+        Explainer(model.modalities, model.classes, model.calibrated, test, tested.routes, tested.end), case_at
+    )
     if tested.at_hand.all() and not metrics.charts:  # a chart asks nothing of a modality alone
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:

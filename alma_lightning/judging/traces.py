@@ -1,19 +1,20 @@
 """A few telling cases, step by step."""
 
+from collections.abc import Callable
+
 import pandas as pd
 import torch
-from torch import Tensor
 
-from alma_lightning.beliefs import REST, Belief, set_sizes
-from alma_lightning.conformal.routes import Outcome, Routes
-from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.explaining import Explainer, Step
 from alma_lightning.judging.metrics import Table
 
-_MOST_NAMED = 100
+_MOST_RESULTS = 16  # of one modality
+_LONGEST_RESULT = 60  # letters
 
 
-def traces(model: FittedModel, routes: Routes, end: Outcome, ids: pd.Series) -> Table:
-    right = end.answered & end.covered
+def traces(explainer: Explainer, case_at: Callable[[int], tuple[str, pd.DataFrame]]) -> Table:
+    """`case_at` gives a row's id and its cells."""
+    end, right = explainer.end, explainer.end.answered & explainer.end.covered
     fitness = {
         "Answered cheaply": -end.cost.where(right, torch.inf),
         "Answered after more measurements": end.cost.where(right & (end.step > 0), -torch.inf),
@@ -22,26 +23,12 @@ def traces(model: FittedModel, routes: Routes, end: Outcome, ids: pd.Series) -> 
     }
     table = []
     for kind, row in ((kind, int(own.argmax())) for kind, own in fitness.items() if own.max().isfinite()):
-        steps = _steps(model, routes, end, row)
-        table.append({"kind": kind, "id": ids.iloc[row], "class": model.classes[routes.labels[row]], "steps": steps})
+        (name, cells), truth = case_at(row), explainer.classes[explainer.routes.labels[row]]
+        steps = [_briefly(step) for step in explainer.steps(row, cells) if step.status == "bought"]
+        table.append({"kind": kind, "id": name, "class": truth, "steps": steps})
     return table
 
 
-def set_names(classes: list[str], belief: Belief, within: Tensor) -> list[str]:
-    """Name the set (1, places) of one case, likeliest first."""
-    ranked = belief.probabilities.argsort(dim=1, descending=True, stable=True)
-    members = belief.classes_at(ranked)[within.gather(1, ranked)]
-    return [classes[member] for member in members.tolist() if member != REST]
-
-
-def _steps(model: FittedModel, routes: Routes, end: Outcome, row: int) -> Table:
-    purchases, table = routes.purchases[row].tolist(), []
-    for step in range(int(end.step[row]) + 1):
-        count = purchases.index(int(routes.stage[step, row])) + 1
-        bought, purchases = ", ".join(model.names[each] for each in purchases[:count]), purchases[count:]
-        within = end.sets[[row]] if step == end.step[row] else routes.sets(model.calibrated.thresholds, step, [row])
-        belief = routes.beliefs.take((step, [row]))
-        names, size = set_names(model.classes, belief, within), int(set_sizes(within, len(model.classes)))
-        uncertainty = {"aleatoric": belief.aleatoric.item(), "epistemic": belief.epistemic.item()}
-        table.append({"stage": bought, "set": names[:_MOST_NAMED], "size": size} | uncertainty)
-    return table
+def _briefly(step: Step) -> dict[str, object]:
+    results = {name: cell[:_LONGEST_RESULT] for name, cell in list(step.results.items())[:_MOST_RESULTS]}
+    return vars(step) | {"results": results, "more_results": len(step.results) - len(results)}

@@ -111,8 +111,8 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
 
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
-    """What later cases are compared with: the calibration rows' classes, bill and errors, each modality's profile among those
-    that bought it, and the groups in each stratum.
+    """What later cases are compared with: the calibration rows' classes, bill and errors, each modality's profile among
+    those that bought it, and the groups in each stratum.
     """
     calibrated = model.calibrated
     if calibrated.usual is not None or model.held_out is None:

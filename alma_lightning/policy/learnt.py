@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from alma_lightning.policy.base import Advice, Policy, Situation
+from alma_lightning.policy.prices import Prices
 
 _MOST_NAMED_CLASSES = 32  # with more, the state has only the highest probabilities, in falling order
 _LIKELIEST = 8

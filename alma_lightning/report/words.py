@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import plain, quote, some
@@ -105,6 +106,16 @@ def requests(metrics: Metrics) -> str:
         needs.append(f"{share(rest)} made more")
     limit = f" The limit is {metrics.terms.max_requests}." if metrics.terms.max_requests else ""
     return f"Of the test cases, {', '.join(needs)}.{limit}"
+
+
+def moves(step: dict[str, Any]) -> str:
+    """The classes that one modality's results moved most, as `explain` has them."""
+    probabilities, change = step["probabilities"], step["change"]
+    if not change:
+        return "; ".join(f"{name} {share(own)}" for name, own in list(probabilities.items())[:2])
+    moved = sorted((name for name in list(change)[:2] if name in probabilities), key=change.get, reverse=True)
+    shifts = [(name, share(max(probabilities[name] - change[name], 0)), share(probabilities[name])) for name in moved]
+    return "; ".join(f"{name} from {old} to {new}" for name, old, new in shifts if old != new) or "Nothing"
 
 
 def cautions(metrics: Metrics) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -30,7 +31,11 @@ def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
         done = (routes.awaiting == NOTHING) & (end.stage != NOTHING) & (routes.labels != UNLABELLED)
         rows = torch.cat([rows[~cases.later[rows]], later[done]]).unique()
         rows = rows[torch.randperm(len(rows), generator=seeds.generator("later"))]
-    metrics = evaluate(model, _cohort(model, store, rows), _readings(store, rows), cases.ids.iloc[rows.numpy()])
+
+    def case_at(place: int) -> tuple[str, pd.DataFrame]:
+        return cases.ids.iloc[int(rows[place])], cases.table.iloc[[int(rows[place])]]
+
+    metrics = evaluate(model, _cohort(model, store, rows), _readings(store, rows), case_at)
     if (store.present | (store.ordered is not None and ~store.ordered))[rows].all():
         spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)  # they have set nothing
         judged = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if spare else rows
