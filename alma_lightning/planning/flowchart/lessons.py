@@ -4,7 +4,6 @@ On labels alone, a tree takes the luck of a few rows for a rule. So a smoother m
 of fold, and labels some imagined rows where real ones are few.
 """
 
-from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -13,6 +12,7 @@ from torch.nn.functional import one_hot
 
 from alma_lightning import seeds
 from alma_lightning.errors import require
+from alma_lightning.modalities.questions import EMPTY
 from alma_lightning.policy import Cohort
 from alma_lightning.predictors.base import CompleteRows, TrainingData
 from alma_lightning.predictors.flowchart import FlowchartPredictor, growing_rows
@@ -22,7 +22,8 @@ _MOST_ROWS = 20_000
 _FEWEST_ROWS = 2000  # imagined ones make up the number
 _WEIGHT_OF_THE_TEACHER = 0.7
 _DISCOUNT_OF_IMAGINED = 0.5  # at 0 they would count in full, and at 1 add nothing to the number of rows
-_SWAPPED = 0.5  # the share of an imagined row's columns that come from other rows
+_BLUR = 0.6  # of an imagined amount, in standard deviations
+_FEWEST_CUTS_OF_AN_AMOUNT = 8
 
 
 class Lessons(NamedTuple):
@@ -50,19 +51,11 @@ def lessons_from(data: TrainingData, predictor: FlowchartPredictor) -> Lessons:
 
 
 def _with_imagined(real: CompleteRows, predictor: FlowchartPredictor) -> CompleteRows:
-    """Repeat the rows, and let each repeat take some of its columns from other rows of its class."""
-    originals = torch.arange(_FEWEST_ROWS) % len(real.labels)
-    labels, features = real.labels[originals], [own[originals] for own in real.features]
+    """Repeat the rows, and blur the amounts in each repeat."""
+    rows = torch.arange(_FEWEST_ROWS)
+    originals, is_repeat = rows % len(real.labels), rows >= len(real.labels)
+    features = torch.cat(real.features, 1)[originals]
+    amounts = torch.tensor([len(own) >= _FEWEST_CUTS_OF_AN_AMOUNT for own in predictor.questions()])
+    features += _BLUR * torch.randn_like(features) * (is_repeat[:, None] & amounts & (features != EMPTY))
     ordered = None if real.ordered is None else real.ordered[originals]
-    by_class, sizes = real.labels.argsort(stable=True), real.labels.bincount()
-    starts, is_repeat = sizes.cumsum(0) - sizes, torch.arange(_FEWEST_ROWS) >= len(real.labels)
-    for modality, encoder in enumerate(predictor.encoders):
-        for _, of_a_column in groupby(range(encoder.width), encoder.column_of):
-            columns = torch.tensor(list(of_a_column))
-            donors = by_class[starts[labels] + (torch.rand(_FEWEST_ROWS) * sizes[labels]).long()]
-            swapped = is_repeat & (torch.rand(_FEWEST_ROWS) < _SWAPPED)
-            if ordered is not None:
-                swapped &= ordered[:, modality] & ordered[donors, modality]
-            rows = swapped.nonzero()
-            features[modality][rows, columns] = real.features[modality][donors[rows], columns]
-    return CompleteRows(features, labels, torch.arange(_FEWEST_ROWS), ordered=ordered)
+    return CompleteRows(list(features.split(predictor.widths, 1)), real.labels[originals], rows, ordered=ordered)
