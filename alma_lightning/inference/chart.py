@@ -32,7 +32,7 @@ class End:
 class Fork:
     modality: str
     question: Question | None  # None asks whether the modality was ordered
-    if_empty: bool
+    if_empty: bool | None  # the answer for an empty cell. None where a measured one cannot be empty
     measure: list[str]  # first, and in this order
     no: "Fork | End"
     yes: "Fork | End"
@@ -74,10 +74,11 @@ def _chart(model: FittedModel, predictor: FlowchartPredictor, ends: dict[int, En
         if isinstance(no, End) and isinstance(yes, End) and no == yes and not measure:
             no.nodes += yes.nodes
             return no
-        question = None
+        modality, question, if_empty = model.modalities[tree.modality[node]], None, None
         if tree.feature[node] != WAS_ORDERED:
             question = next(own for own in questions[tree.feature[node]] if own.cut == tree.cut[node].item())
-        return Fork(model.names[tree.modality[node]], question, bool(tree.if_empty[node]), measure, no, yes)
+            if_empty = bool(tree.if_empty[node]) if question.relation == "above" and modality.columns[1:] else None
+        return Fork(modality.name, question, if_empty, measure, no, yes)
 
     return below(0)
 

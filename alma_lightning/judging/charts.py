@@ -38,7 +38,6 @@ class _Drawing:
     def __init__(self, model: FittedModel, nodes: Tensor, wrong: Tensor) -> None:
         self._nodes, self._wrong = nodes, wrong
         self._columns = {name: own for each in model.encoders for name, own in each.fitted["columns"].items()}
-        self._panels = {each.name for each in model.modalities if len(each.columns) > 1}
 
     def box(self, chart: Fork | End) -> dict[str, Any]:
         if isinstance(chart, End):
@@ -55,9 +54,8 @@ class _Drawing:
         }
 
     def _branches(self, fork: Fork) -> Iterator[tuple[str, Fork | End]]:
-        may_be_empty = fork.question and fork.question.relation == "above" and fork.modality in self._panels
         for answer, below in ((True, fork.yes), (False, fork.no)):
-            yield ("yes" if answer else "no") + ", or empty" * bool(may_be_empty and fork.if_empty == answer), below
+            yield ("yes" if answer else "no") + ", or empty" * (fork.if_empty is answer), below
 
     def _wording(self, question: Question) -> str:
         if question.relation == "above":

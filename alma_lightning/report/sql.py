@@ -86,7 +86,7 @@ class _Query:
             ):
                 tests.append((self._if_ordered(name, test) if is_prerequisite else test, self._leave(way)))
         no, yes = (self._below(own, (*bought, *chart.measure), promising) for own in (chart.no, chart.yes))
-        asked = chart.question and self._cells[chart.modality].says_yes(chart.question, chart.if_empty)
+        asked = chart.question and self._cells[chart.modality].says_yes(chart.question, bool(chart.if_empty))
         return _case([*tests, (asked or self._ordered(chart.modality), yes)], no)
 
     def _leave(self, way: _WayOut) -> Lines:
