@@ -23,7 +23,7 @@ def render(metrics: Metrics, config: str) -> str:
         figures = {
             "frontier": embedded(_frontier(metrics)) if metrics.forecast.frontier else None,
             "reliability": embedded(_reliability(metrics)) if stages else None,
-            "scatters": [(stage.name, embedded(_scatter(stage))) for stage in stages],
+            "scatters": [(stage.name, embedded(_scatter(stage))) for stage in stages if not metrics.charts],
             "curves": [embedded(draw(metrics)) for draw in (_accuracy_curves, _bill_curve) if learnt],
         }
     versions = {name: version(name) for name in ("alma-lightning", "torch", "lightning")} | {"Python": python_version()}

@@ -11,7 +11,7 @@ from alma_lightning.planning.flowchart.choices import Choice, Node
 from alma_lightning.planning.flowchart.stakes import Stakes
 from alma_lightning.predictors.flowchart import WAS_ORDERED, Tree
 
-_WORTH_OF_A_QUESTION = 0.5  # in wrong answers, which it must save on the training rows
+_WORTH_OF_A_QUESTION = 1  # in wrong answers, which it must save on the training rows
 
 
 def cheapest_trees(root: Node, stakes: Stakes, error_prices: np.ndarray, most_questions: int) -> list[Tree]:
