@@ -15,6 +15,7 @@ nav:
       - tables.md
       - terms.md
       - verdict.md
+      - flowcharts.md
       - monitoring.md
       - safety.md
       - labelling.md
