@@ -64,7 +64,7 @@ def test_whatever_the_quotes_every_row_is_a_case_unless_the_standard_joins_it(no
         assert numbers(read(content).weight).tolist() == list(range(len(notes)))
 
 
-CELLS = st.text('ab1 ,;|\t"\n\r\x1f\x00\u2028é', max_size=9).map(lambda cell: f"x{cell}x".replace("\r\n", "\n"))
+CELLS = st.text('ab1 ,;|\t"\n\r\x1f\x00\u2028é', max_size=9).map(lambda cell: re.sub("\r+\n", "\n", f"x{cell}x"))
 
 
 @given(
