@@ -141,9 +141,11 @@ def _drift(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[
             found = f"Column {some(columns)} of {quote(encoder.modality.name)} has drifted from the calibration rows."
             yield f"{found} Check its units and its source."
     finished = routes.awaiting == NOTHING
-    if finished.sum() >= _FEWEST_ROWS and finished.double().mean() > 0.9:  # else the dear cases are still under way
+    if finished.sum() >= _FEWEST_ROWS:
         before, variance, rows = figures["bill"]
-        costs, now = end.cost[finished], end.cost[finished].mean().item()
-        noise = (variance / rows + costs.var().item() / len(routes.groups[finished].unique())) ** 0.5
+        # The cases that are still under way are the dear ones, and may yet buy everything.
+        least, most = end.cost.mean().item(), end.cost.where(finished, model.prices.full).mean().item()
+        now = min(max(before, least), most)
+        noise = (variance / rows + end.cost.var().item() / len(routes.groups.unique())) ** 0.5
         if abs(now - before) > max(_SIGNIFICANT * noise, _SMALLEST_CHANGE_OF_BILL * before):
             yield f"The bill has drifted: {now:,.2f} a case, against {before:,.2f} on the calibration rows."
