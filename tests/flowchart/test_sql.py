@@ -131,6 +131,13 @@ def test_the_select_decides_as_the_model_does(job, database):
     assert ("yes" in seen) == (model.terms.guarantee != "none")
 
 
+def test_every_training_row_takes_one_branch(job):
+    """These records hold results beyond their orders."""
+    tree = job[0].predictor.tree
+    asks = tree.modality >= 0
+    assert tree.rows[asks].tolist() == pytest.approx(tree.rows[tree.branches[asks]].sum(1).tolist())
+
+
 def test_an_order_that_predict_would_refuse_gets_no_promise(job):
     model, query = job
     cases = patients(50, np.random.default_rng(1)).assign(ordered=["scan|asay", ""] * 25)

@@ -32,6 +32,7 @@ class Splitter:
         everything = np.ones((len(self.counts), len(predictor.widths)), bool)
         self.ordered = everything if lessons.rows.ordered is None else lessons.rows.ordered.numpy()
         self._weights, owners = weights, np.repeat(np.arange(len(predictor.widths)), predictor.widths)
+        self.features[~self.ordered[:, owners]] = EMPTY  # a record may hold results beyond its order
         slots, candidates, self._slot_count = [], [], 0
         for feature, questions in enumerate(predictor.questions()):
             values, first, modality = self.features[:, feature], self._slot_count, owners[feature]
