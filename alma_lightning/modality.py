@@ -1,6 +1,7 @@
 """A measurement with a price, as the user describes it."""
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -21,6 +22,32 @@ _OF_AN_ENCODER = "encode_cases"  # a method by which to know one. That class is 
 
 
 @dataclass
+class TrainingOptions:
+    """What `options` may hold for any modality that can be trained. None leaves it to the learner."""
+
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    augment: bool | list[str] | None = None
+
+    def check(self, possible: Collection[str]) -> None:
+        size, rate = self.batch_size, self.learning_rate
+        sound = size is None or (isinstance(size, int) and size > 2)  # batch normalisation needs two in the last batch
+        require(sound, f"batch_size must be a whole number from 3, not {quote(size)}.")
+        sound = rate is None or (isinstance(rate, int | float) and 0 < rate < math.inf)
+        require(sound, f"learning_rate must be a number above 0, such as 0.001, not {quote(rate)}.")
+        require(possible or not self.augment, "`augment` is for images. Remove it.")
+        sound = isinstance(self.augment, bool | list | tuple | None)
+        require(sound, f"augment must be true, false or a list such as [flip], not {quote(self.augment)}.")
+        for name in self.augmentations((), possible):
+            require_choice("augment", name, possible)
+
+    def augmentations(self, usual: Sequence[str], possible: Collection[str]) -> list[str]:
+        if self.augment is None:
+            return [name for name in usual if name in possible]
+        return list(possible if self.augment is True else self.augment or ())
+
+
+@dataclass
 class Modality:
     """One measurement with a price.
 
@@ -38,7 +65,7 @@ class Modality:
         weights: A local file with the pretrained weights of the backbone or the `encoder`.
         size: The side of an image, in pixels, as the backbone sees it.
         epochs: The most passes over the labelled cases. Null means 10 for a backbone, and 60 for an `encoder`.
-        options: Those settings of its kind that have no field above.
+        options: Those settings of its kind, and of its training, that have no field above.
         given: Every case comes with it, so every route starts from it.
         after: Modalities that a case must have bought, or tried to, before this one.
         fees: Charges that it shares with other modalities, such as a blood draw. A case pays each once.
@@ -99,6 +126,7 @@ class Modality:
         own = f"Modality {quote(self.name)}"
         try:
             self.kind_options()
+            self.training_options().check(self.encoder_class.augmentations)
         except InputError as error:
             raise InputError(f"{own}: {error}") from None
         most = self.encoder_class.most_columns or math.inf
@@ -136,11 +164,22 @@ class Modality:
         kind = self.encoder_class.Options
         names = [option.name for option in fields(kind)]
         own = self.encoder and not self.network
-        given = self.options | (self.encoder["init_args"] if own else {})
+        of_training = self._names_of_training_options()
+        given = {name: each for name, each in self.options.items() if name not in of_training}
+        given |= self.encoder["init_args"] if own else {}
         owner = self.encoder["class_path"] if own else f"the kind {self.kind}"
         for name in given:
-            require(name in names, f"{owner} has no option {quote(name)}.{suggest(name, names)}")
+            require(name in names, f"{owner} has no option {quote(name)}.{suggest(name, names + of_training)}")
         return kind(**{name: getattr(self, name) for name in names if hasattr(self, name) and not own} | given)
+
+    def training_options(self) -> TrainingOptions:
+        return TrainingOptions(**{name: self.options.get(name) for name in self._names_of_training_options()})
+
+    def _names_of_training_options(self) -> list[str]:
+        """A user's own Encoder keeps any that it declares itself."""
+        declared = [option.name for option in fields(self.encoder_class.Options)]
+        can_train = self.encoder or "training" in declared
+        return [option.name for option in fields(TrainingOptions) if can_train and option.name not in declared]
 
 
 def fasta_columns(modalities: list[Modality]) -> dict[str, str]:

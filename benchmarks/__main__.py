@@ -24,6 +24,7 @@ NAMES = [
     "flowchart",
     "requests",
     "modalities",
+    "deep",
     "species",
     "speed",
     "signals",

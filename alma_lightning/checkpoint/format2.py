@@ -21,6 +21,9 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             fitted["seen"] = [[-math.inf, math.inf] for _ in fitted["shapes"]]
         elif modality["kind"] == "text" and "terms" in fitted:
             fitted["signs"] = False
+        elif modality["kind"] == "text" and "model" in fitted:
+            fitted["model"]["habits"] = {"pooling": ["mean"], "prompt": "", "pools_prompt": True}
+    _restart_fine_tuning(checkpoint)
     if split := saved["record"]["split"]:
         split["marks"] = {}
     if calibrated := saved["model"]["calibrated"]:
@@ -29,6 +32,15 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             calibrated["usual"] = None
         if forecast := calibrated["forecast"]:
             calibrated["forecast"] = {name: own for name, own in forecast.items() if name not in _OF_THE_MODEL}
+
+
+def _restart_fine_tuning(checkpoint: dict[str, Any]) -> None:
+    """It had another optimiser. A job that stopped within one begins it again, from the weights that it had reached."""
+    for position in checkpoint.get("callbacks", {}).values():
+        part, number = (position.get("queue") or [("", 0)])[0]
+        modality = checkpoint["alma"]["model"]["modalities"][number]
+        if part == "backbone" and modality["kind"] == "image" and modality["training"] == "finetune":
+            position["progress"], checkpoint["optimizer_states"] = None, []
 
 
 def _recall_training_values(fitted: dict[str, Any], encoding: str) -> None:

@@ -1,6 +1,6 @@
 """The interface between a kind of modality and the rest of ALMA."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -61,6 +61,7 @@ class Encoder(nn.Module):
     takes_plausible: ClassVar[bool] = False  # does it check its numbers against `plausible`?
     takes_questions: ClassVar[bool] = False  # can a flowchart ask about its cells?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
+    augmentations: ClassVar[Collection[str]] = ()  # the names that `augment` may list
     trainable = False  # does it learn from labels?
 
     def __init__(self, modality: Modality, fitted: dict[str, Any]) -> None:

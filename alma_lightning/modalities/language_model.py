@@ -1,72 +1,90 @@
 """A pretrained transformer that embeds text. A checkpoint holds it whole, so deciding needs no network."""
 
-import json
-import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
 
-from alma_lightning.errors import InputError, quote, require_extra, require_trust
+from alma_lightning.errors import quote, require, require_extra
+from alma_lightning.modalities import hub
 
 _MOST_TOKENS = 256
 _BATCH = 32
-# Other architectures can hold a second config, or a backbone to fetch.
-_LISTED = r"(distil|modern|mobile|camem|al)?bert|(xlm-)?roberta|deberta(-v2)?|mpnet|electra|gpt2|llama|qwen[23]"
+
+
+def _weighted(states: Tensor, weights: Tensor) -> Tensor:
+    return (states * weights).sum(1) / weights.sum(1)
+
+
+# From the last layer (texts, tokens, width) and a mask (texts, tokens, 1), under sentence-transformers' names.
+_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda states, mask: states[:, 0],
+    "max": lambda states, mask: states.masked_fill(~mask, -torch.inf).amax(1),
+    "mean": _weighted,
+    "mean_sqrt_len": lambda states, mask: _weighted(states, mask) * mask.sum(1).sqrt(),
+    "weightedmean": lambda states, mask: _weighted(states, mask * torch.ones_like(mask).cumsum(1)),
+    "lasttoken": lambda states, mask: _weighted(states, mask & (mask.flip(1).cumsum(1).flip(1) == 1)),
+}
 
 
 class LanguageModel(nn.Module):
-    """The mean of the last layer over a text's tokens."""
-
-    def __init__(self, network: Any, tokenizer: Any) -> None:
+    def __init__(self, network: Any, tokenizer: Any, habits: dict[str, Any]) -> None:
         super().__init__()
-        self.network, self.tokenizer = network.float().requires_grad_(False), tokenizer
-        self.width = network.config.hidden_size
+        self.network, self.tokenizer, self.habits = network, tokenizer, habits
+        self.width = network.config.hidden_size * len(habits["pooling"])
         tokenizer.no_padding()
         tokenizer.enable_truncation(min(_MOST_TOKENS, getattr(network.config, "max_position_embeddings", 512) - 2))
 
     @classmethod
-    def fetch(cls, name: str, modality: str) -> Self:
-        transformers = require_extra("transformers", "text")
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        try:
-            network = transformers.AutoModel.from_pretrained(name, trust_remote_code=False)
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False).backend_tokenizer
-        except Exception as error:  # the hub's client and the file's readers share no base class
-            remedy = "Check its name, and run `alma prepare` where there is a network."
-            raise InputError(f"Modality {quote(modality)}: cannot load the model {quote(name)}. {remedy}") from error
-        return cls(network, tokenizer)
+    def fetch(cls, name: str, revision: str | None) -> Self:
+        network, _ = hub.fetch(name, revision, "text")
+        with hub.fetching(name):
+            tokenizer = hub.library().AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+            # Without its files, the library makes up a tokenizer that knows no word.
+            has_words = len(tokenizer) > len(tokenizer.all_special_ids)
+            require(has_words, f"The model {quote(name)} has no tokenizer. Save that beside its weights.")
+            return cls(network, tokenizer.backend_tokenizer, _habits(name, revision))
 
-    def describe(self) -> dict[str, str]:
-        return {"config": self.network.config.to_json_string(use_diff=False), "tokenizer": self.tokenizer.to_str()}
-
-    @staticmethod
-    def require_listed(saved: dict[str, str]) -> None:
-        architecture = json.loads(saved["config"])["model_type"]
-        require_trust(re.fullmatch(_LISTED, architecture), f"a language model of the type {quote(architecture)}")
+    def describe(self) -> dict[str, Any]:
+        return {"config": hub.describe(self.network), "tokenizer": self.tokenizer.to_str(), "habits": self.habits}
 
     @classmethod
-    def rebuild(cls, saved: dict[str, str]) -> Self:
-        transformers, tokenizers = require_extra("transformers", "text"), require_extra("tokenizers", "text")
-        # These settings can name code to fetch.
-        settings = json.loads(saved["config"]).items()
-        safe = {name: value for name, value in settings if name != "auto_map" and "implementation" not in name}
-        config = transformers.AutoConfig.for_model(**{name: own for name, own in safe.items() if name[0] != "_"})
-        network = transformers.AutoModel.from_config(config, trust_remote_code=False)
-        return cls(network, tokenizers.Tokenizer.from_str(saved["tokenizer"]))
+    def rebuild(cls, saved: dict[str, Any]) -> Self:
+        tokenizer = require_extra("tokenizers", "text").Tokenizer.from_str(saved["tokenizer"])
+        return cls(hub.rebuild(saved["config"]), tokenizer, saved["habits"])
 
-    @torch.no_grad()
     def forward(self, texts: list[str]) -> Tensor:
-        tokens = [torch.tensor(each.ids) for each in self.tokenizer.encode_batch(texts)]
-        lengths, device = torch.tensor(list(map(len, tokens))), self.network.device
-        embeddings = torch.zeros(len(texts), self.width)
-        self.network.eval()
-        for rows in lengths.argsort(stable=True).split(_BATCH):  # alike in length, so that little is padding
-            ids = nn.utils.rnn.pad_sequence([tokens[row] for row in rows.tolist()], batch_first=True).to(device)
-            mask = (torch.arange(ids.shape[1]) < lengths[rows, None]).to(device)
-            with torch.autocast(device.type, enabled=False):
-                states = self.network(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-            embeddings[rows] = ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)).cpu()
-        return layer_norm(embeddings, (self.width,))
+        """(texts, width) on the network's device."""
+        encoded = self.tokenizer.encode_batch([self.habits["prompt"] + text for text in texts])
+        order = torch.tensor([len(each.ids) for each in encoded]).argsort(stable=True)  # so that little is padding
+        pooled = [self._pooled([encoded[row] for row in rows.tolist()]) for rows in order.split(_BATCH)]
+        return torch.cat(pooled)[order.argsort()]
+
+    def _pooled(self, encoded: list[Any]) -> Tensor:
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(each.ids or [0]) for each in encoded], batch_first=True)
+        places, device = torch.arange(ids.shape[1]), self.network.device
+        attended = places < torch.tensor([[len(each.ids) or 1] for each in encoded])
+        counted = attended & (places >= torch.tensor([[self._first_counted(each)] for each in encoded]))
+        states = self.network(input_ids=ids.to(device), attention_mask=attended.long().to(device)).last_hidden_state
+        return torch.cat([_POOLINGS[way](states, counted[..., None].to(device)) for way in self.habits["pooling"]], 1)
+
+    def _first_counted(self, encoded: Any) -> int:
+        if self.habits["pools_prompt"] or not self.habits["prompt"]:
+            return 0
+        return next((place for place, (_, end) in enumerate(encoded.offsets) if end > len(self.habits["prompt"])), 0)
+
+
+def _habits(name: str, revision: str | None) -> dict[str, Any]:
+    """How its makers use it, as sentence-transformers records that. Else the mean over the tokens, and no prompt."""
+    modules = hub.read_settings(name, revision, "modules.json") or []
+    folder = next((each["path"] for each in modules if each["type"].endswith("Pooling")), "1_Pooling")
+    pooling = hub.read_settings(name, revision, f"{folder}/config.json") or {}
+    flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "_mode_" in key and on]
+    ways = pooling.get("pooling_mode") or [way.removesuffix("_tokens").removesuffix("_token") for way in flagged]
+    ways = [ways] if isinstance(ways, str) else ways or ["mean"]
+    require(set(ways) <= set(_POOLINGS), f"The model {quote(name)} pools by {quote(ways)}, which ALMA lacks.")
+    usage = hub.read_settings(name, revision, "config_sentence_transformers.json") or {}
+    prompts = {task.lower(): words for task, words in (usage.get("prompts") or {}).items()}
+    prompt = prompts.get("classification") or prompts.get(str(usage.get("default_prompt_name")).lower()) or ""
+    return {"pooling": ways, "prompt": prompt, "pools_prompt": pooling.get("include_prompt", True)}

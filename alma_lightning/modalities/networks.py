@@ -1,6 +1,9 @@
-"""The network that a modality names: a user's own, or one of timm's by a registered name or from the hub."""
+"""The network that a modality names: a user's own, one of timm's, or a vision model of transformers."""
 
+import json
 import pickle
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,8 @@ from torch import nn
 
 from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.files.tables import require_file
+from alma_lightning.modalities import hub
+from alma_lightning.modalities.vision_model import fetch_vision_model, rebuild_vision_model
 from alma_lightning.modality import Modality
 from alma_lightning.own_classes import create
 
@@ -35,47 +40,72 @@ def own_network(modality: Modality, pretrained: bool, width: int | None) -> nn.M
     return network
 
 
-def fetch_backbone(name: str, weights: str | None, pretrained: bool, size: int) -> tuple[Any, dict[str, Any]]:
+def fetch_backbone(
+    name: str, revision: str | None, weights: str | None, pretrained: bool, size: int
+) -> tuple[Any, dict[str, Any]]:
     """The backbone, and the plain data from which `rebuild_backbone` makes it again without a network."""
-    import timm  # slow to import
-
     if pretrained and weights:
         require_file(Path(weights))
-    try:
-        if name.startswith(_HUB):
-            config, architecture, arguments = timm.models.load_model_config_from_hf(name.partition(":")[2])
-        else:
-            _require_registered(name)
-            config, architecture, arguments = timm.models.get_pretrained_cfg(name).to_dict(), name, {}  # type: ignore[union-attr]
-    except InputError:
-        raise
-    except Exception as error:  # the hub's client and the file's readers share no base class
-        remedy = "Check its name, and run `alma prepare` where there is a network."
-        raise InputError(f"Cannot find the backbone {quote(name)} ({type(error).__name__}). {remedy}") from error
-    design = {"architecture": architecture, "arguments": dict(arguments), "side": size}
-    design |= {"mean": list(config["mean"]), "std": list(config["std"])}
-    if config.get("fixed_input_size"):
-        design["arguments"]["img_size"] = size
-    if not _takes_its_size(design):  # then the images are scaled to the size that it was made for
-        design |= {"arguments": dict(arguments), "side": config["input_size"][-1]}
-    if not pretrained:
-        return rebuild_backbone(design), design
-    source = {"file": weights} if weights else None
-    try:
-        backbone = timm.create_model(name, True, pretrained_cfg_overlay=source, num_classes=0, **design["arguments"])
-    except Exception as error:
-        remedy = "Run `alma prepare` where there is a network, or name a file that fits under `weights`."
-        raise InputError(f"Cannot load the weights of {quote(name)} ({type(error).__name__}). {remedy}") from error
-    return backbone, design
+    if not (name.startswith(_HUB) or "/" in name or Path(name, "config.json").is_file()):
+        return _timm_backbone(name, revision, weights, pretrained, size)
+    name, _, pinned = name.partition(":")[2].partition("@") if name.startswith(_HUB) else (name, "", "")
+    revision = revision or pinned or None
+    if _is_of_timm(name, revision):
+        return _timm_backbone(f"hf-hub:{name}@{revision or 'main'}", None, weights, pretrained, size)
+    remedy = "Name the folder of your own copy as `backbone`."
+    require(not weights, f"`weights` is for timm's models, and {quote(name)} is none. {remedy}")
+    backbone, design, own_side = fetch_vision_model(name, revision, pretrained)
+    return backbone, design | {"side": size if _takes(lambda: backbone, size) else own_side}
 
 
 def rebuild_backbone(design: dict[str, Any]) -> Any:
-    import timm
+    if "config" in design:
+        return rebuild_vision_model(design)
+    import timm  # slow to import
 
     _require_registered(design["architecture"])
     arguments = {name: own for name, own in design["arguments"].items() if not name.startswith(_NOT_OF_THE_MODEL)}
     arguments["num_classes"] = 0
     return timm.create_model(design["architecture"], **arguments)
+
+
+def _is_of_timm(repository: str, revision: str | None) -> bool:
+    from huggingface_hub import hf_hub_download
+
+    if Path(repository).is_dir():
+        return False
+    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository), f"There is no folder {quote(repository)}.")
+    with hub.fetching(repository):
+        config = Path(hf_hub_download(repository, "config.json", revision=revision))
+        return "architecture" in json.loads(config.read_bytes())
+
+
+def _timm_backbone(
+    name: str, revision: str | None, weights: str | None, pretrained: bool, size: int
+) -> tuple[Any, dict[str, Any]]:
+    import timm
+
+    with hub.fetching(name):
+        if name.startswith(_HUB):
+            config, architecture, arguments = timm.models.load_model_config_from_hf(name.partition(":")[2])
+        else:
+            _require_registered(name)
+            config, architecture, arguments = timm.models.get_pretrained_cfg(name).to_dict(), name, {}  # type: ignore[union-attr]
+    design = {"architecture": architecture, "arguments": dict(arguments), "side": size}
+    design |= {"mean": list(config["mean"]), "std": list(config["std"])}
+    if config.get("fixed_input_size"):
+        design["arguments"]["img_size"] = size
+    if not _takes(lambda: rebuild_backbone(design), size):  # then the images are scaled to the size it was made for
+        design |= {"arguments": dict(arguments), "side": config["input_size"][-1]}
+    if not pretrained:
+        return rebuild_backbone(design), design
+    source = {"file": weights} if weights else None
+    if revision and not weights:
+        require(config.get("hf_hub_id"), f"{quote(name)} is not on the hub, so it has no `revision`. Remove that.")
+        source = {"hf_hub_id": f"{config['hf_hub_id']}@{revision}"}
+    with hub.fetching(weights or name):
+        headless = design["arguments"] | {"num_classes": 0}
+        return timm.create_model(name, True, pretrained_cfg_overlay=source, **headless), design
 
 
 def _require_registered(name: str) -> None:
@@ -88,10 +118,13 @@ def _require_registered(name: str) -> None:
     require(name in tagged, f"timm has no backbone {quote(name)}.{suggest(name, tagged)}")
 
 
-def _takes_its_size(design: dict[str, Any]) -> bool:
+def _takes(build: Callable[[], nn.Module], side: int) -> bool:
+    """Does this backbone take images of that side?"""
     try:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
-            rebuild_backbone(design).eval()(torch.zeros(1, 3, design["side"], design["side"]))
-    except (RuntimeError, AssertionError, TypeError, IndexError, ZeroDivisionError):
+            build().eval()(torch.zeros(1, 3, side, side))
+    except InputError:
+        raise
+    except (RuntimeError, AssertionError, TypeError, IndexError, ValueError, ZeroDivisionError):
         return False
     return True

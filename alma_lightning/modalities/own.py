@@ -17,6 +17,7 @@ from alma_lightning.files.cells import text
 from alma_lightning.files.problems import CellError, naming_cases
 from alma_lightning.modalities.encoder import Encoder, Learner
 from alma_lightning.modalities.networks import own_network
+from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
 from alma_lightning.own_classes import find_class, path_of, require_harmless_call
 
@@ -126,7 +127,7 @@ class OwnEncoder(Encoder):
     def _unscaled(self, cells: pd.DataFrame) -> Tensor:
         self.eval()
         batches = (cells.iloc[first : first + _ENCODING_BATCH] for first in range(0, len(cells), _ENCODING_BATCH))
-        with torch.autocast(self.device.type, enabled=False):
+        with plain_float32(self.device):
             parts = [self.outputs(self.inputs(batch)).cpu() for batch in batches]
         require(len({part.shape[1] for part in parts}) == 1, f"{self._own} gives a number of features that varies.")
         outputs = torch.cat(parts)
@@ -147,20 +148,22 @@ class HeadLearner:
         self._cells, validation = cases.cells(encoder.modality, rows), validation[:_MOST_SAMPLED_ROWS]
         self._inputs, self._labels = encoder.inputs(self._cells), labels[rows]
         self._checks = encoder.inputs(cases.cells(encoder.modality, validation)) if len(validation) else None
-        self._truth = labels[validation]
+        self._truth, options = labels[validation], encoder.modality.training_options()
+        self._batch_size, self._learning_rate = options.batch_size or _BATCH, options.learning_rate or _LEARNING_RATE
         self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
         self.validation_loss: float | None = None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW([each for each in self._encoder.parameters() if each.requires_grad], _LEARNING_RATE)
+        weights = [each for each in self._encoder.parameters() if each.requires_grad]
+        return torch.optim.AdamW(weights, self._learning_rate)
 
     def learning_rate_now(self) -> float:
-        return _LEARNING_RATE * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs)) / 2
+        return self._learning_rate * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs)) / 2
 
     def batches(self) -> Iterator[tuple[Any, Tensor]]:
         self._encoder.train()
         torch.manual_seed(seeds.derive(self._seed, self.progress["epoch"]))  # for dropout too
-        for rows in torch.randperm(len(self._labels)).tensor_split(math.ceil(len(self._labels) / _BATCH)):
+        for rows in torch.randperm(len(self._labels)).tensor_split(math.ceil(len(self._labels) / self._batch_size)):
             yield _take(self._inputs, rows), self._labels[rows].to(self._encoder.device)
 
     def training_step(self, batch: tuple[Any, Tensor], batch_index: int) -> Tensor:
@@ -169,7 +172,7 @@ class HeadLearner:
     @torch.no_grad()
     def end_epoch(self) -> bool:
         encoder, progress = self._encoder.eval(), self.progress
-        remedy = "Scale its inputs, or set a lower learning rate under `optimizer`."
+        remedy = "Scale its inputs, or set a lower `learning_rate` under its `options`."
         finite = encoder.head.weight.isfinite().all()
         require(finite, f"The loss of {quote(encoder.modality.name)} turned to NaN. {remedy}")
         progress["epoch"] += 1

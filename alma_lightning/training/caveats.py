@@ -1,4 +1,4 @@
-"""Do the rows that calibrate stand for all cases? Where a lab tests only some in full, those are the sickest."""
+"""What a fit tells its user about its own rows and training."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,15 @@ _SMALLEST_GAP = 0.05  # between two mixes of classes, as a share of the rows
 _FEWEST_ROWS_A_CLASS = 10
 
 
+def discarded_tuning(store: FeatureStore) -> Iterator[str]:
+    for encoder in store.encoders:
+        if encoder.fitted.get("tuned") is False:
+            found = f"Fine-tuning made {quote(encoder.modality.name)} worse on the validation rows"
+            yield f"{found}, so its pretrained weights were kept. Lower its `learning_rate`, or set `training: frozen`."
+
+
 def biased_calibration(store: FeatureStore) -> Iterator[str]:
+    """Do the rows that calibrate stand for all cases? Where a lab tests only some in full, those are the sickest."""
     present, labels = store.present, store.cases.labels.maximum(store.cases.hidden)
     complete = store.cases.walkable()
     columns = []

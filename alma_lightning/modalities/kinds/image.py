@@ -1,7 +1,8 @@
-"""Images through a timm backbone. Estimators see its embedding, so any of them works on images."""
+"""Images through a backbone. Estimators see its embedding, so any of them works on images."""
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -17,16 +18,20 @@ from alma_lightning.errors import InputError, quote, require, require_positive, 
 from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.cells import NO_VALUE, is_among, strings
-from alma_lightning.modalities.backbone_learner import BATCH, BackboneLearner
+from alma_lightning.modalities import hub
+from alma_lightning.modalities.augmentation import AUGMENTATIONS
+from alma_lightning.modalities.backbone_learner import MOST_VALIDATION_CASES, BackboneLearner
 from alma_lightning.modalities.encoder import Encoder, Learner
+from alma_lightning.modalities.fine_tuning import FineTuner
 from alma_lightning.modalities.networks import fetch_backbone, own_network, rebuild_backbone
+from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
 
 if TYPE_CHECKING:  # webdataset is slow to import
     from alma_lightning.files.shards import Shards
 
 _EMBEDDING_BATCH = 32
-_MOST_VALIDATION_CASES = 200
+_READING_BATCH = 100
 _IMAGENET_MEAN, _IMAGENET_SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
@@ -37,6 +42,7 @@ class ImageOptions:
     weights: str | None
     size: int
     epochs: int
+    revision: str | None = None  # of a backbone on the hub
 
     def __post_init__(self) -> None:
         require(16 <= self.size <= 1024, f"size must be from 16 to 1024, not {self.size}.")
@@ -48,6 +54,7 @@ class ImageEncoder(Encoder):
 
     Options = ImageOptions
     holds_network = True
+    augmentations = AUGMENTATIONS
 
     def __init__(self, modality: Modality, fitted: dict[str, Any], backbone: nn.Module | None = None) -> None:
         super().__init__(modality, fitted)
@@ -66,11 +73,18 @@ class ImageEncoder(Encoder):
         design = {"side": options.size, "mean": _IMAGENET_MEAN, "std": _IMAGENET_SPREAD}
         if backbone is None:
             pretrained = options.training != "scratch"
-            backbone, design = fetch_backbone(options.backbone, options.weights, pretrained, options.size)
+            backbone, design = fetch_backbone(
+                options.backbone, options.revision, options.weights, pretrained, options.size
+            )
         encoder = cls(modality, {"design": design}, backbone)
         each = encoder.embed(torch.zeros(2, 3, options.size, options.size, dtype=torch.uint8)).shape[1]
         encoder.fitted["width"] = each if encoder.views == 1 else encoder.views * (each + 1)
         return encoder
+
+    @classmethod
+    def require_harmless(cls, fitted: dict[str, Any]) -> None:
+        if "config" in fitted["design"]:
+            hub.require_listed(fitted["design"]["config"])
 
     @classmethod
     def download(cls, modality: Modality) -> None:
@@ -113,8 +127,22 @@ class ImageEncoder(Encoder):
 
     def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
         shards = cases.streams[self.modality.name]
-        slots = self._slots(shards, rows), self._slots(shards, validation[:_MOST_VALIDATION_CASES])
-        return BackboneLearner(self, shards, *slots, labels.repeat_interleave(self.views), seed)
+        slots = self._slots(shards, rows), self._slots(shards, validation[:MOST_VALIDATION_CASES])
+        learner = BackboneLearner if self.options.training == "scratch" else FineTuner
+        return learner(self, shards, *slots, labels.repeat_interleave(self.views), seed)
+
+    def outputs(self, images: Tensor, augmentations: Sequence[str] = ()) -> Tensor:
+        """The backbone's (images, width), with their gradient."""
+        device = self.device
+        # Only from pinned memory: on Apple's GPUs, a copy that does not wait can read freed memory.
+        images = images.to(device, non_blocking=device.type == "cuda" and images.is_pinned())
+        for name in augmentations:
+            images = AUGMENTATIONS[name](images)
+        # On Apple's GPUs, batch normalisation has a wrong gradient in channels-last.
+        layout = torch.contiguous_format if device.type == "mps" else torch.channels_last
+        if layout == torch.contiguous_format:
+            self.backbone.to(memory_format=layout)
+        return self.backbone(self.transform(images).contiguous(memory_format=layout))
 
     def transform(self, images: Tensor) -> Tensor:
         """From bytes (images, 3, size, size) to what the backbone takes."""
@@ -127,10 +155,8 @@ class ImageEncoder(Encoder):
 
     @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
-        """Always in float32, so that a CPU later sees the features that a GPU calibrated on."""
         self.backbone.eval()
-        without_tf32 = torch.backends.cudnn.flags(enabled=True, allow_tf32=False)
-        with without_tf32, torch.autocast(self.device.type, enabled=False):
+        with plain_float32(self.device):
             embedding = self.backbone(self.transform(images.to(self.device)))
         own = f"The backbone of modality {quote(self.modality.name)}"
         sound = isinstance(embedding, Tensor) and embedding.ndim == 2 and len(embedding) == len(images)
@@ -142,9 +168,9 @@ class ImageEncoder(Encoder):
         embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
         seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
         doubts: pictures.Doubts = {}
-        for first in range(0, len(files), BATCH):
+        for first in range(0, len(files), _READING_BATCH):
             packed = {}
-            for slot, file in files[first : first + BATCH]:
+            for slot, file in files[first : first + _READING_BATCH]:
                 try:
                     packed[slot] = pictures.pack(file, self.options.size, doubts)
                 except InputError as error:

@@ -1,5 +1,7 @@
 """Free text in any script: TF-IDF of words and pairs of words, reduced by SVD; or a pretrained model's embedding."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,13 +10,19 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from torch import Tensor
-from torch.nn.functional import embedding_bag
+from torch import Tensor, nn
+from torch.nn.functional import embedding_bag, layer_norm
 
+from alma_lightning import seeds
+from alma_lightning.cases import Cases
 from alma_lightning.errors import require, require_positive
 from alma_lightning.files.cells import strings
-from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.modalities import hub
+from alma_lightning.modalities.backbone_learner import MOST_VALIDATION_CASES
+from alma_lightning.modalities.encoder import Encoder, Learner
+from alma_lightning.modalities.fine_tuning import FineTuner
 from alma_lightning.modalities.language_model import LanguageModel
+from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
 
 _MOST_TERMS = 12_000
@@ -34,10 +42,15 @@ class TextOptions:
     dimensions: int = 256  # without a model
     training: str = "frozen"
     encoder: Any = None
+    epochs: int = 10
+    revision: str | None = None  # of a model on the hub
 
     def __post_init__(self) -> None:
-        require_positive(dimensions=self.dimensions)
-        require(self.training == "frozen" or self.encoder, "a text model stays frozen. Name an `encoder` to train.")
+        require_positive(dimensions=self.dimensions, epochs=self.epochs)
+        can_train = self.encoder or (self.model and self.training == "finetune")
+        remedy = "To train, name a pretrained `model` with `training: finetune`, or an `encoder`."
+        require(self.training == "frozen" or can_train, f"this text stays frozen. {remedy}")
+        require(self.model or not self.revision, "`revision` is that of a `model`. Name one.")
 
 
 class TextEncoder(Encoder):
@@ -48,17 +61,19 @@ class TextEncoder(Encoder):
     def __init__(self, modality: Modality, fitted: dict[str, Any], model: LanguageModel | None = None) -> None:
         super().__init__(modality, fitted)
         self.model = model or (LanguageModel.rebuild(fitted["model"]) if "model" in fitted else None)
+        self.trainable = self.options.training == "finetune" and not modality.encoder
+        self.requires_grad_(self.trainable)
 
     @classmethod
     def download(cls, modality: Modality) -> None:
-        if name := modality.kind_options().model:
-            LanguageModel.fetch(name, modality.name)
+        if modality.kind_options().model:
+            cls.fit(modality, pd.DataFrame())
 
     @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         options = modality.kind_options()
         if options.model:
-            model = LanguageModel.fetch(options.model, modality.name)
+            model = LanguageModel.fetch(options.model, options.revision)
             return cls(modality, {"model": model.describe(), "width": model.width}, model)
         sample = _joined(cells.iloc[:: len(cells) // _MOST_FITTED_ROWS + 1])
         return cls(modality, _fit_topics(_with_signs(sample), options.dimensions) | {"signs": True})
@@ -66,11 +81,11 @@ class TextEncoder(Encoder):
     @classmethod
     def require_harmless(cls, fitted: dict[str, Any]) -> None:
         if "model" in fitted:
-            LanguageModel.require_listed(fitted["model"])
+            hub.require_listed(fitted["model"]["config"])
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         if self.model:
-            return self.model(_joined(cells).to_pylist())
+            return self.embed(_joined(cells).to_pylist())
         texts = _with_signs(_joined(cells)) if self.fitted["signs"] else _joined(cells)
         rows, terms, weights = _tf_idf(texts, self.fitted["terms"].numpy(), self.fitted["rarity"].numpy())
         starts = torch.from_numpy(rows.searchsorted(np.arange(len(cells))))
@@ -82,6 +97,43 @@ class TextEncoder(Encoder):
 
     def describe_columns(self) -> dict[str, str]:
         return dict.fromkeys(self.modality.columns, "text")
+
+    def add_head(self, classes: int) -> None:
+        self.head = nn.Linear(self.width, classes)
+
+    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
+        texts = _Texts(cases.table[self.modality.columns])
+        return FineTuner(self, texts, rows, validation[:MOST_VALIDATION_CASES], labels, seed)
+
+    def outputs(self, texts: list[str], augmentations: Sequence[str] = ()) -> Tensor:
+        """The pretrained model's (texts, width), with their gradient."""
+        assert self.model
+        return self.model(texts)
+
+    @torch.no_grad()
+    def embed(self, texts: list[str]) -> Tensor:
+        self.eval()
+        with plain_float32(self.device):
+            return layer_norm(self.outputs(texts).cpu(), (self.width,))
+
+
+@dataclass
+class _Texts:
+    """A table's texts as a backbone's examples."""
+
+    cells: pd.DataFrame
+
+    def in_order(self, rows: Tensor, batch: int) -> Iterator[tuple[list[str], Tensor]]:
+        if torch.distributed.is_initialized():
+            rows = rows[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
+        for own in rows.tensor_split(math.ceil(len(rows) / batch)) if len(rows) else ():
+            yield _joined(self.cells.iloc[own.numpy()]).to_pylist(), own
+
+    def shuffled(self, rows: Tensor, batch: int, seed: int) -> Iterator[tuple[list[str], Tensor]]:
+        """As many rows on every rank, so a few come twice."""
+        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        order = torch.randperm(len(rows), generator=seeds.generator(seed))
+        return self.in_order(rows[order[torch.arange(math.ceil(len(rows) / ranks) * ranks) % len(rows)]], batch)
 
 
 def _joined(cells: pd.DataFrame) -> pa.Array:

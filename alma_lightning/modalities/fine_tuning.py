@@ -1,0 +1,97 @@
+"""Fine-tuning a pretrained backbone, and keeping the result only if the validation rows find it no worse."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, layer_norm, linear
+
+from alma_lightning import seeds
+from alma_lightning.modalities.backbone_learner import BackboneLearner
+
+_RATE_OF_A_CONVOLUTION, _RATE_OF_A_TRANSFORMER = 1e-3, 5e-5
+_FIRST_EPOCH = 0.3  # of the learning rate, while AdamW's moments settle
+_MOST_PROBE_ROWS = 5000
+_PROBE_PENALTY = 1 / 16  # for each feature
+_TEMPERATURES = (0.35, 0.5, 0.7, 1, 1.4, 2, 3)
+
+
+class FineTuner(BackboneLearner):
+    """The head starts as a linear probe of the backbone, since a random one would wreck good features at once."""
+
+    usual_batch_size = 32
+    usual_augmentations = ("flip", "shift")
+    label_smoothing = 0.1
+
+    def usual_learning_rate(self) -> float:
+        is_transformer = any(isinstance(layer, nn.LayerNorm | nn.Embedding) for layer in self._encoder.modules())
+        return _RATE_OF_A_TRANSFORMER if is_transformer else _RATE_OF_A_CONVOLUTION
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        weights = [each for each in self._encoder.parameters() if each.requires_grad]
+        return torch.optim.AdamW(weights, self._learning_rate)
+
+    def learning_rate_now(self) -> float:
+        is_warming_up = self.progress["epoch"] == 0 and self._epochs > 1
+        return super().learning_rate_now() * (_FIRST_EPOCH if is_warming_up else 1)
+
+    def batches(self) -> Iterator[tuple[Any, Tensor]]:
+        if "before" not in self.progress:
+            loss, head = self._probe()
+            self._encoder.head.load_state_dict(head)
+            weights = {name: each.to("cpu", copy=True) for name, each in self._encoder.state_dict().items()}
+            self.progress["before"] = {"loss": loss, "weights": weights}
+        yield from super().batches()
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        return super().logits(layer_norm(outputs, outputs.shape[1:]))
+
+    def conclude(self) -> None:
+        before = self.progress["before"]
+        super().conclude()
+        is_worse = bool(len(self._validation)) and self._probe()[0] > before["loss"]
+        if is_worse:
+            self._encoder.load_state_dict(before["weights"])
+        self._encoder.fitted["tuned"] = self._encoder.fitted.get("tuned", False) or not is_worse
+        self._encoder.zero_grad()
+
+    def _probe(self) -> tuple[float, dict[str, Tensor]]:
+        """Fit a linear head to the backbone as it is. Returns its loss on the validation rows, and its weights."""
+        rows = self._rows[torch.randperm(len(self._rows), generator=seeds.generator("probe"))[:_MOST_PROBE_ROWS]]
+        head = _logistic_regression(self._embed(rows), self._labels[rows], self._encoder.head.out_features)
+        logits, truth = linear(self._embed(self._validation), **head), self._labels[self._validation]
+        # At its best temperature, since a tuned backbone has learnt its training rows by heart.
+        found = [(min(cross_entropy(logits / heat, truth).item() for heat in _TEMPERATURES), head)]
+        if torch.distributed.is_initialized():  # so that no rank can judge otherwise
+            torch.distributed.broadcast_object_list(found)
+        return found[0]
+
+    def _embed(self, rows: Tensor) -> Tensor:
+        """(rows, width) on every rank."""
+        embeddings = torch.zeros(len(rows), self._encoder.head.in_features)
+        ascending, places = rows.sort()
+        for inputs, own in self._examples.in_order(ascending, self._batch_size):
+            embeddings[places[torch.searchsorted(ascending, own)]] = self._encoder.embed(inputs)
+        if torch.distributed.is_initialized():
+            embeddings = embeddings.to(self._encoder.device)
+            torch.distributed.all_reduce(embeddings)
+        return embeddings.cpu()
+
+
+@torch.enable_grad()
+def _logistic_regression(features: Tensor, labels: Tensor, classes: int) -> dict[str, Tensor]:
+    """Unlike scikit-learn's, it has a row for every class, whether or not a label names it."""
+    weight = torch.zeros(classes, features.shape[1], requires_grad=True)
+    bias = torch.zeros(classes, requires_grad=True)
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=100, history_size=10, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        penalty = _PROBE_PENALTY * features.shape[1] * weight.square().sum() + bias.square().sum()
+        total = cross_entropy(linear(features, weight, bias), labels) + penalty / (2 * len(labels))
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    return {"weight": weight.detach(), "bias": bias.detach()}
