@@ -22,7 +22,7 @@ from alma_lightning.inference.strata import possible_strata
 from alma_lightning.judging.evaluation import scalars
 from alma_lightning.planning.calibrating import calibrate
 from alma_lightning.training import tasks
-from alma_lightning.training.caveats import biased_calibration
+from alma_lightning.training.caveats import biased_calibration, discarded_tuning
 from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
@@ -124,7 +124,7 @@ class Job:
         position.epochs += 1
         if over := self.trainer.strategy.broadcast(learner.end_epoch() or position.epochs == self._most_epochs):
             learner.conclude()  # an estimator without epochs has its validation loss only now
-        losses = self.module.log_epoch(learner)
+        losses = self.module.log_epoch(learner, tasks.name_of(self._task, self.model))
         if not over:
             self.module.optimising.after_epoch(losses.get("val_loss", losses.get("train_loss", 0)))
             if over := self.watchers.want_to_stop(losses):
@@ -162,7 +162,8 @@ class Job:
         model.held_out = HeldOut(tuning, calibration, strata)
         calibrate(model, model.terms, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
-        self.module.record.history |= {"device": device_name(self.trainer), "caveats": list(store.cases.notes)}
+        caveats = [*store.cases.notes, *discarded_tuning(store)]
+        self.module.record.history |= {"device": device_name(self.trainer), "caveats": caveats}
         self.module.record.history["trained_on"] = self._digest()
         self.module.evaluate(store)
         self.log(scalars(self.module.metrics))
@@ -208,6 +209,12 @@ class Job:
         parts = cells, modalities, estimators
         return seeds.digest((order, self.data.sizes, self.model.layout, [sorted(part.items()) for part in parts]))
 
+    @property
+    def _task(self) -> Task:
+        assert self.position.queue
+        part, number = self.position.queue[0]
+        return Task(Part(part), number)
+
     def _fill_queue(self) -> None:
         self.position.queue = [[task.part.value, task.number] for task in tasks.round_of(self.model)]
         self._begin_task()
@@ -216,12 +223,12 @@ class Job:
         """Set the first of the queue to train, from its start or from where a checkpoint left it."""
         position = self.position
         assert position.queue
-        part, number = position.queue[0]
+        part, number = self._task
         self._bar.n = (position.round + 1) * len(tasks.round_of(self.model)) - len(position.queue)
         self._bar.set_description_str(f"Round {position.round}, training {part} {number + 1}")
-        seed = seeds.derive(position.seed, part, number, position.round)
+        seed = seeds.derive(position.seed, part.value, number, position.round)
         warm = progress is not None or (self.warm_start and position.round > 0)
-        learner = tasks.begin(Task(Part(part), number), self.model, self.store, seed, warm)
+        learner = tasks.begin(self._task, self.model, self.store, seed, warm)
         if progress is None:
             position.epochs = 0
         else:

@@ -97,13 +97,14 @@ class JobModule(LeanModule):
         self._losses.append(loss.detach())
         return loss
 
-    def log_epoch(self, learner: Learner) -> dict[str, float]:
+    def log_epoch(self, learner: Learner, name: str) -> dict[str, float]:
         """The losses of the epoch that has ended, as means over the learner's members."""
         losses, self._losses = self._losses, []
         figures = {"train_loss": torch.stack(losses).mean().item() / getattr(learner, "members", 1)} if losses else {}
         if learner.validation_loss is not None:
             figures["val_loss"] = learner.validation_loss
-        self.log_dict(figures, batch_size=1, sync_dist=self.trainer.world_size > 1)
+        named = {f"{name}/{figure}": value for figure, value in figures.items()}
+        self.log_dict(figures | named, batch_size=1, sync_dist=self.trainer.world_size > 1)
         return figures
 
     def validation_step(self, batch: Any, batch_index: int) -> None:

@@ -33,6 +33,13 @@ def round_of(model: FittedModel) -> list[Task]:
     return encoders + [Task(Part.ESTIMATOR, number) for number in range(len(model.predictor.estimators))]
 
 
+def name_of(task: Task, model: FittedModel) -> str:
+    """What a logger calls its losses."""
+    if task.part == Part.ENCODER:
+        return f"encoder/{model.names[task.number]}"
+    return f"estimator/{task.number + 1}" if task.part == Part.ESTIMATOR else task.part.value
+
+
 def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: bool = False) -> Learner:
     """Give the task's learner its rows. With `warm`, an estimator goes on from the weights that it has."""
     if task.part == Part.CHART:
@@ -42,7 +49,8 @@ def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: 
         rows = (store.labelled & store.present[:, task.number]).nonzero()[:, 0]
         require(len(rows), f"No labelled training row has {quote(encoder.modality.name)}. Label more rows.")
         store.forget(encoder.modality.name)
-        return encoder.begin(store.cases, rows, store.held_out(Split.VALIDATION), store.labels, seed)
+        validation = store.held_out(Split.VALIDATION)
+        return encoder.begin(store.cases, rows, validation[store.present[validation, task.number]], store.labels, seed)
     data = store.training_data()
     if task.number == 0:
         model.predictor.prepare(data)

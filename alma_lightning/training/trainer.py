@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.callbacks import ModelSummary, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
@@ -21,6 +21,16 @@ from alma_lightning.training.distributed import BackboneSync
 
 _MADE: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 _GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
+_NOT_HONOURED = {
+    (callbacks.WeightAveraging, callbacks.StochasticWeightAveraging): (
+        "a job holds many trainings, and each keeps its own best or averaged weights. Remove it."
+    ),
+    (callbacks.LearningRateFinder, callbacks.BatchSizeFinder): (
+        "each training has its own rate and batches. Remove it, and set `learning_rate` or `batch_size`."
+    ),
+    (callbacks.BaseFinetuning,): "a job sets up its own optimisers. Remove it, and set a modality's `training`.",
+    (callbacks.ModelPruning,): "it would change weights that are calibrated. Remove it.",
+}
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
@@ -39,6 +49,9 @@ def take_over(trainer: Trainer) -> bool:
     """
     usable = trainer.precision == "32-true" or str(trainer.precision).endswith("mixed")
     require(usable, f"ALMA trains in 32-true, bf16-mixed or 16-mixed precision, not {trainer.precision}.")
+    for callback in upstream.callbacks_of(trainer):
+        for kinds, reason in _NOT_HONOURED.items():
+            require(not isinstance(callback, kinds), f"ALMA cannot honour {type(callback).__name__}: {reason}")
     bars = upstream.drop_callbacks(trainer, lambda callback: type(callback) in (TQDMProgressBar, RichProgressBar))
     upstream.drop_callbacks(trainer, lambda callback: isinstance(callback, ModelSummary))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
