@@ -24,4 +24,6 @@ def predictor_class(
         require(all(references), "NearestReference weighs all modalities together. Give it as the only estimator.")
         return ReferencePredictor
     alike = len(templates) == 1 and templates[0].members_as_folds and not any(each.alone for each in modalities)
-    return SubsetPredictor if in_folds or (len(modalities) > _MOST_PREFIXES and alike and skipping) else PrefixPredictor
+    # A user's own network may count on being given a prefix's features, and nothing else.
+    is_unbound = not templates[0].settings.get("network") or len(modalities) > _MOST_PREFIXES
+    return SubsetPredictor if in_folds or (alike and skipping and is_unbound) else PrefixPredictor
