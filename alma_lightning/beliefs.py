@@ -46,6 +46,13 @@ class Belief(_Figures):
         rest = ((1 - named.sum(1, keepdim=True)) / (classes - SHORTLIST)).clamp_min(0).minimum(named[:, -1:])
         return self._replace(probabilities=torch.cat([named, rest], 1)).over(pad(shortlist, (0, 1), value=REST))
 
+    def in_full(self, classes: int) -> Tensor:
+        """Each class's probability (cases, classes)."""
+        if self.shortlist is None:
+            return self.probabilities
+        rest = self.probabilities[:, -1:].repeat(1, classes + 1)
+        return rest.scatter_(1, self.shortlist.where(self.shortlist != REST, classes), self.probabilities)[:, :classes]
+
     @property
     def likeliest(self) -> Tensor:
         """Each case's likeliest class (cases,)."""

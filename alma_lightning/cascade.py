@@ -1,6 +1,6 @@
 """The LightningModule that users fit, save and ask."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
@@ -107,6 +107,10 @@ class Cascade(JobModule):
     def explain(self, case: Case) -> pd.DataFrame:
         """One case's route, result by result, as the model that `load` returns gives it."""
         return self.require_fitted().explain(case)
+
+    def beliefs(self, cases: pd.DataFrame, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
+        """Probabilities, AU and EU from some modalities, as the model that `load` returns gives them."""
+        return self.require_fitted().beliefs(cases, modalities)
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, `strata`, or any term, such as alpha or novelty, without retraining."""

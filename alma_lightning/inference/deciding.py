@@ -22,7 +22,7 @@ from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.on_hand import second_opinion, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
 from alma_lightning.inference.strata import strata_in
-from alma_lightning.policy import Cohort, Read, situation_of, walk
+from alma_lightning.policy import Cohort, Read, Reading, situation_of, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy
@@ -65,13 +65,31 @@ class Decider:
             return self._decide(cases)
         return pd.concat([self._decide(cases.iloc[first : first + size]) for first in range(0, len(cases), size)])
 
-    @torch.no_grad()
     def explain(self, case: pd.DataFrame) -> list[Step]:
+        explainer, cells = self.follow(case)
+        return explainer.steps(0, cells)
+
+    @torch.no_grad()
+    def follow(self, case: pd.DataFrame) -> tuple[Explainer, pd.DataFrame]:
+        """The case's walk, and its cells under the names that the model knows."""
         measured, modalities = self._measurements(case), [encoder.modality for encoder in self.encoders]
         with naming_cases(measured.table, self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             routes, end = self.walk(cohort, measured.read)
-        return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end).steps(0, measured.table)
+        return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end), measured.table
+
+    @torch.no_grad()
+    def beliefs(self, cases: pd.DataFrame, subset: Tensor) -> pd.DataFrame:
+        """From this `subset` (modalities,) alone. A case that lacks any of it gets NaN."""
+        measured, rows = self._measurements(cases), torch.arange(len(cases))
+        with naming_cases(measured.table, self.layout.id_column), measured.problems:
+            cohort = self._cohort(measured)
+            readings = [measured.read(rows, torch.full_like(rows, each)) for each in subset.nonzero()[:, 0].tolist()]
+        complete = (torch.stack(readings) == Reading.PRESENT).all(0) & cohort.within_reach(subset).eq(subset).all(1)
+        belief = cohort.take(rows[complete]).believe_all(subset)
+        figures = torch.full((len(cases), len(self.classes) + 2), torch.nan, dtype=torch.float64)
+        figures[complete] = torch.column_stack([belief.in_full(len(self.classes)), belief.aleatoric, belief.epistemic])
+        return pd.DataFrame(figures.numpy(), cases.index, [*self.classes, "aleatoric", "epistemic"])
 
     def walk(self, cohort: Cohort, read: Read) -> tuple[Routes, NamedOutcome]:
         """Take the cases as far as they go. Test rows come this way too."""

@@ -52,12 +52,10 @@ class Explainer:
         before, bought = (self.calibrated.usual or {}).get("shares"), torch.zeros_like(routes.bought[[row]])
         for modality in routes.purchases[row][routes.purchases[row] != NOTHING].tolist():
             bought[0, modality] = True
-            belief, step = (
-                self.cohort.believe(torch.tensor([row]), bought),
-                self._with(Step(number + 1), modality, cells),
-            )
-            now, step.cost = self._in_full(belief), self.calibrated.policy.prices.total(bought).item()
-            step.set, step.set_size = self._set(row, number)
+            belief = self.cohort.believe(torch.tensor([row]), bought)
+            step = self._with(Step(number + 1), modality, cells)
+            now, step.cost = belief.in_full(len(self.classes))[0], self.calibrated.policy.prices.total(bought).item()
+            step.set, step.set_size = self.set_at(row, number)
             step.probabilities, step.change = self._largest(now), {} if before is None else self._largest(now - before)
             step.aleatoric, step.epistemic = belief.aleatoric.item(), belief.epistemic.item()
             steps.append(step)
@@ -72,7 +70,7 @@ class Explainer:
         results = {name: text(cells[name]).iloc[0] for name in own.columns if name in cells}
         return replace(step, modality=own.name, results=results)
 
-    def _set(self, row: int, step: int) -> tuple[list[str], int]:
+    def set_at(self, row: int, step: int) -> tuple[list[str], int]:
         is_last = step == self.end.step[row]
         within = self.end.sets[[row]] if is_last else self.routes.sets(self.calibrated.thresholds, step, [row])
         names = set_names(self.classes, self.routes.beliefs.take((step, [row])), within)
@@ -82,14 +80,6 @@ class Explainer:
         """Of one figure for each class."""
         largest = figures.abs().argsort(descending=True, stable=True)[:_MOST_CLASSES].tolist()
         return {self.classes[each]: round(figures[each].item(), 6) for each in largest}
-
-    def _in_full(self, belief: Belief) -> Tensor:
-        """One case's probabilities (classes,)."""
-        if belief.shortlist is None:
-            return belief.probabilities[0]
-        listed = belief.shortlist[0] != REST
-        rest = belief.probabilities[0, -1].repeat(len(self.classes))
-        return rest.index_put((belief.shortlist[0, listed],), belief.probabilities[0, listed])
 
 
 def set_names(classes: list[str], belief: Belief, within: Tensor) -> list[str]:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from alma_lightning.cases import Layout
@@ -37,7 +38,7 @@ class HeldOut(NamedTuple):
 
 
 class FittedModel(nn.Module):
-    """What `alma_lightning.load` returns. Its public parts are `decide`, `explain` and `classes`."""
+    """What `alma_lightning.load` returns. Its public parts are `decide`, `explain`, `beliefs` and `classes`."""
 
     def __init__(
         self, order: str, predictor: Predictor, terms: Terms, layout: Layout, taxonomy: Taxonomy | None
@@ -73,6 +74,13 @@ class FittedModel(nn.Module):
         table = case if isinstance(case, pd.DataFrame) else pd.DataFrame([dict(case)])
         require(len(table) == 1, f"`explain` takes one case, not {len(table):,}. Give it one row.")
         return pd.DataFrame(map(vars, self.decider().explain(table)), columns=list(vars(Step())))
+
+    def beliefs(self, cases: pd.DataFrame, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
+        """Each class's probability, `aleatoric` and `epistemic`, from just these modalities. None means all of them."""
+        names = self.names if modalities is None else [modalities] if isinstance(modalities, str) else list(modalities)
+        require(names, "`beliefs` needs at least one modality. Name some, or none for all.")
+        self.require_known(names)
+        return self.decider().beliefs(cases, torch.tensor([name in names for name in self.names]))
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}
