@@ -1,6 +1,7 @@
 """Each order of buying: how it chooses its policy, and what it refuses."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from alma_lightning.errors import quote, require, some, suggest
@@ -72,8 +73,13 @@ def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> No
         )
 
 
+def _choose_adaptive(guarantee: Guarantee, prices: Prices, tuning: Cohort, by: Predictor) -> tuple[Policy, Guarantee]:
+    """Features that are made to be searched, such as packed reads, are no amounts for a policy to follow."""
+    return choose_adaptive_policy(guarantee, prices, replace(tuning, features=()) if by.serves_rare_classes else tuning)
+
+
 ORDERS = {
     "listed": Order(lambda *choosing: choose_listed_policy(*choosing[:3]), _check_listed),
-    "adaptive": Order(lambda *choosing: choose_adaptive_policy(*choosing[:3]), _check_adaptive),
+    "adaptive": Order(_choose_adaptive, _check_adaptive),
     "flowchart": Order(choose_flowchart_policy, _check_flowchart, FlowchartPredictor),
 }

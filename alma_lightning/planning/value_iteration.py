@@ -15,6 +15,7 @@ from alma_lightning import seeds
 from alma_lightning.beliefs import places_for
 from alma_lightning.policy import Cohort, Prices
 from alma_lightning.policy.base import Situation
+from alma_lightning.policy.digest import digest, fit_projections
 from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, prices_of_items, risk_of, state_of
 
 _HIDDEN = (64, 64)
@@ -47,7 +48,8 @@ def learn_policies(
     heads = zip(error_prices.tolist(), weight.chunk(len(error_prices)), bias.chunk(len(error_prices)), strict=True)
     alike = abstaining, weights, tuning.available is not None, menu
     return [
-        LearntPolicy(prices, [*shared, weight.clone(), bias.clone()], price, *alike) for price, weight, bias in heads
+        LearntPolicy(prices, [*shared, weight.clone(), bias.clone()], price, *alike, projections=learner.projections)
+        for price, weight, bias in heads
     ]
 
 
@@ -66,6 +68,10 @@ class _Learner:
         self.abstaining = abstaining / self.unit
         self.menu, self.items = menu, torch.eye(len(prices), dtype=torch.bool) if menu is None else menu
         self.at_start = prices.given & (menu is not None)  # what is given takes no request
+        self.projections = fit_projections(tuning.features, tuning.available)
+        everything = tuning.within_reach(torch.ones(len(prices), dtype=torch.bool))
+        self._results = digest(self.projections, tuning.features.__getitem__, everything).float()
+        self._owners = torch.repeat_interleave(torch.tensor([each.shape[1] for each in self.projections]).long())
         start = self._states(torch.zeros(1).long(), self.at_start[None], torch.zeros(1).long())
         self.layers: list[Tensor] = []
         for inputs, outputs in pairwise([start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(self.items)]):
@@ -138,7 +144,8 @@ class _Learner:
         )
         state = state_of(situation, risk, self.tuning.available is not None, self.prices.max_requests)
         prices = prices_of_items(self.prices, self.menu, situation) / self.unit
-        return _States(state.float(), risk.float(), prices.float())
+        results = self._results[rows] * bought[:, self._owners]
+        return _States(torch.cat([state.float(), results], 1), risk.float(), prices.float())
 
     def _log_onward(self, inputs: Tensor, risk: Tensor) -> Tensor:
         """(..., heads, items)"""

@@ -6,13 +6,14 @@ Where requests are limited, the items of a menu stand in place of single modalit
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from alma_lightning.policy.base import Advice, Policy, Situation
+from alma_lightning.policy.digest import digest
 from alma_lightning.policy.prices import Prices
 
 _MOST_NAMED_CLASSES = 32  # with more, the state has only the highest probabilities, in falling order
@@ -28,10 +29,13 @@ class LearntPolicy(Policy):
     sees_orders: bool = False  # what a case may still buy bears on the bill from there on
     menu: Tensor | None = None  # (items, modalities) the requests that it chooses among. None has each modality alone
     order: Tensor | None = None  # (modalities,) in which those of one request are read
+    projections: list[Tensor] = field(default_factory=list)  # for each modality, if it follows the results themselves
 
     def advise(self, situation: Situation) -> Advice:
         risk = risk_of(situation.probabilities, self.weights)
-        outputs = perceptron(self.layers, state_of(situation, risk, self.sees_orders, self.prices.max_requests))
+        state = state_of(situation, risk, self.sees_orders, self.prices.max_requests)
+        results = digest(self.projections, situation.measured, situation.bought)
+        outputs = perceptron(self.layers, torch.cat([state, results], 1))
         onward = (self.prices.full or 1.0) * (outputs + log_scale(self.error_price * risk)[:, None]).exp()
         lowest, item = (prices_of_items(self.prices, self.menu, situation) + onward).min(1)
         request = torch.arange(len(self.prices)) == item[:, None] if self.menu is None else self.menu[item]
