@@ -8,7 +8,6 @@ from typing import Any, get_args
 
 import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from alma_lightning import seeds, upstream
 from alma_lightning.cases import Source, Split
@@ -16,10 +15,10 @@ from alma_lightning.errors import require, require_choice, require_positive
 from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.ledger import Ledger, Receipts, committed, spent
 from alma_lightning.labelling.queries import Query
-from alma_lightning.labelling.routing import Routing, assess, payoff, training_accuracy
+from alma_lightning.labelling.routing import Assessment, Routing, assess, payoff, training_accuracy
 from alma_lightning.labelling.sheets import Sheets, Waiting
 from alma_lightning.labelling.starting import draw_first_labels
-from alma_lightning.policy import Prices
+from alma_lightning.policy import Prices, prefixes
 from alma_lightning.training.callback import JobCallback
 from alma_lightning.training.distributed import on_first_rank
 from alma_lightning.training.folder import LABELS
@@ -105,8 +104,8 @@ class ALMAController(JobCallback):
 
     def between_rounds(self, job: Job) -> None:
         """Algorithm 1, for all cases at once: label and retrain where knowledge is lacking, else go on to calibrate."""
-        record, unresolved = job.module.record, self._assess(job)
-        verdict, record.ledger = on_first_rank(job.trainer, lambda: (self._buy_labels(job, unresolved), record.ledger))
+        record, assessment = job.module.record, self._assess(job)
+        verdict, record.ledger = on_first_rank(job.trainer, lambda: (self._buy_labels(job, assessment), record.ledger))
         if isinstance(verdict, Waiting):
             job.pause(str(verdict))
         elif isinstance(verdict, _Stop):
@@ -124,35 +123,35 @@ class ALMAController(JobCallback):
         _, untouched = self._labeller.collect(ledger, self._price)
         return self._labeller.rounds_in_folder() - bool(untouched), ledger
 
-    def _assess(self, job: Job) -> Tensor | None:
-        """Record the round, and return the tuning rows (stages, rows) that ask for labels."""
+    def _assess(self, job: Job) -> Assessment | None:
+        """Record the round. Without tuning rows, nothing can be said of its plan."""
         model, data, record = job.model, job.store.training_data(), job.module.record
         figures: dict[str, Any] = {
             "round": job.position.round,
             "labels": int(data.labelled.sum()),
             "spent": spent(record.ledger),
-            "training_accuracy": training_accuracy(model.predictor, data),
         }
-        tuning, asking = model.predictor.tuning_rows(data), None
+        tuning, assessment = model.predictor.tuning_rows(data), None
         if len(tuning.labels):
-            assessment = assess(model, tuning)
+            assessment = assess(model.predictor, tuning, *job.choose_plan())
             figures |= assessment.figures
-            asking = assessment.epistemic if self.routing == "paper" else assessment.unresolved
             logged = {name: figures[name] for name in ("labels", "spent", "bill")}
             logged |= {f"accuracy/{name}": own for name, own in zip(model.names, figures["accuracy"], strict=True)}
             job.log({f"round/{name}": value for name, value in logged.items()})
+        subsets = assessment.subsets if assessment else prefixes(len(model.names))
+        figures["training_accuracy"] = training_accuracy(model.predictor, data, subsets)
         if len(record.history["rounds"]) == job.position.round:  # a job that waited for people has it already
             record.history["rounds"].append(figures)
-        return asking
+        return assessment
 
-    def _buy_labels(self, job: Job, unresolved: Tensor | None) -> _Stop | Waiting | None:
+    def _buy_labels(self, job: Job, assessment: Assessment | None) -> _Stop | Waiting | None:
         """None means that new labels are in the ledger."""
         labeller, position = self._labeller, job.position
         ledger, rounds = job.module.record.ledger, job.module.record.history["rounds"]
         news, untouched = labeller.collect(ledger, self._price)
         if news:
             return None
-        if unresolved is None or position.round + position.earlier_rounds >= self.rounds:
+        if assessment is None or position.round + position.earlier_rounds >= self.rounds:
             return _Stop("the last round allowed was reached" if self.rounds else "no rounds were asked for")
         if untouched and labeller.sheets:
             return labeller.sheets.waiting(untouched)
@@ -161,7 +160,8 @@ class ALMAController(JobCallback):
         if not any(wants):
             return _Stop("no open case has EU >= AU" if self.routing == "paper" else "labels stopped paying")
         seed = seeds.derive(position.seed, "query", position.round)
-        request, measuring = labeller.choose(self.query, self.labels_per_round, wants, unresolved, seed)
+        asking = assessment.epistemic if self.routing == "paper" else assessment.unresolved
+        request, measuring = labeller.choose(self.query, self.labels_per_round, wants, assessment.subsets, asking, seed)
         prices = self._price + measuring
         affordable = int((committed(ledger) + prices.cumsum(0) <= self.budget + 1e-9).sum())
         if not affordable:

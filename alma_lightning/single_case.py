@@ -2,29 +2,21 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.beliefs import Belief
 from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Source, Split
-from alma_lightning.conformal.scores import aps, threshold
-from alma_lightning.errors import quote, require, require_positive
-from alma_lightning.files.headers import expand, select_columns
-from alma_lightning.files.problems import naming_cases
-from alma_lightning.inference.explaining import set_names
+from alma_lightning.conformal.routes import NOTHING, Routes
+from alma_lightning.errors import InputError, quote, require, require_positive
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.oracles import Request
 from alma_lightning.labelling.queries import neighbours
-from alma_lightning.modalities import Encoder
-from alma_lightning.planning.orders import only_listed
-from alma_lightning.policy import Cohort
+from alma_lightning.planning.calibrating import calibrate
 from alma_lightning.training import tasks
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.tasks import Part, Task
@@ -42,63 +34,64 @@ def trace_case(
     """While the set is not one class: if EU >= AU, label the most similar pool cases and retrain; else move on.
 
     `datamodule` is the one that `model` was fitted on, and `case` is one row. Returns a row for each step.
-    The work is done on a copy. As published, each stage is calibrated alone, so the trace carries no promise.
+    The case follows the model's own plan, on a copy. Its labels are chosen for it, so the trace carries no promise.
     """
     require(len(case) == 1, f"trace_case takes a table of one row, not {len(case)}.")
     require_positive(labels_per_step=labels_per_step)
     fitted, ledger = copy.deepcopy(model.require_fitted()), copy.deepcopy(model.record.ledger)
     whole = fitted.calibrated and model.record.split
     require(whole, "trace_case needs the checkpoint that `fit` wrote, not an export.")
-    require(fitted.order == "listed", only_listed("trace_case"))
-    fitted.terms = replace(fitted.terms, economise=False)  # as published, no stage learns of skips
+    require(not fitted.predictor.asks_questions, "A flowchart has no EU for trace_case to go by. Use `explain`.")
+    datamodule.follow_orders(fitted.layout.within_orders)
     store = FeatureStore(datamodule.restore_split(model.record.split, fitted.classes, Split.TRAIN), fitted.encoders)
     labeller = Labeller(fitted, store, oracle, None)
     require(oracle or labeller.simulated, "trace_case needs an `oracle`, or data that hides labels.")
     labeller.apply(ledger)
 
-    columns = [name for modality in fitted.modalities for name in modality.columns]
-    case = fitted.layout.blanked(select_columns(case, columns))
-    features = [torch.zeros(1, encoder.width) for encoder in fitted.encoders]
-    steps, stage, labels = [], 0, 0
+    rows, step, labels = [], 0, 0
+    learnt_from = [0] * len(fitted.predictor.estimators)  # how many of the new labels
     while True:
-        features[stage] = _encode(fitted.encoders[stage], case)
-        bought = torch.arange(len(features)) <= stage
-        belief = fitted.predictor.believer(features)(torch.tensor([0]), bought[None])
-        names = _stage_set(fitted, store, bought, belief)
+        walked, _ = fitted.decider().follow(case)
+        _require_measured(fitted, walked.routes, step)
+        step = min(step, int(walked.end.step))  # with more labels, the route may end sooner
+        stage, belief = int(walked.routes.stage[step]), walked.routes.beliefs.take((step, 0))
+        bought = walked.routes.bought_up_to(stage)[0]
+        if outdated := [each for each in fitted.predictor.estimators_behind(bought) if learnt_from[each] < labels]:
+            _retrain(fitted, store, outdated, labels)
+            learnt_from = [labels if each in outdated else count for each, count in enumerate(learnt_from)]
+            continue
+        names, size = walked.set_at(0, step)
         pool = (labeller.pool() & store.present[:, fitted.predictor.needs(bought)].all(1)).nonzero()[:, 0]
         count = min(labels_per_step, max_labels - labels, len(pool))
-        if len(names) == 1 or bought.all():
-            action = "answer" if len(names) == 1 else "abstain"
+        if step == walked.end.step and walked.routes.awaiting == NOTHING:
+            action = "answer" if size == 1 else "abstain"
         else:  # the published loop would not end once the pool is empty
             action = "label" if belief.epistemic >= belief.aleatoric and count > 0 else "acquire"
-        step = {"stage": fitted.names[stage], "labels": labels, "set": "|".join(names)}
-        step |= {"aleatoric": belief.aleatoric.item(), "epistemic": belief.epistemic.item(), "action": action}
-        steps.append(step)
+        row = {"stage": fitted.names[stage], "labels": labels, "set": "|".join(names)}
+        rows.append(
+            row | {"aleatoric": belief.aleatoric.item(), "epistemic": belief.epistemic.item(), "action": action}
+        )
         if action == "label":
-            inputs = fitted.predictor.inputs_for(bought, features, bought[None])
+            inputs = fitted.predictor.inputs_for(bought, walked.cohort.features, bought[None])
             nearest = neighbours(labeller.pool_for(bought, pool, inputs, seeds.generator(labels)), count)
             labeller.ask(Request(pool[nearest], [""] * count), torch.zeros(count), ledger)
             labeller.apply(ledger)
             labels += count
         elif action == "acquire":
-            stage += 1
+            step += 1
         else:
-            return pd.DataFrame(steps)
-        if labels:
-            fit_together([tasks.begin(Task(Part.ESTIMATOR, stage), fitted, store, seeds.derive(stage, labels))])
+            return pd.DataFrame(rows)
 
 
-def _stage_set(model: FittedModel, store: FeatureStore, bought: Tensor, belief: Belief) -> list[str]:
-    """The case's set, with this stage calibrated alone."""
-    calibration = Cohort.of(model.predictor, store.complete_rows(Split.CALIBRATION))
-    believed = calibration.believe_all(bought)
-    scores = aps(believed.probabilities).gather(1, believed.place_of(calibration.labels)[:, None])[:, 0]
-    return set_names(model.classes, belief, aps(belief.probabilities) <= threshold(scores, model.terms.alpha) + 1e-9)
+def _require_measured(model: FittedModel, routes: Routes, step: int) -> None:
+    if step >= (routes.stage != NOTHING).sum() and routes.awaiting != NOTHING:
+        raise InputError(f"The case needs modality {quote(model.names[int(routes.awaiting)])} next. Fill in its cells.")
+    require(routes.bought.any(), "Every measurement of the case has failed, so there is nothing to trace.")
 
 
-def _encode(encoder: Encoder, case: pd.DataFrame) -> Tensor:
-    role = f"modality {quote(encoder.modality.name)}"
-    cells = case[[expand(case, name, role)[0] for name in encoder.modality.columns]]
-    require(not any(flag[0] for flag in encoder.gaps(cells)), f"The case needs {role} next. Fill in its cells.")
-    with naming_cases(case, None):
-        return encoder(cells)
+def _retrain(model: FittedModel, store: FeatureStore, estimators: list[int], labels: int) -> None:
+    """The policy stays, and its thresholds are set again."""
+    trainings = [Task(Part.ESTIMATOR, number) for number in estimators]
+    fit_together([tasks.begin(task, model, store, seeds.derive(task.number, labels)) for task in trainings])
+    model.predictor.conclude(store.training_data())
+    calibrate(model, model.calibrated.policy, model.calibrated.guarantee, model.modalities, model.layout.strata)

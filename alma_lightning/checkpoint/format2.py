@@ -24,6 +24,10 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         elif modality["kind"] == "text" and "model" in fitted:
             fitted["model"]["habits"] = {"pooling": ["mean"], "prompt": "", "pools_prompt": True}
     _restart_fine_tuning(checkpoint)
+    saved["model"]["joint"] = False
+    names = [modality["name"] for modality in saved["model"]["modalities"]]
+    for figures in saved["record"]["history"]["rounds"]:  # each was judged by the prefixes of the list
+        figures |= {"subsets": [names[: stage + 1] for stage in range(len(names))], "reached": [1.0] * len(names)}
     if split := saved["record"]["split"]:
         split["marks"] = {}
     if calibrated := saved["model"]["calibrated"]:

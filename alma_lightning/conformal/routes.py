@@ -109,6 +109,11 @@ class Routes:
         best[0] = -math.inf
         return best
 
+    def bought_up_to(self, modality: int) -> Tensor:
+        """What each row has (rows, modalities) once it has bought this one."""
+        is_no_later = (self.purchases == modality).flip(1).cumsum(1).flip(1) > 0
+        return torch.zeros_like(self.bought).scatter_(1, self.purchases.where(is_no_later, modality), True)
+
     def beliefs_at(self, end: Outcome) -> Belief:
         return self.beliefs.take((end.step, torch.arange(len(end.step))))
 

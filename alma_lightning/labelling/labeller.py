@@ -22,7 +22,6 @@ from alma_lightning.labelling.oracles import Reply, Request
 from alma_lightning.labelling.queries import REASONS, STRATEGIES, Pool
 from alma_lightning.labelling.routing import apportion
 from alma_lightning.labelling.sheets import Sheets
-from alma_lightning.policy import prefixes
 from alma_lightning.training.features import FeatureStore
 
 _SUGGESTED = 3  # classes, on a sheet
@@ -63,7 +62,8 @@ class Labeller:
         """(cases,) those that can still be asked about."""
         pool = (self.cases.split == Split.TRAIN) & (self.store.labels == UNLABELLED) & ~self._asked
         answerable = (self.cases.hidden != UNLABELLED) | (not self.simulated)
-        return pool & answerable & self.store.present[:, 0]
+        present = self.store.present
+        return pool & answerable & (present.any(1) if self.model.predictor.serves_any_subset else present[:, 0])
 
     def pool_for(self, subset: Tensor, rows: Tensor, unresolved: Tensor, generator: torch.Generator) -> Pool:
         """These rows of the pool as seen with this subset, beside the inputs of the cases that it left open."""
@@ -77,7 +77,7 @@ class Labeller:
         return Pool(len(rows), inputs, believe, unresolved, generator, predictor.classes, predictor.spread_by)
 
     def choose(
-        self, query: str, count: int, wants: list[float], unresolved: Tensor, seed: int
+        self, query: str, count: int, wants: list[float], subsets: Tensor, unresolved: Tensor, seed: int
     ) -> tuple[Request, Tensor]:
         """The cases to label, and the price of the modalities that each lacks for the stage that asks."""
         predictor, pool, present = self.model.predictor, self.pool(), self.store.present
@@ -88,7 +88,7 @@ class Labeller:
             pool[rows], chosen, lacks = False, [rows], [torch.zeros_like(present[rows])]
             why = [f"Unlike any labelled case{f', and like {size - 1:,} more' * (size > 1)}" for size in sizes.tolist()]
         for stage, share in enumerate(apportion(count - len(why), wants)):
-            subset = prefixes(len(wants))[stage]
+            subset = subsets[stage]
             needed = predictor.needs(subset)
             # A simulation cannot measure anything.
             rows = (pool & present[:, needed].all(1) if self.simulated else pool).nonzero()[:, 0]

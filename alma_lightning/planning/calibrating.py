@@ -72,8 +72,10 @@ class HeldOutCohorts(NamedTuple):
         return min(part_of_each_group.unique(return_counts=True)[1].tolist(), default=0)
 
 
-def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None) -> None:
-    """Give the model these terms, prices and strata, and calibrate it. If they are refused, nothing changes."""
+def choose_plan(
+    model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None
+) -> tuple[Policy, Guarantee]:
+    """The policy for these terms and prices, and the guarantee as tuned for it. Calibration rows are only counted."""
     order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
     prices = Prices(modalities, terms.max_cost, terms.max_requests)
     tuning, calibration, strata = held_out
@@ -92,9 +94,16 @@ def calibrate(model: FittedModel, terms: Terms, modalities: Sequence[Modality], 
     require_rows(guarantee, calibration.labels, calibration.groups, column, strata, calibration.strata)
     if not terms.mean_cost:
         policy, tuned = choose(guarantee)
-    guarantee = replace(tuned, terms=guarantee.terms)
+    return policy, replace(tuned, terms=guarantee.terms)
+
+
+def calibrate(
+    model: FittedModel, policy: Policy, guarantee: Guarantee, modalities: Sequence[Modality], column: str | None
+) -> None:
+    """Give the model this plan, these prices and these strata. If they are refused, nothing changes."""
+    tuning, calibration, strata = held_out = HeldOutCohorts.of(model, column)
     novelty = None
-    if terms.novelty:
+    if guarantee.terms.novelty:
         novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
         if guarantee.about_answers:  # so that the answers which are certified are those that will be given
             calibration.strange = novelty.strange(model.indexes(), calibration.features)
@@ -143,7 +152,8 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     model.require_known(costs)
     modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in model.modalities]
     terms = model.calibrated.guarantee.terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
-    calibrate(model, terms, modalities, changes.get("strata", model.layout.strata))
+    column = changes.get("strata", model.layout.strata)
+    calibrate(model, *choose_plan(model, terms, modalities, column), modalities, column)
 
 
 def check_layout(guarantee: Guarantee, layout: Layout) -> None:

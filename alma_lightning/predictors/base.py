@@ -186,6 +186,10 @@ class Predictor(nn.Module):
         """The modalities (modalities,) that a labelled row must have to improve the beliefs from this subset."""
         return subset
 
+    def estimators_behind(self, subset: Tensor) -> list[int]:
+        """Those that must learn again for new labels to reach the beliefs from this subset."""
+        return list(range(len(self.estimators)))
+
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
         """The rows (rows, width) as they are seen with this subset bought, whatever they lack."""
         raise NotImplementedError

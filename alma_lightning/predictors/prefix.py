@@ -63,6 +63,9 @@ class PrefixPredictor(Predictor):
     def needs(self, subset: Tensor) -> Tensor:
         return self._needed_by(_stage_of(subset))
 
+    def estimators_behind(self, subset: Tensor) -> list[int]:
+        return [_stage_of(subset)]
+
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
         stage = _stage_of(subset)
         inputs = torch.empty(len(present), self.estimators[stage].width)

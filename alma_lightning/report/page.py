@@ -2,6 +2,7 @@
 
 from datetime import date
 from importlib.metadata import version
+from itertools import islice
 from platform import python_version
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from alma_lightning.errors import plain
 from alma_lightning.judging.metrics import Metrics, Stage
+from alma_lightning.report import words
 from alma_lightning.report.drawing import BLUE, GREY, ORANGE, RED, embedded, fill, styled
 
 _MOST_STAGES_DRAWN = 8
@@ -80,11 +82,14 @@ def _scatter(stage: Stage) -> Figure:
 
 def _accuracy_curves(metrics: Metrics) -> Figure:
     figure, axes = _axes("Labels", "Validation accuracy")
-    rounds, stages = metrics.rounds, metrics.stages[:_MOST_STAGES_DRAWN]
-    lines = axes.plot([each["labels"] for each in rounds], [each["accuracy"][: len(stages)] for each in rounds])
+    rounds, stages = metrics.rounds, dict(islice(words.advised_stages(metrics).items(), _MOST_STAGES_DRAWN))
+    lines = []
+    for stage in stages:  # a round in which the stage followed other purchases is left out
+        alike = [each for each in rounds if each["subsets"][stage] == rounds[-1]["subsets"][stage]]
+        lines += axes.plot([each["labels"] for each in alike], [each["accuracy"][stage] for each in alike])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
-    axes.legend(lines, [plain(stage.name)[:20] for stage in stages], ncols=2, fontsize=8)
+    axes.legend(lines, [plain(metrics.stages[stage].name)[:20] for stage in stages], ncols=2, fontsize=8)
     return figure
 
 

@@ -164,11 +164,27 @@ def choice(metrics: Metrics) -> str:
     return f"{policy if modalities > 1 else 'There is one modality to buy.'} {_PREDICTORS[chosen['predictor']]}"
 
 
+def advised_stages(metrics: Metrics) -> dict[int, str]:
+    """The stages that the plan reaches, each with what most cases have bought there."""
+    now = metrics.rounds[-1]
+    if "accuracy" not in now:
+        return {stage: own.name for stage, own in enumerate(metrics.stages)}
+    reached = [stage for stage, cases in enumerate(now["reached"]) if cases]
+    reached.sort(key=lambda stage: (len(now["subsets"][stage]), -now["reached"][stage]))
+    return {stage: _joined(now["subsets"][stage], metrics.stages[stage].name) for stage in reached}
+
+
+def _joined(subset: list[str], last: str) -> str:
+    earlier = [name for name in subset if name != last]
+    return " + ".join([*earlier, last]) if len(earlier) < 4 else f"{len(earlier)} others + {last}"
+
+
 def advice(metrics: Metrics, stage: int) -> str:
     """Labels or a measurement? The learning curve says; without one, the gap to the training rows is a hint."""
     if not metrics.forecast.validation_rows:
         return "Without validation rows there is no telling."
-    now, before = metrics.rounds[-1], metrics.rounds[max(len(metrics.rounds) - 3, 0)]
+    now = metrics.rounds[-1]
+    before = next(each for each in metrics.rounds[-3:] if each["subsets"][stage] == now["subsets"][stage])
     accuracy, trained = now["accuracy"][stage], now["training_accuracy"][stage]
     if accuracy >= 1 - metrics.terms.alpha / 2:
         return f"Neither: it is already {share(accuracy)} right on validation rows."

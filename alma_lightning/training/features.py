@@ -10,6 +10,8 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import AlmaWarning, quote, require
 from alma_lightning.files.problems import naming_cases, source_of
+from alma_lightning.inference.model import FittedModel, HeldOut
+from alma_lightning.inference.strata import possible_strata
 from alma_lightning.modalities import Encoder
 from alma_lightning.predictors.base import CompleteRows, TrainingData
 from alma_lightning.training.coarse_labels import resolve_coarse_labels
@@ -83,6 +85,15 @@ class FeatureStore:
         # Such a label is a guess, so it may train but not tune.
         labelled = training & (labels != UNLABELLED)
         return data._replace(labels=labels, labelled=labelled, queried=queried | (labels != self.labels))
+
+    def held_out_for(self, model: FittedModel) -> HeldOut:
+        """The rows on which this model's plan is chosen and calibrated."""
+        data = self.training_data()
+        tuning, calibration = model.predictor.tuning_rows(data), self.complete_rows(Split.CALIBRATION)
+        if model.layout.cross:
+            calibration = model.predictor.out_of_fold_rows(data)
+        assert tuning.positions is not None and calibration.positions is not None
+        return HeldOut(tuning, calibration, possible_strata(self.cases, tuning.positions, calibration.positions))
 
     def complete_rows(self, split: Split) -> CompleteRows:
         return self.encoded(self.held_out(split))

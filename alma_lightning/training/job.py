@@ -17,10 +17,11 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require
 from alma_lightning.estimators.names import describe_estimator
-from alma_lightning.inference.model import FittedModel, HeldOut
-from alma_lightning.inference.strata import possible_strata
+from alma_lightning.guarantees import Guarantee
+from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.evaluation import scalars
-from alma_lightning.planning.calibrating import calibrate
+from alma_lightning.planning.calibrating import calibrate, choose_plan
+from alma_lightning.policy import Policy
 from alma_lightning.training import tasks
 from alma_lightning.training.caveats import biased_calibration, discarded_tuning
 from alma_lightning.training.distributed import on_first_rank, share_gradients
@@ -58,6 +59,7 @@ class Job:
         self._bar, self._saving, self._saved_at = tqdm(disable=True), False, time.monotonic()
         module.start(self._asked_for)
         self.watchers, self.between_epochs = Watchers(trainer), False
+        self._plan: tuple[Policy, Guarantee] | None = None
 
     @property
     def model(self) -> FittedModel:
@@ -140,27 +142,31 @@ class Job:
 
     def next_round(self) -> None:
         self.position.round += 1
+        self._plan = self.model.held_out = None
         self._fill_queue()
 
     def pause(self, message: str) -> None:
+        self._plan = self.model.held_out = None
         self.save()
         self.close()
         self.trainer.print(message)
         self.trainer.should_stop = True
 
+    def choose_plan(self) -> tuple[Policy, Guarantee]:
+        """The plan that would run if this round were the last. It is chosen once for each round."""
+        if self._plan is None:
+            model = self.model
+            self._bar.set_description_str("Choosing the plan")
+            model.held_out = self.store.held_out_for(model)
+            self._plan = choose_plan(model, model.terms, model.modalities, model.layout.strata)
+        return self._plan
+
     def calibrate(self) -> None:
         """Once, at the end. Every rank takes the first one's result."""
-        model, store = self.model, self.store
+        model, store, plan = self.model, self.store, self.choose_plan()
         self._bar.set_description_str("Calibrating")
         model.keep_references(store.training_data())
-        tuning = model.predictor.tuning_rows(store.training_data())
-        calibration = store.complete_rows(Split.CALIBRATION)
-        if model.layout.cross:
-            calibration = model.predictor.out_of_fold_rows(store.training_data())
-        assert tuning.positions is not None and calibration.positions is not None
-        strata = possible_strata(store.cases, tuning.positions, calibration.positions)
-        model.held_out = HeldOut(tuning, calibration, strata)
-        calibrate(model, model.terms, model.modalities, model.layout.strata)
+        calibrate(model, *plan, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
         caveats = [*store.cases.notes, *discarded_tuning(store)]
         self.module.record.history |= {"device": device_name(self.trainer), "caveats": caveats}

@@ -11,10 +11,13 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from alma_lightning.estimators.base import Estimator
+from alma_lightning.estimators.base import Epochs, Estimator
 from alma_lightning.estimators.network import Network
 from alma_lightning.estimators.plain import Rows
+from alma_lightning.modalities import Learner
+from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.trainer import mark_as_terminated
+from alma_lightning.upstream import LeanModule
 
 
 def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
@@ -24,6 +27,8 @@ def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
         if isinstance(estimator, Network) and not estimator.network:
             shapes = [rows.features.shape for rows in estimator.sources.values()]
             alike[repr((type(estimator), estimator.settings, estimator.classes, shapes))].append(estimator)
+        elif not isinstance(estimator, Estimator):
+            _fit(_Alone(estimator), accelerator)
         elif type(estimator).training_step is Estimator.training_step:
             estimator.conclude()
         else:
@@ -35,6 +40,32 @@ def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
             own = {name: tensor.chunk(len(networks))[number] for name, tensor in stack.net.state_dict().items()}
             network.net.load_state_dict(own)
             network.conclude()
+
+
+class _Alone(LeanModule):
+    """A learner that is no LightningModule itself, on the CPU."""
+
+    def __init__(self, learner: Learner) -> None:
+        super().__init__()
+        self._learner, self._optimising = learner, Optimising()
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return self._optimising.configure(self._learner, clipping=False)
+
+    def train_dataloader(self) -> Epochs:
+        return Epochs(self._learner.batches)
+
+    def on_train_epoch_start(self) -> None:
+        self._optimising.before_epoch(self._learner)
+
+    def training_step(self, batch: Any, batch_index: int) -> torch.Tensor:
+        return self._learner.training_step(batch, batch_index)
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.should_stop |= self._learner.end_epoch()
+
+    def on_train_end(self) -> None:
+        self._learner.conclude()
 
 
 def _stack(networks: list[Network]) -> Network:
@@ -56,7 +87,7 @@ def quiet_trainer(accelerator: str) -> dict[str, Any]:
     return silent | {"accelerator": accelerator, "devices": 1, "max_epochs": -1, "plugins": LightningEnvironment()}
 
 
-def _fit(estimator: Estimator, accelerator: str) -> None:
+def _fit(estimator: LeanModule, accelerator: str) -> None:
     log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     log.disabled, before = True, log.disabled
     try:
