@@ -61,6 +61,7 @@ class Cascade(JobModule):
         within_orders: A case may buy only what was ordered for it, so records with gaps calibrate and test too.
         max_questions: The most questions in a flowchart. Null means 15.
         max_requests: How often a case may ask for measurements, under the adaptive order. It may ask for several.
+        joint: The encoders that learn do so together with the estimator, and not each under a head of its own.
     """
 
     def __init__(
@@ -85,12 +86,13 @@ class Cascade(JobModule):
         within_orders: bool = False,
         max_questions: int | None = None,
         max_requests: int | None = None,
+        joint: bool = False,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
         given = estimator if isinstance(estimator, list) else [estimator]
-        plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions)
+        plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions, joint)
         super().__init__(plan, Optimising(optimizer, lr_scheduler))
 
     def configure_callbacks(self) -> list[Callback]:

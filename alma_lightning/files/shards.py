@@ -9,7 +9,7 @@ import random
 import tarfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 from webdataset import TarWriter, filters, tariterators
 
@@ -110,15 +110,33 @@ class Shards:
         turn = generator.permutation(len(self.shards))[self.places[mixed] // SHARD_IMAGES]
         return self._load(np.split(mixed[turn.argsort(kind="stable")], readers), batch, seed)
 
+    def in_batches(self, batches: list[Tensor]) -> Iterator[Tensor]:
+        """Just these rows, in this order, so that several modalities go in step. Near batches should share shards."""
+        return self._loaded(_Lookup(self), sampler=batches)
+
+    def unpack(self, rows: tuple[int, ...], packed: tuple[bytes, ...]) -> Tensor:
+        images = []
+        for row, content in zip(rows, packed, strict=True):
+            try:
+                images.append(pictures.unpack(content))
+            except (OSError, ValueError) as error:
+                raise self.damage(row) from error
+        return pictures.stack(images)
+
+    def damage(self, row: int) -> InputError:
+        shard, case = self.shards[self.places[row] // SHARD_IMAGES], quote(self.ids.iloc[row])
+        return InputError(f"{shard} is cut short or damaged at case {case}. Delete it, and it will be written again.")
+
     def _readers(self) -> int:
         return max(self.workers, 1) * (torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1)
 
     def _load(self, shares: list[np.ndarray], batch: int, seed: int | None) -> Iterator[tuple[Tensor, Tensor]]:
         each, rank = max(self.workers, 1), torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-        reader = _Reader(self, shares[rank * each : (rank + 1) * each], batch, seed)
-        pinned = torch.cuda.is_initialized()
-        loader = DataLoader(reader, None, num_workers=self.workers, pin_memory=pinned, generator=torch.Generator())
-        for loaded in loader:
+        return self._loaded(_Reader(self, shares[rank * each : (rank + 1) * each], batch, seed))
+
+    def _loaded(self, reader: Dataset, **order: Any) -> Iterator[Any]:
+        settings = {"num_workers": self.workers, "pin_memory": torch.cuda.is_initialized(), **order}
+        for loaded in DataLoader(reader, None, generator=torch.Generator(), **settings):
             if isinstance(loaded, str):  # an exception from a worker would bring its traceback along
                 raise InputError(loaded)
             yield loaded
@@ -137,7 +155,7 @@ class _Reader(IterableDataset):
         try:
             for part in np.array_split(rows, math.ceil(len(rows) / self.batch)) if len(rows) else []:
                 own, packed = zip(*islice(samples, len(part)), strict=True)
-                yield self._unpack(own, packed), torch.tensor(own)
+                yield self.source.unpack(own, packed), torch.tensor(own)
         except InputError as error:
             yield str(error)
 
@@ -161,18 +179,36 @@ class _Reader(IterableDataset):
                     if sample["__key__"] in wanted and "jpg" in sample:
                         yield wanted.pop(sample["__key__"]), sample["jpg"]
         except (OSError, tarfile.TarError, ValueError) as error:
-            raise self._damage(next(iter(wanted.values()))) from error
-        raise self._damage(next(iter(wanted.values())))  # a cut at a header reads as a shorter shard
+            raise self.source.damage(next(iter(wanted.values()))) from error
+        raise self.source.damage(next(iter(wanted.values())))  # a cut at a header reads as a shorter shard
 
-    def _unpack(self, rows: tuple[int, ...], packed: tuple[bytes, ...]) -> Tensor:
-        images = []
-        for row, content in zip(rows, packed, strict=True):
-            try:
-                images.append(pictures.unpack(content))
-            except (OSError, ValueError) as error:
-                raise self._damage(row) from error
-        return pictures.stack(images)
 
-    def _damage(self, row: int) -> InputError:
-        shard, case = self.source.shards[self.source.places[row] // SHARD_IMAGES], quote(self.source.ids.iloc[row])
-        return InputError(f"{shard} is cut short or damaged at case {case}. Delete it, and it will be written again.")
+class _Lookup(Dataset):
+    """Batches of any rows, each image read from its place in its shard."""
+
+    def __init__(self, source: Shards) -> None:
+        self.source = source
+
+    def __getitem__(self, rows: Tensor) -> Tensor | str:
+        try:
+            return self.source.unpack(tuple(rows.tolist()), tuple(map(self._read, rows.tolist())))
+        except InputError as error:
+            return str(error)
+
+    def _read(self, row: int) -> bytes:
+        number, place = divmod(int(self.source.places[row]), SHARD_IMAGES)
+        shard = self.source.shards[number]
+        try:
+            start, size = _members(shard, shard.stat().st_mtime_ns)[f"{place}.jpg"]
+            with shard.open("rb") as stream:
+                stream.seek(start)
+                return stream.read(size)
+        except (OSError, tarfile.TarError, KeyError) as error:
+            raise self.source.damage(row) from error
+
+
+@lru_cache(maxsize=8 * _OPEN_SHARDS)
+def _members(shard: Path, written: int) -> dict[str, tuple[int, int]]:
+    """Each member's start and size. The time at which it was `written` keeps a shard from being taken for its past."""
+    with tarfile.open(shard, "r:") as tar:
+        return {member.name: (member.offset_data, member.size) for member in tar}

@@ -41,13 +41,14 @@ class FittedModel(nn.Module):
     """What `alma_lightning.load` returns. Its public parts are `decide`, `explain`, `beliefs` and `classes`."""
 
     def __init__(
-        self, order: str, predictor: Predictor, terms: Terms, layout: Layout, taxonomy: Taxonomy | None
+        self, order: str, predictor: Predictor, terms: Terms, layout: Layout, taxonomy: Taxonomy | None, joint: bool
     ) -> None:
         super().__init__()
         self.order, self.terms, self.layout = order, terms, layout
         self.classes, self.names = list(terms.classes), predictor.names
         self.encoders: Any = nn.ModuleList(predictor.encoders)
         self.predictor, self.taxonomy = predictor, taxonomy
+        self.joint = joint  # do its encoders learn together with the estimator?
         self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
         self._indexes: list[Index] = []
         self.held_out: HeldOut | None = None
@@ -146,6 +147,7 @@ class FittedModel(nn.Module):
         """Plain data, from which `rebuild` makes the same model, ready for its weights."""
         return {
             "order": self.order,
+            "joint": self.joint,
             "terms": self.terms.describe(),
             "classes": self.classes,
             "layout": self.layout._asdict(),
@@ -172,7 +174,7 @@ class FittedModel(nn.Module):
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
         terms = Terms(**saved["terms"]).aimed(classes, ranked=bool(taxonomy))
-        model = cls(saved["order"], predictor, terms, layout, taxonomy)
+        model = cls(saved["order"], predictor, terms, layout, taxonomy, saved["joint"])
         model.references = saved["references"]
         if saved["calibrated"]:
             model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms)

@@ -1,6 +1,6 @@
 """The interface between a kind of modality and the rest of ALMA."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -186,3 +186,23 @@ class Encoder(nn.Module):
     def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
         """Set up one training on these `rows`. `labels` is (cases,)."""
         raise NotImplementedError
+
+    @property
+    def learning_rate(self) -> float:
+        """AdamW's. A transformer takes far smaller steps than a convolution."""
+        is_transformer = any(isinstance(layer, nn.Embedding | nn.LayerNorm) for layer in self.modules())
+        is_pretrained = self.modality.training == "finetune"
+        return self.modality.training_options().learning_rate or (5e-5 if is_transformer and is_pretrained else 1e-3)
+
+    # For such a kind, under `joint`.
+
+    def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Any]:
+        """What `live_features` takes, for each batch of rows. All of them have this modality."""
+        raise NotImplementedError
+
+    def live_features(self, examples: Any) -> Tensor:
+        """Features (cases, width) with their gradient. In training mode, the examples may be augmented."""
+        raise NotImplementedError
+
+    def settle(self, cases: Cases, rows: Tensor) -> None:
+        """Its weights have changed. Measure again, on these rows, whatever rests on them."""

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy, layer_norm, linear
 
 from alma_lightning import seeds
 from alma_lightning.modalities.backbone_learner import BackboneLearner
 
-_RATE_OF_A_CONVOLUTION, _RATE_OF_A_TRANSFORMER = 1e-3, 5e-5
 _FIRST_EPOCH = 0.3  # of the learning rate, while AdamW's moments settle
 _MOST_PROBE_ROWS = 5000
 _PROBE_PENALTY = 1 / 16  # for each feature
@@ -25,8 +24,7 @@ class FineTuner(BackboneLearner):
     label_smoothing = 0.1
 
     def usual_learning_rate(self) -> float:
-        is_transformer = any(isinstance(layer, nn.LayerNorm | nn.Embedding) for layer in self._encoder.modules())
-        return _RATE_OF_A_TRANSFORMER if is_transformer else _RATE_OF_A_CONVOLUTION
+        return self._encoder.learning_rate
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         weights = [each for each in self._encoder.parameters() if each.requires_grad]

@@ -1,7 +1,7 @@
 """A user's own Encoder or nn.Module, with the checks, the scaling and the training that it should not have to write."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from alma_lightning.own_classes import find_class, path_of, require_harmless_cal
 
 _BATCH = 32
 _ENCODING_BATCH = 256
+_BATCHES_READ_AT_ONCE = 32
 _MOST_SAMPLED_ROWS = 2000
 _LEARNING_RATE = 0.002
 _PATIENCE = 15  # epochs
@@ -86,18 +87,37 @@ class OwnEncoder(Encoder):
         with naming_cases(cases.table, cases.id_column):
             return HeadLearner(self, cases, rows, validation, labels, seed)
 
+    @property
+    def learning_rate(self) -> float:
+        return self.modality.training_options().learning_rate or _LEARNING_RATE
+
+    def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Any]:
+        for first in range(0, len(batches), _BATCHES_READ_AT_ONCE):
+            own = list(batches[first : first + _BATCHES_READ_AT_ONCE])
+            with naming_cases(cases.table, cases.id_column):
+                inputs = self.inputs(cases.cells(self.modality, torch.cat(own)))
+            yield from (_take(inputs, places) for places in torch.arange(len(inputs)).split(list(map(len, own))))
+
+    def live_features(self, examples: Any) -> Tensor:
+        """In training, a batch's own centre and spread stand in for those that are measured afterwards."""
+        outputs = self.outputs(examples)
+        if self.training:
+            return _standardised(outputs, *_centre_and_spread(outputs))
+        return _standardised(outputs.cpu(), self.fitted["own_centre"], self.fitted["own_spread"])
+
+    def settle(self, cases: Cases, rows: Tensor) -> None:
+        with naming_cases(cases.table, cases.id_column):
+            self.measure(cases.cells(self.modality, rows))
+
     def measure(self, cells: pd.DataFrame) -> None:
         """The width of its outputs, and their centre and spread."""
-        outputs = self._unscaled(cells)
-        spread = outputs.std(0, correction=0)
-        # The floor keeps a unit that hardly moves from being blown up into noise.
-        self.fitted["own_centre"], self.fitted["own_spread"] = outputs.mean(0), spread + spread.median() / 10 + 1e-9
+        self.fitted["own_centre"], self.fitted["own_spread"] = _centre_and_spread(self._unscaled(cells))
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         outputs = self._unscaled(cells)
         width = outputs.shape[1]
         require(width == self.width, f"{self._own} gave {width} features, and earlier {self.width}.")
-        return ((outputs - self.fitted["own_centre"]) / self.fitted["own_spread"]).clamp_(-_FARTHEST, _FARTHEST)
+        return _standardised(outputs, self.fitted["own_centre"], self.fitted["own_spread"])
 
     def inputs(self, cells: pd.DataFrame) -> Any:
         return cells if self.network is None else self.reader.network_inputs(cells)
@@ -149,7 +169,7 @@ class HeadLearner:
         self._inputs, self._labels = encoder.inputs(self._cells), labels[rows]
         self._checks = encoder.inputs(cases.cells(encoder.modality, validation)) if len(validation) else None
         self._truth, options = labels[validation], encoder.modality.training_options()
-        self._batch_size, self._learning_rate = options.batch_size or _BATCH, options.learning_rate or _LEARNING_RATE
+        self._batch_size, self._learning_rate = options.batch_size or _BATCH, encoder.learning_rate
         self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
         self.validation_loss: float | None = None
 
@@ -195,6 +215,16 @@ class HeadLearner:
 
     def _logits(self, inputs: Any) -> Tensor:
         return self._encoder.head(self._encoder.outputs(inputs).to(self._encoder.device))
+
+
+def _centre_and_spread(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The floor keeps a unit that hardly moves from being blown up into noise."""
+    spread = (outputs.var(0, correction=0) + 1e-18).sqrt()
+    return outputs.mean(0), spread + spread.detach().median() / 10
+
+
+def _standardised(outputs: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
+    return ((outputs - centre) / spread).clamp(-_FARTHEST, _FARTHEST)
 
 
 def _take(inputs: Any, rows: Tensor) -> Any:

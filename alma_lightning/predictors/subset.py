@@ -129,6 +129,15 @@ class SubsetPredictor(Predictor):
     def believe_roughly(self, subset: Tensor, inputs: Tensor) -> Belief:
         return self._believe(inputs).shortlisted()
 
+    def smooth_inputs(self, features: Tensor, bought: Tensor, ordered: Tensor | None) -> Tensor:
+        """(members, rows, width) on the device of `features` (rows, width), while encoders learn. No ramp is cut yet.
+
+        `bought` is (members, rows, modalities).
+        """
+        flags = [bought] if ordered is None else [bought, ~ordered.expand_as(bought)]
+        kept = pad(features * bought[..., self._owners].to(features.device), (0, ramp_count(len(self._narrow))))
+        return torch.cat([kept, torch.cat(flags, 2).to(kept)], 2)
+
     def _honest_rows(self, data: TrainingData) -> Tensor:
         """In random order. An encoder that learns has seen every training label, and queried rows are the hard ones."""
         rows = data.validation

@@ -19,8 +19,8 @@ _FEWEST_ROWS_A_CLASS = 10
 def discarded_tuning(store: FeatureStore) -> Iterator[str]:
     for encoder in store.encoders:
         if encoder.fitted.get("tuned") is False:
-            found = f"Fine-tuning made {quote(encoder.modality.name)} worse on the validation rows"
-            yield f"{found}, so its pretrained weights were kept. Lower its `learning_rate`, or set `training: frozen`."
+            found = f"Training did not improve {quote(encoder.modality.name)} on the validation rows"
+            yield f"{found}, so it keeps its first weights. Try a lower `learning_rate`, or set `training: frozen`."
 
 
 def biased_calibration(store: FeatureStore) -> Iterator[str]:

@@ -91,6 +91,7 @@ class Job:
                 getattr(model.layout, n) == getattr(self._asked_for.layout, n) for n in ("within_orders", "cross")
             )
             require(alike, "The checkpoint differs in `within_orders` or `calibration: cross`. Fit without it.")
+            require(model.joint == self._asked_for.joint, "The checkpoint differs in `joint`. Fit without it.")
             model.reprice(self._asked_for.modalities, self._asked_for.terms)
             model.predictor.measure = self._asked_for.predictor.measure
             cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
@@ -213,6 +214,7 @@ class Job:
         cells = {name: sums.tolist() for name, (_, sums) in self.module.record.split["cells"].items()}
         order, modalities, estimators = _trained_parts(self.model)
         parts = cells, modalities, estimators
+        order += " joint" * self.model.joint
         return seeds.digest((order, self.data.sizes, self.model.layout, [sorted(part.items()) for part in parts]))
 
     @property

@@ -32,9 +32,10 @@ class Optimising:
         return optimizer
 
     def before_epoch(self, learner: Learner) -> None:
-        if self._optimizer and not (self.make_optimizer or self.make_scheduler):
+        is_its_own = not (self.make_optimizer or self.make_scheduler)
+        if self._optimizer and is_its_own and (rate := learner.learning_rate_now()):
             for group in self._optimizer.param_groups:
-                group["lr"] = learner.learning_rate_now() or group["lr"]
+                group["lr"] = rate * group.get("relative_rate", 1)
 
     def after_epoch(self, loss: float) -> None:
         if self._scheduler:

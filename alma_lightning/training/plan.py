@@ -46,6 +46,7 @@ class Plan:
     order: str
     within_orders: bool = False
     max_questions: int | None = None
+    joint: bool = False
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
@@ -68,7 +69,7 @@ class Plan:
         """The plan that would fit such a model again."""
         templates = [_untrained(estimator) for estimator in model.predictor.estimators] or [DeepEnsemble()]
         questions = model.predictor.settings.get("max_questions")
-        settings = model.predictor.measure, reorder, model.order, model.layout.within_orders, questions
+        settings = model.predictor.measure, reorder, model.order, model.layout.within_orders, questions, model.joint
         if all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates):
             return cls(model.terms, templates[:1], *settings)
         return cls(model.terms, templates, *settings, model.names)
@@ -87,6 +88,8 @@ class Plan:
             _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
             if cases.layout.cross:
                 self._require_folds(encoders)
+            if self.joint:
+                _require_joint_learning(encoders, self.templates)
             store = FeatureStore(cases, encoders)
             if self.reorder:
                 encoders = store.encoders = [encoders[place] for place in self._cheapest_order(store)]
@@ -96,11 +99,11 @@ class Plan:
             estimators = list(map(_untrained, islice(in_turn, count)))
             fitted = {"max_questions": self.max_questions or USUAL_QUESTIONS} if kind.asks_questions else {}
             predictor = kind(encoders, estimators, len(cases.classes), self.measure, fitted, self.within_orders)
-            model = FittedModel(self.order, predictor, guarantee.terms, cases.layout, cases.taxonomy)
+            model = FittedModel(self.order, predictor, guarantee.terms, cases.layout, cases.taxonomy, self.joint)
         return model, store
 
     def predictor_class(self, modalities: Sequence[Modality], cross: bool = False) -> type[Predictor]:
-        in_folds, skipping = self.order != "listed" or cross, guarantee_for(self.terms).skipping
+        in_folds, skipping = self.order != "listed" or cross or self.joint, guarantee_for(self.terms).skipping
         return ORDERS[self.order].predictor or predictor_class(in_folds, skipping, self.templates, modalities)
 
     def _check_questions(self) -> None:
@@ -138,6 +141,14 @@ class Plan:
         require(numeric, "For NearestReference on DNA, use `order: adaptive` in place of `reorder`.")
         train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
         return cheapest_order(Prices([each.modality for each in store.encoders]), self.terms.alpha, train, validation)
+
+
+def _require_joint_learning(encoders: list[Encoder], templates: Sequence[PlainEstimator]) -> None:
+    remedy = "Give a modality `training: finetune` or an `encoder`, or remove it."
+    require(any(each.trainable for each in encoders), f"`joint` needs an encoder that learns. {remedy}")
+    is_one_network = len(templates) == 1 and templates[0].members_as_folds
+    require(is_one_network, "`joint` trains one DeepEnsemble of two or more members. Name that as the `estimator`.")
+    require(not any(each.modality.alone for each in encoders), "`joint` cannot go with `alone`. Remove one of them.")
 
 
 def _untrained(estimator: PlainEstimator) -> PlainEstimator:

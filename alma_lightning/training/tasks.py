@@ -10,6 +10,7 @@ from alma_lightning.inference.model import FittedModel
 from alma_lightning.modalities import Learner
 from alma_lightning.training.charting import ChartLearner
 from alma_lightning.training.features import FeatureStore
+from alma_lightning.training.joint import JointLearner
 
 
 class Part(StrEnum):
@@ -18,6 +19,7 @@ class Part(StrEnum):
     ENCODER = "backbone"
     ESTIMATOR = "stage"
     CHART = "flowchart"
+    JOINT = "joint"
 
 
 class Task(NamedTuple):
@@ -30,7 +32,8 @@ def round_of(model: FittedModel) -> list[Task]:
     if model.predictor.asks_questions:
         return [Task(Part.CHART, 0)]
     encoders = [Task(Part.ENCODER, number) for number, encoder in enumerate(model.encoders) if encoder.trainable]
-    return encoders + [Task(Part.ESTIMATOR, number) for number in range(len(model.predictor.estimators))]
+    estimators = [Task(Part.ESTIMATOR, number) for number in range(len(model.predictor.estimators))]
+    return ([Task(Part.JOINT, 0)] if model.joint else encoders) + estimators
 
 
 def name_of(task: Task, model: FittedModel) -> str:
@@ -44,6 +47,8 @@ def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: 
     """Give the task's learner its rows. With `warm`, an estimator goes on from the weights that it has."""
     if task.part == Part.CHART:
         return ChartLearner(model, store)
+    if task.part == Part.JOINT:
+        return JointLearner(model, store, seed, warm)
     if task.part == Part.ENCODER:
         encoder = model.encoders[task.number]
         rows = (store.labelled & store.present[:, task.number]).nonzero()[:, 0]
@@ -54,4 +59,4 @@ def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: 
     data = store.training_data()
     if task.number == 0:
         model.predictor.prepare(data)
-    return model.predictor.begin(task.number, data, seed, warm, guarantee_for(model.terms).skipping)
+    return model.predictor.begin(task.number, data, seed, warm or model.joint, guarantee_for(model.terms).skipping)

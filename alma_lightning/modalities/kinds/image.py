@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -130,6 +130,20 @@ class ImageEncoder(Encoder):
         slots = self._slots(shards, rows), self._slots(shards, validation[:MOST_VALIDATION_CASES])
         learner = BackboneLearner if self.options.training == "scratch" else FineTuner
         return learner(self, shards, *slots, labels.repeat_interleave(self.views), seed)
+
+    def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        """The images, and which views (cases x views,) they are."""
+        shards = cases.streams[self.modality.name]
+        slots = [(rows[:, None] * self.views + torch.arange(self.views)).flatten() for rows in batches]
+        seen = [torch.from_numpy(shards.places[own.numpy()] >= 0) for own in slots]
+        return zip(shards.in_batches([own[kept] for own, kept in zip(slots, seen, strict=True)]), seen, strict=True)
+
+    def live_features(self, examples: tuple[Tensor, Tensor]) -> Tensor:
+        images, seen = examples
+        augmentations = self.modality.training_options().augmentations(FineTuner.usual_augmentations, AUGMENTATIONS)
+        outputs = self.outputs(images, augmentations if self.training else ()).float()
+        seen, embeddings = seen.to(outputs.device), outputs.new_zeros(len(seen), outputs.shape[1])
+        return self._side_by_side(embeddings.index_put((seen,), layer_norm(outputs, outputs.shape[1:])), seen)
 
     def outputs(self, images: Tensor, augmentations: Sequence[str] = ()) -> Tensor:
         """The backbone's (images, width), with their gradient."""

@@ -105,6 +105,12 @@ class TextEncoder(Encoder):
         texts = _Texts(cases.table[self.modality.columns])
         return FineTuner(self, texts, rows, validation[:MOST_VALIDATION_CASES], labels, seed)
 
+    def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[list[str]]:
+        return (_joined(cases.cells(self.modality, rows)).to_pylist() for rows in batches)
+
+    def live_features(self, examples: list[str]) -> Tensor:
+        return layer_norm(self.outputs(examples), (self.width,))
+
     def outputs(self, texts: list[str], augmentations: Sequence[str] = ()) -> Tensor:
         """The pretrained model's (texts, width), with their gradient."""
         assert self.model
