@@ -65,3 +65,15 @@ class Broken(nn.Module):
 
     def forward(self, signals):
         return {"shape": signals[:, None], "nan": (signals[:, :2] + 50).log()}[self.how]
+
+
+class Narrow(nn.Module):
+    """So narrow that it keeps only what its training asks of it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        self.last = nn.Linear(8, 4)
+
+    def forward(self, images):
+        return self.last(self.layers(images).mean((2, 3)))

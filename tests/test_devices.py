@@ -35,6 +35,11 @@ JOBS = {
         {"estimator": ["EvidentialKNN", LogisticRegression(), DeepEnsemble(2, network=own_parts.Residual, **TINY)]},
     ),
     "adaptive": ([MODALITIES[2]], {"estimator": DeepEnsemble(2, **TINY), "order": "adaptive"}),
+    "joint": (
+        [SCRATCH | {"epochs": 1}, SIGNAL | {"encoder": own_parts.Convolution, "epochs": 1}],
+        {"estimator": DeepEnsemble(2, **TINY), "joint": True},
+    ),
+    "fine-tuning": ([SCRATCH | {"training": "finetune", "epochs": 1, "weights": "weights.pth"}], {}),
     "encoders": (
         [
             SCRATCH | {"epochs": 1},
@@ -53,6 +58,7 @@ def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
     (modalities, settings), table = JOBS[job], signals(130).assign(file=lambda table: table.kind + ".png")
     for number, name in enumerate(CLASSES):
         paint(f"{name}.png", number, np.random.default_rng(0))
+    torch.save(timm.create_model("test_resnet").state_dict(), "weights.pth")
     data = TableDataModule(table, "kind", modalities, cache="cache", initial_labels=50)
     there = (
         nullcontext(lambda: {"accelerator": "gpu", "devices": 1}) if device == "gpu" else simulated(device.split()[1])

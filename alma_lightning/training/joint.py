@@ -90,8 +90,10 @@ class JointLearner:
 
     def training_step(self, batch: _Batch, batch_index: int) -> Tensor:
         learnt = {place: self._learning[place].live_features(own) for place, own in batch.examples.items()}
-        logits = self._logits(self._joined(batch.rows, learnt), batch.rows, batch.bought)
-        return cross_entropy(logits, self._labels(batch.rows), label_smoothing=_LABEL_SMOOTHING)
+        # Each row counts in full too: what only all modalities tell would drown in the noise of the smaller subsets.
+        bought = torch.cat([batch.bought, self._present[batch.rows].expand_as(batch.bought)], 1)
+        rows, features = batch.rows.repeat(2), self._joined(batch.rows, learnt).repeat(2, 1)
+        return cross_entropy(self._logits(features, rows, bought), self._labels(rows), label_smoothing=_LABEL_SMOOTHING)
 
     @torch.no_grad()
     def end_epoch(self) -> bool:
@@ -99,7 +101,9 @@ class JointLearner:
         require(finite, "The joint loss turned to NaN. Set a lower `learning_rate` under the modalities' `options`.")
         self.progress["epoch"] += 1
         self._keep_if_best()
-        return self.progress["epoch"] >= self._epochs or self.progress["stale"] >= _PATIENCE
+        # The loss can lie flat for long before the encoders find what they tell together.
+        is_stale = self.progress["stale"] >= _PATIENCE and self.progress["epoch"] >= self._epochs / 2
+        return self.progress["epoch"] >= self._epochs or is_stale
 
     def conclude(self) -> None:
         self._weights.load_state_dict(self.progress["best"])
