@@ -27,6 +27,7 @@ from alma_lightning.training.folder import LAST
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
+from alma_lightning.training.trainer import require_honoured_callbacks
 from alma_lightning.upstream import callbacks_of, take_batches_from_module
 
 AnyEstimator: TypeAlias = Estimator | BaseEstimator | str
@@ -97,6 +98,8 @@ class Cascade(JobModule):
 
     def configure_callbacks(self) -> list[Callback]:
         """A plain Trainer gets a controller that buys no labels."""
+        if self.trainer.state.fn == "fit":
+            require_honoured_callbacks(self.trainer)
         take_batches_from_module(self.trainer)
         handle_requeue(self.trainer, Path(self.trainer.default_root_dir, LAST))  # before the data is prepared
         has_one = any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer))

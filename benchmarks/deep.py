@@ -31,7 +31,7 @@ def bill_with_open_cases(model):
 
 
 def probe(store, prices, alpha=0.05):
-    """Logistic regression on each prefix of the list: its accuracy with everything, and its calibrated cascade's bill."""
+    """Logistic regression on each prefix: its accuracy with everything, and its calibrated cascade's bill."""
     stages = [parts(store, subset) for subset in prefixes(len(prices))]
     models = [LogisticRegression(max_iter=500).fit(*rows["learn"]) for rows in stages]
     beliefs = {
@@ -104,7 +104,9 @@ def fine_tuning(splits=range(10), **settings):
 def watch(splits=range(10)):
     with without_verdict():
         separate, joint = (
-            np.array([accuracy_with_everything(*fit(data.watch(Convolution), seed, alpha=0.1, joint=own)) for seed in splits])
+            np.array(
+                [accuracy_with_everything(*fit(data.watch(Convolution), seed, alpha=0.1, joint=own)) for seed in splits]
+            )
             for own in (False, True)
         )
     row = [spread(own, 1) for own in (separate, joint, joint - separate)]

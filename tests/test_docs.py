@@ -12,12 +12,18 @@ from tests.support import ROOT, succeeds
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
+SLOW = {"deep.md"}
+
 
 def blocks(page):
     return re.findall(r"(?ms)^```(sh|python|yaml)\n(.*?)^```", page.read_text())
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def example(page):
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+
+
+@pytest.mark.parametrize("page", [example(page) for page in PAGES if blocks(page)])
 def test_the_examples_run(page, monkeypatch):
     names = {}
     monkeypatch.delitem(sys.modules, "mine", raising=False)

@@ -39,8 +39,14 @@ def fetching(name: str) -> Iterator[None]:
         raise InputError(f"Cannot load the model {quote(name)}: {_cause(error)}.") from error
 
 
+def require_findable(name: str) -> None:
+    is_a_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
+    require(is_a_hub_name or Path(name).is_dir(), f"Cannot load the model {quote(name)}: there is no such folder.")
+
+
 def fetch(name: str, revision: str | None, reads: str, pretrained: bool = True) -> tuple[Any, bool]:
     """The part of a model that `reads` text or vision, and whether the weights of any pooler came with it."""
+    require_findable(name)
     transformers = library()
     with fetching(name):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)

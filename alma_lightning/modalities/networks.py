@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -74,7 +73,7 @@ def _is_of_timm(repository: str, revision: str | None) -> bool:
 
     if Path(repository).is_dir():
         return False
-    require(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository), f"There is no folder {quote(repository)}.")
+    hub.require_findable(repository)
     with hub.fetching(repository):
         config = Path(hf_hub_download(repository, "config.json", revision=revision))
         return "architecture" in json.loads(config.read_bytes())

@@ -28,7 +28,6 @@ _NOT_HONOURED = {
     (callbacks.LearningRateFinder, callbacks.BatchSizeFinder): (
         "each training has its own rate and batches. Remove it, and set `learning_rate` or `batch_size`."
     ),
-    (callbacks.BaseFinetuning,): "a job sets up its own optimisers. Remove it, and set a modality's `training`.",
     (callbacks.ModelPruning,): "it would change weights that are calibrated. Remove it.",
 }
 
@@ -43,15 +42,18 @@ class SafeCheckpointIO(TorchCheckpointIO):
         return storage.load(Path(path))
 
 
+def require_honoured_callbacks(trainer: Trainer) -> None:
+    for callback in upstream.callbacks_of(trainer):
+        for kinds, reason in _NOT_HONOURED.items():
+            require(not isinstance(callback, kinds), f"ALMA cannot honour {type(callback).__name__}: {reason}")
+
+
 def take_over(trainer: Trainer) -> bool:
     """Drop the displays that count epochs, which mean little in a job of many trainings. Returns whether to show
     progress.
     """
     usable = trainer.precision == "32-true" or str(trainer.precision).endswith("mixed")
     require(usable, f"ALMA trains in 32-true, bf16-mixed or 16-mixed precision, not {trainer.precision}.")
-    for callback in upstream.callbacks_of(trainer):
-        for kinds, reason in _NOT_HONOURED.items():
-            require(not isinstance(callback, kinds), f"ALMA cannot honour {type(callback).__name__}: {reason}")
     bars = upstream.drop_callbacks(trainer, lambda callback: type(callback) in (TQDMProgressBar, RichProgressBar))
     upstream.drop_callbacks(trainer, lambda callback: isinstance(callback, ModelSummary))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:

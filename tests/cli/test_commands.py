@@ -175,7 +175,8 @@ def test_merged_spellings_are_pointed_out():
 
 
 def test_calibrate_forecasts_with_the_certified_thresholds():
-    succeeds("fit", "--config", config(specimens(3000), validation=900, calibration=500))
+    """With an estimator for each stage, the validation rows alone make the forecast."""
+    succeeds("fit", "--config", config(specimens(3000), {"economise": False}, validation=900, calibration=500))
     terms = ["--guarantee", "answers", "--alpha", 0.02]
     out = succeeds("calibrate", "--ckpt_path", "out/alma.ckpt", *terms, "--output", "new.ckpt").out
     split = torch.load("new.ckpt")["alma"]["record"]["split"]["split"]

@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
+from lightning.pytorch import Callback
 from PIL import Image
 
 from alma_lightning import ALMAController, BioscanDataModule, Cascade, InputError
@@ -127,14 +128,40 @@ def test_fine_tuning_in_mixed_precision(table, frozen, accelerator):
         pytest.skip("there is no GPU")
     model, tuned = Cascade(estimator="EvidentialKNN"), frozen | {"training": "finetune", "epochs": 2}
     mixed = trainer(callbacks=[ALMAController()], accelerator=accelerator, devices=1, precision="bf16-mixed")
-    mixed.fit(model, source(table, modalities=[tuned]))
+    mixed.fit(model, source(table, modalities=[tuned], validation=0))
     loaded = Cascade.load_from_checkpoint("out/alma.ckpt")
     before, after = torch.load("weights.pth")["conv1.0.weight"], loaded.fitted.encoders[0].backbone.conv1[0].weight
     assert 0 < (after - before).norm() < 0.5 * before.norm()
     assert loaded.decide(table).label.equals(model.decide(table).label)
     fitted = model.metrics["test"]
-    mixed.test(model, source(table, modalities=[tuned]), verbose=False)
+    mixed.test(model, source(table, modalities=[tuned], validation=0), verbose=False)
     assert model.metrics["test"] == fitted
+
+
+def test_a_backbone_that_tuning_made_worse_is_not_kept(table, frozen):
+    wrecking = frozen | {"training": "finetune", "epochs": 2, "options": {"learning_rate": 30, "augment": False}}
+    assert "keeps its first weights" in succeeds("fit", "--config", config(table, modalities=[wrecking])).out
+    kept = Cascade.load_from_checkpoint("out/alma.ckpt").fitted.encoders[0].backbone.state_dict()
+    assert all(weights.equal(torch.load("weights.pth")[name]) for name, weights in kept.items())
+
+
+def test_batch_size_and_learning_rate_are_settings(table, frozen):
+    class Seen(Callback):
+        def on_train_batch_start(self, trainer, module, batch, index):
+            seen.append((trainer.optimizers[0].param_groups[0]["lr"], batch))
+
+    seen, tuned = (
+        [],
+        frozen | {"training": "finetune", "epochs": 1, "options": {"learning_rate": 2e-4, "batch_size": 9}},
+    )
+    fit(source(table, modalities=[tuned]), callbacks=[Seen()])
+    assert seen[0][0] == 2e-4 and len(seen[0][1][0]) == 9
+    job = Path(config(table, modalities=[tuned]))
+    job.write_text(job.read_text().replace("0.0002", "2e-4"))  # to YAML 1.1, that is text
+    succeeds("prepare", "--config", job)
+    assert "augment" in refusal(
+        "fit", "--config", config(table, modalities=[tuned | {"options": {"augment": ["spin"]}}])
+    )
 
 
 def test_two_processes_agree_and_one_writes(table):

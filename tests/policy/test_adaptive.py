@@ -6,7 +6,11 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from alma_lightning import ALMAController, DeepEnsemble, InputError, TableDataModule, load
+from alma_lightning import ALMAController, DeepEnsemble, InputError, TableDataModule, load, trace_case
+from alma_lightning.beliefs import Belief
+from alma_lightning.guarantees import guarantee_for
+from alma_lightning.planning.adaptive_search import choose_adaptive_policy
+from alma_lightning.policy import Cohort
 from alma_lightning.policy.learnt import LearntPolicy
 from alma_lightning.policy.walking import walk
 from alma_lightning.predictors.linear import Discriminant
@@ -50,6 +54,45 @@ def test_each_case_buys_only_what_it_needs(fork):
     assert isinstance(fork.fitted.calibrated.policy, LearntPolicy) and "chosen for it" in summarise(fork.results)
     assert decided.cost.mean() < 6.6 and (decided.label == new.kind).mean() > 0.96
     assert (decided.bought == np.where(new.side == 0, "side|left", "side|right")).mean() > 0.85
+
+
+def exactly(rows):
+    """The fork under its true probabilities. `side` moves none of them, so beliefs cannot say what to buy."""
+    features = [torch.tensor(rows[[each["name"]]].to_numpy(), dtype=torch.float32) for each in FORKED]
+
+    def believe(own, bought):
+        left, right, side = (each[own, 0].double() for each in features)
+        evidence = [((result - 0.5) * 100).sigmoid().where(bought[:, n], 0.5) for n, result in enumerate((left, right))]
+        chance = torch.lerp(*evidence, side.where(bought[:, 2], 0.5)).clamp(1e-4, 1 - 1e-4)
+        return Belief(torch.stack([1 - chance, chance], 1), torch.zeros_like(chance), torch.zeros_like(chance))
+
+    return Cohort(believe, torch.tensor(rows.kind.astype(int)), torch.arange(len(rows)), 2, features)
+
+
+def test_a_result_that_says_only_what_to_buy_is_followed(fork, monkeypatch):
+    def cohort(seed):
+        return exactly(forked(1000, seed))
+
+    def bill():
+        policy, guarantee = choose_adaptive_policy(guarantee_for(fork.fitted.terms), fork.fitted.prices, cohort(1))
+        thresholds = guarantee.calibrate(walk(cohort(2), policy, guarantee), None)
+        end = guarantee.outcome(walk(cohort(3), policy, guarantee), thresholds)
+        return (end.cost + 22 * ~end.answered).mean()
+
+    assert bill() <= 1.03 * 6
+    monkeypatch.setattr("alma_lightning.planning.value_iteration.fit_projections", lambda *_: [])
+    assert bill() > 7
+
+
+def test_the_rounds_and_the_trace_follow_the_plan_that_runs():
+    data = TableDataModule(forked(900), "kind", FORKED, initial_labels=400)
+    model = fit(
+        data, controller=ALMAController(1, 20), order="adaptive", estimator=DeepEnsemble(hidden=[32]), alpha=0.02
+    )
+    last = model.metrics["rounds"][-1]
+    assert last["labels"] == 420 and last["bill"] < 7.5  # down the list, it would be 11
+    for _, case in forked(4, 1).groupby("tray"):
+        assert "|".join(trace_case(model, data, case, max_labels=0).stage) == model.decide(case).bought.item()
 
 
 def test_predict_measure_and_predict_again_ends_as_with_everything_at_hand(fork):

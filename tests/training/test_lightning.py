@@ -15,7 +15,8 @@ from torch.utils.data import DataLoader
 from alma_lightning import AlmaWarning, Cascade, DeepEnsemble, InputError, TableDataModule, load
 from alma_lightning.cases import Split
 from alma_lightning.training import job as jobs
-from tests.support import MODALITIES, QUICK, config, fit, source, specimens, succeeds, trainer
+from tests import own_parts
+from tests.support import MODALITIES, QUICK, config, fit, refusal, source, specimens, succeeds, trainer
 
 
 def frame(**settings):
@@ -164,3 +165,18 @@ def test_a_bad_split_names_its_row(fold, words):
     table = specimens().assign(fold=["train", fold] * 200, tray=np.arange(400) // 2)
     with pytest.raises(InputError, match=words):
         fit(TableDataModule(table, "kind", MODALITIES, group="tray", split_column="fold"))
+
+
+def test_each_learners_losses_have_a_name_of_their_own():
+    modalities = [MODALITIES[0] | {"encoder": own_parts.Residual, "epochs": 2}, MODALITIES[2]]
+    trainer(logger=CSVLogger("logs")).fit(quick(), TableDataModule(specimens(), "kind", modalities))
+    logged = pd.read_csv("logs/lightning_logs/version_0/metrics.csv")
+    for loss in ("train_loss", "val_loss"):
+        encoder, estimator = logged[f"encoder/look/{loss}"].dropna(), logged[f"estimator/1/{loss}"].dropna()
+        assert len(encoder) == 2 and [*encoder, *estimator] == logged[loss].dropna().tolist()
+
+
+@pytest.mark.parametrize("name", ["EMAWeightAveraging", "WeightAveraging", "LearningRateFinder", "BatchSizeFinder"])
+def test_a_callback_that_cannot_be_honoured_is_refused_before_training(name):
+    assert f"cannot honour {name}" in refusal("fit", "--config", config(), "--trainer.callbacks", name)
+    assert not list(Path().rglob("*.ckpt"))
