@@ -1,10 +1,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
-from alma_lightning import AlmaWarning, Cascade, EvidentialKNN, InputError
-from alma_lightning.estimators import Estimator
-from tests.support import CLASSES, MODALITIES, fit, source, specimens
+from alma_lightning import AlmaWarning, Cascade, DeepEnsemble, EvidentialKNN, InputError
+from tests.support import CLASSES, MODALITIES, QUICK, fit, source, specimens
 
 NEW = specimens(300, 1)
 COLUMNS = {modality["name"]: modality["columns"] for modality in MODALITIES}
@@ -52,14 +52,10 @@ def test_acquire_functions_get_only_the_rows_that_need_them(model):
 
 
 def test_a_stage_runs_only_on_the_rows_that_reach_it(model, monkeypatch):
-    counts, predict = [], Estimator.predict
-    monkeypatch.setattr(Estimator, "predict", lambda self, x, m: counts.append((self, len(x))) or predict(self, x, m))
+    masks, believe = [], model.fitted.predictor.believe
+    monkeypatch.setattr(model.fitted.predictor, "believe", lambda *own: masks.append(own[1]) or believe(*own))
     decided = model.decide(NEW)
-    assert (
-        sum(n for own, n in counts if own is model.fitted.predictor.estimators[2])
-        == (decided.stage == "lab").sum()
-        < 200
-    )
+    assert torch.cat(masks)[:, 2].sum() == (decided.stage == "lab").sum() < 200
 
 
 def test_unneeded_cells_never_change_a_decision(model):
@@ -110,13 +106,14 @@ def test_unlike_cases_bring_a_warning(model, recwarn):
         model.decide(NEW.assign(length=NEW.length + 2))
 
 
-def test_recalibrating_equals_fitting_under_the_new_terms(model):
+def test_recalibrating_equals_fitting_under_the_new_terms():
+    """With an estimator for each stage. One for all stages trains more on the subsets that are cheap."""
     dearer = [modality | {"cost": 30} if modality["name"] == "scale" else modality for modality in MODALITIES]
-    fresh = fit(source(specimens(), modalities=dearer), alpha=0.1, guarantee="classwise")
+    stages, terms = [DeepEnsemble(**QUICK)] * 3, {"alpha": 0.1, "guarantee": "classwise"}
+    fresh = fit(source(specimens(), modalities=dearer), "fresh", estimator=stages, **terms)
+    model = fit(source(specimens()), estimator=stages)
     before = model.decide(NEW)
-    assert (
-        model.recalibrate(alpha=0.1, guarantee="classwise", costs={"scale": 30}).decide(NEW).equals(fresh.decide(NEW))
-    )
+    assert model.recalibrate(costs={"scale": 30}, **terms).decide(NEW).equals(fresh.decide(NEW))
     assert not model.decide(NEW).equals(before)
 
 
