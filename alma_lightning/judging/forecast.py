@@ -27,7 +27,7 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
 
 
 def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
-    tuning, calibration, _ = held_out
+    tuning, calibration = held_out.tuning, held_out.calibration
 
     def by_class(labels: torch.Tensor) -> dict[str, int]:
         return dict(zip(model.classes, labels.bincount(minlength=len(model.classes)).tolist(), strict=True))

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from alma_lightning import drift
 from alma_lightning.cases import Layout
-from alma_lightning.conformal.routes import NOTHING
+from alma_lightning.conformal.routes import NOTHING, Routes
+from alma_lightning.conformal.scores import reachable
 from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.calibrated import Calibrated
@@ -24,12 +25,15 @@ from alma_lightning.planning.orders import ORDERS
 from alma_lightning.policy import Cohort, Policy, Prices, Terms, first_modality, walk
 
 _MOST_USUAL_ROWS = 5000
+# Under `calibration: cross`, the rows that set the thresholds have chosen the policy too, and flatter it.
+_SHARE_OF_ALPHA_UNDER_CROSS = 5 / 6
 
 
 class HeldOutCohorts(NamedTuple):
     tuning: Cohort
     calibration: Cohort
     strata: list[str] | None  # their names
+    share_of_alpha: float = 1  # at which the thresholds are set
 
     @classmethod
     def of(cls, model: FittedModel, column: str | None) -> "HeldOutCohorts":
@@ -38,14 +42,15 @@ class HeldOutCohorts(NamedTuple):
             raise InputError("An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
         tuning = Cohort.of(model.predictor, model.held_out.tuning, tuning=True)
         calibration = Cohort.of(model.predictor, model.held_out.calibration, tuning=model.layout.cross)
+        share_of_alpha = _SHARE_OF_ALPHA_UNDER_CROSS if model.layout.cross else 1
         if column is None:
-            return cls(tuning, calibration, None)
+            return cls(tuning, calibration, None, share_of_alpha)
         kept = model.held_out.strata
         require(kept, "This checkpoint kept no strata. Fit again with `strata`.")
         hint = suggest(column, kept) or f" It has {some(kept, 10)}."
         require(column in kept, f"The checkpoint has no strata {quote(column)}.{hint} For another, fit again.")
         tuning.strata, calibration.strata = kept[column]["tuning"].long(), kept[column]["calibration"].long()
-        return cls(tuning, calibration, kept[column]["names"])
+        return cls(tuning, calibration, kept[column]["names"], share_of_alpha)
 
     def guarantee(self, terms: Terms) -> Guarantee:
         """The terms' guarantee, still untuned, which knows how many groups each of its calibrations will get."""
@@ -56,11 +61,25 @@ class HeldOutCohorts(NamedTuple):
         """With strata they are (strata + 1, ...). The last, for a case of no known stratum, are the strictest."""
         tuning, calibration = walk(self.tuning, policy, guarantee), walk(self.calibration, policy, guarantee)
         if self.strata is None:
-            return guarantee.calibrate(calibration, tuning)
+            return self._with_margin(guarantee, calibration).calibrate(calibration, tuning)
         shared = _shared_among(guarantee, self.strata)
         of_strata = [calibration.take(calibration.strata == place) for place in range(len(self.strata))]
-        thresholds = torch.stack([shared.calibrate(own, tuning) for own in of_strata])
+        thresholds = torch.stack([self._with_margin(shared, own).calibrate(own, tuning) for own in of_strata])
         return torch.cat([thresholds, thresholds.amax(0, keepdim=True)])
+
+    def _with_margin(self, guarantee: Guarantee, routes: Routes) -> Guarantee:
+        """Each alpha is lowered, as far as its rows still give a finite threshold."""
+        if self.share_of_alpha == 1:
+            return guarantee
+        terms, parts = guarantee.terms, guarantee.parts(routes.labels)
+
+        def lowered(alpha: float, part: int) -> float:
+            return min(reachable(self.share_of_alpha * alpha, guarantee.count(routes.groups[parts == part])), alpha)
+
+        if not guarantee.by_class:
+            return guarantee.under(alpha=lowered(terms.alpha, 0))
+        alphas = {name: lowered(terms.alpha_of(name), label) for label, name in enumerate(terms.classes)}
+        return guarantee.under(alpha=min(alphas.values()), class_alphas=alphas)
 
     def fewest_groups(self, guarantee: Guarantee) -> int:
         """Count the calibration groups of each part of the promise in each stratum, and return the least."""
@@ -78,7 +97,7 @@ def choose_plan(
     """The policy for these terms and prices, and the guarantee as tuned for it. Calibration rows are only counted."""
     order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
     prices = Prices(modalities, terms.max_cost, terms.max_requests)
-    tuning, calibration, strata = held_out
+    tuning, calibration, strata, _ = held_out
     guarantee = held_out.guarantee(terms.aimed(model.classes))
     order.check(guarantee, modalities)
     check_layout(guarantee, model.layout)
@@ -90,7 +109,7 @@ def choose_plan(
         require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
         shared = _shared_among(guarantee, strata or [""])
         policy, tuned = within_budget(shared, tuning, held_out.fewest_groups(guarantee), choose)
-        guarantee = guarantee.under(alpha=tuned.terms.alpha)
+        guarantee = guarantee.under(alpha=min(tuned.terms.alpha / held_out.share_of_alpha, 0.99))
     require_rows(guarantee, calibration.labels, calibration.groups, column, strata, calibration.strata)
     if not terms.mean_cost:
         policy, tuned = choose(guarantee)
@@ -101,7 +120,7 @@ def calibrate(
     model: FittedModel, policy: Policy, guarantee: Guarantee, modalities: Sequence[Modality], column: str | None
 ) -> None:
     """Give the model this plan, these prices and these strata. If they are refused, nothing changes."""
-    tuning, calibration, strata = held_out = HeldOutCohorts.of(model, column)
+    tuning, calibration, strata, _ = held_out = HeldOutCohorts.of(model, column)
     novelty = None
     if guarantee.terms.novelty:
         novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from alma_lightning import ALMAController, RandomForest
-from alma_lightning.policy import Cohort
+from alma_lightning.policy import Cohort, walk
 from benchmarks.common import without_verdict
 from benchmarks.cross import world
 from tests.support import MODALITIES, config, fit, refusal, source, specimens, succeeds
@@ -25,6 +25,15 @@ def test_all_but_the_test_rows_train_and_calibrate_and_every_page_says_what_that
     assert "nothing has learnt from" in refusal(
         "calibrate", "--ckpt_path", "new.ckpt", "--guarantee", "answers", "--output", "b.ckpt"
     )
+
+
+@pytest.mark.parametrize(("rows", "alpha", "misses"), [(119, 0.1, 9), (39, 0.025, 0)])
+def test_the_thresholds_keep_a_margin_as_far_as_the_rows_allow(rows, alpha, misses):
+    """Of 119 scores, the 110th is the threshold at five sixths of 0.1. Of 39, only the last serves 0.025."""
+    model = fit(source(specimens(rows), calibration="cross", test=0), alpha=alpha).fitted
+    guarantee, thresholds = model.calibrated.guarantee, model.calibrated.thresholds
+    routes = walk(Cohort.of(model.predictor, model.held_out.calibration, True), model.calibrated.policy, guarantee)
+    assert thresholds.isfinite().all() and (~guarantee.outcome(routes, thresholds).covered).sum() == misses
 
 
 def test_labels_that_were_chosen_never_calibrate():
