@@ -68,7 +68,7 @@ def test_losses_and_rates_reach_the_logger_and_the_best_checkpoint_decides(setti
 
 
 def test_early_stopping_ends_each_training_and_the_job_is_still_calibrated():
-    rates, model = Rates(), Cascade(estimator=DeepEnsemble(**QUICK | {"epochs": 500, "patience": None}))
+    rates, model = Rates(), Cascade(estimator=[DeepEnsemble(**QUICK | {"epochs": 500, "patience": None})] * 3)
     fitter = trainer(callbacks=[EarlyStopping("val_loss", min_delta=10, patience=2), rates])
     fitter.fit(model, frame())
     assert len(rates.seen) == 3 * 3 and model.metrics["test"]["rows"] and fitter.early_stopping_callback
@@ -76,6 +76,7 @@ def test_early_stopping_ends_each_training_and_the_job_is_still_calibrated():
 
 def test_the_optimiser_and_the_scheduler_from_yaml():
     own = {
+        "economise": False,
         "optimizer": {"class_path": "torch.optim.SGD", "init_args": {"lr": 0.5, "momentum": 0.5}},
         "lr_scheduler": {"class_path": "torch.optim.lr_scheduler.ExponentialLR", "init_args": {"gamma": 0.5}},
     }
@@ -95,7 +96,7 @@ def test_the_optimiser_and_the_scheduler_from_yaml():
 def test_a_scheduler_and_early_stopping_resume_where_they_were(monkeypatch):
     monkeypatch.setattr(jobs, "SAVE_EVERY", 0)
     own = {"lr_scheduler": partial(torch.optim.lr_scheduler.CosineAnnealingLR, T_max=9)}
-    own["estimator"] = DeepEnsemble(**QUICK | {"epochs": 500, "patience": None})
+    own["estimator"] = [DeepEnsemble(**QUICK | {"epochs": 500, "patience": None})] * 3
 
     def run(folder, rates, **settings):
         return fit(

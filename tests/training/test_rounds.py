@@ -50,7 +50,14 @@ def test_rounds_end_and_say_why(settings, labels, reason):
 
 def test_payoff_weighs_the_saving_against_the_labels():
     rounds = [
-        {"bill": b, "spent": s, "waste": [4, 4], "accuracy": [0.7, a]}
+        {
+            "bill": b,
+            "spent": s,
+            "waste": [4, 4],
+            "accuracy": [0.7, a],
+            "reached": [1, 1],
+            "subsets": [["a"], ["a", "b"]],
+        }
         for b, s, a in [(9, 0, 0.8), (8, 50, 0.85), (7, 100, 0.9)]
     ]
     stalled, learning = payoff(rounds, future_cases=51)
