@@ -43,7 +43,7 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
             if _has_own_predictor(model, data, policy.panel):
                 own = PanelPredictor(data, policy.panel, classes, members, boosted=True)
                 calibration = believed_by(own, held_out.calibration, out_of_fold=model.layout.cross)
-                cohorts = HeldOutCohorts(_left_out(own, data, members), calibration, held_out.strata)
+                cohorts = held_out._replace(tuning=_left_out(own, data, members), calibration=calibration)
                 calibrated[key].append(("its own", own, cohorts.thresholds(policy, guarantee)))
         for whose, predictor, thresholds in calibrated[key]:
             yield Rival(f"{name}, {whose} predictor", name.split()[0], policy, guarantee, predictor, thresholds)
