@@ -52,7 +52,9 @@ JOBS = {
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
-@pytest.mark.parametrize("device", ["simulated cuda", "simulated mps", pytest.param("gpu", marks=gpu)])
+@pytest.mark.parametrize(
+    "device", ["simulated cuda", pytest.param("simulated mps", marks=pytest.mark.slow), pytest.param("gpu", marks=gpu)]
+)
 @pytest.mark.parametrize("job", JOBS)
 def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
     (modalities, settings), table = JOBS[job], signals(130).assign(file=lambda table: table.kind + ".png")

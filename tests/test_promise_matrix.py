@@ -18,7 +18,8 @@ from alma_lightning.predictors.base import CompleteRows
 from tests.support import QUICK, ROOT, config, specimens, succeeds
 
 JOBS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}
-JOBS = {name: job for name, job in JOBS.items() if "data" in job and name != "bioscan-species"}  # its tests are apart
+TESTED_APART = ("bioscan-species", "bioscan-joint")
+JOBS = {name: job for name, job in JOBS.items() if "data" in job and name not in TESTED_APART}
 DRAWS = 150
 
 

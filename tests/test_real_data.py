@@ -13,6 +13,7 @@ from alma_lightning.training.features import FeatureStore
 from tests.support import fit
 
 
+@pytest.mark.slow
 def test_on_wine_cascade_keeps_the_promise_that_stage_breaks(tmp_path):
     study = Study([Method("ensemble", "DeepEnsemble", {"hidden": [100, 20], "epochs": 60})], [85], repeats=100)
     rows = pd.DataFrame(
@@ -24,12 +25,14 @@ def test_on_wine_cascade_keeps_the_promise_that_stage_breaks(tmp_path):
     assert cascade.mean_cost.mean() < 7.5 and cascade.answered.mean() > 0.88
 
 
+@pytest.mark.slow
 def test_mfeat_with_defaults_only(real):
     test = fit(real.mfeat(), estimator="DeepEnsemble").metrics["test"]
     assert test["coverage_interval"][1] > 0.95 and test["answered"] >= 0.97
     assert test["mean_cost"] < test["full_cost"] / 8
 
 
+@pytest.mark.slow
 def test_thyroid_classwise_protects_what_cascade_neglects(real):
     data = real.thyroid()
     model = fit(data, estimator="DeepEnsemble")
@@ -47,6 +50,7 @@ def test_barcodes_latitude_then_dna(real):
     assert metrics["test"]["coverage"] == pytest.approx(0.95, abs=0.025)
 
 
+@pytest.mark.slow
 def test_photos_on_frozen_features(real):
     photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"]}
     data = TableDataModule(real.folder() / "bioscan-photos" / "photos.csv", "quality", [photo], id="id", cache="cache")
@@ -66,6 +70,7 @@ def test_mfeat_pictures_beside_another_view(real, tmp_path):
     assert stages[1]["accuracy"] > max(0.8, stages[0]["accuracy"])
 
 
+@pytest.mark.slow
 def test_barcodes_families_answer_the_easy_cases(real):
     from benchmarks.silent import families
 
@@ -73,6 +78,7 @@ def test_barcodes_families_answer_the_easy_cases(real):
     assert answered > 0.5 and covered > 0.94
 
 
+@pytest.mark.slow
 def test_thyroid_without_tsh_loses_answers_and_gains_no_errors(real):
     data = real.thyroid(test=0.3)
     model = fit(data, estimator="DeepEnsemble")

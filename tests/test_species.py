@@ -162,6 +162,7 @@ def test_novelty_on_tables_bounds_its_false_alarms_and_keeps_the_sets():
 @pytest.mark.parametrize(
     "estimator", ["NearestReference", DeepEnsemble(2, hidden=[16], epochs=2)], ids=["reference", "ensemble"]
 )
+@pytest.mark.slow
 def test_beyond_a_thousand_classes_sets_stay_short_and_still_cover(estimator):
     table, new = insects(1200, 3, letters=120), insects(1200, 1, seed=1, letters=120)
     model = barcodes(table, [PLACE | {"columns": ["lat"]}, DNA | {"k": 2}], estimator=estimator, alpha=0.1)

@@ -164,6 +164,7 @@ def test_batch_size_and_learning_rate_are_settings(table, frozen):
     )
 
 
+@pytest.mark.slow
 def test_two_processes_agree_and_one_writes(table):
     Path("spy.py").write_text(
         "import torch, lightning.pytorch as pl\n"
@@ -208,6 +209,7 @@ def bioscan_folder():
     pd.DataFrame(rows).to_csv(Path("bioscan5m", METADATA), index=False)
 
 
+@pytest.mark.slow
 def test_bioscans_layout():
     bioscan_folder()
 

@@ -84,6 +84,7 @@ def test_results_that_stand_only_in_comments_are_counted(hosp):
 
 
 @pytest.mark.parametrize("hours", [6, 72, None])
+@pytest.mark.slow
 def test_every_stay_against_the_raw_rows(hosp, hours):
     table, recipe = stays(hosp, hours=hours), MimicDataModule(hosp).recipe
     names = ("admissions", "patients", "diagnoses_icd", "labevents", "omr", "microbiologyevents")

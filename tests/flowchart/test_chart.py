@@ -150,6 +150,7 @@ def test_a_test_that_was_not_ordered_has_its_own_branch():
     assert np.mean([status in own for status, own in zip(new.status, decided["set"], strict=True)]) > 0.925
 
 
+@pytest.mark.slow
 def test_validate_the_monitor_and_rounds_serve_it():
     job = config(specimens(900), {"order": "flowchart", "alpha": 0.1}, {"rounds": 1}, initial_labels=200)
     assert "A flowchart of" in succeeds("fit", "--config", job).out

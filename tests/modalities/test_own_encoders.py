@@ -227,6 +227,7 @@ def test_a_backbone_with_a_fixed_input_size(backbone):
     ],
     ids=["text", "image"],
 )
+@pytest.mark.slow
 def test_a_model_from_the_hub_decides_alike_without_a_network(modality):
     table = specimens(150).assign(note=lambda table: table.kind + ".png")
     for number, name in enumerate(CLASSES):

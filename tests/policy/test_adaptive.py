@@ -175,6 +175,7 @@ def test_the_linear_candidate_is_discriminant_analysis_on_each_subset():
         assert (ours.argmax(1).numpy() == peer.argmax(1)).mean() > 0.93
 
 
+@pytest.mark.slow
 def test_rounds_resume_and_two_ranks_end_alike(monkeypatch):
     monkeypatch.setattr(jobs, "SAVE_EVERY", 0)
     rounds = {"rounds": 1, "labels_per_round": 20}

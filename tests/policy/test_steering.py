@@ -19,7 +19,10 @@ TERMS = {
     "none": {"guarantee": "none", "error_costs": ERROR_COSTS},
 }
 PLANS = [
-    (order, terms) for order in ("listed", "adaptive") for terms in TERMS if (order, terms) != ("adaptive", "stage")
+    pytest.param(order, terms, marks=[pytest.mark.slow] * (order == "adaptive" and terms != "cascade"))
+    for order in ("listed", "adaptive")
+    for terms in TERMS
+    if (order, terms) != ("adaptive", "stage")
 ]
 
 
@@ -65,12 +68,14 @@ def test_calibration_and_test_rows_steer_nothing_but_thresholds(order, terms):
 
 
 @pytest.mark.parametrize("order", ["listed", "adaptive"])
+@pytest.mark.slow
 def test_test_rows_set_no_threshold(order):
     first, second = fitted_twice(order, "cascade", [Split.TEST])
     assert alike(chosen(first, "thresholds", "margins"), chosen(second, "thresholds", "margins"))
 
 
 @pytest.mark.parametrize("order", ["listed", "adaptive"])
+@pytest.mark.slow
 def test_the_control_that_tunes_on_calibration_rows_is_noticed(order, monkeypatch):
     honest = calibrating.HeldOutCohorts.of
 

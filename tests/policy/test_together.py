@@ -14,6 +14,7 @@ from tests.support import config, fit, refusal, source, specimens, succeeds, tra
 
 
 @pytest.mark.parametrize("guarantee", ["classwise", "answers"])
+@pytest.mark.slow
 def test_a_budget_that_a_looser_alpha_affords_is_met(real, guarantee):
     model = fit(real.heart(), order="adaptive", estimator="DeepEnsemble").recalibrate(guarantee=guarantee, mean_cost=60)
     guarantee, held_out = model.fitted.calibrated.guarantee, HeldOutCohorts.of(model.fitted, None)

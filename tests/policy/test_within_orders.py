@@ -123,6 +123,7 @@ def test_settings_that_cannot_go_with_it_and_the_warning_without_it():
 
 
 @pytest.mark.parametrize("estimator", ["NearestReference", "RandomForest"])
+@pytest.mark.slow
 def test_other_estimators_with_no_given_modality_out_of_fold_and_in_rounds(estimator):
     table = as_recorded(patients(300, 0))
     table.loc[0, ["screen", "assay", "scan", "ordered"]] = None

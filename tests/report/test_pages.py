@@ -66,6 +66,7 @@ def study(**changes):
     return "study", "--config", "study.yaml"
 
 
+@pytest.mark.slow
 def test_a_study_splits_across_an_array_resumes_and_draws(monkeypatch):
     command = study()
     succeeds(*command, "--trainer.default_root_dir", "whole")

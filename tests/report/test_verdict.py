@@ -41,6 +41,7 @@ def test_a_rival_learns_its_own_panel():
     assert sum("A fixed panel is better" in headline(own) for own in stated) >= 8
 
 
+@pytest.mark.slow
 def test_the_interval_holds_the_true_saving():
     truth, stated = verdicts("a useful screen", seed=0)
     intervals = [own.against_the_best().interval for own in stated]
