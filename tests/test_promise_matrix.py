@@ -47,6 +47,7 @@ def fitted(name, kind):
     shares = JOBS[name]["data"].get("init_args", {})
     shares = {key: shares[key] for key in ("validation", "calibration") if shares.get(key, 1) < 1}
     settings = JOBS[name].get("model", {}) | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}}
+    settings["alpha"] = max(settings.get("alpha", 0), 0.05)  # these rows are too few to certify less
     succeeds(
         "fit", "--config", config(awkward(kind, 1800 if kind == "groups" else 700, 0), settings, group="tray", **shares)
     )
