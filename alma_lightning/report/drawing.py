@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import matplotlib
@@ -49,6 +50,11 @@ def data_url(content: bytes, form: str) -> str:
 
 
 def fill(template: str, **values: Any) -> str:
+    return _templates().get_template(template).render(words=words, findings=findings, verdict=verdict, **values)
+
+
+@cache
+def _templates() -> Environment:
     templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     templates.filters.update(share=words.share, money=words.money, signed=verdict.signed, span=words.span)
-    return templates.get_template(template).render(words=words, findings=findings, verdict=verdict, **values)
+    return templates
