@@ -23,6 +23,13 @@ def apart(tmp_path, monkeypatch):
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
 
 
+@pytest.fixture(autouse=True)
+def few_pictures(request, monkeypatch):
+    """Saving a report's figures takes a sixth of a small job, so only the tests of pages and the docs do that."""
+    if request.path.parent.name != "report" and request.path.name != "test_docs.py":
+        monkeypatch.setattr("alma_lightning.report.page.embedded", lambda figure: "data:,")
+
+
 @pytest.fixture
 def real():
     """The real data sets."""

@@ -44,6 +44,7 @@ def test_thyroid_classwise_protects_what_cascade_neglects(real):
     assert end.cost.mean() < 0.65 * model.fitted.prices.costs.sum()
 
 
+@pytest.mark.slow
 def test_barcodes_latitude_then_dna(real):
     metrics = fit(real.barcodes(place=True, k=4)).metrics
     assert metrics["stages"][0]["accuracy"] < 0.6 < 0.9 < metrics["stages"][1]["accuracy"]

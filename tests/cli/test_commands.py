@@ -149,6 +149,7 @@ def test_every_bundled_config_parses(path):
         )
 
 
+@pytest.mark.slow
 def test_help_imports_no_torch_and_a_table_job_no_timm():
     script = """
 import sys

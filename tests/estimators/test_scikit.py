@@ -43,6 +43,7 @@ def test_one_member_is_the_classifier_itself():
     np.testing.assert_allclose(estimator.predict(features).probabilities, peer.predict_proba(features.double()))
 
 
+@pytest.mark.slow
 def test_from_python_and_from_yaml_under_the_adaptive_order():
     model = fit(source(specimens()), "python", estimator=LogisticRegression(C=2), order="adaptive")
     own = {"class_path": "sklearn.linear_model.LogisticRegression", "init_args": {"C": 2}}

@@ -45,6 +45,7 @@ def test_a_module_trains_beats_the_flat_table_and_loads(order):
     assert load("out/alma.ckpt").decide(new).equals(model.decide(new))
 
 
+@pytest.mark.slow
 def test_a_checkpoint_says_what_to_import_and_imports_nothing():
     Path("mine.py").write_text((ROOT / "tests" / "own_parts.py").read_text() + "open('imported', 'w')")
     own = SIGNAL | {"encoder": {"class_path": "mine.Convolution", "init_args": {"filters": 4}}, "epochs": 2}

@@ -144,6 +144,7 @@ def test_given_after_fees_a_cap_and_failures():
 
 
 @pytest.mark.parametrize("estimator", ["RandomForest", "EvidentialKNN", "DUQ", "LaplaceNetwork", "NearestReference"])
+@pytest.mark.slow
 def test_every_estimator_learns_from_partly_measured_rows(estimator):
     table = specimens()
     table.loc[::3, ["gene_a", "gene_b"]], table.loc[1::5, ["length", "colour"]] = np.nan, np.nan

@@ -60,6 +60,7 @@ def test_every_record_counts_and_the_verdict_opens_with_what_was_spent(job):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_under_any_terms_a_case_buys_only_its_order(job, terms):
     model, cases = Cascade.load_from_checkpoint(job / "alma.ckpt").recalibrate(**terms), new()
     decided = model.decide(cases)

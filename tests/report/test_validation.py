@@ -50,6 +50,7 @@ def test_its_first_split_is_the_fits_and_the_protocol_of_that_job_quotes_it():
     assert "3 random splits" not in Path("out/protocol.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_site_whose_instruments_differ_is_named():
     table = specimens(900).assign(site=["north", NASTY, "south"] * 300)
     table.loc[table.site == "south", ["length", "gene_a"]] += 1

@@ -181,6 +181,7 @@ def test_a_label_that_was_paid_for_is_never_asked_for_again(monkeypatch, id_colu
     assert len(asked) == len(set(asked)) == 40 and (last["labels"], last["spent"]) == (140, 40 * 14)
 
 
+@pytest.mark.slow
 def test_after_sigterm_the_command_does_not_exit_with_0():
     Path("terminate.py").write_text(
         "import os, signal, lightning.pytorch as pl\n"
