@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 from lightning.pytorch import seed_everything
 
+from alma_lightning import AlmaWarning, Cascade
 from tests.support import fit, source, specimens
 
 settings.register_profile("alma", derandomize=True, max_examples=40, deadline=None, database=None)
@@ -44,12 +45,12 @@ def real():
 def run(tmp_path_factory):
     """The folder of one finished job on generated specimens. Tests only read it."""
     folder = tmp_path_factory.mktemp("run")
-    fit(source(specimens(), folder), folder)
+    # Expected here, since the test that first asks for the job may be one that turns warnings into errors.
+    with pytest.warns(AlmaWarning, match='The label "NA" counts as a class'):
+        fit(source(specimens(), folder), folder)
     return folder
 
 
 @pytest.fixture
 def model(run):
-    from alma_lightning import Cascade
-
     return Cascade.load_from_checkpoint(run / "alma.ckpt")
