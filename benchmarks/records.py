@@ -79,7 +79,7 @@ def promised():
 
 def later():
     found = []
-    for seed in SPLITS[:5]:
+    for seed in SPLITS:
         source = data.thyroid_orders()
         source.held_back = HeldBack(tested=(source.read_columns(["year"]).year > "1985").to_numpy())
         found.append(figures(source, seed))
