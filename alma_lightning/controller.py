@@ -131,7 +131,7 @@ class ALMAController(JobCallback):
             "labels": int(data.labelled.sum()),
             "spent": spent(record.ledger),
         }
-        tuning, assessment = model.predictor.tuning_rows(data), None
+        tuning, assessment = job.held_out.tuning, None
         if len(tuning.labels):
             assessment = assess(model.predictor, tuning, *job.choose_plan())
             figures |= assessment.figures

@@ -66,14 +66,14 @@ def thyroid_orders(ill=False, **settings):
     return TableDataModule(table, "ill" if ill else "diagnosis", modalities, id="record", **settings)
 
 
-def fashion(names=("attributes", "photo", "title"), photo=None, title=None, **settings):
-    """The 832 products of the 12 commonest types. `photo` and `title` hold more settings of those modalities."""
+def fashion(names=("attributes", "photo", "title"), photo=None, **settings):
+    """The 832 products of the 12 commonest types. `photo` holds more settings of that modality."""
     table = pd.read_csv(folder() / "fashion" / "products.csv")
     table = table[table.articleType.isin(table.articleType.value_counts().index[:12])]
     modalities = {
         "attributes": {"cost": 1, "columns": ["gender", "baseColour", "season", "usage"]},
         "photo": {"cost": 2, "kind": "image", "columns": ["file"], "size": 80} | (photo or {}),
-        "title": {"cost": 10, "kind": "text", "columns": ["productDisplayName"]} | (title or {}),
+        "title": {"cost": 10, "kind": "text", "columns": ["productDisplayName"]},
     }
     table = table.assign(file=[str(folder() / "fashion" / file) for file in table.file])
     chosen = [{"name": name} | modalities[name] for name in names]

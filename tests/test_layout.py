@@ -31,7 +31,7 @@ LAYERS = [
     "drift conformal uncertainty upstream",
     "beliefs",
     "files own_classes",
-    "errors seeds requeue plugins",
+    "errors seeds schedule world requeue plugins",
 ]
 
 

@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from tqdm.auto import tqdm
 from webdataset import TarWriter, filters, tariterators
 
+from alma_lightning import world
 from alma_lightning.errors import InputError, quote, warn
 from alma_lightning.files import pictures
 from alma_lightning.files.atomic import replacing, write_text
@@ -128,10 +129,10 @@ class Shards:
         return InputError(f"{shard} is cut short or damaged at case {case}. Delete it, and it will be written again.")
 
     def _readers(self) -> int:
-        return max(self.workers, 1) * (torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1)
+        return max(self.workers, 1) * world.size()
 
     def _load(self, shares: list[np.ndarray], batch: int, seed: int | None) -> Iterator[tuple[Tensor, Tensor]]:
-        each, rank = max(self.workers, 1), torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        each, rank = max(self.workers, 1), world.rank()
         return self._loaded(_Reader(self, shares[rank * each : (rank + 1) * each], batch, seed))
 
     def _loaded(self, reader: Dataset, **order: Any) -> Iterator[Any]:

@@ -1,6 +1,5 @@
 """Training a backbone under a linear head, as the paper does from scratch. Each round goes on from the last."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
@@ -8,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from alma_lightning import seeds
+from alma_lightning import seeds, world
 from alma_lightning.errors import quote, require
+from alma_lightning.schedule import cosine_decay
 
 MOST_VALIDATION_CASES = 500
 
@@ -49,7 +49,7 @@ class BackboneLearner:
         return torch.optim.SGD(self._encoder.parameters(), lr=self._learning_rate, momentum=0.9, weight_decay=5e-4)
 
     def learning_rate_now(self) -> float:
-        return self._learning_rate * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs)) / 2
+        return self._learning_rate * cosine_decay(self.progress["epoch"], self._epochs)
 
     def batches(self) -> Iterator[tuple[Any, Tensor]]:
         seed = seeds.derive(self._seed, self.progress["epoch"])
@@ -75,14 +75,10 @@ class BackboneLearner:
             for inputs, rows in self._examples.in_order(self._validation, self._batch_size):
                 logits = self.logits(encoder.outputs(inputs))
                 total += cross_entropy(logits, self._labels[rows].to(encoder.device), reduction="sum")
-            if torch.distributed.is_initialized():
-                torch.distributed.all_reduce(total)
-            self.validation_loss = total.item() / len(self._validation)
+            self.validation_loss = world.summed(total, encoder.device).item() / len(self._validation)
         self.progress["epoch"] += 1
         return self.progress["epoch"] >= self._epochs
 
     def conclude(self) -> None:
         self.progress = {}
-        if torch.distributed.is_initialized():  # each rank has gathered batch statistics of its own
-            for buffer in self._encoder.buffers():
-                torch.distributed.broadcast(buffer, 0)
+        world.copy_from_first_rank(self._encoder.buffers())  # each has gathered batch statistics of its own

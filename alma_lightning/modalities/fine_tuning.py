@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, layer_norm, linear
 
-from alma_lightning import seeds
+from alma_lightning import seeds, world
 from alma_lightning.modalities.backbone_learner import BackboneLearner
 
 _FIRST_EPOCH = 0.3  # of the learning rate, while AdamW's moments settle
@@ -60,10 +60,7 @@ class FineTuner(BackboneLearner):
         head = _logistic_regression(self._embed(rows), self._labels[rows], self._encoder.head.out_features)
         logits, truth = linear(self._embed(self._validation), **head), self._labels[self._validation]
         # At its best temperature, since a tuned backbone has learnt its training rows by heart.
-        found = [(min(cross_entropy(logits / heat, truth).item() for heat in _TEMPERATURES), head)]
-        if torch.distributed.is_initialized():  # so that no rank can judge otherwise
-            torch.distributed.broadcast_object_list(found)
-        return found[0]
+        return world.agreed((min(cross_entropy(logits / heat, truth).item() for heat in _TEMPERATURES), head))
 
     def _embed(self, rows: Tensor) -> Tensor:
         """(rows, width) on every rank."""
@@ -71,10 +68,7 @@ class FineTuner(BackboneLearner):
         ascending, places = rows.sort()
         for inputs, own in self._examples.in_order(ascending, self._batch_size):
             embeddings[places[torch.searchsorted(ascending, own)]] = self._encoder.embed(inputs)
-        if torch.distributed.is_initialized():
-            embeddings = embeddings.to(self._encoder.device)
-            torch.distributed.all_reduce(embeddings)
-        return embeddings.cpu()
+        return world.summed(embeddings, self._encoder.device)
 
 
 @torch.enable_grad()

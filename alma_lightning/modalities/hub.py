@@ -39,6 +39,15 @@ def fetching(name: str) -> Iterator[None]:
         raise InputError(f"Cannot load the model {quote(name)}: {_cause(error)}.") from error
 
 
+@contextmanager
+def for_modality(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        said = str(error)
+        raise InputError(f"Modality {quote(name)}: {said[0].lower()}{said[1:]}") from error
+
+
 def require_findable(name: str) -> None:
     is_a_hub_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)
     require(is_a_hub_name or Path(name).is_dir(), f"Cannot load the model {quote(name)}: there is no such folder.")

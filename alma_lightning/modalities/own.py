@@ -20,6 +20,7 @@ from alma_lightning.modalities.networks import own_network
 from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
 from alma_lightning.own_classes import find_class, path_of, require_harmless_call
+from alma_lightning.schedule import cosine_decay
 
 _BATCH = 32
 _ENCODING_BATCH = 256
@@ -37,7 +38,7 @@ def fit_encoder(modality: Modality, cases: Cases, rows: Tensor) -> Encoder:
     if not _needs_wrapping(modality):
         return encoder
     own = OwnEncoder(encoder, pretrained=True)
-    own.measure(cases.cells(modality, rows[:: len(rows) // _MOST_SAMPLED_ROWS + 1]))
+    own.settle(cases, rows)
     return own
 
 
@@ -107,7 +108,7 @@ class OwnEncoder(Encoder):
 
     def settle(self, cases: Cases, rows: Tensor) -> None:
         with naming_cases(cases.table, cases.id_column):
-            self.measure(cases.cells(self.modality, rows))
+            self.measure(cases.cells(self.modality, rows[:: len(rows) // _MOST_SAMPLED_ROWS + 1]))
 
     def measure(self, cells: pd.DataFrame) -> None:
         """The width of its outputs, and their centre and spread."""
@@ -178,7 +179,7 @@ class HeadLearner:
         return torch.optim.AdamW(weights, self._learning_rate)
 
     def learning_rate_now(self) -> float:
-        return self._learning_rate * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs)) / 2
+        return self._learning_rate * cosine_decay(self.progress["epoch"], self._epochs)
 
     def batches(self) -> Iterator[tuple[Any, Tensor]]:
         self._encoder.train()

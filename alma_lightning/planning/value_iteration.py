@@ -4,7 +4,6 @@ Simulated cases walk by the Q of the moment. At each state they try several moda
 kept to learn from. The risk is the predictor's own and not the label's, which is far noisier.
 """
 
-import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from alma_lightning.policy import Cohort, Prices
 from alma_lightning.policy.base import Situation
 from alma_lightning.policy.digest import digest, fit_projections
 from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, prices_of_items, risk_of, state_of
+from alma_lightning.schedule import cosine_decay
 
 _HIDDEN = (64, 64)
 _WALKERS = 512
@@ -100,7 +100,7 @@ class _Learner:
                 bought[done], requests[done] = self.at_start, 0
                 for part, at_start in zip(here, self._states(rows[done], bought[done], requests[done]), strict=True):
                     part[done] = at_start
-            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * (1 + math.cos(math.pi * sweep / _SWEEPS)) / 2
+            optimizer.param_groups[0]["lr"] = _LEARNING_RATE * cosine_decay(sweep, _SWEEPS)
             self._improve(optimizer, seen)
 
     def _improve(self, optimizer: torch.optim.Optimizer, seen: list[tuple[Tensor, ...]]) -> None:

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
 from alma_lightning.errors import require
+from alma_lightning.schedule import cosine_decay
 
 STEPS_AN_EPOCH = 50
 _FEWEST_STEPS_A_PASS, _MOST_STEPS_A_PASS = 3, 10  # a masked row shows only a part of itself, so it is seen again
@@ -61,7 +62,7 @@ class FoldLearner:
         return self._estimator.configure_optimizers()
 
     def learning_rate_now(self) -> float:
-        return self._estimator.learning_rate * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs))
+        return self._estimator.learning_rate * 2 * cosine_decay(self.progress["epoch"], self._epochs)
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         epoch = self.progress["epoch"]

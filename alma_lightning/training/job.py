@@ -18,7 +18,7 @@ from alma_lightning.checkpoint import storage
 from alma_lightning.errors import require
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.guarantees import Guarantee
-from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.judging.evaluation import scalars
 from alma_lightning.planning.calibrating import calibrate, choose_plan
 from alma_lightning.policy import Policy
@@ -153,12 +153,19 @@ class Job:
         self.trainer.print(message)
         self.trainer.should_stop = True
 
+    @property
+    def held_out(self) -> HeldOut:
+        """The rows for this round's plan and calibration."""
+        if self.model.held_out is None:
+            self.model.held_out = self.store.held_out_for(self.model)
+        return self.model.held_out
+
     def choose_plan(self) -> tuple[Policy, Guarantee]:
         """The plan that would run if this round were the last. It is chosen once for each round."""
         if self._plan is None:
             model = self.model
             self._bar.set_description_str("Choosing the plan")
-            model.held_out = self.store.held_out_for(model)
+            model.held_out = self.held_out
             self._plan = choose_plan(model, model.terms, model.modalities, model.layout.strata)
         return self._plan
 

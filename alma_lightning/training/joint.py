@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from alma_lightning import seeds
+from alma_lightning import seeds, world
 from alma_lightning.cases import Split
 from alma_lightning.errors import require
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.predictors.subset import SubsetPredictor
+from alma_lightning.schedule import cosine_decay
 from alma_lightning.training.features import FeatureStore
 
 _USUAL_BATCH = 32
@@ -24,7 +25,6 @@ _WINDOW, _BLOCK = 32, 1000  # rows are mixed among so many blocks of neighbours,
 _MOST_CHECKED_ROWS = 1000
 _MASKS_A_CHECKED_ROW = 4
 _HEAD_START_STEPS, _HEAD_START_BATCH, _MOST_HEAD_START_ROWS = 100, 64, 5000
-_SAMPLED_ROWS = 2000  # on which an encoder measures its outputs
 _TEMPERATURES = (0.7, 1, 1.4, 2, 3)
 _LABEL_SMOOTHING = 0.05
 
@@ -70,12 +70,12 @@ class JointLearner:
         return torch.optim.AdamW(groups, rate, weight_decay=self._estimator.weight_decay)
 
     def learning_rate_now(self) -> float:
-        return self._estimator.learning_rate * (1 + math.cos(math.pi * self.progress["epoch"] / self._epochs)) / 2
+        return self._estimator.learning_rate * cosine_decay(self.progress["epoch"], self._epochs)
 
     def batches(self) -> Iterator[_Batch]:
         if "best" not in self.progress:
             self._give_a_head_start()
-        rank, ranks = _rank_and_ranks()
+        rank, ranks = world.rank(), world.size()
         order = _mixed(self._rows, seeds.generator(self._seed, self.progress["epoch"]))
         count = max(math.ceil(len(order) / ranks), 2)  # as many on every rank, and two for batch normalisation
         own = order[(rank * count + torch.arange(count)) % len(order)]
@@ -132,9 +132,7 @@ class JointLearner:
     def _keep_if_best(self) -> None:
         """Without validation rows, the last epoch counts as the best."""
         progress = self.progress
-        if torch.distributed.is_initialized():  # each rank has gathered batch statistics of its own
-            for tensor in self._weights.state_dict().values():
-                torch.distributed.broadcast(tensor, 0)
+        world.copy_from_first_rank(self._weights.state_dict().values())  # each has batch statistics of its own
         self.validation_loss = loss = self._check() if len(self._validation) else None
         progress["stale"] += 1
         if loss is None or "best" not in progress or loss < progress["lowest"]:
@@ -148,14 +146,12 @@ class JointLearner:
         rows = self._validation.repeat(_MASKS_A_CHECKED_ROW)
         logits = self._logits(features, rows, self._masks(rows, seeds.generator("checks")))
         loss = torch.stack([cross_entropy(logits / heat, self._labels(rows)) for heat in _TEMPERATURES]).min()
-        if torch.distributed.is_initialized():  # so that no rank can judge otherwise
-            torch.distributed.broadcast(loss, 0)
-        return loss.item()
+        return world.agreed(loss.item())
 
     def _measure(self) -> None:
         for place, encoder in self._learning.items():
             rows = self._having[place][self._store.cases.split[self._having[place]] == Split.TRAIN]
-            encoder.settle(self._store.cases, rows[:: len(rows) // _SAMPLED_ROWS + 1])
+            encoder.settle(self._store.cases, rows)
 
     @torch.no_grad()
     def _settled_features(self, rows: Tensor) -> Tensor:
@@ -195,9 +191,3 @@ def _mixed(rows: Tensor, generator: torch.Generator) -> Tensor:
     blocks = torch.randperm(int(rows.max()) // _BLOCK + 1, generator=generator)[rows // _BLOCK]
     shuffle = torch.randperm(len(rows), generator=generator)
     return rows[shuffle[(blocks[shuffle] // _WINDOW).argsort(stable=True)]]
-
-
-def _rank_and_ranks() -> tuple[int, int]:
-    if not torch.distributed.is_initialized():
-        return 0, 1
-    return torch.distributed.get_rank(), torch.distributed.get_world_size()

@@ -160,7 +160,7 @@ def test_a_pickled_array_is_not_opened():
         (SIGNAL | {"encoder": "nowhere.Net"}, 'Cannot import "nowhere"'),
         (SIGNAL | {"encoder": "torch.nn.Linnear"}, 'no class "Linnear"'),
         (SIGNAL | {"encoder": "os.system"}, 'no class "system"'),
-        (NOTE | {"options": {"model": "./no/such/model"}}, "there is no such folder"),
+        (NOTE | {"options": {"model": "./no/such/model"}}, 'Modality "note": cannot load the model'),
         ({"kind": "image", "backbone": "resnet18.a9_in1k"}, 'Did you mean "resnet18.a'),
     ],
 )

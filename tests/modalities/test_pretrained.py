@@ -124,7 +124,7 @@ def test_a_vision_model_in_a_folder_gives_its_own_embedding(table):  # noqa: F81
 def test_dinov2_comes_from_the_hub_at_a_revision():
     dino = PHOTO | {"backbone": "facebook/dinov2-small", "size": 56}
     assert ImageEncoder.fit(Modality(**dino, options={"revision": "main"}), TEXTS).width == 384
-    with pytest.raises(InputError, match="Cannot load the model"):
+    with pytest.raises(InputError, match="cannot load the model"):
         ImageEncoder.fit(Modality(**dino, options={"revision": "no-such-revision"}), TEXTS)
 
 

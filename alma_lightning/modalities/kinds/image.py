@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm
 
+from alma_lightning import world
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require, require_positive, warn
 from alma_lightning.files import pictures
@@ -73,9 +74,10 @@ class ImageEncoder(Encoder):
         design = {"side": options.size, "mean": _IMAGENET_MEAN, "std": _IMAGENET_SPREAD}
         if backbone is None:
             pretrained = options.training != "scratch"
-            backbone, design = fetch_backbone(
-                options.backbone, options.revision, options.weights, pretrained, options.size
-            )
+            with hub.for_modality(modality.name):
+                backbone, design = fetch_backbone(
+                    options.backbone, options.revision, options.weights, pretrained, options.size
+                )
         encoder = cls(modality, {"design": design}, backbone)
         each = encoder.embed(torch.zeros(2, 3, options.size, options.size, dtype=torch.uint8)).shape[1]
         encoder.fitted["width"] = each if encoder.views == 1 else encoder.views * (each + 1)
@@ -134,7 +136,7 @@ class ImageEncoder(Encoder):
     def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """The images, and which views (cases x views,) they are."""
         shards = cases.streams[self.modality.name]
-        slots = [(rows[:, None] * self.views + torch.arange(self.views)).flatten() for rows in batches]
+        slots = list(map(self._all_slots, batches))
         seen = [torch.from_numpy(shards.places[own.numpy()] >= 0) for own in slots]
         return zip(shards.in_batches([own[kept] for own, kept in zip(slots, seen, strict=True)]), seen, strict=True)
 
@@ -205,28 +207,25 @@ class ImageEncoder(Encoder):
             content.update(tensor.cpu().numpy().tobytes())
         if self.modality.network:  # its code may change while its weights stay
             content.update(repr((self.modality.network, self.embed(_test_image(self.options.size)))).encode())
-        kept, distributed = shards.folder / f"features-{content.hexdigest()}.npy", torch.distributed.is_initialized()
-        found = [kept.exists()]
-        if distributed:
-            torch.distributed.broadcast_object_list(found)
-        if found[0]:
+        kept = shards.folder / f"features-{content.hexdigest()}.npy"
+        if world.agreed(kept.exists()):
             return torch.from_numpy(np.load(kept))
         embeddings = torch.zeros(len(cases.ids) * self.views, self.embedding_width)
         for images, own in shards.in_order(slots, _EMBEDDING_BATCH):
             embeddings[own] = self.embed(images)
-        if distributed:
-            shared = embeddings.to(self.device)
-            torch.distributed.all_reduce(shared)
-            embeddings = shared.cpu()
+        embeddings = world.summed(embeddings, self.device)
         features = self._side_by_side(embeddings, torch.from_numpy(shards.places >= 0))
-        if not self.trainable and not (distributed and torch.distributed.get_rank()):
+        if not self.trainable and world.rank() == 0:
             with replacing(kept) as draft:
                 np.save(draft, features.numpy())
         return features
 
+    def _all_slots(self, rows: Tensor) -> Tensor:
+        return (rows[:, None] * self.views + torch.arange(self.views)).flatten()
+
     def _slots(self, shards: "Shards", rows: Tensor) -> Tensor:
         """The shards' rows that hold these cases' images."""
-        slots = (rows[:, None] * self.views + torch.arange(self.views)).flatten()
+        slots = self._all_slots(rows)
         return slots[shards.places[slots.numpy()] >= 0]
 
     def _side_by_side(self, embeddings: Tensor, seen: Tensor) -> Tensor:

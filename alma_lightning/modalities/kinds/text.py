@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, layer_norm
 
-from alma_lightning import seeds
+from alma_lightning import seeds, world
 from alma_lightning.cases import Cases
 from alma_lightning.errors import require, require_positive
 from alma_lightning.files.cells import strings
@@ -73,7 +73,8 @@ class TextEncoder(Encoder):
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         options = modality.kind_options()
         if options.model:
-            model = LanguageModel.fetch(options.model, options.revision)
+            with hub.for_modality(modality.name):
+                model = LanguageModel.fetch(options.model, options.revision)
             return cls(modality, {"model": model.describe(), "width": model.width}, model)
         sample = _joined(cells.iloc[:: len(cells) // _MOST_FITTED_ROWS + 1])
         return cls(modality, _fit_topics(_with_signs(sample), options.dimensions) | {"signs": True})
@@ -130,14 +131,13 @@ class _Texts:
     cells: pd.DataFrame
 
     def in_order(self, rows: Tensor, batch: int) -> Iterator[tuple[list[str], Tensor]]:
-        if torch.distributed.is_initialized():
-            rows = rows[torch.distributed.get_rank() :: torch.distributed.get_world_size()]
+        rows = rows[world.rank() :: world.size()]
         for own in rows.tensor_split(math.ceil(len(rows) / batch)) if len(rows) else ():
             yield _joined(self.cells.iloc[own.numpy()]).to_pylist(), own
 
     def shuffled(self, rows: Tensor, batch: int, seed: int) -> Iterator[tuple[list[str], Tensor]]:
         """As many rows on every rank, so a few come twice."""
-        ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+        ranks = world.size()
         order = torch.randperm(len(rows), generator=seeds.generator(seed))
         return self.in_order(rows[order[torch.arange(math.ceil(len(rows) / ranks) * ranks) % len(rows)]], batch)
 

@@ -1,0 +1,40 @@
+"""The processes that train together. Outside DDP there is one, and these functions change nothing."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+Value = TypeVar("Value")
+
+
+def rank() -> int:
+    return distributed.get_rank() if distributed.is_initialized() else 0
+
+
+def size() -> int:
+    return distributed.get_world_size() if distributed.is_initialized() else 1
+
+
+def summed(tensor: Tensor, device: torch.device) -> Tensor:
+    """Add up every rank's tensor, by way of the device that the ranks talk over."""
+    if not distributed.is_initialized():
+        return tensor
+    total = tensor.to(device)
+    distributed.all_reduce(total)
+    return total.to(tensor.device)
+
+
+def agreed(value: Value) -> Value:
+    """The first rank's value, so that no rank can judge otherwise."""
+    values = [value]
+    if distributed.is_initialized():
+        distributed.broadcast_object_list(values)
+    return values[0]
+
+
+def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
+    if distributed.is_initialized():
+        for tensor in tensors:
+            distributed.broadcast(tensor, 0)
