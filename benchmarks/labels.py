@@ -1,6 +1,7 @@
-"""Labels needed to reach the bill that random labelling reaches, beside scikit-activeml. Real data, 20 splits."""
+"""Labels needed to reach the bill that random labelling reaches, beside scikit-activeml. Real data."""
 
 import sys
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
@@ -10,16 +11,14 @@ from skactiveml.pool import Badge, UncertaintySampling
 
 from alma_lightning import ALMAController
 from alma_lightning.cases import Split
-from alma_lightning.guarantees import guarantee_for
 from alma_lightning.labelling.queries import STRATEGIES
 from alma_lightning.labelling.routing import payoff
 from alma_lightning.policy.cohort import Cohort
-from alma_lightning.policy.listed import ListedPolicy
 from alma_lightning.policy.walking import walk
 from benchmarks import data
-from benchmarks.common import fit, spread, table
+from benchmarks.common import fit, spread, table, without_verdict
 
-SPLITS = 20
+SPLITS, ADAPTIVE_SPLITS = 20, 8
 FUTURES = (300, 1000, 10_000)
 
 
@@ -33,16 +32,22 @@ def first_views(**settings):
 # The data, the labels to start from, a round's labels, the rounds, and random labelling's labels.
 SETUPS = {"mfeat": (first_views, 50, 50, 5, 400), "barcodes": (data.barcodes, 200, 135, 4, 1400)}
 
+ADAPTIVE_SETUPS = {
+    "mfeat": SETUPS["mfeat"],
+    "barcodes": (partial(data.barcodes, place=True), *SETUPS["barcodes"][1:]),
+    "fashion": (data.fashion, 100, 60, 4, 340),
+}
+
 
 class Watched(ALMAController):
     """Notes each round's bill on the test rows, abstentions included. The rounds never see it."""
 
     def _assess(self, job):
         model, prices = job.model, job.model.prices
-        policy, guarantee = ListedPolicy.plain(prices, len(model.classes)), guarantee_for(model.terms)
+        policy, guarantee = job.choose_plan()
         held_out = (job.store.complete_rows(part) for part in (Split.CALIBRATION, Split.TEST))
         calibration, test = (walk(Cohort.of(model.predictor, rows), policy, guarantee) for rows in held_out)
-        end = test.outcome(guarantee.calibrate(calibration, None))
+        end = guarantee.outcome(test, guarantee.calibrate(calibration, None))
         bill = (end.cost + guarantee.price_of_abstaining(prices.full) * ~end.answered).mean() / prices.full
         self.bills = [*getattr(self, "bills", []), bill.item()]
         return super()._assess(job)
@@ -71,26 +76,29 @@ def peer(strategy):
     return query
 
 
-def fit_all(source, query, **settings):
-    runs = [Watched(label_cost=0, **settings) for _ in range(SPLITS)]
+def fit_all(source, query, order="listed", **settings):
+    runs = [Watched(label_cost=0, **settings) for _ in range(SPLITS if order == "listed" else ADAPTIVE_SPLITS)]
     with patch.dict(STRATEGIES, diverse=query):
         for seed, run in enumerate(runs):
-            fit(source, seed, run, economise=False)
+            with without_verdict():
+                fit(source, seed, run, order=order, economise=order == "adaptive")
     return runs
 
 
+def crossings(bills, target, labels):
+    """Where the mean curve crosses the target: over all splits, and then over 500 resamples of them."""
+    resamples = np.random.default_rng(0).integers(len(target), size=(500, len(target)))
+    curves = [(np.minimum.accumulate(bills[own].mean(0)), target[own].mean()) for own in [slice(None), *resamples]]
+    return np.array([np.interp(-level, -curve, labels, right=2 * labels[-1]) for curve, level in curves])
+
+
+def with_error(figures):
+    return f"{figures[0]:.0f} ± {np.diff(np.quantile(figures[1:], [0.16, 0.84]))[0] / 2:.0f}"
+
+
 def needed(bills, target, labels):
-    """Where the mean curve crosses the target, with a bootstrap standard error over the splits."""
-
-    def crossing(splits):
-        return np.interp(-target[splits].mean(), -np.minimum.accumulate(bills[splits].mean(0)), labels, right=np.inf)
-
-    draws = [crossing(splits) for splits in np.random.default_rng(0).integers(SPLITS, size=(500, SPLITS))]
-    found, error = (
-        crossing(np.arange(SPLITS)),
-        np.diff(np.quantile(np.minimum(draws, 2 * labels[-1]), [0.16, 0.84]))[0] / 2,
-    )
-    return f"{found:.0f} ± {error:.0f}" if np.isfinite(found) else f"over {labels[-1]}"
+    found = crossings(bills, target, labels)
+    return with_error(found) if found[0] <= labels[-1] else f"over {labels[-1]}"
 
 
 def strategies(name):
@@ -116,6 +124,28 @@ def strategies(name):
     table(
         f"{name}: {reference} random labels reach a bill of {spread(target)} ({SPLITS} splits, real data)", header, rows
     )
+
+
+def adaptive(name):
+    """The default strategy beside the peers, on the plan that the adaptive order chooses in each round."""
+    make, start, step, rounds, reference = ADAPTIVE_SETUPS[name]
+    target = np.array([run.bills[0] for run in fit_all(make(initial_labels=reference), None, "adaptive")])
+    source, labels, rows = make(initial_labels=start), start + step * np.arange(rounds + 1), []
+    contenders = {
+        "diverse": STRATEGIES["diverse"],
+        "scikit-activeml margin": peer(UncertaintySampling("margin_sampling", random_state=0)),
+        "scikit-activeml BADGE": peer(Badge(random_state=0)),
+    }
+    curves = {}
+    for query, function in contenders.items():
+        runs = fit_all(source, function, "adaptive", rounds=rounds, labels_per_round=step)
+        curves[query] = bills = np.array([run.bills for run in runs])
+        more_labels = crossings(bills, target, labels) - crossings(curves["diverse"], target, labels)
+        dearer = (bills - curves["diverse"])[:, 1:].mean(1)
+        rows.append([query, needed(bills, target, labels), with_error(more_labels), spread(dearer)])
+        print(*rows[-1], bills.mean(0), target.mean(), file=sys.stderr)
+    title = f"{name}: {reference} random labels reach a bill of {spread(target)} ({len(target)} splits, real data)"
+    table(title, ["query", "labels needed", "less those of diverse", "mean bill of the rounds, less its"], rows)
 
 
 def routing(source, runs):
@@ -150,5 +180,5 @@ def routing(source, runs):
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or SETUPS:
-        strategies(name)
+    for part in sys.argv[1:] or [*SETUPS, *(f"adaptive:{name}" for name in ADAPTIVE_SETUPS)]:
+        adaptive(part.removeprefix("adaptive:")) if ":" in part else strategies(part)
