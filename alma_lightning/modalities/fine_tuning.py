@@ -36,10 +36,10 @@ class FineTuner(BackboneLearner):
 
     def batches(self) -> Iterator[tuple[Any, Tensor]]:
         if "before" not in self.progress:
-            loss, head = self._probe()
+            shortfall, head = self._probe()
             self._encoder.head.load_state_dict(head)
             weights = {name: each.to("cpu", copy=True) for name, each in self._encoder.state_dict().items()}
-            self.progress["before"] = {"loss": loss, "weights": weights}
+            self.progress["before"] = {"shortfall": shortfall, "weights": weights}
         yield from super().batches()
 
     def logits(self, outputs: Tensor) -> Tensor:
@@ -48,19 +48,22 @@ class FineTuner(BackboneLearner):
     def conclude(self) -> None:
         before = self.progress["before"]
         super().conclude()
-        is_worse = bool(len(self._validation)) and self._probe()[0] > before["loss"]
+        is_worse = bool(len(self._validation)) and self._probe()[0] > before["shortfall"]
         if is_worse:
             self._encoder.load_state_dict(before["weights"])
         self._encoder.fitted["tuned"] = self._encoder.fitted.get("tuned", False) or not is_worse
         self._encoder.zero_grad()
 
-    def _probe(self) -> tuple[float, dict[str, Tensor]]:
-        """Fit a linear head to the backbone as it is. Returns its loss on the validation rows, and its weights."""
+    def _probe(self) -> tuple[list[float], dict[str, Tensor]]:
+        """Fit a linear head to the backbone as it is. Returns its errors and loss on the validation rows, and the head.
+
+        The errors come first, since the loss punishes a tuned backbone for having learnt its training rows by heart.
+        """
         rows = self._rows[torch.randperm(len(self._rows), generator=seeds.generator("probe"))[:_MOST_PROBE_ROWS]]
         head = _logistic_regression(self._embed(rows), self._labels[rows], self._encoder.head.out_features)
         logits, truth = linear(self._embed(self._validation), **head), self._labels[self._validation]
-        # At its best temperature, since a tuned backbone has learnt its training rows by heart.
-        return world.agreed((min(cross_entropy(logits / heat, truth).item() for heat in _TEMPERATURES), head))
+        loss = min(cross_entropy(logits / heat, truth).item() for heat in _TEMPERATURES)
+        return world.agreed(([int((logits.argmax(1) != truth).sum()), loss], head))
 
     def _embed(self, rows: Tensor) -> Tensor:
         """(rows, width) on every rank."""
