@@ -27,6 +27,7 @@ _MOST_TRIED = 8  # modalities, at each state
 _EXPLORING = 0.15
 _OVERSHOOT = 4  # walkers go on until stopping is this many times cheaper, since calibration may ask that of a case
 _LEARNING_RATE = 0.01
+_BLUR = 0.4  # of the results, in standard deviations. Sharp ones would let it learn its rows by heart
 
 
 class _States(NamedTuple):
@@ -117,13 +118,19 @@ class _Learner:
             importance = allowed / self.error_prices[:, None].clamp_max(1)
         for batch in torch.randint(len(tried), (_UPDATES_A_SWEEP, _BATCH)):
             with torch.enable_grad():
-                logs = self._log_onward(here.inputs[batch], here.risk[batch])
+                logs = self._log_onward(self._blurred(here.inputs[batch]), here.risk[batch])
                 logs = logs.gather(2, tried[batch, None].expand(-1, len(self.error_prices), -1))
                 # Poisson's loss is least at the mean, and minds a relative error in a small bill.
                 loss = ((logs.exp() - targets[batch] * logs) * importance[batch]).mean()
                 optimizer.zero_grad()
                 loss.backward()
             optimizer.step()
+
+    def _blurred(self, inputs: Tensor) -> Tensor:
+        """The results stand last in a state, and are zero until they are bought."""
+        results = inputs[:, inputs.shape[1] - len(self._owners) :]
+        results += _BLUR * torch.randn(results.shape) * (results != 0)
+        return inputs
 
     def _newcomers(self, count: int) -> tuple[Tensor, Tensor]:
         """Rows, and the head that each follows."""
