@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+import pandas as pd
 import torch
 
 
@@ -20,6 +22,11 @@ def digest(parts: object, size: int = 12) -> str:
 
 def derive(*parts: int | str) -> int:
     return int(digest(parts, 4), 16)
+
+
+def keys_of(names: pd.Series, seed: int = 0) -> np.ndarray:
+    """A stable 64-bit hash of each name."""
+    return pd.util.hash_array(names.to_numpy(object), hash_key=f"{seed:016x}", categorize=False).view(np.int64)
 
 
 def generator(*parts: int | str) -> torch.Generator:

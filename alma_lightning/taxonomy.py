@@ -2,30 +2,67 @@
 
 from typing import NamedTuple
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.beliefs import REST, Belief
+from alma_lightning.files.taxa import UNNAMED, Taxa
+
 NO_TAXON = -1
-UNNAMED = " sp."  # after a taxon: the class of its specimens that match no named one
 
 
 class Taxonomy(NamedTuple):
     ranks: list[str]  # the label's column, then the coarser ones
     names: list[list[str]]  # of each rank's taxa. The first rank's are the classes
     lineage: Tensor  # (classes, ranks) each class's taxa. An unnamed class has none in the first rank
+    spelled: list[list[str]]  # the names as the reference spells them
+
+    @classmethod
+    def of(cls, classes: list[str], taxa: Taxa, places: np.ndarray) -> "Taxonomy":
+        """Each class has the lineage of its first row. `places` (rows,) are the rows' classes, or -1."""
+        lines = taxa.names.set_axis(places)[~pd.Index(places).duplicated()].reindex(range(len(classes)))
+        codes, coarser = zip(*(pd.factorize(lines[rank]) for rank in lines), strict=True)
+        names = [classes, *map(list, coarser[1:])]
+        lineage = torch.tensor(np.stack(codes, 1))
+        lineage[:, 0] = _of_the_first_rank(classes)
+        as_read = [list(lines.iloc[:, 0].fillna(pd.Series(classes))), *names[1:]]
+        spelled = [[known.get(name, name) for name in own] for own, known in zip(as_read, taxa.spelled, strict=True)]
+        return cls(list(lines), names, lineage, spelled)
+
+    def as_cells(self) -> pd.DataFrame:
+        """A row for each class, as a table would have it."""
+        of_ranks = zip(self.ranks, self.spelled, self.lineage.T.numpy(), strict=True)
+        cells = {rank: np.array([*names, ""], object)[taxa] for rank, names, taxa in of_ranks}
+        return pd.DataFrame(cells, ["the model"] * len(self.lineage), dtype="str")
 
     def of_classes(self, classes: Tensor) -> Tensor:
         """(..., ranks) A class of -1 stands for all classes, and has the taxa that all share."""
         shared = self.lineage[0].where((self.lineage == self.lineage[0]).all(0), NO_TAXON)
         return torch.cat([self.lineage, shared[None]])[classes]
 
-    def among(self, classes: list[str]) -> "Taxonomy":
-        """For the classes of a model. One that this taxonomy lacks has no taxa."""
-        places = {name: place for place, name in enumerate(self.names[0])}
-        padded = torch.cat([self.lineage, torch.full_like(self.lineage[:1], NO_TAXON)])
-        lineage = padded[[places.get(name, -1) for name in classes]]
-        lineage[:, 0] = torch.tensor([NO_TAXON if name.endswith(UNNAMED) else k for k, name in enumerate(classes)])
-        return Taxonomy(self.ranks, [classes, *self.names[1:]], lineage)
+    def among(self, classes: list[str], places: np.ndarray) -> "Taxonomy":
+        """For a model's classes, among which its own have these `places`. One that it lacks has no taxa."""
+        own = np.full(len(classes) + 1, -1)
+        own[places] = np.arange(len(places))
+        lineage = torch.cat([self.lineage, torch.full_like(self.lineage[:1], NO_TAXON)])[own[:-1]]
+        lineage[:, 0] = _of_the_first_rank(classes)
+        spelled = [self.spelled[0][place] if place >= 0 else name for name, place in zip(classes, own, strict=False)]
+        return Taxonomy(self.ranks, [classes, *self.names[1:]], lineage, [spelled, *self.spelled[1:]])
+
+    def support(self, belief: Belief, taxa: Tensor) -> Tensor:
+        """The probability (rows, ranks) of each of these taxa: that of all its classes."""
+        support = torch.zeros(taxa.shape, dtype=torch.float64)
+        for rank, (of_classes, own) in enumerate(zip(self.lineage.T, taxa.T, strict=True)):
+            if belief.shortlist is None:
+                within = of_classes == own[:, None]
+            else:
+                within = (of_classes[belief.shortlist] == own[:, None]) & (belief.shortlist != REST)
+                sizes = (of_classes + 1).bincount()[own.clamp_min(0) + 1] if self.names[rank] else 0
+                support[:, rank] = (sizes - within.sum(1)) * belief.probabilities[:, -1]
+            support[:, rank] += (belief.probabilities * within).sum(1)
+        return support.clamp(0, 1)
 
     def lowest(self, sets: Tensor, shortlist: Tensor | None) -> tuple[Tensor, Tensor]:
         """The rank and the taxon (rows,) that hold each whole set (rows, places); -1 where none does."""
@@ -40,3 +77,7 @@ def lowest_of(taxa: Tensor, allowed: Tensor) -> tuple[Tensor, Tensor]:
     """The first rank that is allowed (rows, ranks), and its taxon."""
     rank, found = allowed.byte().argmax(1), allowed.any(1)
     return rank.where(found, -1), taxa.gather(1, rank[:, None])[:, 0].where(found, NO_TAXON)
+
+
+def _of_the_first_rank(classes: list[str]) -> Tensor:
+    return torch.tensor([NO_TAXON if name.endswith(UNNAMED) else place for place, name in enumerate(classes)])

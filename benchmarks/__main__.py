@@ -26,6 +26,7 @@ NAMES = [
     "modalities",
     "deep",
     "species",
+    "references",
     "speed",
     "signals",
     "labels",

@@ -13,10 +13,13 @@ from alma_lightning.cases import Split
 from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.training.together import fit_together
 from benchmarks import data
-from benchmarks.common import fit, measured, race, spread, table
+from benchmarks.common import fit, measured, race, spread, table, without_verdict
 
-SPLITS = 3
+SPLITS = 5
 BACKWARDS = str.maketrans("ACGT", "TGCA")
+ONE_READING = str.maketrans("WYRI", "ATGG")
+FOLMER = ["GGTCAACAAATCATAAAGATATTGG", "TAAACTTCAGGGTGACCAAAAAATCA"]
+LERAY = ["GGWACWGGWTGAACWGTWTAYCCYCC", "TAIACYTCIGGRTGICCRAARAAYCA"]
 SIZES = {"test": 2000, "calibration": 2000, "validation": 2000}
 
 
@@ -40,8 +43,44 @@ def vsearch(references, queries):
     return pd.Series(references.species.to_numpy()[hits[1]], hits[0]).reindex(range(len(queries))).to_numpy()
 
 
-def likeliest(model, cases):
-    return model.decide(cases)["set"].str.split("|").str[0].to_numpy()
+def best_hit(model, cases):
+    """The nearest reference's species, as vsearch gives one even where two fit alike."""
+    return data.insects_table().set_index("processid").species[model.decide(cases).nearest].to_numpy()
+
+
+def with_errors(reads, rate, seed):
+    random = np.random.default_rng(seed)
+
+    def misread(read):
+        letters = np.array(list(read))
+        for place in np.flatnonzero(random.random(len(letters)) < rate):
+            letters[place] = random.choice([each for each in "ACGT" if each != letters[place]])
+        return "".join(letters)
+
+    return reads.map(misread)
+
+
+def between(reads, primers):
+    """With the primers on, as a sequencer gives them."""
+    forward, reverse = (each.translate(ONE_READING) for each in primers)
+    return forward + reads + reverse.translate(BACKWARDS)[::-1]
+
+
+def short_reads(seed):
+    """313 letters between Leray's primers, against references that are cut at the forward one."""
+    source = data.insects(split(seed)[0], **SIZES)
+    source.modalities[0].options = {"primers": LERAY}
+    model, store = fit(source, seed, estimator="NearestReference")
+    test = store.cases.table[(store.cases.split == Split.TEST).numpy()]
+    bare = test.read.str[-313:]
+    reads = {"": bare, ", and the primers on": between(bare, LERAY)}
+    right = {name: (best_hit(model, test.assign(read=own)) == test.species).mean() for name, own in reads.items()}
+    right |= {", by vsearch": (vsearch(references_of(store.cases), test.assign(read=bare)) == test.species).mean()}
+    return {f"species right, last 313 letters, with `primers`{name}": share for name, share in right.items()}
+
+
+def references_of(cases):
+    return cases.table[(cases.split <= Split.VALIDATION).numpy()]
 
 
 def barcodes_alone(seed):
@@ -49,17 +88,18 @@ def barcodes_alone(seed):
     model, store = fit(data.insects(known, **SIZES), seed, estimator="NearestReference", alpha=0.05)
     cases, model = store.cases, model.fitted
     test = cases.table[(cases.split == Split.TEST).numpy()]
-    references, found = cases.table[(cases.split <= Split.VALIDATION).numpy()], {}
+    references, found = references_of(cases), {}
 
     def ours():
         """From the references' letters on, as vsearch starts from its files."""
         model.encoders[0](references[["read"]])
         model.predictor.estimators[0]._forget_index()
-        found["ours"] = likeliest(model, test)
+        found["ours"] = best_hit(model, test)
 
     times = race(1, ours=ours, peer=lambda: found.update(peer=vsearch(references, test)))
-    found["reversed"] = likeliest(model, test.assign(read=test.read.str.translate(BACKWARDS).str[::-1]))
-    found["short"] = likeliest(model, test.assign(read=test.read.str[-313:]))
+    found["reversed"] = best_hit(model, test.assign(read=test.read.str.translate(BACKWARDS).str[::-1]))
+    found["short"] = best_hit(model, test.assign(read=test.read.str[-313:]))
+    found["primed"] = best_hit(model, test.assign(read=between(test.read, FOLMER)))
     right = {name: (own == test.species.to_numpy()).mean() for name, own in found.items()}
     recalibrate(model, {}, {"novelty": 0.05})
     letters = ["".join(own) for own in np.random.default_rng(seed).choice(list("ACGT"), (400, 650))]
@@ -72,9 +112,13 @@ def barcodes_alone(seed):
         "species right, vsearch": right["peer"],
         "species right, reversed reads": right["reversed"],
         "species right, last 313 letters": right["short"],
+        "species right, with the primers on": right["primed"],
         "seconds, ALMA": times["ours"],
         "seconds, vsearch": times["peer"],
         "flagged, known species": (model.decide(test).reason == "novel").mean(),
+        "flagged, with 2% errors": (
+            model.decide(test.assign(read=with_errors(test.read, 0.02, seed))).reason == "novel"
+        ).mean(),
         "flagged, species held out": flagged.mean(),
         "flagged, random letters": (model.decide(pd.DataFrame({"read": letters})).reason == "novel").mean(),
         "flagged cases of new species that get a coarser taxon": named.sum() / flagged.sum(),
@@ -149,7 +193,8 @@ def scale():
 
 
 def real():
-    runs = pd.DataFrame([barcodes_alone(seed) | place_first(seed) for seed in range(SPLITS)])
+    with without_verdict():
+        runs = pd.DataFrame([barcodes_alone(seed) | short_reads(seed) | place_first(seed) for seed in range(SPLITS)])
     table(f"BOLD insects, {SPLITS} splits", ["figure", "mean"], [[name, spread(own, 4)] for name, own in runs.items()])
 
 

@@ -22,6 +22,7 @@ _PLACE = ["coord-lat", "coord-lon", "country", "province_state"]
 _COLUMNS = ["processid", "class", "order", "dna_barcode", "split", "chunk", *_PLACE]
 _FINER = ["species", "genus", "family"]
 _UNSEEN = "test_unseen"
+_OF_UNSEEN_SPECIES = ("key_unseen", "val_unseen")  # they hold the species of test_unseen
 _RELIABLE_LETTERS = 660
 _SAMPLE = f"""
     SELECT processid, "order", {{ranks}} split, "coord-lat", "coord-lon", country, province_state,
@@ -63,7 +64,7 @@ class BioscanDataModule(TableDataModule):
             Modality("place", 2, _PLACE, "geo"),
             Modality("barcode", 40, ["dna_barcode"], "dna"),
         ]
-        group = "dna_barcode" if split == "barcode" else None
+        group = None if split == "random" else "dna_barcode"  # the official splits keep equal barcodes together too
         super().__init__(path, label=label, modalities=modalities, id="processid", group=group, **settings)
         self.orders, self.per_order, self.images, self.split = orders, per_order, images, split
 
@@ -74,6 +75,7 @@ class BioscanDataModule(TableDataModule):
         finer = _FINER if self.label == "species" else []
         official = ("train", "val", "test", *([_UNSEEN] if finer else []))
         at_hand = [part.name for part in folder.glob("*") if self.split != "official" or part.name in official]
+        at_hand = [name for name in at_hand if not (finer and name in _OF_UNSEEN_SPECIES)]
         require(at_hand, f"{folder} holds no images. Unpack the download's image archives, or set `images`.")
         with database(self.cache) as db, viewing(db, root / METADATA, dict.fromkeys([*_COLUMNS, *finer], "VARCHAR")):
             insects = """SELECT processid, "order" FROM source WHERE class = 'Insecta' AND "order" IS NOT NULL"""

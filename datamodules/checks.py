@@ -1,7 +1,7 @@
 """What a table must be before it becomes cases."""
 
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress
 
 import pandas as pd
 import torch
@@ -12,13 +12,12 @@ from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.cells import fold, positions, spellings, text
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.headers import expand
-from alma_lightning.files.problems import Problems, naming_cases, rows_named, source_of
+from alma_lightning.files.problems import Problems, naming_cases, source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
 MOST_CLASSES = 100_000
 _MOST_CLASSES_OF_ONE_ROW = 1000
-_MOST_REPEATS_NAMED = 5
 
 
 def check_modalities(modalities: list[Modality]) -> None:
@@ -69,21 +68,6 @@ def column_types(
                 cells = table[modality.columns][present[modality.name].numpy()]
                 types |= modality.encoder_class.column_types(modality, cells)
     return types
-
-
-def ids(table: pd.DataFrame, column: str | None) -> pd.Series:
-    require(len(table), f"{source_of(table)} has a header and no rows.")
-    if column is None:
-        return pd.Series(range(1, len(table) + 1), table.index).astype("str")
-    names = text(table[column])
-    with Problems() as problems:
-        if len(nameless := names.index[names == ""]):
-            problems.add(f"{source_of(table)} has no {quote(column)} in {rows_named(nameless)}. Give each an id.")
-        repeated = names[names.duplicated(keep=False) & (names != "")]
-        for name, own in islice(repeated.groupby(repeated, sort=False), _MOST_REPEATS_NAMED):
-            rows = " and ".join(map(str, own.index[:3]))
-            problems.add(f"{source_of(table)}, rows {rows} share the id {quote(name)}. Keep or rename one.")
-    return names
 
 
 def classes(column: pd.Series, added: list[str]) -> tuple[list[str], Tensor]:

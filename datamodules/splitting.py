@@ -16,13 +16,15 @@ from alma_lightning.errors import require, some, warn
 from alma_lightning.files.cells import positions, text
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import CellError, naming_cases, rows_named
-from alma_lightning.taxonomy import UNNAMED
+from alma_lightning.files.taxa import UNNAMED
+from alma_lightning.seeds import keys_of
 
 from . import checks
 from .fingerprints import changed_columns, fingerprints, marks, other_values
 from .orders import orders_of
 
 UNASSIGNED = -1
+_USUAL_TEST = 0.15  # for validating a job that keeps no test rows itself
 _SPELLINGS = dict.fromkeys(["train", "training", ""], Split.TRAIN.value)
 _SPELLINGS |= dict.fromkeys(["validation", "val", "valid", "dev"], Split.VALIDATION.value)
 _SPELLINGS |= dict.fromkeys(["calibration", "cal", "calib"], Split.CALIBRATION.value)
@@ -37,7 +39,7 @@ class HeldBack(NamedTuple):
 
     def split(self, lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
         if self.tested is None:
-            return deal(lots, usable, sizes)
+            return deal(lots, usable, sizes._replace(test=sizes.test or _USUAL_TEST))
         fitted = ~(self.tested | self.unused)
         split = np.where(fitted, deal(lots, usable & fitted, sizes._replace(test=0)), Split.UNUSED)
         new_groups = ~np.isin(lots, lots[fitted])
@@ -161,13 +163,17 @@ class SplittingDataModule(LightningDataModule):
         """Number the cases' classes as a model does. A row of any other class is `unseen`."""
         source = self.read_cases()
         places = positions(pd.Series(source.classes, dtype="str"), classes)
+        if source.taxonomy:  # a model may know a class as the table spells it, such as an epithet alone
+            places = np.where(
+                places < 0, positions(pd.Series(source.taxonomy.spelled[0], dtype="str"), classes), places
+            )
         new = some(name for name in np.array(source.classes)[places < 0] if not name.endswith(UNNAMED))
         require(novel or not new, f"{self.path} has classes that the checkpoint lacks: {new}. Fit with --restart.")
         numbers = torch.tensor([*places, UNLABELLED])
         strangers = (source.labels != UNLABELLED) & (numbers[source.labels] == UNLABELLED)
         source = replace(source, classes=classes, labels=numbers[source.labels], unseen=strangers | source.unseen)
         if source.taxonomy and source.coarse is not None:
-            source.taxonomy, source.coarse = source.taxonomy.among(classes), numbers[source.coarse]
+            source.taxonomy, source.coarse = source.taxonomy.among(classes, places), numbers[source.coarse]
         return source
 
     def _assign(self, source: Cases, split: np.ndarray) -> None:
@@ -187,11 +193,6 @@ class SplittingDataModule(LightningDataModule):
     def _labels_digest(self, rows: int) -> int:
         """Without ids, the labels tell whether a table still begins with the same rows."""
         return seeds.derive(self.read_cases().labels[:rows].numpy().tobytes().hex())
-
-
-def keys_of(names: pd.Series, seed: int = 0) -> np.ndarray:
-    """A stable 64-bit hash of each name."""
-    return pd.util.hash_array(names.to_numpy(object), hash_key=f"{seed:016x}", categorize=False).view(np.int64)
 
 
 def deal(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:

@@ -15,16 +15,19 @@ from alma_lightning.errors import require, require_positive
 from alma_lightning.files.cells import text
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import select_columns, unselected
+from alma_lightning.files.ids import read_ids
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.related import copies, named_as_an_id
 from alma_lightning.files.results import Results, open_results, require_same_units
+from alma_lightning.files.sequences import ID, is_fasta, read_references
 from alma_lightning.files.tables import read_frame, read_table
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
+from alma_lightning.seeds import keys_of
 
 from . import checks, groups
-from .ranks import read_ranks, without_unnamed
-from .splitting import SplittingDataModule, keys_of
+from .ranks import Ranks
+from .splitting import SplittingDataModule
 
 if TYPE_CHECKING:
     Table: TypeAlias = str | Path | pd.DataFrame
@@ -38,6 +41,7 @@ class TableDataModule(SplittingDataModule):
 
     Args:
         path: CSV, TSV (either may be gzipped), Parquet or Excel. From Python, also a DataFrame.
+            Or FASTA, which has the columns id and sequence, and one for each rank of its lineages.
         label: The column of classes. An empty label puts the row in the pool.
         modalities: Each with a name, a cost and its columns, in the order of buying.
         id: The column that names a case. It is kept as text.
@@ -58,6 +62,7 @@ class TableDataModule(SplittingDataModule):
         strata: A column such as sex or site. The promise is kept within each of its values.
         date: The column of a case's own date or time, from which the `hours` of its results count.
         results: A second table with one row for each result. Each test becomes a column.
+        taxonomy: The lineages of a FASTA `path`, as QIIME 2 writes them. Null takes them from its headers.
     """
 
     def __init__(
@@ -82,12 +87,15 @@ class TableDataModule(SplittingDataModule):
         strata: str | None = None,
         date: str | None = None,
         results: LongTable = None,
+        taxonomy: str | Path | None = None,
     ) -> None:
         super().__init__()
         self._frame: pd.DataFrame | None = path if isinstance(path, pd.DataFrame) else None
         file = path if self._frame is None else "The table"
         self.path, self.cache, self.split_column = Path(file).expanduser(), Path(cache).expanduser(), split_column
-        self.label, self.id, self.group, self.fasta = label, id, group, fasta
+        self.label, self.id, self.group, self.fasta = label, id or (ID if is_fasta(self.path) else None), group, fasta
+        self.taxonomy = Path(taxonomy).expanduser() if taxonomy else None
+        require(is_fasta(self.path) or not taxonomy, "`taxonomy` goes with a FASTA `path`. A table has its `ranks`.")
         self.ranks, self.strata = [ranks] if isinstance(ranks, str) else list(ranks), strata
         self.date, self.results = date, Results(**results) if isinstance(results, dict) else results
         self._units: dict[str, list[str]] | None = None  # once the results are read
@@ -126,6 +134,8 @@ class TableDataModule(SplittingDataModule):
         wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns, *others) if name))
         if self._frame is not None:
             return read_frame(self._frame, wanted)
+        if is_fasta(self.path):
+            return select_columns(read_references(self.path, self.taxonomy, self.charset), wanted)
         table = read_table(self.path, wanted, self.sheet, self.charset)
         if self.results and self.results.lie_in(self.path):  # where a case's rows differ, its id is named as repeated
             return table.drop_duplicates([name for name in table if name not in others])
@@ -203,11 +213,12 @@ class TableDataModule(SplittingDataModule):
             settings = {name: own for name, own in vars(self.results).items() if name != "path"}
             layout = layout._replace(results=settings, units=self._units)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
-        named = without_unnamed(table[self.label]) if self.ranks else table[self.label]
+        ranks = Ranks(table[[self.label, *self.ranks]], ~unseen, self.added_classes) if self.ranks else None
+        named = ranks.labels if ranks else table[self.label]
         present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}
         with Problems() as problems:
             with problems.noting():
-                ids = checks.ids(table, self.id)
+                ids = read_ids(table, self.id)
             with problems.noting():
                 classes, labels = checks.classes(named.mask(unseen), self.added_classes)
             with problems.noting():
@@ -215,8 +226,8 @@ class TableDataModule(SplittingDataModule):
         cases = Cases.unsplit(table, layout, ids, modalities, present)
         cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen), column_types=types)
         cases.account = self._account
-        if self.ranks:
-            cases.taxonomy, cases.coarse = read_ranks(table, self.label, self.ranks, classes, labels, ~unseen)
+        if ranks:
+            cases.taxonomy, cases.coarse = ranks.taxonomy(classes)
             cases.classes = cases.taxonomy.names[0]
         self._relate(cases)
         for modality in modalities:

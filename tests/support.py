@@ -122,6 +122,9 @@ def program(*arguments, **options):
 def decides_alike(now, then, tolerance=1e-4):
     """As a release did. It promised more: unfinished and novel cases, and those with values unlike any in training."""
     kept = [name for name in then if name != "promised"]
+    if "probability" in then:  # of a coarser answer, it gave the set's or the likeliest species', and not the taxon's
+        is_coarser = (now.decision == "answer") & (now.label != now["set"])
+        then = then.assign(probability=then.probability.mask(is_coarser, now.probability))
     pd.testing.assert_frame_equal(now[kept], then[kept], atol=tolerance)
     ordinary = (now.decision != "acquire") & (now.reason != "novel")
     withdrawn = now.promised != then.promised

@@ -11,7 +11,7 @@ import timm
 import torch
 import yaml
 
-from alma_lightning import ALMAController, DeepEnsemble, InputError, Modality, TableDataModule, load
+from alma_lightning import ALMAController, BioscanDataModule, DeepEnsemble, InputError, Modality, TableDataModule, load
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
 from alma_lightning.datamodules.bioscan import METADATA
 from alma_lightning.inference.novelty import Novelty
@@ -198,7 +198,6 @@ def test_several_markers_from_fasta():
 @pytest.mark.parametrize(
     ("column", "cell", "words"),
     [
-        ("genus", "G9", 'species "G0 s0" has the genus "G0" in rows 1, 2, 3 and 6 more and "G9" in row 6'),
         ("read", "MKVLAEPQ" * 20, 'row 6 (case "s0-5"), column "read"'),
         ("read", "ACGTTGA", 'row 6 (case "s0-5"), column "read": "ACGTTGA" has under 30'),
     ],
@@ -279,6 +278,12 @@ def test_bioscan_species_on_a_folder_in_its_layout():
     table["split"] = np.where(
         table.index >= 560, "test_unseen", np.resize(["train", "val", "train", "val", "test"], 600)
     )
+    table.loc[table.index[560::4], "split"] = np.resize(["key_unseen", "val_unseen"], 10)
+    table.loc[table.split == "val", "dna_barcode"] = (
+        table[table.split == "val"]
+        .groupby("species")
+        .dna_barcode.transform(lambda own: own.iloc[[0, 0, 2, 2, 4, 4, 6, 6]].to_numpy())
+    )
     table = table.assign(
         chunk=np.where(table.split == "train", "0", ""), order="Diptera", country="Peru", province_state=""
     )
@@ -298,9 +303,14 @@ def test_bioscan_species_on_a_folder_in_its_layout():
     assert (
         metrics["class_count"] == 28
         and metrics["test"]["answered"] > 0.9
-        and "Of 40 cases of classes that it never saw" in out
+        and "Of 30 cases of classes that it never saw" in out
     )
-    assert metrics["unseen"]["novel"] == 40 and not metrics["unseen"]["misnamed"]
+    assert metrics["unseen"]["novel"] == 30 and not metrics["unseen"]["misnamed"]
+    for split in ("official", "barcode"):
+        source = BioscanDataModule("bioscan5m", [DNA | {"columns": ["dna_barcode"]}], split=split, label="species")
+        source.setup("fit")
+        parts = pd.Series(source.cases.split).groupby(source.cases.table.dna_barcode.to_numpy()).unique()
+        assert len(source.cases.classes) == 28 and not any({1, 2} <= set(own) for own in parts)
 
 
 def test_a_row_named_only_to_genus_blocks_no_answer_under_classwise_and_an_export_has_no_ids():
@@ -310,7 +320,9 @@ def test_a_row_named_only_to_genus_blocks_no_answer_under_classwise_and_an_expor
     assert model.metrics["test"]["answered"] > 0.9
     succeeds("export", "--ckpt_path", "out/alma.ckpt", "--output", "shared.ckpt")
     assert model.fitted.indexes()[0].groups.any() and not load("shared.ckpt").indexes()[0].groups.any()
-    assert load("shared.ckpt").decide(table).equals(model.decide(table))
+    shared, own = load("shared.ckpt").decide(table), model.decide(table)
+    assert set(shared.pop("nearest")) == {""} and shared.equals(own.drop(columns="nearest"))
+    assert b"s0-17" not in Path("shared.ckpt").read_bytes()
 
 
 def test_random_labels_go_on_until_each_class_can_be_calibrated():

@@ -23,6 +23,10 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             fitted["signs"] = False
         elif modality["kind"] == "text" and "model" in fitted:
             fitted["model"]["habits"] = {"pooling": ["mean"], "prompt": "", "pools_prompt": True}
+        elif modality["kind"] == "dna":
+            fitted["fewest_letters"] = 0
+    if taxonomy := saved["model"]["taxonomy"]:
+        taxonomy["spelled"] = taxonomy["names"]
     _restart_fine_tuning(checkpoint)
     saved["model"]["joint"] = False
     names = [modality["name"] for modality in saved["model"]["modalities"]]

@@ -35,6 +35,13 @@ def checkpoint_parser(command: str, output: str) -> ArgumentParser:
     return parser
 
 
+def add_file_options(parser: ArgumentParser) -> None:
+    reads = "Reads under the cases' ids; or --fasta.MODALITY FILE for each marker."
+    parser.add_argument("--fasta", type=str | dict[str, str] | None, help=reads)
+    parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
+    parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
+
+
 def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     """Do what `--import` asks, and spell out the names of bundled configs."""
     result = []
@@ -63,7 +70,7 @@ def settle_paths(config: Namespace) -> None:
     def settled(path: str) -> str:
         return str(next((place for folder in folders if (place := folder / Path(path).expanduser()).exists()), path))
 
-    for key in ("data.init_args.path", "data.init_args.fasta", "data.init_args.results.path"):
+    for key in (f"data.init_args.{name}" for name in ("path", "fasta", "taxonomy", "results.path")):
         if isinstance(given := config.get(key), dict):
             config[key] = {name: settled(path) for name, path in given.items()}
         elif given:

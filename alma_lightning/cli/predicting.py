@@ -7,14 +7,16 @@ from pathlib import Path
 import pandas as pd
 from jsonargparse import Namespace
 
-from alma_lightning.cli.options import checkpoint_parser, prepared
+from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared
 from alma_lightning.errors import plain, quote, require
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
 from alma_lightning.files.orders import ADDED, ORDERED
 from alma_lightning.files.results import Results, open_results, require_same_units
-from alma_lightning.files.sheets import write_table
+from alma_lightning.files.sequences import is_fasta, read_reads, under_names
+from alma_lightning.files.sheets import write_table, write_tsv
 from alma_lightning.files.tables import read_chunks, read_table
+from alma_lightning.inference.lineages import FORMATS
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.measurements import WAITING
 from alma_lightning.inference.model import FittedModel
@@ -25,15 +27,20 @@ from alma_lightning.report.words import money
 
 _TALLIED = ["decision", "next_modality", "bought", "promised", "reason", "rank", "note"]
 _MOST_NOTES = 5
+_FEWEST_FLAGS, _MANY_FLAGS = 5, 0.25  # cases, and a share of them
+_POOR_READS = (
+    "So many flags point to the reads' quality, unless the reference lacks most of these taxa. Denoise the reads, and "
+    "check their primers and their region."
+)
+_OTHER_MEASUREMENTS = "So many flags point to a change in how the cases were measured. Check the source and the units."
 
 
 def predict(arguments: list[str]) -> None:
     parser = checkpoint_parser("predict", "Where the decisions go: .csv, .tsv, .xlsx or .parquet.")
-    parser.add_argument("--input", type=Path, required=True, help="The cases: CSV, TSV, Excel or Parquet.")
-    reads = "Reads under the cases' ids; or --fasta.MODALITY FILE for each marker."
-    parser.add_argument("--fasta", type=str | dict[str, str] | None, help=reads)
-    parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
-    parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
+    parser.add_argument("--input", type=Path, required=True, help="The cases: CSV, TSV, Excel, Parquet or FASTA.")
+    add_file_options(parser)
+    formats = "Write another tool's table, for a model with ranks."
+    parser.add_argument("--format", choices=["table", *FORMATS], default="table", help=formats)
     parser.add_argument("--keep_going", action="store_true", help="Note a cell that cannot be read, and go on.")
     parser.add_argument("--read_all", action="store_true", help="Let results that were not asked for widen a set.")
     parser.add_argument("--results", type=Path | None, help="A table with a row for each result, laid out as at `fit`.")
@@ -44,6 +51,8 @@ def predict(arguments: list[str]) -> None:
     model = load(given.ckpt_path, given.trust)
     decider, modalities = model.decider(), model.modalities
     decider.keep_going, decider.on_hand = given.keep_going, "read" if given.read_all else "count"
+    decider.format = FORMATS.get(given.format)
+    require(model.taxonomy or not decider.format, f"--format {given.format} needs lineages. Fit with `ranks`.")
     if given.read_all:
         require_widening(model.calibrated.guarantee)
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities))
@@ -58,7 +67,11 @@ def predict(arguments: list[str]) -> None:
             tally.update(decided.value_counts(_TALLIED).to_dict())
             yield decided
 
-    write_table(given.output, decisions())
+    if own := decider.format:
+        tables = (decided[list(own.written)].rename(columns=own.written) for decided in decisions())
+        write_tsv(given.output, tables, own.has_header)
+    else:
+        write_table(given.output, decisions())
     if fasta:
         fasta.warn_of_unmatched()
     decider.warn_of_drift()
@@ -76,6 +89,10 @@ def predict(arguments: list[str]) -> None:
 def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[pd.DataFrame]:
     """The input in chunks, each with its `--results`."""
     layout = model.layout
+    if is_fasta(given.input):
+        reads = read_reads(given.input, given.charset, given.keep_going)
+        yield under_names(reads, layout.id_column, fasta_columns(model.modalities))
+        return
     if not given.results:
         yield from read_chunks(given.input, columns, given.sheet, given.charset)
         return
@@ -108,6 +125,8 @@ def _summary(model: FittedModel, counts: pd.DataFrame) -> Iterator[str]:
     if terms.novelty:
         novel = cases(reason="novel")
         yield f"{novel:,} are unlike any case seen. Of ordinary cases, at most {terms.novelty:.1%} would be."
+        if novel >= _FEWEST_FLAGS and novel > max(_MANY_FLAGS, 3 * terms.novelty) * counts.cases.sum():
+            yield _POOR_READS if fasta_columns(model.modalities) else _OTHER_MEASUREMENTS
     if not guarantee.promises:
         yield f"The {terms.guarantee} guarantee promises nothing about these decisions."
     elif len(unpromised := counts[(counts.promised == "no") & (counts.decision != "acquire")]):

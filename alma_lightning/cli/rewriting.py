@@ -7,7 +7,7 @@ from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import require, some, warn
 from alma_lightning.estimators.names import name_of
 from alma_lightning.files.atomic import write_text
-from alma_lightning.inference.loading import exported, model_in
+from alma_lightning.inference.loading import exported, model_in, with_model
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.planning.calibrating import recalibrate, usual
 from alma_lightning.report.sql import as_sql
@@ -55,8 +55,7 @@ def calibrate(arguments: list[str]) -> None:
     changes = dict.fromkeys(given.without) | {name: given[name] for name in _TERMS if given[name] is not None}
     recalibrate(model, changes.pop("costs", None) or {}, changes)
     metrics = untested_metrics(model)
-    checkpoint["alma"]["model"] = model.describe()
-    storage.save(checkpoint, given.output)
+    storage.save(with_model(checkpoint, model), given.output)
     print(promise(metrics))
     if point := metrics.forecast.expected:
         print(f"On validation rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")

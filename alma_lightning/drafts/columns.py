@@ -31,7 +31,7 @@ _COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long
 
 
 class Guess(NamedTuple):
-    role: Literal["input", "id", "group", "date", "leak", "rare", "useless"]
+    role: Literal["input", "id", "group", "date", "rank", "leak", "rare", "useless"]
     note: str
     kind: str = "table"
 

@@ -16,6 +16,11 @@ from alma_lightning.policy import USUAL_ALPHA
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
 UNPRICED = "PRICE"
+_ON_PRICES = (
+    f"# Replace each {UNPRICED} with what that measurement costs for one case, in any unit; 0 is fine.",
+    "# Columns that are measured together belong in one modality. `given: true` marks what every case comes with.",
+    "#",
+)
 _ROLES = ("id", "group", "date")
 _MOST_CLASSES_SPELLED = 30
 
@@ -37,21 +42,21 @@ def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Pr
 
 
 def write_up(
-    source: dict[str, Any], guesses: dict[str, Guess], modalities: list[Priced], classes: list[str], proposal: Proposal
+    source: dict[str, Any],
+    guesses: dict[str, Guess],
+    modalities: list[Priced],
+    classes: list[str],
+    proposal: Proposal,
+    primers: list[str] | None,
 ) -> str:
     """`source` holds the data module's settings."""
     name = re.sub(r"[^\w-]+", "-", Path(source["path"]).name.partition(".")[0]) or "alma"
     used = {column for each in modalities for column in each.columns} | {source[role] for role in _ROLES}
-    left_out = [column for column in guesses if column not in used]
+    left_out = [column for column in guesses if column not in used and guesses[column].role != "rank"]
 
-    def for_each_class(first: float, others: float) -> str:
-        shown = classes[:_MOST_CLASSES_SPELLED]
-        return "{" + ", ".join(f"{_yaml(each)}: {others if place else first}" for place, each in enumerate(shown)) + "}"
-
+    is_reference = proposal.novelty is not None
     lines = [
-        f"# Replace each {UNPRICED} with what that measurement costs for one case, in any unit; 0 is fine.",
-        "# Columns that are measured together belong in one modality. `given: true` marks what every case comes with.",
-        "#",
+        *(_ON_PRICES if any(each.price is None for each in modalities) else []),
         *(f"# {line}" for line in proposal.lines),
         "trainer:",
         f"  default_root_dir: {_yaml(f'runs/{name}')}",
@@ -60,28 +65,49 @@ def write_up(
         "  init_args:",
         *(_setting(key, value, guesses) for key, value in source.items() if value),
         *(["    calibration: cross   # all but the test rows train, and calibrate out of fold"] * proposal.cross),
-        "    # strata: sex   # keep the promise within each value of a column",
+        *(["    test: 0   # so that every specimen is a reference. `alma validate` holds some out"] * is_reference),
+        *(["    # strata: sex   # keep the promise within each value of a column"] * (not is_reference)),
         "    modalities:",
-        *(line for each in modalities for line in _modality(each, guesses, proposal.within_orders)),
+        *(line for each in modalities for line in _modality(each, guesses, proposal.within_orders, primers)),
         *(["      # Left out. To use one, remove its #."] if left_out else []),
         *(_unused(column, guesses) for column in left_out),
         "model:",
         "  order: adaptive   # choose each case's next measurement",
         *(["  within_orders: true   # a case buys only among what was ordered for it"] * proposal.within_orders),
         f"  alpha: {USUAL_ALPHA}       # the share of cases whose true class may be missed",
-        "  # To state each class's sensitivity, use these two in place of that alpha:",
-        "  # guarantee: classwise",
-        f"  # alpha: {for_each_class(0.05, 0.2)}",
-        "  # To price a wrong answer by its true class, and spend least on tests and errors together:",
-        "  # guarantee: none",
-        f"  # error_costs: {for_each_class(5000, 500)}",
+        *(_other_terms(classes) if proposal.novelty is None else _terms_of_a_reference(proposal.novelty)),
         "controller:",
         '  purpose: ""   # in your own words, for the protocol',
     ]
     return "\n".join(lines) + "\n"
 
 
+def _other_terms(classes: list[str]) -> list[str]:
+    def for_each_class(first: float, others: float) -> str:
+        shown = classes[:_MOST_CLASSES_SPELLED]
+        return "{" + ", ".join(f"{_yaml(each)}: {others if place else first}" for place, each in enumerate(shown)) + "}"
+
+    return [
+        "  # To state each class's sensitivity, use these two in place of that alpha:",
+        "  # guarantee: classwise",
+        f"  # alpha: {for_each_class(0.05, 0.2)}",
+        "  # To price a wrong answer by its true class, and spend least on tests and errors together:",
+        "  # guarantee: none",
+        f"  # error_costs: {for_each_class(5000, 500)}",
+    ]
+
+
+def _terms_of_a_reference(novelty: float) -> list[str]:
+    return [
+        "  estimator: NearestReference   # one specimen is enough for a taxon",
+        f"  novelty: {novelty}   # the share of known taxa's cases that may be taken for new ones",
+        "  min_probability: 0.9   # when less sure, answer at a coarser rank",
+    ]
+
+
 def _setting(key: str, value: Any, guesses: dict[str, Guess]) -> str:
+    if isinstance(value, list):
+        return f"    {key}: [{', '.join(map(_yaml, value))}]"
     if isinstance(value, dict):
         parts = (f"{name}: {_yaml(own) if isinstance(own, str) else own}" for name, own in value.items() if own)
         return f"    {key}: {{{', '.join(parts)}}}"
@@ -92,10 +118,12 @@ def _unused(column: str, guesses: dict[str, Guess]) -> str:
     return f"      # {_entry(Priced(column, [column], None), guesses[column].kind)}{_remark(guesses, column)}"
 
 
-def _modality(modality: Priced, guesses: dict[str, Guess], within_orders: bool) -> Iterator[str]:
+def _modality(
+    modality: Priced, guesses: dict[str, Guess], within_orders: bool, primers: list[str] | None
+) -> Iterator[str]:
     given = within_orders and modality.price == 0  # nobody orders it
     kinds = {guesses[column].kind for column in modality.columns}
-    entry = f"      {_entry(modality, kinds.pop() if len(kinds) == 1 else 'table', given)}"
+    entry = f"      {_entry(modality, kinds.pop() if len(kinds) == 1 else 'table', given, primers)}"
     if len(modality.columns) == 1:
         yield entry + _remark(guesses, modality.columns[0])
     else:
@@ -103,10 +131,12 @@ def _modality(modality: Priced, guesses: dict[str, Guess], within_orders: bool) 
         yield from (f"        # {plain(column)}: {plain(guesses[column].note)}" for column in modality.columns)
 
 
-def _entry(modality: Priced, kind: str, given: bool = False) -> str:
+def _entry(modality: Priced, kind: str, given: bool = False, primers: list[str] | None = None) -> str:
     cost = UNPRICED if modality.price is None else f"{modality.price:.9f}".rstrip("0").rstrip(".")
     own = "" if kind == "table" else f", kind: {kind}"
     own += ", given: true" * given
+    if primers and kind == "dna":
+        own += f", options: {{primers: [{', '.join(map(_yaml, primers))}]}}"
     columns = ", ".join(map(_yaml, modality.columns))
     return f"- {{name: {_yaml(modality.name)}, cost: {cost}{own}, columns: [{columns}]}}"
 

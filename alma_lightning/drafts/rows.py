@@ -27,6 +27,7 @@ class Proposal(NamedTuple):
     within_orders: bool
     cross: bool
     lines: list[str]  # for the user
+    novelty: float | None = None  # for a collection of references
 
 
 def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: str | None) -> Proposal:

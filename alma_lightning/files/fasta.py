@@ -1,6 +1,5 @@
 """Sequences from a FASTA file, matched to cases by id."""
 
-import gzip
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from alma_lightning.errors import InputError, quote, require, some, suggest, warn
+from alma_lightning.errors import quote, require, some, suggest, warn
 from alma_lightning.files.cells import text
-from alma_lightning.files.delimited import BROKEN_GZIP
 from alma_lightning.files.headers import expand
-from alma_lightning.files.tables import require_file
+from alma_lightning.files.sequences import read_records
 
 
 class Fastas:
@@ -49,29 +47,19 @@ class Fasta:
 
     def __init__(self, path: Path, id_column: str | None, column: str, marker: str | None = None) -> None:
         """With a `marker`, it takes only the records whose header has that word, or the column's name."""
-        require_file(path)
         self.id_column, self.column = str(id_column), column
-        opener = gzip.open if path.suffix.lower() == ".gz" else open
-        try:
-            with opener(path, "rt", encoding="utf-8-sig") as file:
-                _, *records = re.split(r"(?m)^\s*>", file.read())
-        except (UnicodeDecodeError, *BROKEN_GZIP) as error:
-            raise InputError(f"{path} is cut short or is not UTF-8 text. Export it again as FASTA.") from error
-        require(records, f'{path} has no FASTA record: no line starts with ">".')
         self.path = path
         self._reads: dict[str, set[str]] = {}
         self._reads_by_other_names: dict[str, set[str]] = {}
         self._unmatched: dict[str, set[str]] = {}
         self.passed_over: set[str] = set()
         of_marker = re.compile(rf"(?i)(?<![^\W_])({re.escape(marker or '')}|{re.escape(column)})(?![^\W_])")
-        for record in records:
-            header, _, lines = record.partition("\n")
+        for _, header, sequence in read_records(path):
             if marker and not of_marker.search(header):
-                self.passed_over.add(header.strip())
+                self.passed_over.add(header)
                 continue
-            sequence = "".join(re.sub(r"(?m)^(;|```).*", "", lines).split()).upper()
-            leading, others = _names(header.strip())
-            self._unmatched[header.strip()] = leading | others
+            leading, others = _names(header)
+            self._unmatched[header] = leading | others
             for names, reads in ((leading, self._reads), (others, self._reads_by_other_names)):
                 for name in names:
                     reads.setdefault(name, set()).add(sequence)

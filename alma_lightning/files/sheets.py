@@ -2,7 +2,7 @@
 
 import gzip
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,9 +35,18 @@ def write_table(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
     """Write CSV, TSV (either may be gzipped), Parquet or Excel, as the name says."""
     endings = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
     require(path.name.lower().endswith(endings), f"{path} must end in one of {', '.join(endings)}.")
-    write = {".parquet": _parquet, ".xlsx": _excel}.get(path.suffix.lower(), _delimited)
+    writers: dict[str, Callable[..., None]] = {".parquet": _parquet, ".xlsx": _excel}
+    write = writers.get(path.suffix.lower(), _delimited)
     with replacing(path) as draft:
         write(draft, chunks)
+
+
+def write_tsv(path: Path, chunks: Iterable[pd.DataFrame], has_header: bool) -> None:
+    """For another program, which may want any ending."""
+    is_text = not path.name.lower().endswith((".csv", ".csv.gz", ".xlsx", ".parquet", ".qza"))
+    require(is_text, f"{path} would hold text with tabs. Name it .tsv or .txt.")
+    with replacing(path) as draft:
+        _delimited(draft, chunks, "\t", has_header)
 
 
 def unguard(cells: pd.Series) -> pd.Series:
@@ -65,13 +74,15 @@ def _safe(cell: str, separator: str) -> str:
     return '"' + cell.replace('"', '""') + '"' if set(cell) & {separator, '"', "\r", "\n"} else cell
 
 
-def _delimited(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+def _delimited(path: Path, chunks: Iterable[pd.DataFrame], separator: str = "", has_header: bool = True) -> None:
     name = path.name.lower()
     opener = gzip.open if name.endswith(".gz") else open
-    separator = "\t" if name.removesuffix(".gz").endswith(".tsv") else ","
+    separator = separator or ("\t" if name.removesuffix(".gz").endswith(".tsv") else ",")
     with opener(path, "wt", encoding="utf-8", newline="") as file:
         for number, chunk in enumerate(chunks):
-            header = [separator.join(_safe(str(name), separator) for name in chunk)] if number == 0 else []
+            header = (
+                [separator.join(_safe(str(name), separator) for name in chunk)] if has_header and number == 0 else []
+            )
             rows = pc.binary_join_element_wise(*(_written(own, separator) for _, own in chunk.items()), separator)
             file.write("\n".join([*header, *rows.to_pylist(), ""]))
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -18,12 +19,15 @@ from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.explaining import Explainer, Step
+from alma_lightning.inference.lineages import Format, lineage_column
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.on_hand import second_opinion, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
+from alma_lightning.inference.spelling import text_column
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy import Cohort, Read, Reading, situation_of, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
+from alma_lightning.predictors.reference import ReferencePredictor
 from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy
 
@@ -45,6 +49,7 @@ class Decider:
     fingerprint: str  # of the model
     keep_going: bool = False  # past a cell that cannot be read
     on_hand: Literal["ignore", "count", "read"] = "ignore"  # the results that a finished case did not ask for
+    format: Format | None = None  # another tool's, whose columns are added
     unread: int = 0  # the cases so far that have such results
 
     def __post_init__(self) -> None:
@@ -91,6 +96,14 @@ class Decider:
         figures[complete] = torch.column_stack([belief.in_full(len(self.classes)), belief.aleatoric, belief.epistemic])
         return pd.DataFrame(figures.numpy(), cases.index, [*self.classes, "aleatoric", "epistemic"])
 
+    @torch.no_grad()
+    def encode(self, cases: pd.DataFrame) -> tuple[list[Tensor], Tensor]:
+        """The features of all that these cases have, and which modalities (rows, modalities) those are."""
+        measured, rows = self._measurements(cases), torch.arange(len(cases))
+        with naming_cases(measured.table, self.layout.id_column), measured.problems:
+            readings = [measured.read(rows, torch.full_like(rows, each)) for each in range(len(self.names))]
+        return measured.features, torch.stack(readings, 1) == Reading.PRESENT
+
     def walk(self, cohort: Cohort, read: Read) -> tuple[Routes, NamedOutcome]:
         """Take the cases as far as they go. Test rows come this way too."""
         own = self.calibrated
@@ -109,18 +122,43 @@ class Decider:
 
     def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> NamedOutcome:
         """Say what each case is called in the end: its class, a coarser taxon, or nothing."""
-        belief = routes.beliefs_at(end)
-        if self.taxonomy:
-            rank, taxon = self.taxonomy.lowest(end.sets, belief.shortlist)
+        belief, taxonomy = routes.beliefs_at(end), self.taxonomy
+        if taxonomy:
+            rank, taxon = taxonomy.lowest(end.sets, belief.shortlist)
+            likeliest = belief.classes_at(belief.probabilities.where(end.sets, -1).argmax(1, keepdim=True))[:, 0]
+            lineage = taxonomy.of_classes(likeliest).masked_fill((end.stage == NOTHING)[:, None], NO_TAXON)
+            support = taxonomy.support(belief, lineage)
         else:
             rank, taxon = end.answered.long() - 1, belief.classes_at(end.sets.byte().argmax(1, keepdim=True))[:, 0]
+            lineage = support = torch.empty(len(rank), 0)
         novel = torch.zeros_like(end.answered)
         if novelty := self.calibrated.novelty:
-            novel, coarser, coarser_taxon = novelty.judge(self.indexes, features, routes.bought, self.taxonomy)
-            rank, taxon = coarser.where(novel, rank), coarser_taxon.where(novel, taxon)
+            judged = novelty.judge(self.indexes, features, routes.bought, taxonomy)
+            novel, rank, taxon = (
+                judged.novel,
+                judged.rank.where(judged.novel, rank),
+                judged.taxon.where(judged.novel, taxon),
+            )
+            lineage, support = (
+                judged.lineage.where(novel[:, None], lineage),
+                judged.support.where(novel[:, None], support),
+            )
         rank = rank.masked_fill((routes.awaiting != NOTHING) | (end.stage == NOTHING), -1)
-        end.answered = rank == 0
-        return NamedOutcome(**vars(end), rank=rank, taxon=taxon.masked_fill(rank < 0, NO_TAXON), novel=novel)
+        end.answered, taxon = rank == 0, taxon.masked_fill(rank < 0, NO_TAXON)
+        return NamedOutcome(**vars(end), rank=rank, taxon=taxon, novel=novel, lineage=lineage, support=support)
+
+    def _of_specimens(self, features: Sequence[Tensor], routes: Routes, end: NamedOutcome) -> dict[str, Any]:
+        """The columns that only a model with ranks or with references has."""
+        columns = {"lineage": lineage_column(self.taxonomy, end)} if self.taxonomy else {}
+        wants_strands = bool(self.format and "strand" in self.format.written)
+        strands = np.where(end.stage != NOTHING, "+", "") if wants_strands else None
+        if isinstance(self.predictor, ReferencePredictor):
+            closest = self.predictor.closest(features, routes.bought, strands=wants_strands)
+            columns |= {"nearest": text_column(closest.ids), "similarity": closest.similarity}
+            strands = closest.strands
+        if self.format and self.taxonomy:
+            columns |= self.format.columns(self.taxonomy, end) | {"strand": strands}
+        return columns
 
     def _measurements(self, cases: pd.DataFrame) -> Measurements:
         table = self.layout.blanked(select_columns(cases, self.columns))
@@ -149,6 +187,7 @@ class Decider:
         self._decided += len(table)
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
         columns = output.columns(routes, end, measured.notes, remarks, further)
+        columns |= self._of_specimens(measured.features, routes, end)
         return pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
 
     def _with_results_on_hand(

@@ -24,12 +24,19 @@ def model_in(checkpoint: dict[str, Any], path: Path, trust: bool) -> FittedModel
     return model.eval()
 
 
+def with_model(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
+    """The checkpoint, with this model in place of its own."""
+    weights = {_WEIGHTS_PREFIX + name: tensor for name, tensor in model.state_dict().items()}
+    return checkpoint | {"alma": checkpoint["alma"] | {"model": model.describe()}, "state_dict": weights}
+
+
 def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     """What it takes to decide alike. Parts are named one by one, so that nothing private comes along unseen."""
     record = {"history": checkpoint["alma"]["record"]["history"], "split": {}, "ledger": {}}
     # A group is the hash of an id, and only tuning needs it.
     references = [[points, labels, groups * 0] for points, labels, groups in model.references if model.terms.novelty]
     described: dict[str, Any] = model.describe() | {"held_out": None, "held_out_strata": {}, "references": references}
+    described["predictor"] = {name: own for name, own in described["predictor"].items() if name != "ids"}
     weights = {name: own * 0 if _GROUPS.fullmatch(name) else own for name, own in checkpoint["state_dict"].items()}
     return {
         "alma": {"format": storage.FORMAT, "model": described, "record": record, "reorder": False},

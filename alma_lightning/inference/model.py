@@ -143,6 +143,15 @@ class FittedModel(nn.Module):
             encoder.modality = encoder.modality.priced_as(by_name[encoder.modality.name])
         self.terms = terms.aimed(self.classes)
 
+    def grow_classes(self, classes: list[str], taxonomy: Taxonomy | None) -> None:
+        """For a predictor that has no weights for each class. Its own classes come first."""
+        self.terms, self.classes, self.taxonomy = self.terms.aimed(classes), classes, taxonomy
+        for part in (self.predictor, *self.predictor.estimators):
+            part.classes = len(classes)
+        for encoder in self.encoders:
+            if encoder.trainable:
+                encoder.add_head(len(classes))
+
     def describe(self) -> dict[str, Any]:
         """Plain data, from which `rebuild` makes the same model, ready for its weights."""
         return {

@@ -6,7 +6,7 @@ strangest modality, so the calibration rows, which have them all, bound the fals
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -29,6 +29,14 @@ def require_rows_for_novelty(share: float, calibration_groups: int) -> None:
     require(calibration_groups >= needed, f"{found} Raise `calibration` or `novelty`.")
 
 
+class Judgement(NamedTuple):
+    novel: Tensor  # (rows,)
+    rank: Tensor  # (rows,)
+    taxon: Tensor  # (rows,)
+    lineage: Tensor  # (rows, ranks) the nearest class's coarser taxa
+    support: Tensor  # (rows, ranks) the probability that each is right, for a case of a new class
+
+
 @dataclass
 class Novelty:
     usual: Tensor  # (modalities, tuning rows) their distances, in rising order
@@ -36,6 +44,7 @@ class Novelty:
     limit: float  # of strangeness
     sureness: Tensor | None = None  # (modalities, coarser ranks, 3) logistic weights: is the nearest one's taxon right?
     sure_above: Tensor | None = None  # (modalities,)
+    farthest: Tensor | None = None  # (modalities,) that a left-out class lay. Beyond it, no taxon is named
 
     @classmethod
     def fit(
@@ -60,6 +69,7 @@ class Novelty:
         novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9
         if taxonomy and calibration is not None:
             novelty.sureness = torch.stack([_fit_sureness(each, tuning.labels, taxonomy) for each in tuned])
+            novelty.farthest = as_new.amax(1)
             limits = [novelty._sure_above(*each, rows.labels, terms.alpha, taxonomy) for each in enumerate(found)]
             novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
         return novelty
@@ -78,10 +88,11 @@ class Novelty:
 
     def judge(
         self, indexes: Sequence[Index], features: Sequence[Tensor], bought: Tensor, taxonomy: Taxonomy | None
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Which rows are novel; and each one's rank and taxon, by the most telling modality that it has bought."""
-        novel = torch.zeros(len(bought), dtype=torch.bool)
+    ) -> Judgement:
+        """Which rows are novel; and what each would be called, by the most telling modality that it has bought."""
+        novel, shape = torch.zeros(len(bought), dtype=torch.bool), (len(bought), len(taxonomy.ranks) if taxonomy else 0)
         rank, taxon = torch.full((2, len(bought)), NO_TAXON)
+        lineage, support = torch.full(shape, NO_TAXON), torch.zeros(shape, dtype=torch.float64)
         for modality in self.weights.argsort(stable=True).tolist():
             if len(rows := bought[:, modality].nonzero()[:, 0]):
                 nearest = indexes[modality].nearest(features[modality][rows])
@@ -90,13 +101,16 @@ class Novelty:
                     taxa, logits = self._coarser(modality, nearest, taxonomy)
                     coarser, taxon[rows] = lowest_of(taxa, logits > self.sure_above[modality])
                     rank[rows] = (coarser + 1).where(coarser >= 0, NO_TAXON)
-        return novel, rank, taxon
+                    lineage[rows, 1:], support[rows, 1:] = taxa, logits.sigmoid()
+        return Judgement(novel, rank, taxon, lineage, support)
 
     def _coarser(self, modality: int, nearest: Nearest, taxonomy: Taxonomy) -> tuple[Tensor, Tensor]:
         """The nearest class's taxa (rows, coarser ranks), and the log odds that each is right."""
         assert self.sureness is not None
         taxa, evidence = _evidence(nearest, taxonomy)
         logits = (evidence * self.sureness[modality]).sum(2).cummax(1).values  # a coarser taxon is no less sure
+        if self.farthest is not None:
+            logits[nearest.distances[:, 0] > self.farthest[modality]] = -torch.inf
         return taxa, logits.masked_fill(taxa == NO_TAXON, -torch.inf)
 
     def _sure_above(self, modality: int, nearest: Nearest, labels: Tensor, alpha: float, taxonomy: Taxonomy) -> float:

@@ -44,6 +44,8 @@ class NamedOutcome(Outcome):
     rank: Tensor  # 0 for a class, more for a coarser taxon, and -1 for no answer
     taxon: Tensor  # within that rank
     novel: Tensor
+    lineage: Tensor  # (rows, ranks) the likeliest taxa, which go through the answer
+    support: Tensor  # (rows, ranks) their probabilities
 
 
 @dataclass
@@ -64,6 +66,8 @@ class Output:
         decision = torch.where(named, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
         of_the_set = belief.probabilities.where(end.sets, 0).sum(1)
         probability = of_the_set.where(named & ~end.novel, belief.probabilities.amax(1))
+        if taxonomy:
+            probability = end.support.gather(1, end.rank.clamp_min(0)[:, None])[:, 0].where(end.rank > 0, probability)
         reason = torch.where(belief.epistemic >= belief.aleatoric, Reason.EPISTEMIC, Reason.ALEATORIC)
         reason = reason.masked_fill(~begun | (routes.failed.any(1) & ~waiting), Reason.MISSING)
         reason = reason.masked_fill(named, BLANK).masked_fill(end.novel, Reason.NOVEL)

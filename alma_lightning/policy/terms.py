@@ -13,7 +13,7 @@ from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, require_positive, some, suggest
 from alma_lightning.files.cells import positions
-from alma_lightning.taxonomy import UNNAMED
+from alma_lightning.files.taxa import UNNAMED
 
 USUAL_ALPHA = 0.05
 _TIE_BREAK = 1e-9

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -13,7 +14,6 @@ from alma_lightning.modalities import Encoder, Learner
 from alma_lightning.references.index import Index
 
 _CHUNK_PROBABILITIES = 4_000_000
-_MOST_CROSS_ROWS = 50_000
 _SHARE_IN_FULL = 0.15  # of the masks drawn
 
 
@@ -39,6 +39,7 @@ class TrainingData(NamedTuple):
     queried: Tensor  # (cases,) those whose label a query strategy asked for
     validation: Tensor  # the validation rows' positions, in random order
     ordered: Tensor | None = None  # (cases, modalities)
+    ids: pd.Series | None = None
 
     @property
     def walkable(self) -> Tensor:
@@ -69,6 +70,7 @@ class Predictor(nn.Module):
     serves_rare_classes: ClassVar[bool] = False  # is one training row enough for a class?
     serves_any_subset: ClassVar[bool] = True  # or has it learnt only those that its order leads to?
     learns_from_validation: ClassVar[bool] = False  # do its estimators train on the validation rows too?
+    most_cross_rows: ClassVar[int] = 50_000  # that calibrate out of fold
     asks_questions: ClassVar[bool] = False  # of the cells, which their features must then answer exactly
 
     def __init__(
@@ -174,7 +176,7 @@ class Predictor(nn.Module):
         """The rows that calibrate under `calibration: cross`, in random order."""
         rows = self.fair_rows(data)
         return data.complete_rows(
-            rows[torch.randperm(len(rows), generator=seeds.generator("cross"))][:_MOST_CROSS_ROWS]
+            rows[torch.randperm(len(rows), generator=seeds.generator("cross"))][: self.most_cross_rows]
         )
 
     def fair_rows(self, data: TrainingData) -> Tensor:

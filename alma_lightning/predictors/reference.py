@@ -1,7 +1,9 @@
 """Nearest references in each modality, weighed together. It serves any subset, and any number of classes."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,10 +22,20 @@ _FEWEST_TUNING_ROWS = 1000  # where validation rows are fewer, training rows mak
 _CHUNK_ROWS = 2000
 
 
+class Closest(NamedTuple):
+    """Each row's closest reference. A row that has none gets "", -1 and NaN."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+    similarity: np.ndarray
+    strands: np.ndarray  # "+" or "-", if they were asked for
+
+
 class ReferencePredictor(Predictor):
     """Validation rows are references too: as a tuning row, none is compared with its own group."""
 
     serves_rare_classes = learns_from_validation = True
+    most_cross_rows = 5000  # each is searched among all references
 
     def build(self) -> None:
         for encoder, estimator in zip(self.encoders, self.estimators, strict=True):
@@ -43,7 +55,38 @@ class ReferencePredictor(Predictor):
         rows = rows[data.present[rows, number]]
         require(len(rows), f"No labelled training row has {quote(self.names[number])}. Label or measure more rows.")
         self.estimators[number].begin_as_part(Rows(data.features[number][rows], data.labels[rows]), data.groups[rows])
+        if data.ids is not None:
+            self.fitted.setdefault("ids", {})[self.names[number]] = data.ids.iloc[rows.numpy()].tolist()
         return self.estimators[number]
+
+    def add(self, modality: int, points: Tensor, labels: Tensor, groups: Tensor, ids: list[str]) -> None:
+        self.fitted.setdefault("ids", {})[self.names[modality]] = self.ids_of(modality) + ids
+        self.estimators[modality].add(points, labels, groups)
+
+    def ids_of(self, modality: int) -> list[str]:
+        """Of its references. They are empty where the checkpoint has not kept them."""
+        return self.fitted.get("ids", {}).get(self.names[modality]) or [""] * len(self.estimators[modality].labels)
+
+    def closest(
+        self, features: Sequence[Tensor], bought: Tensor, unlike: Tensor | None = None, strands: bool = False
+    ) -> Closest:
+        """By the dearest modality that each row has `bought`. With `unlike` (rows,), among the other classes."""
+        count, costs = len(bought), torch.tensor([encoder.modality.cost for encoder in self.encoders])
+        found = Closest(np.full(count, "", object), np.full(count, -1), np.full(count, np.nan), np.full(count, ""))
+        dearest = costs.where(bought, -1).argmax(1).where(bought.any(1), -1)
+        for modality in set(dearest.tolist()) - {-1}:
+            estimator, rows = self.estimators[modality], (dearest == modality).nonzero()[:, 0]
+            index, queries = estimator.index, features[modality][rows]
+            own = (
+                index.nearest(queries) if unlike is None else index.nearest_outside(queries, unlike[rows], index.labels)
+            )
+            places, queries, own = rows[own.closest >= 0].numpy(), queries[own.closest >= 0], own.take(own.closest >= 0)
+            ids = self.ids_of(modality)
+            found.ids[places], found.labels[places] = [ids[row] for row in own.closest.tolist()], own.classes[:, 0]
+            found.similarity[places] = index.similarity(own.distances[:, 0].numpy())
+            if strands:
+                found.strands[places] = np.where(index.opposed(queries, estimator.points.cpu()[own.closest]), "-", "+")
+        return found
 
     def conclude(self, data: TrainingData) -> None:
         tuning = self.tuning_rows(data)
@@ -109,13 +152,17 @@ class _Searches:
 
     def _nearest(self, modality: int, rows: Tensor, wanted: Tensor) -> Nearest:
         if not wanted.any():
-            return Nearest(torch.full((len(rows), 1), NO_CLASS), torch.ones(len(rows), 1, dtype=torch.float64))
+            return _nothing(len(rows), 1)
         index = self._estimators[modality].index
         if modality not in self._found:
-            shape = len(self._done), index.listed + 1
-            self._found[modality] = Nearest(torch.full(shape, NO_CLASS), torch.ones(shape, dtype=torch.float64))
+            self._found[modality] = _nothing(len(self._done), index.listed + 1)
         found, new = self._found[modality], rows[wanted & ~self._done[rows, modality]].unique()
         groups = None if self._groups is None else self._groups[new]
-        found.classes[new], found.distances[new] = index.nearest(self._features[modality][new], groups)
+        found.classes[new], found.distances[new], _ = index.nearest(self._features[modality][new], groups)
         self._done[new, modality] = True
         return found.take(rows)
+
+
+def _nothing(rows: int, places: int) -> Nearest:
+    distances = torch.ones(rows, places, dtype=torch.float64)
+    return Nearest(torch.full((rows, places), NO_CLASS), distances, torch.full([rows], -1))

@@ -1,13 +1,16 @@
 """The interface of a search, and the search by Euclidean distance."""
 
+import hashlib
 import math
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 NO_CLASS = -1
 _CHUNK_DISTANCES = 4_000_000
+_MOST_REMEMBERED = 20_000  # searches
 _BEYOND = 0.02  # how much farther than the last listed class the others are taken to be
 
 
@@ -16,40 +19,75 @@ class Nearest(NamedTuple):
 
     classes: Tensor  # (rows, listed + 1) NO_CLASS past the last
     distances: Tensor  # (rows, listed + 1) float64, on a scale of about 1
+    closest: Tensor  # (rows,) the nearest reference's row, or -1
 
     def take(self, rows: Tensor) -> "Nearest":
-        return Nearest(self.classes[rows], self.distances[rows])
+        return Nearest(*(part[rows] for part in self))
 
     def without(self, labels: Tensor) -> "Nearest":
         """As if each row's own class had no references."""
         order = (self.classes == labels[:, None]).byte().argsort(dim=1, stable=True)[:, :-1]
-        return Nearest(self.classes.gather(1, order), self.distances.gather(1, order))
+        return Nearest(self.classes.gather(1, order), self.distances.gather(1, order), torch.full_like(labels, -1))
 
 
 class Index:
     """Distances are root mean squares over the features."""
 
     most_listed = 100
+    nearly_equal: ClassVar[float] = 0  # a distance at which two classes' references are suspect, if there is one
+    farthest_match: ClassVar[float] = math.inf  # at which a row may be taken for a reference's class
 
     def __init__(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
-        order = labels.argsort(stable=True)
-        self.classes, self.owners = labels[order].unique(return_inverse=True)
-        self.groups, self.listed = groups[order], min(self.most_listed, len(self.classes))
-        self._prepare(points[order])
+        self.rows = labels.argsort(stable=True)
+        self.labels, self.groups = labels[self.rows], groups[self.rows]
+        self.classes, self.owners = self.labels.unique(return_inverse=True)
+        self.listed = min(self.most_listed, len(self.classes))
+        self._remembered: dict[bytes, bytes] = {}
+        self._prepare(points[self.rows])
 
     def nearest(self, queries: Tensor, groups: Tensor | None = None) -> Nearest:
-        """With `groups` (rows,), a row is not compared with the references of its own."""
-        classes = torch.full((len(queries), self.listed + 1), NO_CLASS)
+        """With `groups` (rows,), a row is not compared with the references of its own.
+
+        The latest searches are remembered: the walk, novelty and calibration all ask about the same rows.
+        """
+        salts = [""] * len(queries) if groups is None else groups.tolist()
+        keys = [_key(own, salt) for own, salt in zip(queries.numpy(), salts, strict=True)]
+        known = {key: self._remembered[key] for key in keys if key in self._remembered}
+        if new := {key: row for row, key in enumerate(keys) if key not in known}:
+            rows = list(new.values())
+            found = self.nearest_outside(queries[rows], None if groups is None else groups[rows], self.groups)
+            known |= zip(new, map(np.ndarray.tobytes, torch.column_stack(found).numpy()), strict=True)
+            if len(self._remembered) > _MOST_REMEMBERED:
+                self._remembered.clear()
+            self._remembered |= known
+        packed = np.frombuffer(bytearray().join(known[key] for key in keys)).reshape(len(keys), 2 * self.listed + 3)
+        classes, distances, closest = torch.from_numpy(packed).split([self.listed + 1, self.listed + 1, 1], 1)
+        return Nearest(classes.long(), distances.contiguous(), closest[:, 0].long())
+
+    def nearest_outside(self, queries: Tensor, own: Tensor | None, of_references: Tensor) -> Nearest:
+        """Leave out the references that share a row's `own` (rows,) value among `groups`, `labels` or `rows`."""
+        classes, closest = torch.full((len(queries), self.listed + 1), NO_CLASS), torch.full([len(queries)], -1)
         distances = torch.full(classes.shape, math.inf, dtype=torch.float64)
         size = max(_CHUNK_DISTANCES // len(self.groups), 32)
         for first in range(0, len(queries), size):
             rows = slice(first, first + size)
-            excluded = None if groups is None else groups[rows, None] == self.groups
-            distances[rows, :-1], places = self._search(queries[rows], excluded)
-            classes[rows, :-1] = self.classes[places]
+            excluded = None if own is None else own[rows, None] == of_references
+            distances[rows, :-1], places, best = self._search(queries[rows], excluded)
+            classes[rows, :-1], closest[rows] = self.classes[places], self.rows[best]
         found = distances.isfinite()
         farthest = distances.where(found, -math.inf).amax(1, keepdim=True).nan_to_num(neginf=1)
-        return Nearest(classes.where(found, NO_CLASS), distances.where(found, farthest + _BEYOND))
+        distances = distances.where(found, farthest + _BEYOND)
+        return Nearest(classes.where(found, NO_CLASS), distances, closest.where(found[:, 0], -1))
+
+    @staticmethod
+    def similarity(distances: np.ndarray) -> np.ndarray:
+        """From 0 to 1."""
+        return (1 / (1 + distances)).round(3)
+
+    @staticmethod
+    def opposed(queries: Tensor, references: Tensor) -> np.ndarray:
+        """Does each query lie on the other strand than its reference?"""
+        return np.zeros(len(queries), bool)
 
     @staticmethod
     def coordinates(points: Tensor) -> Tensor:
@@ -60,8 +98,8 @@ class Index:
         self._points = points.double() / points.shape[1] ** 0.5
         self._norms = self._points.square().sum(1)
 
-    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Distances (rows, listed) in rising order, and their places in `classes`."""
+    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Distances (rows, listed) in rising order, their places in `classes`, and the closest's (rows,) in `rows`."""
         queries = queries.double() / queries.shape[1] ** 0.5
         squares = torch.addmm(self._norms, queries, self._points.T, alpha=-2)
         if excluded is not None:
@@ -70,5 +108,9 @@ class Index:
         least.scatter_reduce_(1, self.owners.expand_as(squares), squares, "amin")
         # Rounded, so that equal distances stay equal whatever the batch.
         least = least.add_(queries.square().sum(1, keepdim=True)).round_(decimals=9).clamp_min_(0)
-        squares, places = least.topk(self.listed, largest=False)
-        return squares.sqrt(), places
+        least, places = least.topk(self.listed, largest=False)
+        return least.sqrt(), places, torch.from_numpy(squares.numpy().argmin(1))
+
+
+def _key(query: np.ndarray, group: int | str) -> bytes:
+    return hashlib.blake2b(query.tobytes() + str(group).encode(), digest_size=16).digest()

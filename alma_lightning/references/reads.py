@@ -6,7 +6,7 @@ those are compared exactly.
 """
 
 from functools import cache
-from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ _NONE = 4**_K - 1  # TTTTTTTT, which is never the lesser
 _SKETCH = 256
 _CHUNK_READS = 500
 _CANDIDATES = (10, 6, 4, 2, 2, 1, 1, 1, 1, 1)  # references compared exactly, of the nearest class and the next
-_TIE_BREAK = 1e-4  # far less than one 8-mer. A partial read that fits two species goes to the commoner
+_TIE_BREAK = 1e-4  # far less than one 8-mer. Of two species that fit alike, the commoner is listed first
 _FEWEST_KMERS = 100  # a shorter match counts as incomplete, unless the references are that short too
 
 
@@ -35,6 +35,8 @@ def pack(letters: np.ndarray) -> Tensor:
 
 class ReadIndex(Index):
     most_listed = len(_CANDIDATES)
+    nearly_equal = 0.035  # about one letter in 200
+    farthest_match = 0.2  # about 97% identity
 
     def __init__(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
         """An unusually long reference, such as a whole gene, counts as overlapping parts of the usual length."""
@@ -44,6 +46,20 @@ class ReadIndex(Index):
         owners, parts = ((steps == 0) | (steps - steps[1] + usual < used[:, None])).nonzero().T
         starts = steps[parts].minimum(used[owners] - usual).clamp_min(0)
         super().__init__(points.unfold(1, usual, 1)[owners, starts], labels[owners], groups[owners])
+        self.rows = owners[self.rows]
+
+    @staticmethod
+    def similarity(distances: np.ndarray) -> np.ndarray:
+        return (1 - distances).clip(0).round(3)
+
+    @staticmethod
+    def opposed(queries: Tensor, references: Tensor) -> np.ndarray:
+        own, theirs = _kmers(queries), _kmers(references)
+        strands = np.stack([own, _tables().reverse.take(own)], 1)  # (rows, 2, places)
+        shared = [
+            (np.isin(both, other) & (both[0] != _NONE)).sum(1) for both, other in zip(strands, theirs, strict=True)
+        ]
+        return np.array([forward < backward for forward, backward in shared], bool)
 
     @staticmethod
     def coordinates(points: Tensor) -> Tensor:
@@ -58,8 +74,8 @@ class ReadIndex(Index):
         self._counts = counts.clip(self._fewest)
         self._starts = np.searchsorted(self.owners.numpy(), np.arange(len(self.classes) + 1))
 
-    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor]:
-        kmers = _kmer_sets(queries)
+    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        kmers = _kmer_sets(queries[:, : max(int(_used_features(queries).max()), 2)])
         counts = (kmers != _NONE).sum(1).clip(self._fewest)
         # The sketches hold small whole numbers, so the product is exact whatever the batch.
         rough = _sketch(kmers) @ self._sketches.T
@@ -68,32 +84,61 @@ class ReadIndex(Index):
             rough.masked_fill_(excluded, -torch.inf)
         best = torch.from_numpy(np.maximum.reduceat(rough.numpy(), self._starts[:-1], axis=1))
         best, places = best.topk(self.listed)
-        distances, held = np.empty(places.shape), np.zeros(_NONE + 1, np.uint8)
-        bounds = np.stack([self._starts[places.numpy()], self._starts[places.numpy() + 1]], 2).tolist()
-        for row, (own, similar) in enumerate(zip(kmers, rough.numpy(), strict=True)):
-            of_classes = zip(bounds[row], _CANDIDATES, strict=False)
-            chosen = [first + similar[first:last].argsort()[-count:] for (first, last), count in of_classes]
-            references = np.concatenate(chosen)
-            held[own], held[_NONE] = 1, 0
-            shared = held.take(self._kmers[references]).sum(1, dtype=np.uint16) * (similar[references] > -np.inf)
-            held[own] = 0
-            firsts = [0, *accumulate(map(len, chosen[:-1]))]
-            distances[row] = 1 - np.maximum.reduceat(shared / self._counts[references].clip(max=counts[row]), firsts)
-        distances += _TIE_BREAK / np.diff(self._starts)[places.numpy()]
-        ranked, order = torch.from_numpy(distances).masked_fill(best.isinf(), torch.inf).sort(dim=1, stable=True)
-        return ranked, places.gather(1, order)
+        candidates = self._candidates(rough.numpy(), places.numpy())
+        shares = _shared(kmers, self._kmers, candidates) / np.minimum(self._counts[candidates], counts[:, None])
+        shares[np.take_along_axis(rough.numpy(), candidates, 1) == -np.inf] = 0
+        owners = np.repeat(np.arange(self.listed), _CANDIDATES[: self.listed])  # of the candidates
+        exact = 1 - np.maximum.reduceat(shares, owners.searchsorted(np.arange(self.listed)), axis=1)
+        exact[best.isinf().numpy()] = np.inf
+        distances = exact + _TIE_BREAK / np.diff(self._starts)[places.numpy()]
+        order = distances.argsort(1, kind="stable")
+        closest = np.where(owners == order[:, :1], shares, -1).argmax(1)
+        # Classes that fit alike get one distance, so that no threshold can part them.
+        distances = np.where(exact[:, :, None] == exact[:, None], distances[:, None], np.inf).min(2)
+        ranked, closest = torch.from_numpy(np.sort(distances, 1)), candidates[np.arange(len(closest)), closest]
+        return ranked, places.gather(1, torch.from_numpy(order)), torch.from_numpy(closest)
+
+    def _candidates(self, rough: np.ndarray, places: np.ndarray) -> np.ndarray:
+        """(rows, candidates) Each listed class's references that the sketches favour. A small class repeats one."""
+        candidates = np.repeat(self._starts[places], _CANDIDATES[: self.listed], axis=1)
+        sizes, column = np.diff(self._starts)[places], 0
+        for place, count in enumerate(_CANDIDATES[: self.listed]):
+            candidates[:, column : column + count] += np.minimum(np.arange(count), sizes[:, [place]] - 1)
+            for row in np.flatnonzero(sizes[:, place] > count).tolist():
+                first = candidates[row, column]
+                own = rough[row, first : first + sizes[row, place]]
+                candidates[row, column : column + count] = first + own.argsort()[-count:]
+            column += count
+        return candidates
+
+
+def _shared(queries: np.ndarray, references: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """Count the 8-mers (rows, candidates) that each query has in common with each of its candidates."""
+    shared, held = np.empty(candidates.shape), np.zeros(_NONE + 1, np.uint8)
+    for row, own in enumerate(queries):
+        held[own], held[_NONE] = 1, 0
+        shared[row] = held.take(references[candidates[row]]).sum(1, dtype=np.uint16)
+        held[own] = 0
+    return shared
+
+
+class _Tables(NamedTuple):
+    """For each 8-mer."""
+
+    reverse: np.ndarray  # its reverse complement
+    lesser: np.ndarray  # of the two
+    buckets: np.ndarray  # its signed bucket in a sketch
 
 
 @cache
-def _tables() -> tuple[np.ndarray, np.ndarray]:
-    """For each 8-mer: the lesser of it and its reverse complement, and its signed bucket in a sketch."""
+def _tables() -> _Tables:
     codes = np.arange(4**_K)
-    reverse = sum((3 - (codes >> 2 * place & 3)) << 2 * (_K - 1 - place) for place in range(_K))
+    reverse = np.sum([(3 - (codes >> 2 * place & 3)) << 2 * (_K - 1 - place) for place in range(_K)], 0)
     mixed = (codes.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ mixed >> np.uint64(31)) * np.uint64(0xBF58476D1CE4E5B9)
     buckets = (mixed >> np.uint64(40)).astype(np.int32) % (2 * _SKETCH)
     buckets[_NONE] = 2 * _SKETCH
-    return np.minimum(codes, reverse).astype(np.uint16), buckets
+    return _Tables(reverse.astype(np.uint16), np.minimum(codes, reverse).astype(np.uint16), buckets)
 
 
 def _used_features(packed: Tensor) -> Tensor:
@@ -101,16 +146,22 @@ def _used_features(packed: Tensor) -> Tensor:
     return packed.shape[1] - (packed != 0).flip(1).byte().argmax(1)
 
 
-def _kmer_sets(packed: Tensor) -> np.ndarray:
-    """(reads, places) Each read's distinct 8-mers, and _NONE in the other places."""
+def _kmers(packed: Tensor, table: np.ndarray | None = None) -> np.ndarray:
+    """(reads, places) Each read's 8-mers, or what a `table` has for them; and _NONE where a letter is unknown."""
     words = packed.numpy().astype(np.int32)
     digits = np.stack([(words >> 3 * place & 7).astype(np.uint16) for place in range(LETTERS_A_FEATURE)], 2)
     digits = digits.reshape(len(words), -1)
     codes, unknown = (digits - 1) & 3, digits == 0
     for span in (1, 2, 4):  # each step joins two neighbours
         codes, unknown = codes[:, :-span] << 2 * span | codes[:, span:], unknown[:, :-span] | unknown[:, span:]
-    kmers = _tables()[0].take(codes)
+    kmers = codes if table is None else table.take(codes)
     kmers[unknown] = _NONE
+    return kmers
+
+
+def _kmer_sets(packed: Tensor) -> np.ndarray:
+    """(reads, places) Each read's distinct 8-mers, whichever its strand, and _NONE in the other places."""
+    kmers = _kmers(packed, _tables().lesser)
     kmers = np.sort(kmers.astype(np.int32), 1).astype(np.uint16)  # more processors sort 32 bits quickly
     kmers[:, 1:][kmers[:, 1:] == kmers[:, :-1]] = _NONE
     return kmers
@@ -119,6 +170,6 @@ def _kmer_sets(packed: Tensor) -> np.ndarray:
 def _sketch(kmers: np.ndarray) -> Tensor:
     """(reads, _SKETCH) The product of two is about the number of 8-mers that they share."""
     width = 2 * _SKETCH + 1
-    bins = _tables()[1].take(kmers) + np.arange(len(kmers))[:, None] * width
+    bins = _tables().buckets.take(kmers) + np.arange(len(kmers))[:, None] * width
     counts = np.bincount(bins.ravel(), minlength=len(kmers) * width).reshape(-1, width)
     return torch.from_numpy((counts[:, :_SKETCH] - counts[:, _SKETCH:-1]).astype(np.float32))

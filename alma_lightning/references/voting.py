@@ -37,7 +37,8 @@ def ballot(nearest: Sequence[Nearest], bought: Tensor) -> Ballot:
 
 def log_probabilities(votes: Ballot, sharpness: Tensor, classes: int) -> Tensor:
     """(rows, places) `sharpness` (2, modalities) weighs a distance and its root."""
-    logits = -(votes.distances @ sharpness[0] + votes.distances.sqrt() @ sharpness[1])
+    # No matrix product, whose rounding could part classes that tie.
+    logits = -(votes.distances * sharpness[0] + votes.distances.sqrt() * sharpness[1]).sum(2)
     named = votes.classes != NO_CLASS
     counts = named.double()
     counts[:, -1] = classes - named.sum(1)

@@ -18,6 +18,10 @@ def summarise(metrics: Metrics) -> str:
             ("Verdict", verdict.headline(metrics.savings)),
             ("", verdict.today(metrics.savings)),
         ]
+    elif expected := metrics.forecast.expected:
+        rows = f"{metrics.forecast.validation_rows:,} tuning rows"
+        found = f"{words.share(expected['answered'])} get one class and {words.share(expected['error'])} are missed"
+        lines.append(("Forecast", f"Of {rows}, {found}. `alma validate` tests it on rows that set nothing."))
     lines += [
         ("Novel", findings.novelty(metrics)),
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),

@@ -6,9 +6,9 @@ from typing import Any
 
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import plain, quote, some
+from alma_lightning.files.taxa import UNNAMED
 from alma_lightning.judging.metrics import Interval, Metrics, Totals
 from alma_lightning.planning.panels import MOST_MODALITIES_FOR_ALL_PANELS
-from alma_lightning.taxonomy import UNNAMED
 
 _MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for `classwise`
 _MOST_CLASSES_NAMED = 4

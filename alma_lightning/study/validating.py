@@ -85,7 +85,6 @@ def _fit(cascade: Cascade, data: TableDataModule, template: ALMAController, give
 
 
 def _at_random(data: TableDataModule, splits: int) -> tuple[str, list[_Part]]:
-    require(data.sizes.test, "`validate` needs test rows. Raise `test`.")
     if data.split_column:
         warn(f"These splits are drawn at random, and not read from {quote(data.split_column)}. To keep it, use --by.")
     parts = [_Part(f"split {number + 1}", number, HeldBack()) for number in range(splits)]

@@ -8,8 +8,9 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from alma_lightning.cases import Source
 from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
+from alma_lightning.training.conflicts import write_conflicts
 from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first_rank
-from alma_lightning.training.folder import FINAL, METRICS, PROTOCOL, REPORT, Folder
+from alma_lightning.training.folder import CONFLICTS, FINAL, METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.trainer import mark_as_terminated, renew_source, take_over, warn_of_idle_settings
@@ -44,6 +45,7 @@ class JobCallback(Callback):
     def finish(self, job: Job) -> None:
         job.calibrate()
         if self.draws_pages:
+            on_first_rank(job.trainer, lambda: write_conflicts(job.model, job.folder.path / CONFLICTS))
             on_first_rank(job.trainer, lambda: self._report(job.module, job.folder.path / FINAL))
         on_first_rank(job.trainer, job.folder.drop_resume_points)
 

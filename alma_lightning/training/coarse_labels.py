@@ -31,7 +31,7 @@ def resolve_coarse_labels(cases: Cases, data: TrainingData, encoders: Sequence[E
         sample = references[:: len(references) // _MOST_SAMPLED_ROWS + 1]
         usual = index.nearest(features[sample], data.groups[sample])
         to_own_class = usual.distances[usual.classes == data.labels[sample, None]]
-        radius = to_own_class.quantile(_USUAL) if len(to_own_class) else 0
+        radius = min(to_own_class.quantile(_USUAL).item(), index.farthest_match) if len(to_own_class) else 0
         nearest, own = index.nearest(features[rows]), cases.taxonomy.lineage[cases.coarse[rows], None]
         within = ((cases.taxonomy.of_classes(nearest.classes) == own) | (own == NO_TAXON)).all(2)
         matches = within & (nearest.distances <= radius) & (nearest.classes >= 0)

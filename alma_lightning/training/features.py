@@ -76,7 +76,8 @@ class FeatureStore:
         if self.cases.queried is not None:
             queried |= self.cases.queried
         encoded = self.features, self.present
-        data = TrainingData(*encoded, self.labels, groups, training, self.labelled, queried, validation, self.ordered)
+        roles = training, self.labelled, queried, validation
+        data = TrainingData(*encoded, self.labels, groups, *roles, self.ordered, self.cases.ids)
         if self.cases.coarse is None or not (training & (self.cases.coarse != UNLABELLED)).any():
             return data
         if self._resolved is None or not torch.equal(self._resolved[0], self.labels):

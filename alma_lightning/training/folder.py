@@ -15,6 +15,7 @@ from alma_lightning.report.validation import with_quotation
 
 FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
 PROTOCOL, LABELS, VALIDATION, VALIDATION_PAGE = "protocol.html", "labels", "validation.json", "validation.html"
+CONFLICTS = "conflicts.csv"
 
 
 class Folder:
@@ -51,7 +52,7 @@ class Folder:
     def make_room(self, resumed_from: Path | None, config: str) -> None:
         """For a job that starts, or that goes on from this checkpoint."""
         if resumed_from is None:
-            self.set_aside(FINAL, LAST, METRICS, REPORT, PROTOCOL)
+            self.set_aside(FINAL, LAST, METRICS, REPORT, PROTOCOL, CONFLICTS)
             self.drop_resume_points()
         else:
             source = resumed_from.resolve()

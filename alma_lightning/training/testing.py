@@ -73,7 +73,7 @@ def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, 
     table, taxonomy, wrong = store.cases.table.iloc[rows.numpy()], model.taxonomy, 0
     for rank, column in enumerate(taxonomy.ranks if taxonomy else []):
         if rank and taxonomy and column in table:
-            given = [taxonomy.names[rank][taxon] for taxon in end.taxon[end.rank == rank]]
+            given = [taxonomy.spelled[rank][taxon] for taxon in end.taxon[end.rank == rank]]
             truths = text(table[column])[(end.rank == rank).numpy()]
             wrong += sum(fold(truth) not in ("", fold(name)) for name, truth in zip(given, truths, strict=True))
     counts = {"novel": end.novel, "misnamed": end.answered, "coarser": end.rank > 0}

@@ -9,11 +9,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning.errors import require
+from alma_lightning.cases import Cases
+from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.cells import strings
 from alma_lightning.files.columns import ColumnType
-from alma_lightning.files.problems import CellError
+from alma_lightning.files.problems import CellError, source_of
 from alma_lightning.modalities.encoder import Encoder
+from alma_lightning.modalities.primers import Cut, Primers
 from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
 from alma_lightning.references.reads import LETTERS_A_FEATURE, UNKNOWN, ReadIndex, pack
@@ -22,6 +24,11 @@ MOST_KMERS = 4096  # above k = 6, the commonest in the training rows
 _CHUNK_LETTERS = 200_000  # small enough to stay in the processor's cache
 _MOST_SEARCHED_LETTERS = 4000
 _FEWEST_LETTERS = 30
+_SAMPLED_READS = 5000
+_FAR_SHORTER = 0.7  # of the median length
+_SHARE_DOUBTED = 0.015  # of the training reads, at most
+_BY_CHANCE = 0.002  # the share of references that wrong primers may match
+_TOO_SHORT = "Column {} is far shorter than the reads that calibrated. Fit with `primers` for such reads."
 _AMBIGUOUS, _FOREIGN = UNKNOWN, 5
 _UNKNOWN = bytes([_AMBIGUOUS])
 _COMPLEMENT = bytes.maketrans(bytes([0, 1, 2, 3]), bytes([3, 2, 1, 0]))
@@ -33,9 +40,12 @@ _DROPPED = b"-.~ \t\r\n\xa0"
 @dataclass
 class DnaOptions:
     k: int
+    primers: list[str] | None = None  # the forward and the reverse one
 
     def __post_init__(self) -> None:
         require(1 <= self.k <= 15, f"k must be from 1 to 15, not {self.k}.")
+        if self.primers is not None:
+            Primers(self.primers)
 
 
 class DnaEncoder(Encoder):
@@ -53,8 +63,18 @@ class DnaEncoder(Encoder):
         return {}
 
     @classmethod
+    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
+        if primers := modality.kind_options().primers:
+            _check_primers(Primers(primers), cases.cells(modality, rows).iloc[:, 0], cases.ids.iloc[rows.numpy()])
+        return super().fit_cases(modality, cases, rows)
+
+    @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
-        reads, k = letters_of(cells.iloc[:: max(len(cells) // 5000, 1), 0]), modality.kind_options().k
+        options, reads = modality.kind_options(), letters_of(_sample(cells))
+        amplicon = _amplicon_length(Primers(options.primers).cut(reads)) if options.primers else None
+        reads, k = Primers(options.primers).cut(reads, amplicon).reads if options.primers else reads, options.k
+        lengths = _clear_letters(reads)
+        fewest = min(_FAR_SHORTER * np.median(lengths), np.quantile(lengths, _SHARE_DOUBTED))
         strand = _strand_axis(reads)
         reads = _oriented(reads, strand)
         kmers = _commonest(reads, k)
@@ -64,20 +84,22 @@ class DnaEncoder(Encoder):
         # The floor keeps a k-mer that training hardly saw from swamping the rest.
         spread = spread.clamp_min(spread.mean().item() / 4 + 1e-9)
         fitted = {"kmers": torch.from_numpy(kmers), "mean": mean, "spread": spread, "width": len(kmers)}
-        return cls(modality, fitted | {"strand": strand, "shortest": _shortest(reads)})
+        of_lengths = {"shortest": _shortest(reads), "fewest_letters": int(fewest), "amplicon": amplicon}
+        return cls(modality, fitted | {"strand": strand} | of_lengths)
 
     def serve_search(self, cells: pd.DataFrame) -> None:
         """Then the features are the letters themselves."""
-        longest = max(map(len, letters_of(cells.iloc[:: max(len(cells) // 5000, 1), 0])))
+        longest = max(map(len, self._reads(_sample(cells))))
         width = int(min(1.05 * longest, _MOST_SEARCHED_LETTERS)) // LETTERS_A_FEATURE + 2
-        self.fitted = {name: self.fitted[name] for name in ("shortest", "results")} | {"letters": True, "width": width}
+        kept = {name: own for name, own in self.fitted.items() if not isinstance(own, Tensor)}
+        self.fitted = kept | {"letters": True, "width": width}
 
     @property
     def index_class(self) -> type[Index]:
         return ReadIndex if "letters" in self.fitted else Index
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        reads = letters_of(cells.iloc[:, 0])
+        reads = self._reads(cells.iloc[:, 0])
         _require_length(cells.iloc[:, 0], reads, self.fitted["shortest"])
         if "letters" in self.fitted:
             length = self.width * LETTERS_A_FEATURE
@@ -87,6 +109,14 @@ class DnaEncoder(Encoder):
         frequencies = _frequencies(count_kmers(reads, self.options.k, self.fitted["kmers"].numpy()))
         return frequencies.sub_(self.fitted["mean"]).div_(self.fitted["spread"]).nan_to_num_().clamp_(-10, 10)
 
+    def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        is_short = _clear_letters(self._reads(cells.iloc[:, 0])) < self.fitted["fewest_letters"]
+        return {_TOO_SHORT.format(quote(self.modality.columns[0])): is_short}
+
+    def _reads(self, column: pd.Series) -> list[bytes]:
+        reads, primers = letters_of(column), self.options.primers
+        return Primers(primers).cut(reads, self.fitted["amplicon"]).reads if primers else reads
+
 
 def letters_of(column: pd.Series) -> list[bytes]:
     """Each read as codes from 0 to 4."""
@@ -95,6 +125,30 @@ def letters_of(column: pd.Series) -> list[bytes]:
         problem = "has letters that DNA does not. Is it a protein? Correct or empty it."
         raise CellError(column, np.array(foreign), problem)
     return reads
+
+
+def _sample(cells: pd.DataFrame) -> pd.Series:
+    return cells.iloc[:: max(len(cells) // _SAMPLED_READS, 1), 0]
+
+
+def _clear_letters(reads: list[bytes]) -> np.ndarray:
+    return np.array([len(read) - read.count(_UNKNOWN) for read in reads])
+
+
+def _amplicon_length(cut: Cut) -> int | None:
+    """Of the reads that had both primers."""
+    lengths = np.array(list(map(len, cut.reads)))[cut.ends == 2]
+    return int(np.median(lengths)) if len(lengths) else None
+
+
+def _check_primers(primers: Primers, column: pd.Series, ids: pd.Series) -> None:
+    cut = primers.cut(letters_of(column))
+    remedy = "Write both from 5' to 3', without adapters. If the references are cut already, remove `primers`."
+    found = f"{source_of(column)}: the `primers` match none of the references, {some(ids, 3)}."
+    require(cut.ends.mean() > _BY_CHANCE, f"{found} {remedy}")
+    usual = np.median(_clear_letters(cut.reads)[cut.ends > 0])
+    if len(uncut := ids[(cut.ends == 0) & (_FAR_SHORTER * _clear_letters(cut.reads) > usual)]):
+        warn(f"{source_of(column)}: the `primers` are not found in {some(uncut, 3)}, which stay uncut.")
 
 
 def _middle(read: bytes, length: int) -> bytes:
@@ -107,8 +161,8 @@ def _shortest(reads: list[bytes]) -> int:
 
 
 def _require_length(column: pd.Series, reads: list[bytes], shortest: int) -> None:
-    if any(short := [len(read) - read.count(_UNKNOWN) < shortest for read in reads]):
-        raise CellError(column, np.array(short), f'has under {shortest} clear letters. Write "failed", or empty it.')
+    if (short := _clear_letters(reads) < shortest).any():
+        raise CellError(column, short, f'has under {shortest} clear letters. Write "failed", or empty it.')
 
 
 def _asymmetry(reads: list[bytes]) -> Tensor:

@@ -1,0 +1,56 @@
+"""A reference collection: its ranks, and the settings that naming specimens needs."""
+
+import pandas as pd
+
+from alma_lightning.conformal.scores import rows_needed
+from alma_lightning.drafts.rows import Proposal
+from alma_lightning.errors import quote, require, some
+from alma_lightning.files.problems import source_of
+from alma_lightning.files.taxa import read_taxa
+
+_FROM_THE_TOP = "domain superkingdom kingdom phylum subphylum class subclass order suborder superfamily family"
+_FROM_THE_TOP += " subfamily tribe genus species subspecies"
+_DEPTHS = {rank: depth for depth, rank in enumerate([*_FROM_THE_TOP.split(), *(f"level_{n}" for n in range(1, 40))])}
+_NOVELTIES = (0.02, 0.05)
+_COMFORTABLE = 5  # times the fewest rows that work
+
+
+def ranks_in(table: pd.DataFrame) -> list[str]:
+    """The columns that are named after a rank, finest first."""
+    return sorted((name for name in table if name.casefold() in _DEPTHS), key=lambda name: -_DEPTHS[name.casefold()])
+
+
+def finest_usable_rank(table: pd.DataFrame) -> str:
+    """The finest rank at which enough records calibrate, or else the one at which most do."""
+    names = read_taxa(table[ranks_in(table)]).names
+    usable = pd.Series({rank: _calibrating(own) for rank, own in names.items() if own.nunique() > 1}, dtype=int)
+    require(len(usable), f"The records of {source_of(table)} name no two taxa. Check their lineages.")
+    return str(usable.clip(upper=_COMFORTABLE * rows_needed(_NOVELTIES[-1])).idxmax())
+
+
+def ranks_around(table: pd.DataFrame, label: str) -> tuple[list[str], list[str]]:
+    """The finer and the coarser ranks, if the label is one. The words class and order alone make no taxonomy."""
+    ranks = ranks_in(table)
+    if label not in ranks or len(ranks) < 2 or {rank.casefold() for rank in ranks} <= {"class", "order", "domain"}:
+        return [], []
+    place = ranks.index(label)
+    return ranks[:place], ranks[place + 1 :]
+
+
+def propose_references(table: pd.DataFrame, label: str, ranks: list[str]) -> Proposal:
+    names = read_taxa(table[[label, *ranks]]).names[label]
+    sizes, calibrating = names.value_counts(), _calibrating(names)
+    novelty = next((each for each in _NOVELTIES if calibrating >= _COMFORTABLE * rows_needed(each)), _NOVELTIES[-1])
+    found = f"{sizes.sum():,} of {len(table):,} specimens name their {quote(label)}, of which there are {len(sizes):,}."
+    lines = [
+        found + (f" Where that is unsure, the answer is at {some(ranks, 8)}." if ranks else ""),
+        f"All become references. {calibrating:,} share their taxon with another, and calibrate by being left out.",
+    ]
+    if calibrating < rows_needed(novelty):
+        lines.append(f"That is TOO FEW: {rows_needed(novelty)} are needed. Add specimens, or take a coarser --label.")
+    return Proposal(within_orders=False, cross=True, lines=lines, novelty=novelty)
+
+
+def _calibrating(names: pd.Series) -> int:
+    """A taxon's only specimen cannot be left out."""
+    return int(names.dropna().duplicated(keep=False).sum())

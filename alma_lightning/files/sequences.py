@@ -1,0 +1,97 @@
+"""A FASTA file as a table: a row for each record, numbered by its header's line."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+
+from alma_lightning.errors import InputError, quote, require, some, warn
+from alma_lightning.files.delimited import BROKEN_GZIP, open_text
+from alma_lightning.files.lineages import read_taxonomy_file, split_header, table_of_lineages
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.tables import require_file
+
+ID, SEQUENCE = "id", "sequence"
+_ENDINGS = (".fa", ".fasta", ".fas", ".fna", ".ffn", ".fsa")
+_LINEAGE = "lineage"
+_NO_LETTERS = "N"  # of an empty record. An empty cell would ask for the read to be measured
+
+
+class Record(NamedTuple):
+    line: int
+    header: str
+    sequence: str
+
+
+def is_fasta(path: Path) -> bool:
+    return path.name.lower().removesuffix(".gz").endswith(_ENDINGS)
+
+
+def read_records(path: Path, charset: str | None = None) -> Iterator[Record]:
+    require_file(path)
+    try:
+        with open_text(path, charset) as file:
+            above, *records = re.split(r"(?m)^[ \t\ufeff]*>", file.read())
+    except BROKEN_GZIP as error:
+        raise InputError(f"{path} is cut short. Export or copy it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    require(records, f'{path} has no FASTA record: no line starts with ">".')
+    line = above.count("\n") + 1
+    for record in records:
+        header, _, lines = record.partition("\n")
+        if ";" in lines or "`" in lines:
+            lines = re.sub(r"(?m)^(;|```).*", "", lines)
+        yield Record(line, header.strip(), "".join(lines.split()).upper())
+        line += record.count("\n")
+
+
+def read_reads(path: Path, charset: str | None = None, keep_going: bool = False) -> pd.DataFrame:
+    """The columns `id` and `sequence`. With `keep_going`, bad ids are only warned of."""
+    return _table(path, charset, keep_going).drop(columns=_LINEAGE)
+
+
+def read_references(path: Path, taxonomy: Path | None = None, charset: str | None = None) -> pd.DataFrame:
+    """With a column for each rank too, from the headers or from a `taxonomy` file."""
+    table = _table(path, charset, keep_going=False)
+    lineages, remedy = table.pop(_LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
+    if taxonomy:
+        require_file(taxonomy)
+        lineages = table[ID].map(read_taxonomy_file(taxonomy, charset)).fillna("")
+        remedy = f"Add them to {taxonomy}, or remove them."
+    lacking = table[ID][lineages == ""]
+    require(not len(lacking), f"{path} has no lineage for {some(lacking)}. {remedy}")
+    table = table.join(table_of_lineages(lineages))
+    table.attrs["source"] = str(path)
+    return table
+
+
+def under_names(table: pd.DataFrame, id_column: str | None, markers: dict[str, str]) -> pd.DataFrame:
+    """Name a FASTA file's columns as a model does. `markers` maps each of its DNA modalities to its column."""
+    found = f"{table.attrs['source']} is FASTA, and the model has {len(markers) or 'no'} modalities of kind dna."
+    require(len(markers) == 1, f"{found} Give a table of the cases{', and the reads with --fasta' * bool(markers)}.")
+    return table.rename(columns={ID: id_column or ID, SEQUENCE: next(iter(markers.values()))})
+
+
+def _table(path: Path, charset: str | None, keep_going: bool) -> pd.DataFrame:
+    rows, stem = {}, path.name.partition(".")[0]
+    for number, record in enumerate(read_records(path, charset), 1):
+        name, lineage = split_header(record.header)
+        rows[record.line] = f"{stem}:{number}" if name is None else name, record.sequence or _NO_LETTERS, lineage
+    table = pd.DataFrame(list(rows.values()), list(rows), [ID, SEQUENCE, _LINEAGE], dtype="str")
+    table.attrs["source"] = str(path)
+    if faults := " ".join(_faults_of_ids(table[ID])):
+        require(keep_going, f"{path}: {faults} Give each record an id of its own.")
+        warn(f"{path}: {faults} They are decided all the same, in the file's order.")
+    return table
+
+
+def _faults_of_ids(ids: pd.Series) -> Iterator[str]:
+    if len(nameless := ids.index[ids == ""]):
+        yield f"The header has no id in {rows_named(nameless)}."
+    if len(repeated := ids[ids.duplicated(keep=False) & (ids != "")]):
+        first, *others = repeated.unique()
+        also = f", and so {'is' if len(others) == 1 else 'are'} {some(others)}" if others else ""
+        yield f"The id {quote(first)} is repeated, in {rows_named(repeated.index[repeated == first])}{also}."

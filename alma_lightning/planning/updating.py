@@ -1,0 +1,97 @@
+"""Verified specimens become references. They never calibrate, since a lab verifies the doubtful ones."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning import seeds
+from alma_lightning.errors import InputError, quote, require, some
+from alma_lightning.files.cells import positions, spellings, text
+from alma_lightning.files.problems import source_of
+from alma_lightning.files.taxa import read_taxa
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.planning.calibrating import recalibrate
+from alma_lightning.predictors.reference import ReferencePredictor
+from alma_lightning.taxonomy import Taxonomy
+
+
+class Update:
+    """Making one changes nothing yet. `specimens` has the model's own columns, and may lack coarser ranks."""
+
+    def __init__(self, model: FittedModel, specimens: pd.DataFrame, ids: pd.Series) -> None:
+        self.model, self.predictor, self.specimens, self.ids = model, references_of(model), specimens, ids
+        self.classes, self.taxonomy, self.labels = _classes_with(model, specimens)
+        self.new_classes, source = self.classes[len(model.classes) :], source_of(specimens)
+        nameless = ids[(self.labels < 0).numpy()]
+        require(not len(nameless), f"{source} has no {quote(model.layout.label)} for {some(nameless)}. Name them.")
+        self.features, self.present = model.decider().encode(specimens)
+        unmeasured = ids[~self.present.any(1).numpy()]
+        require(not len(unmeasured), f"{source} has no measurement for {some(unmeasured)}. Add one, or remove them.")
+
+    def apply(self) -> None:
+        self.model.grow_classes(self.classes, self.taxonomy)
+        groups = torch.tensor(seeds.keys_of(self.ids))
+        for modality, (features, has) in enumerate(zip(self.features, self.present.T, strict=True)):
+            self.predictor.add(modality, features[has], self.labels[has], groups[has], list(self.ids[has.numpy()]))
+        recalibrate(self.model, {}, {})
+
+    def conflicts(self) -> Iterator[str]:
+        """Say of each specimen that does not come back under its own name what stands in its way."""
+        decided = self.model.decider().decide(self.specimens)
+        names = np.array(self.classes, object)[self.labels.numpy()]
+        is_named = ~np.vectorize(self.model.terms.is_unnamed)(names)
+        rows = torch.from_numpy(np.flatnonzero(is_named & (decided.label != names)))
+        rivals = self.predictor.closest([own[rows] for own in self.features], self.present[rows], self.labels[rows])
+        for place, row in enumerate(rows.tolist()):
+            own = decided.iloc[row]
+            answer = f"comes back as {quote(own.label)}" if own.label else f"gets no answer ({own.reason})"
+            said = f"{quote(self.ids.iloc[row])} is {quote(names[row])}, but {answer}."
+            if (label := rivals.labels[place]) >= 0:
+                rival = f"{quote(self.classes[label])} ({rivals.ids[place] or 'a reference'})"
+                said += f" The nearest with another name is {rival}, at a similarity of {rivals.similarity[place]:g}."
+            yield said
+
+
+def references_of(model: FittedModel) -> ReferencePredictor:
+    """Refuse a model that cannot take more."""
+    if not isinstance(model.predictor, ReferencePredictor):
+        raise InputError("Only NearestReference takes new rows. Add them to your table, and fit again.")
+    require(model.held_out, "An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
+    return model.predictor
+
+
+def relabelled(model: FittedModel, specimens: pd.DataFrame, ids: pd.Series) -> list[str]:
+    """Those of these specimens that are references already, under another class."""
+    predictor = references_of(model)
+    known: dict[str, int] = {}
+    for modality, estimator in enumerate(predictor.estimators):
+        known |= zip(predictor.ids_of(modality), estimator.labels.tolist(), strict=True)
+    classes, _, labels = _classes_with(model, specimens)
+    given = zip(ids, labels.tolist(), strict=True)
+    return [name for name, own in given if known.get(name, own) != own and not model.terms.is_unnamed(classes[own])]
+
+
+def _classes_with(model: FittedModel, specimens: pd.DataFrame) -> tuple[list[str], Taxonomy | None, Tensor]:
+    """The model's classes and then the new ones, their taxonomy, and each specimen's class (rows,) or -1."""
+    old = model.classes
+    if not model.taxonomy:
+        names = text(specimens[model.layout.label])
+        classes, labels = _extended(old, old, names)
+        return classes, None, torch.from_numpy(labels)
+    cells = pd.concat([model.taxonomy.as_cells(), specimens.reindex(columns=model.taxonomy.ranks).astype("str")])
+    cells.attrs = specimens.attrs
+    taxa = read_taxa(cells)
+    names = taxa.classes().fillna("")
+    classes, labels = _extended(old, list(names.iloc[: len(old)]), names.iloc[len(old) :])
+    places = np.concatenate([np.arange(len(old)), labels])
+    return classes, Taxonomy.of(classes, taxa, places), torch.from_numpy(labels)
+
+
+def _extended(classes: list[str], as_read_now: list[str], names: pd.Series) -> tuple[list[str], np.ndarray]:
+    """A new homonym changes how a known class is read, but not what it is called."""
+    is_named = (names != "").to_numpy()
+    new = sorted(set(spellings(names[is_named & (positions(names, as_read_now) < 0)]).values()))
+    return [*classes, *new], np.where(is_named, positions(names, [*as_read_now, *new]), -1)
