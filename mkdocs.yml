@@ -16,6 +16,7 @@ nav:
       - terms.md
       - verdict.md
       - flowcharts.md
+      - serving.md
       - monitoring.md
       - safety.md
       - labelling.md

@@ -48,6 +48,7 @@ class Layout(NamedTuple):
     date: str | None = None  # the column of each case's own time
     results: dict[str, Any] | None = None  # the settings of a table of results, less its path
     units: dict[str, list[str]] | None = None  # each of its tests, with its unit if it has one
+    group: str | None = None  # the column that names a case's patient or tray
 
     def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
         if not (self.empty or self.empty_in):

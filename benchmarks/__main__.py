@@ -28,6 +28,7 @@ NAMES = [
     "species",
     "references",
     "speed",
+    "serving",
     "signals",
     "labels",
     "studies",

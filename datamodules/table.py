@@ -16,6 +16,7 @@ from alma_lightning.files.cells import text
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import select_columns, unselected
 from alma_lightning.files.ids import read_ids
+from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.related import copies, named_as_an_id
 from alma_lightning.files.results import Results, open_results, require_same_units
@@ -41,7 +42,8 @@ class TableDataModule(SplittingDataModule):
 
     Args:
         path: CSV, TSV (either may be gzipped), Parquet or Excel. From Python, also a DataFrame.
-            Or FASTA, which has the columns id and sequence, and one for each rank of its lineages.
+            Or FASTA, which has the columns id and sequence, and one for each rank of its lineages. Or the log of
+            `alma serve`.
         label: The column of classes. An empty label puts the row in the pool.
         modalities: Each with a name, a cost and its columns, in the order of buying.
         id: The column that names a case. It is kept as text.
@@ -121,6 +123,8 @@ class TableDataModule(SplittingDataModule):
     def _read(self) -> pd.DataFrame:
         """Subclasses make their table here."""
         table = self._read_also([])
+        if is_log(self.path):  # it holds the results and the reads themselves
+            return table
         if self.results:
             table = self._with_results(table, self.results)
         if self.fasta:
@@ -134,6 +138,8 @@ class TableDataModule(SplittingDataModule):
         wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns, *others) if name))
         if self._frame is not None:
             return read_frame(self._frame, wanted)
+        if is_log(self.path):
+            return select_columns(read_log(self.path, list(filter(None, self._roles().values()))), wanted)
         if is_fasta(self.path):
             return select_columns(read_references(self.path, self.taxonomy, self.charset), wanted)
         table = read_table(self.path, wanted, self.sheet, self.charset)
@@ -209,6 +215,7 @@ class TableDataModule(SplittingDataModule):
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
         layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=self.cross, date=self.date)
+        layout = layout._replace(group=self.group)
         if self.results:
             settings = {name: own for name, own in vars(self.results).items() if name != "path"}
             layout = layout._replace(results=settings, units=self._units)

@@ -10,7 +10,7 @@ from tests.support import ROOT
 LAYERS = [
     "__init__ __main__",
     "cli",
-    "study drafts",
+    "study drafts serving",
     "datamodules single_case checks",
     "cascade",
     "controller",

@@ -16,6 +16,7 @@ COMMANDS = {
     "init": ("drafting", "Write a config for your table, to fill in its prices."),
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
     "predict": ("predicting", "Decide on new cases: answer, measure more, or abstain."),
+    "serve": ("serving", "Decide over HTTP and on a page for the bench, with a log for the monitor."),
     "test": ("training", "Check a checkpoint on its test rows, or monitor it on later cases."),
     "validate": ("training", "Fit again on many splits, or without each site or period, for steady figures."),
     "calibrate": ("rewriting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),

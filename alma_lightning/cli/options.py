@@ -26,10 +26,11 @@ def add_trust_option(parser: ArgumentParser) -> None:
     parser.add_argument("--trust", action="store_true", help="Open the checkpoint even if it could run code.")
 
 
-def checkpoint_parser(command: str, output: str) -> ArgumentParser:
+def checkpoint_parser(command: str, output: str = "") -> ArgumentParser:
     parser = ArgumentParser(**parser_settings(command))
     parser.add_argument("--ckpt_path", type=Path, required=True, help="The alma.ckpt that `fit` wrote.")
-    parser.add_argument("--output", type=Path, required=True, help=output)
+    if output:
+        parser.add_argument("--output", type=Path, required=True, help=output)
     add_import_option(parser)
     add_trust_option(parser)
     return parser

@@ -1,5 +1,6 @@
 """Image files of any usual kind, brought to one form: a small, square, upright RGB JPEG."""
 
+import base64
 import io
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,6 +15,7 @@ from alma_lightning.errors import InputError, plain, warn
 from alma_lightning.files.cells import text
 
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
+_SENT_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")  # some others are read by running a program
 _FOURTEEN_BITS = 2**14
 Doubts = dict[str, list[str]]  # how an image may be misread, with the files that it holds for
 
@@ -43,6 +45,22 @@ def pack(path: Path, size: int, doubts: Doubts) -> bytes:
     packed = io.BytesIO()
     picture.save(packed, "JPEG", quality=95, subsampling=0)
     return packed.getvalue()
+
+
+def from_base64(cell: str) -> tuple[bytes, str]:
+    """The content of a whole image, and the suffix of its format. A data URL serves too."""
+    try:
+        content = base64.b64decode("".join(cell.rpartition(",")[2].split()), validate=True)
+        with Image.open(io.BytesIO(content), formats=_SENT_FORMATS) as file:
+            if file.width * file.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            file.draft(None, (64, 64))
+            file.load()
+            return content, f".{file.format}".lower()
+    except Image.DecompressionBombError as error:
+        raise InputError(f"has over {MOST_PIXELS:,} pixels. Send a smaller image.") from error
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"is no whole image in base64. Send one of {', '.join(_SENT_FORMATS)}.") from error
 
 
 def warn_of(doubts: Doubts) -> None:

@@ -2,7 +2,7 @@
 
 import gzip
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -79,12 +79,14 @@ def _delimited(path: Path, chunks: Iterable[pd.DataFrame], separator: str = "", 
     opener = gzip.open if name.endswith(".gz") else open
     separator = separator or ("\t" if name.removesuffix(".gz").endswith(".tsv") else ",")
     with opener(path, "wt", encoding="utf-8", newline="") as file:
-        for number, chunk in enumerate(chunks):
-            header = (
-                [separator.join(_safe(str(name), separator) for name in chunk)] if has_header and number == 0 else []
-            )
-            rows = pc.binary_join_element_wise(*(_written(own, separator) for _, own in chunk.items()), separator)
-            file.write("\n".join([*header, *rows.to_pylist(), ""]))
+        file.writelines(delimited_text(chunks, separator, has_header))
+
+
+def delimited_text(chunks: Iterable[pd.DataFrame], separator: str, has_header: bool = True) -> Iterator[str]:
+    for number, chunk in enumerate(chunks):
+        header = [separator.join(_safe(str(name), separator) for name in chunk)] if has_header and number == 0 else []
+        rows = pc.binary_join_element_wise(*(_written(own, separator) for _, own in chunk.items()), separator)
+        yield "\n".join([*header, *rows.to_pylist(), ""])
 
 
 def _parquet(path: Path, chunks: Iterable[pd.DataFrame]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,12 @@ _CHUNK_NUMBERS = 4_000_000
 _DRIFT_CHUNKS, _DRIFT_ROWS_A_CHUNK = 100, 1000
 
 
+class Decided(NamedTuple):
+    table: pd.DataFrame
+    measured: Measurements
+    cohort: Cohort
+
+
 @dataclass
 class Decider:
     """Decides on one table after another, and keeps a sample of what they bought to check for drift."""
@@ -62,13 +68,13 @@ class Decider:
         self._hinted: set[int] = set()
         self._sampled: list[list[Tensor]] = []  # for each chunk and modality, some features
 
-    @torch.no_grad()
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         numbers_a_row = sum(encoder.width + places_for(len(self.classes)) for encoder in self.encoders)
         size = max(_CHUNK_NUMBERS // numbers_a_row, 100)
         if len(cases) <= size:
-            return self._decide(cases)
-        return pd.concat([self._decide(cases.iloc[first : first + size]) for first in range(0, len(cases), size)])
+            return self.decide_at_once(cases).table
+        chunks = (cases.iloc[first : first + size] for first in range(0, len(cases), size))
+        return pd.concat([self.decide_at_once(chunk).table for chunk in chunks])
 
     def explain(self, case: pd.DataFrame) -> list[Step]:
         explainer, cells = self.follow(case)
@@ -171,7 +177,8 @@ class Decider:
         cohort.strata = self._strata(measured.table)
         return cohort
 
-    def _decide(self, cases: pd.DataFrame) -> pd.DataFrame:
+    @torch.no_grad()
+    def decide_at_once(self, cases: pd.DataFrame) -> Decided:
         measured = self._measurements(cases)
         with naming_cases(table := measured.table, self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
@@ -188,7 +195,7 @@ class Decider:
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
         columns = output.columns(routes, end, measured.notes, remarks, further)
         columns |= self._of_specimens(measured.features, routes, end)
-        return pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
+        return Decided(pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False), measured, cohort)
 
     def _with_results_on_hand(
         self, measured: Measurements, cohort: Cohort, routes: Routes, end: NamedOutcome

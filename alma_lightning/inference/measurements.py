@@ -37,6 +37,7 @@ class Measurements:
     def __post_init__(self) -> None:
         self.problems = Problems()
         self.notes: dict[str, Tensor] = {}  # each sentence on some cases' cells, with those cases (rows,)
+        self.unreadable: dict[str, Tensor] = {}  # each column with bad cells, and their cases (rows,)
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
         self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
         self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
@@ -58,6 +59,11 @@ class Measurements:
             first = int(modalities.min())
             self._acquire(first, rows[modalities == first])
         return readings.masked_fill(to_acquire, Reading.LATER)
+
+    @property
+    def readings(self) -> Tensor:
+        """What each case has found (rows, modalities). What it never asked for counts as absent."""
+        return self._readings.masked_fill(self._readings == _UNREAD, Reading.ABSENT)
 
     def orders(self) -> Tensor:
         """What each case may buy (rows, modalities), under `within_orders`."""
@@ -134,6 +140,7 @@ class Measurements:
         for bad in error.found:
             found |= (own := index.isin(bad.rows))
             self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[own])
+            self.unreadable.setdefault(bad.column, torch.zeros(len(self.table), dtype=torch.bool))[rows[own]] = True
         return found
 
     def _note(self, words: str, rows: Tensor) -> None:

@@ -1,6 +1,8 @@
 """The interface between a kind of modality and the rest of ALMA."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
@@ -12,6 +14,7 @@ from torch import Tensor, nn
 
 from alma_lightning import drift
 from alma_lightning.cases import Cases
+from alma_lightning.errors import InputError
 from alma_lightning.files.cells import empty_and_failed
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.modalities.questions import Question
@@ -19,6 +22,7 @@ from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
 
 _CHUNK_NUMBERS = 20_000_000  # features made in one call
+_PLACE = re.compile(r"[/\\~]|[A-Za-z]:\\|\w+:/|(.*[/\\])?\.\.[/\\]|\S+\.[A-Za-z]\w{1,4}$")
 
 
 class Learner(Protocol):
@@ -58,6 +62,7 @@ class Encoder(nn.Module):
     Options: ClassVar[type] = NoOptions  # a dataclass of the kind's settings, which checks them in `__post_init__`
     most_columns: ClassVar[int | None] = None
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
+    takes_uploads: ClassVar[bool] = False  # does a request bring the files that its cells would name?
     takes_plausible: ClassVar[bool] = False  # does it check its numbers against `plausible`?
     takes_questions: ClassVar[bool] = False  # can a flowchart ask about its cells?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
@@ -137,6 +142,23 @@ class Encoder(nn.Module):
     def describe_columns(self) -> dict[str, str]:
         """How each column is read, in a few words for the summary."""
         return dict.fromkeys(self.modality.columns, f"kind {self.modality.kind}")
+
+    def usual_values(self) -> dict[str, dict[str, list[Any]]]:
+        """For a form: a column's `choices` if it has only a few, or the `range` of its numbers in training."""
+        return {}
+
+    # For a cell that comes in a request, which must never name a file or an address.
+
+    @classmethod
+    def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        """The cell as a table would hold it. `store` keeps a file's content under a suffix, and returns its name.
+
+        A refusal's message follows the column's name. There is no telling what a user's class does with its cells.
+        """
+        is_built_in = cls.forward.__module__.startswith(f"{__package__}.kinds.")
+        if not is_built_in and isinstance(cell, str) and (_PLACE.match(cell) or os.path.lexists(cell)):
+            raise InputError("looks like the name of a file or an address. Send the measurement itself.")
+        return cell
 
     # Which rows are present.
 

@@ -81,6 +81,9 @@ class OwnEncoder(Encoder):
             return dict.fromkeys(self.modality.columns, f"read by {type(self.reader).__name__}")
         return self.reader.describe_columns()
 
+    def usual_values(self) -> dict[str, dict[str, list[Any]]]:
+        return self.reader.usual_values()
+
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.width, classes)
 

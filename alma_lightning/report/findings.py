@@ -24,8 +24,8 @@ def novelty(metrics: Metrics) -> str:
 
 
 def monitoring(monitor: Monitor) -> list[str]:
-    counts = f"{monitor.cases:,} later cases: {monitor.known:,} with a known outcome, {monitor.unfinished:,} unfinished"
-    counts += f", {monitor.failed:,} with a failed measurement."
+    counts = f"{monitor.cases:,} later case{'s' * (monitor.cases != 1)}: {monitor.known:,} with a known outcome, "
+    counts += f"{monitor.unfinished:,} unfinished, {monitor.failed:,} with a failed measurement."
     if not monitor.tests:
         return [counts, "This model promises nothing, so there is nothing to check."]
     if not monitor.known:

@@ -112,10 +112,10 @@ def moves(step: dict[str, Any]) -> str:
     """The classes that one modality's results moved most, as `explain` has them."""
     probabilities, change = step["probabilities"], step["change"]
     if not change:
-        return "; ".join(f"{name} {share(own)}" for name, own in list(probabilities.items())[:2])
+        return "; ".join(f"{quote(name)} {share(own)}" for name, own in list(probabilities.items())[:2])
     moved = sorted((name for name in list(change)[:2] if name in probabilities), key=change.get, reverse=True)
     shifts = [(name, share(max(probabilities[name] - change[name], 0)), share(probabilities[name])) for name in moved]
-    return "; ".join(f"{name} from {old} to {new}" for name, old, new in shifts if old != new) or "Nothing"
+    return "; ".join(f"{quote(name)} from {old} to {new}" for name, old, new in shifts if old != new) or "Nothing"
 
 
 def cautions(metrics: Metrics) -> Iterator[str]:

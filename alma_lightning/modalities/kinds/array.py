@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -41,6 +42,11 @@ class ArrayEncoder(Encoder):
     @classmethod
     def present_in(cls, cells: pd.DataFrame) -> Tensor:
         return super().present_in(_without_hollow(cells))
+
+    @classmethod
+    def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        require(not _names_a_file(str(cell)), "names a file. Send the numbers themselves, as a list.")
+        return super().received(cell, store)
 
     def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
         return super().gaps(_without_hollow(cells))
@@ -156,10 +162,14 @@ def _read_cell(cell: Any, folder: Path) -> np.ndarray | None:
     return values if values.size else None
 
 
+def _names_a_file(cell: str) -> bool:
+    return cell.strip().lower().endswith(".npy")
+
+
 def _read_text(cell: str, folder: Path) -> Any:
     if cell.lower() in NO_VALUE:
         return None
-    if cell.lower().endswith(".npy"):
+    if _names_a_file(cell):
         return np.load(folder / cell.replace("\\", "/"), mmap_mode="r", allow_pickle=False)
     if "..." in cell:
         raise InputError("was cut short when it was printed. Save the table as Parquet, or its arrays as lists.")

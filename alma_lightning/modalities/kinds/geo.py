@@ -1,7 +1,7 @@
 """Places: coordinates, and names such as country and province."""
 
 import re
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -83,6 +83,10 @@ class GeoEncoder(TableEncoder):
         words = {name: f"{axis}s" for name, axis in self.fitted["axes"].items()}
         words |= dict.fromkeys(self.fitted["points"], "latitudes with longitudes")
         return words | dict.fromkeys(self.fitted["places"], "place names")
+
+    def usual_values(self) -> dict[str, dict[str, list[Any]]]:
+        """A case may come from a new place."""
+        return {}
 
 
 def _point(cell: str) -> tuple[float, float] | None:

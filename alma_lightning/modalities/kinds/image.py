@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -54,7 +54,7 @@ class ImageEncoder(Encoder):
     """Each column is one view. Several give their embeddings side by side, with a flag for each that is missing."""
 
     Options = ImageOptions
-    holds_network = True
+    holds_network = takes_uploads = True
     augmentations = AUGMENTATIONS
 
     def __init__(self, modality: Modality, fitted: dict[str, Any], backbone: nn.Module | None = None) -> None:
@@ -111,6 +111,10 @@ class ImageEncoder(Encoder):
                 warn(f"Case {quote(case)} goes on without {_lost(modality)}: {fault}.")
             cases.notes.append(f"{len(faults):,} images could not be read. They are listed in {file}.")
         return shards
+
+    @classmethod
+    def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        return store(*pictures.from_base64(str(cell)))
 
     @classmethod
     def picture_files(cls, cells: pd.DataFrame) -> dict[int, Path]:

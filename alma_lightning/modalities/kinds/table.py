@@ -132,6 +132,15 @@ class TableEncoder(Encoder):
     def describe_columns(self) -> dict[str, str]:
         return {name: describe(fitted) for name, fitted in self.fitted["columns"].items()}
 
+    def usual_values(self) -> dict[str, dict[str, list[Any]]]:
+        found = {}
+        for name, own in self.fitted["columns"].items():
+            if own.get("whole"):
+                found[name] = {"choices": own["names"]}
+            elif own["kind"] == "number" and np.isfinite(own["seen"]).all():
+                found[name] = {"range": own["seen"]}
+        return found
+
     def _values(self, cells: pd.DataFrame, names: list[str]) -> np.ndarray:
         """Read these columns of numbers or dates, as (columns, cases)."""
         columns = self.fitted["columns"]
