@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from alma_lightning.errors import quote, require
+from alma_lightning.references.reads import UNKNOWN
 
 NOT_FOUND = -1000
 _MEANINGS = {"A": "A", "C": "C", "G": "G", "T": "T", "U": "T", "R": "AG", "Y": "CT", "S": "CG", "W": "AT", "K": "GT"}
@@ -16,6 +17,7 @@ _AMBIGUOUS = 16
 _GAP = b"\xff" * 20  # between reads. It matches nothing
 _MOST_MISMATCHED = 0.2  # of a primer's letters
 _BY_CHANCE = 3e-7  # that a primer matches at any one place
+_FEWEST_BESIDE_ONE = 30  # clear letters. With fewer, the sequence ends where the region only begins
 _CHUNK_LETTERS = 200_000  # small enough to stay in the processor's cache
 
 
@@ -46,6 +48,8 @@ class Primers:
                 has_start, has_end = start != NOT_FOUND, end != NOT_FOUND and end > start
                 if has_start + has_end > ends[row]:
                     own = reads[row][start + len(left) if has_start else 0 : max(end, 0) if has_end else None]
+                    if has_start != has_end and len(own) - own.count(UNKNOWN) < _FEWEST_BESIDE_ONE:
+                        continue
                     if amplicon and has_start != has_end:
                         own = own[:amplicon] if has_start else own[-amplicon:]
                     cut[row], ends[row] = own, has_start + has_end

@@ -115,6 +115,8 @@ def test_primers_are_cut_off_on_either_strand_and_despite_mismatches():
         before + LEFT + region + after: region,
         before + region + RIGHT: region,
         region: region,
+        before + LEFT + region[:20]: before + LEFT + region[:20],  # it ends where the region begins
+        before + LEFT + "N" * 90: before + LEFT + "N" * 90,
         "N" * 90: "N" * 90,
         LEFT + RIGHT: "",
     }

@@ -148,7 +148,7 @@ def _check_primers(primers: Primers, column: pd.Series, ids: pd.Series) -> None:
     require(cut.ends.mean() > _BY_CHANCE, f"{found} {remedy}")
     usual = np.median(_clear_letters(cut.reads)[cut.ends > 0])
     if len(uncut := ids[(cut.ends == 0) & (_FAR_SHORTER * _clear_letters(cut.reads) > usual)]):
-        warn(f"{source_of(column)}: the `primers` are not found in {some(uncut, 3)}, which stay uncut.")
+        warn(f"{source_of(column)}: the `primers` mark no region in {some(uncut, 3)}, which stay uncut.")
 
 
 def _middle(read: bytes, length: int) -> bytes:
