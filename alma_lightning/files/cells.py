@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api.types import is_float_dtype, is_numeric_dtype, is_object_dtype
 
+from alma_lightning.errors import InputError, quote
+
 NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-", ".", "\u2013", "\u2014")
 FAILED, PENDING = "failed", "pending"
 NO_RESULT = (*NO_VALUE, FAILED, PENDING)
@@ -22,13 +24,18 @@ def strings(column: pd.Series) -> pa.Array:
     In Arrow, whose calls take a tenth of pandas' time on a few cells.
     """
     if is_float_dtype(column) or is_object_dtype(column):
-        column = column.map(_as_shown)
+        try:
+            column = column.map(_as_shown)
+        except UnicodeDecodeError as error:
+            raise InputError(f"Column {quote(column.name)} holds bytes that are not UTF-8. Save it as text.") from error
     cells = pa.array((column if column.dtype == "str" else column.astype("str")).array)
     cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
     return pc.utf8_trim_whitespace(cells.fill_null("") if cells.null_count else cells)
 
 
 def _as_shown(cell: object) -> object:
+    if isinstance(cell, bytes):
+        return cell.decode()
     if isinstance(cell, float):
         return f"{cell:.0f}" if cell.is_integer() else cell
     if isinstance(cell, list | tuple | np.ndarray):  # briefly, yet so that other numbers give other text

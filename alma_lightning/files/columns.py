@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from pandas.api.types import is_bool_dtype, is_numeric_dtype, is_timedelta64_dtype
 
 from alma_lightning.errors import quote, warn
 from alma_lightning.files.cells import FAILED, NO_RESULT, PENDING, distinct, is_among, strings
@@ -29,6 +29,8 @@ def column_type(column: pd.Series) -> ColumnType:
         return CATEGORY
     if is_numeric_dtype(column):
         return {"kind": "number", "unit": ""}
+    if is_timedelta64_dtype(column):
+        return {"kind": "number", "unit": "days"}
     if _holds_codes(cells := strings(column), column.name):
         return CATEGORY
     if plain_numbers(cells, column.attrs.get("decimal")) is not None:
@@ -83,6 +85,8 @@ def read_values(column: pd.Series, own: ColumnType, known_range: Sequence[float]
     """A column of numbers or dates as float64, NaN where it is empty."""
     if own["kind"] == "date":
         return days(column, own["day_first"])
+    if is_timedelta64_dtype(column) and own.get("unit") == "days":
+        return (column / pd.Timedelta(days=1)).to_numpy()
     return numbers(column, own.get("unit", ""), known_range)
 
 

@@ -23,6 +23,8 @@ from alma_lightning.files.workbooks import read_workbook
 
 EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
 _SAMPLED_ROWS = 200  # that tell a file's decimal mark
+# Nullable, so that long ids survive a missing one.
+_LONG_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
 
 
 def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None) -> pd.DataFrame:
@@ -89,7 +91,6 @@ def _read_parquet(path: Path) -> Iterator[pd.DataFrame]:
         batches = file.iter_batches(max(CHUNK_CELLS // max(len(file.schema), 1), 1000))
         row = 1
         for batch in batches if file.metadata.num_rows else [file.read()]:
-            # Nullable integers, so that long ids survive a missing one.
-            chunk = batch.to_pandas(ignore_metadata=True, types_mapper={pa.int64(): pd.Int64Dtype()}.get)
+            chunk = batch.to_pandas(ignore_metadata=True, types_mapper=_LONG_INTEGERS.get)
             yield chunk.set_axis(range(row, row + len(chunk)))
             row += len(chunk)

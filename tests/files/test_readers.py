@@ -2,11 +2,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from alma_lightning import InputError
+from alma_lightning.files.cells import text
+from alma_lightning.files.columns import column_type, read_values
 from alma_lightning.files.dates import days
 from alma_lightning.files.fasta import Fasta
 from alma_lightning.files.numbers import numbers
@@ -92,3 +96,24 @@ def test_only_what_could_run_is_guarded():
     assert Path("t.csv").read_text().split() == ["set", "-1|0", "+ve", "'-cmd|x", "'+A(1)"]
     with pytest.raises(InputError, match="must end in"):
         write_table(Path("t.xls"), [])
+
+
+def through_parquet(cells, kind):
+    pq.write_table(pa.table({"x": pa.array(cells, kind)}), "t.parquet")
+    return read_table(Path("t.parquet"), ["x"]).x
+
+
+@pytest.mark.parametrize(("kind", "first"), [(pa.int64(), 2**62), (pa.uint64(), 2**63)])
+def test_long_ids_stay_apart_beside_a_missing_one(kind, first):
+    assert text(through_parquet([first, first + 1, None], kind)).tolist() == [str(first), str(first + 1), ""]
+
+
+def test_durations_are_numbers_of_days():
+    column = through_parquet([6 * 3600, 48 * 3600, None], pa.duration("s"))
+    np.testing.assert_array_equal(read_values(column, column_type(column)), [0.25, 2, np.nan])
+
+
+def test_bytes_are_text_or_get_one_line():
+    assert text(through_parquet(["café".encode(), None], pa.binary())).tolist() == ["café", ""]
+    with pytest.raises(InputError, match='Column "x" holds bytes that are not UTF-8'):
+        column_type(through_parquet(["café".encode("latin-1")], pa.binary()))
