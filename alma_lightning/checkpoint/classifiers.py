@@ -58,19 +58,25 @@ _CHOICES = {
     "importance_getter": ("auto",),
     "_impl": (),
 }
+_VERSION = "_sklearn_version"
 _DAMAGED = "The checkpoint's model is damaged. Fit it again."
 
 
 def require_listed_types(content: bytes, description: dict[str, Any]) -> None:
     """Check the names in a skops file and in its classifier's settings, before anything is made of them."""
-    schema = json.loads(zipfile.ZipFile(io.BytesIO(content)).read("schema.json")) if content else {}
-    for part in _parts([schema, description], set()):
+    for part in _parts([_schema(content), description], set()):
         if isinstance(part, dict) and "__loader__" in part:
             name = f"{part['__module__']}.{part['__class__']}"
             require_trust(_is_listed(name), name)
             require_trust(_LOADERS.fullmatch(part["__loader__"]), f"a function or a method of {name}")
         if isinstance(part, dict) and "class_path" in part:
             require_trust(_is_listed(part["class_path"]), part["class_path"])
+
+
+def saved_versions(content: bytes) -> set[str]:
+    """The versions of scikit-learn that the estimators in a skops file name as their own."""
+    states = (part for part in _parts(_schema(content), set()) if isinstance(part, dict) and _VERSION in part)
+    return {json.loads(state[_VERSION]["content"]) for state in states}
 
 
 def require_harmless_attributes(classifiers: list[Any]) -> None:
@@ -95,6 +101,10 @@ def require_sound_tree(left: np.ndarray, right: np.ndarray, feature: np.ndarray,
     leads_onward = (node < left) & (node < right) & (np.maximum(left, right) < len(node))
     reads_a_feature = (feature >= 0) & (feature < int(width))
     require(len(node) and (leaf | (leads_onward & reads_a_feature)).all(), _DAMAGED)
+
+
+def _schema(content: bytes) -> dict[str, Any]:
+    return json.loads(zipfile.ZipFile(io.BytesIO(content)).read("schema.json")) if content else {}
 
 
 def _is_listed(path: str) -> bool:

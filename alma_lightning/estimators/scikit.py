@@ -51,6 +51,9 @@ class ScikitClassifier(PlainScikit, Estimator):
             classifier = create_classifier(self.classifier)
             unseeded = [key for key, own in classifier.get_params().items() if "random_state" in key and own is None]
             classifier.set_params(**dict.fromkeys(unseeded, int(random.integers(2**31))))
+            # A margin is wanted for each class, and "ovo" gives one for each pair.
+            shapes = [key for key in classifier.get_params() if key.endswith("decision_function_shape")]
+            classifier.set_params(**dict.fromkeys(shapes, "ovr"))
             with warnings.catch_warnings(action="ignore"):
                 classifier.fit(features[chosen], labels[chosen])
         except (ValueError, TypeError) as error:

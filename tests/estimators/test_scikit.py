@@ -8,7 +8,7 @@ from sklearn.neighbors import KNeighborsClassifier
 from sklearn.neural_network import MLPClassifier
 from sklearn.svm import SVC
 
-from alma_lightning import Estimator, InputError, Rows, ScikitClassifier, check_estimator, load
+from alma_lightning import AlmaWarning, Estimator, InputError, Rows, ScikitClassifier, check_estimator, load
 from tests.support import config, fit, source, specimens, succeeds
 
 
@@ -50,6 +50,28 @@ def test_from_python_and_from_yaml_under_the_adaptive_order():
     succeeds("fit", "--config", config(model={"estimator": own, "order": "adaptive"}))
     first, second = (each.decide(specimens(50, 1)).drop(columns="model") for each in (load("out/alma.ckpt"), model))
     assert first.equals(second)
+
+
+def test_margins_for_pairs_of_classes_are_not_taken_for_those_of_classes():
+    found = []
+    for shape in ("ovo", "ovr"):
+        torch.manual_seed(0)
+        estimator, features = trained(SVC(decision_function_shape=shape))
+        found.append(estimator.predict(features).probabilities)
+    assert torch.equal(*found)
+    assert (found[0].argmax(1) == features.argmax(1)).double().mean() > 0.9
+
+
+def test_a_classifier_of_another_version_is_named(monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr("sklearn.base.__version__", "1.2.0")
+        estimator, _ = trained(LogisticRegression())
+    with pytest.warns(AlmaWarning, match=r'fitted with scikit-learn "1\.2\.0", .* may decide otherwise') as said:
+        estimator.open_saved()
+    assert len(said) == 1
+    monkeypatch.setattr(LogisticRegression, "predict_proba", lambda self, rows: self.a_newer_attribute_)
+    with pytest.raises(InputError, match=r'scikit-learn "1\.2\.0", .* cannot read it'):
+        estimator.open_saved()
 
 
 def test_what_is_no_classifier_gets_one_line():

@@ -1,5 +1,8 @@
 """Fitted scikit-learn classifiers, kept as the bytes that skops writes."""
 
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -7,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alma_lightning.checkpoint.classifiers import require_harmless_attributes, require_listed_types
-from alma_lightning.errors import require, require_extra
+from alma_lightning.checkpoint.classifiers import require_harmless_attributes, require_listed_types, saved_versions
+from alma_lightning.errors import InputError, Untrusted, require, require_extra, some, warn
 from alma_lightning.estimators.plain.base import PlainEstimator
 from alma_lightning.own_classes import find_class
 
@@ -40,11 +43,33 @@ class PlainScikit(PlainEstimator):
         content = self.saved.cpu().numpy().tobytes()
         if not self.trusted:
             require_listed_types(content, self.classifier)
-        members = skops.loads(content, trusted=skops.get_untrusted_types(data=content)) if content else []
-        if not self.trusted:
-            require_harmless_attributes([members, create_classifier(self.classifier)])
-        self.fitted_members = members
-        self(torch.zeros(1, self.width, dtype=torch.float64))  # a damaged member fails now, and not amid the cases
+        with _minding_the_version(content):
+            members = skops.loads(content, trusted=skops.get_untrusted_types(data=content)) if content else []
+            if not self.trusted:
+                require_harmless_attributes([members, create_classifier(self.classifier)])
+            self.fitted_members = members
+            self(torch.zeros(1, self.width, dtype=torch.float64))  # a damaged member fails now, and not amid the cases
+
+
+@contextmanager
+def _minding_the_version(content: bytes) -> Iterator[None]:
+    """scikit-learn does not promise to read what another of its versions has saved."""
+    import sklearn.exceptions  # slow to import
+
+    if not (others := saved_versions(content) - {sklearn.__version__}):
+        yield
+        return
+    found = (
+        f"The checkpoint's classifier was fitted with scikit-learn {some(others)}, and this is {sklearn.__version__}"
+    )
+    try:
+        with warnings.catch_warnings(action="ignore", category=sklearn.exceptions.InconsistentVersionWarning):
+            yield
+    except Untrusted:
+        raise
+    except Exception as error:  # any attribute may have come or gone
+        raise InputError(f"{found}, which cannot read it. Install that version, or fit again.") from error
+    warn(f"{found}, so it may decide otherwise. Install that version, or fit again.")
 
 
 def create_classifier(description: Any) -> Any:
