@@ -77,7 +77,7 @@ def test_only_a_guarantees_own_file_knows_which_it_is():
 
 
 def test_only_the_checkpoints_files_allow_for_an_old_format():
-    knowing = {file.parent.name for file in SOURCES if re.search(r"(?i)format[ _]\d", file.read_text())}
+    knowing = {file.parent.name for file in SOURCES if re.search(r"(?i)(?<!SQLite )format[ _]\d", file.read_text())}
     assert knowing == {"checkpoint"}
 
 
