@@ -37,6 +37,7 @@ def fitted_twice(order, terms, split):
     first, splits = run(specimens(), "first")
     table, changed = specimens(), np.isin(splits, split)
     table.loc[changed, "kind":] = specimens(seed=5).loc[changed, "kind":]
+    table.loc[changed, ["length", "weight", "gene_a", "gene_b"]] += 0.005  # so that no score equals an earlier one
     return first, run(table, "second")[0]
 
 
