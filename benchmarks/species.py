@@ -20,6 +20,7 @@ BACKWARDS = str.maketrans("ACGT", "TGCA")
 ONE_READING = str.maketrans("WYRI", "ATGG")
 FOLMER = ["GGTCAACAAATCATAAAGATATTGG", "TAAACTTCAGGGTGACCAAAAAATCA"]
 LERAY = ["GGWACWGGWTGAACWGTWTAYCCYCC", "TAIACYTCIGGRTGICCRAARAAYCA"]
+AFTER_THE_BARCODE = "TG.TT.TT.GG.CA.CC.GA.*"
 SIZES = {"test": 2000, "calibration": 2000, "validation": 2000}
 
 
@@ -45,7 +46,9 @@ def vsearch(references, queries):
 
 def best_hit(model, cases):
     """The nearest reference's species, as vsearch gives one even where two fit alike."""
-    return data.insects_table().set_index("processid").species[model.decide(cases).nearest].to_numpy()
+    decider = model.decider()
+    decider.keep_going = True  # a read that is refused counts as wrong
+    return data.insects_table().set_index("processid").species.reindex(decider.decide(cases).nearest).to_numpy()
 
 
 def with_errors(reads, rate, seed):
@@ -66,17 +69,24 @@ def between(reads, primers):
     return forward + reads + reverse.translate(BACKWARDS)[::-1]
 
 
+def leray_region(reads):
+    """The barcode's last 313 letters. Some records go on to the end of the gene."""
+    return reads.str.replace(AFTER_THE_BARCODE, "", regex=True).str[-313:]
+
+
 def short_reads(seed):
     """313 letters between Leray's primers, against references that are cut at the forward one."""
     source = data.insects(split(seed)[0], **SIZES)
     source.modalities[0].options = {"primers": LERAY}
     model, store = fit(source, seed, estimator="NearestReference")
     test = store.cases.table[(store.cases.split == Split.TEST).numpy()]
-    bare = test.read.str[-313:]
+    bare = leray_region(test.read)
     reads = {"": bare, ", and the primers on": between(bare, LERAY)}
-    right = {name: (best_hit(model, test.assign(read=own)) == test.species).mean() for name, own in reads.items()}
+    right = {
+        name: (best_hit(model.fitted, test.assign(read=own)) == test.species).mean() for name, own in reads.items()
+    }
     right |= {", by vsearch": (vsearch(references_of(store.cases), test.assign(read=bare)) == test.species).mean()}
-    return {f"species right, last 313 letters, with `primers`{name}": share for name, share in right.items()}
+    return {f"species right, Leray region, with `primers`{name}": share for name, share in right.items()}
 
 
 def references_of(cases):
@@ -99,6 +109,7 @@ def barcodes_alone(seed):
     times = race(1, ours=ours, peer=lambda: found.update(peer=vsearch(references, test)))
     found["reversed"] = best_hit(model, test.assign(read=test.read.str.translate(BACKWARDS).str[::-1]))
     found["short"] = best_hit(model, test.assign(read=test.read.str[-313:]))
+    found["region"] = best_hit(model, test.assign(read=leray_region(test.read)))
     found["primed"] = best_hit(model, test.assign(read=between(test.read, FOLMER)))
     right = {name: (own == test.species.to_numpy()).mean() for name, own in found.items()}
     recalibrate(model, {}, {"novelty": 0.05})
@@ -112,6 +123,7 @@ def barcodes_alone(seed):
         "species right, vsearch": right["peer"],
         "species right, reversed reads": right["reversed"],
         "species right, last 313 letters": right["short"],
+        "species right, Leray region": right["region"],
         "species right, with the primers on": right["primed"],
         "seconds, ALMA": times["ours"],
         "seconds, vsearch": times["peer"],

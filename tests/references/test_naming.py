@@ -12,6 +12,7 @@ import yaml
 
 from alma_lightning import load
 from alma_lightning.beliefs import Belief
+from alma_lightning.errors import InputError
 from alma_lightning.taxonomy import Taxonomy
 from tests.references.test_reading import LEFT, RIGHT, V4
 from tests.support import alma, config, program, refusal, succeeds
@@ -131,6 +132,11 @@ def test_short_reads_are_not_promised_and_many_flags_point_to_the_reads(fitted):
 def test_primers_that_match_nothing_are_refused(fitted):
     Path("refs.yaml").write_text(Path("refs.yaml").read_text().replace(V4[0], "GATC" * 5).replace(V4[1], "CCGG" * 5))
     assert 'match none of the references, "s0-0"' in refusal("fit", "--config", "refs.yaml", "--restart")
+
+
+def test_a_primer_dimer_is_named_as_too_short_between_the_primers(fitted):
+    with pytest.raises(InputError, match="has under 30 clear letters between the primers"):
+        load(MODEL).decide(pd.DataFrame({"sequence": [LEFT + "ACGT" + RIGHT]}))
 
 
 def test_update_adds_species_that_come_back_and_never_calibrate(fitted):

@@ -100,7 +100,7 @@ class DnaEncoder(Encoder):
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         reads = self._reads(cells.iloc[:, 0])
-        _require_length(cells.iloc[:, 0], reads, self.fitted["shortest"])
+        _require_length(cells.iloc[:, 0], reads, self.fitted["shortest"], bool(self.options.primers))
         if "letters" in self.fitted:
             length = self.width * LETTERS_A_FEATURE
             padded = b"".join(_middle(read.strip(_UNKNOWN), length).ljust(length, _UNKNOWN) for read in reads)
@@ -160,9 +160,10 @@ def _shortest(reads: list[bytes]) -> int:
     return min(_FEWEST_LETTERS, int(np.median(list(map(len, reads)) or 0)) // 4)
 
 
-def _require_length(column: pd.Series, reads: list[bytes], shortest: int) -> None:
+def _require_length(column: pd.Series, reads: list[bytes], shortest: int, were_cut: bool = False) -> None:
     if (short := _clear_letters(reads) < shortest).any():
-        raise CellError(column, short, f'has under {shortest} clear letters. Write "failed", or empty it.')
+        where = " between the primers" if were_cut else ""
+        raise CellError(column, short, f'has under {shortest} clear letters{where}. Write "failed", or empty it.')
 
 
 def _asymmetry(reads: list[bytes]) -> Tensor:
