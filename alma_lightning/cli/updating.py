@@ -73,8 +73,8 @@ def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) 
 
 def _are_references(model: FittedModel, ids: pd.Series) -> np.ndarray:
     """A row of the pool is none. A checkpoint that kept no ids cannot tell, and counts each as one."""
-    known = [name for modality in range(len(model.names)) for name in references_of(model).ids_of(modality)]
-    return ids.isin(known).to_numpy() | ("" in known)
+    known = {name for modality in range(len(model.names)) for name in references_of(model).ids_of(modality)}
+    return np.array([name in known for name in ids], bool) | ("" in known)
 
 
 def _read(given: Namespace, model: FittedModel) -> pd.DataFrame:

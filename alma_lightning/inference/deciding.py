@@ -1,6 +1,6 @@
 """A table of cases in, a table of decisions out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -50,7 +50,7 @@ class Decider:
     classes: list[str]
     layout: Layout
     taxonomy: Taxonomy | None
-    indexes: list[Index]  # of the training rows, for `novelty`
+    indexes: Callable[[], list[Index]]  # of the training rows, for `novelty`. They take a while to build
     acquire: Acquire
     fingerprint: str  # of the model
     keep_going: bool = False  # past a cell that cannot be read
@@ -139,7 +139,7 @@ class Decider:
             lineage = support = torch.empty(len(rank), 0)
         novel = torch.zeros_like(end.answered)
         if novelty := self.calibrated.novelty:
-            judged = novelty.judge(self.indexes, features, routes.bought, taxonomy)
+            judged = novelty.judge(self.indexes(), features, routes.bought, taxonomy)
             novel, rank, taxon = (
                 judged.novel,
                 judged.rank.where(judged.novel, rank),

@@ -86,9 +86,8 @@ class FittedModel(nn.Module):
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}
         self.require_known(acquire)
-        indexes = self.indexes() if self.calibrated.novelty else []
         parts = self.predictor, self.calibrated, self.classes, self.layout, self.taxonomy
-        return Decider(*parts, indexes, acquire, self.fingerprint)
+        return Decider(*parts, self.indexes, acquire, self.fingerprint)
 
     @property
     def fingerprint(self) -> str:
