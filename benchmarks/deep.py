@@ -124,7 +124,7 @@ def left_out(splits=range(6)):
             known = TableDataModule(products[~is_new], source.label, source.modalities, id="id", cache=source.cache)
             with without_verdict():
                 model, store = fit(known, seed, estimator=kind())
-            tested = products.id.isin(store.cases.ids.iloc[store.cases.rows(Split.TEST).numpy()])
+            tested = products.id.astype(str).isin(store.cases.ids.iloc[store.cases.rows(Split.TEST).numpy()])
             epistemic = model.beliefs(products[tested | is_new]).epistemic
             area = roc_auc_score(is_new[tested | is_new], epistemic)
             found[kind.__name__].append([accuracy_with_everything(model, store), area])
