@@ -6,11 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
-from sklearn.model_selection import KFold, cross_val_predict
-from sklearn.tree import DecisionTreeClassifier
 
 from alma_lightning.errors import InputError, some
-from alma_lightning.files.cells import NO_RESULT, text
+from alma_lightning.files.cells import NO_RESULT, is_among, strings, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
 from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.problems import rows_named
@@ -19,6 +17,7 @@ from alma_lightning.files.related import likely_group, named_as_an_id
 _SAMPLED_ROWS = 5000
 _FEWEST_ROWS_TO_JUDGE = 20
 _LEAK = 0.1  # a column that alone leaves less than this share of the errors of always guessing the commonest class
+_FOLDS = 5
 _MOST_CODES = 6
 _MOSTLY = 0.9
 _KINDS = {  # what nearly all cells of such a column look like
@@ -38,7 +37,8 @@ class Guess(NamedTuple):
 
 def guess(column: pd.Series, labels: pd.Series) -> Guess:
     cells, name = text(column), str(column.name)
-    filled = cells[~cells.str.lower().isin(NO_RESULT)]
+    is_empty = is_among(strings(cells), NO_RESULT)
+    filled = cells[~is_empty]
     values = filled.nunique()
     if values < 2 and (not values or len(filled) == len(cells)):
         return Guess("useless", "one value in every row" if values else "empty")
@@ -64,7 +64,7 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
     try:
-        numbers = None if own_type == CATEGORY else read_values(column.mask(~cells.isin(filled)), own_type)
+        numbers = None if own_type == CATEGORY else read_values(column.mask(is_empty), own_type)
     except InputError as error:
         return Guess("input", f"{describe(own_type)}; MEND {error}")
     if (right := _accuracy_alone(cells, numbers, labels)) is not None:
@@ -114,8 +114,20 @@ def _accuracy_alone(cells: pd.Series, numbers: np.ndarray | None, labels: pd.Ser
     if len(rows) < _FEWEST_ROWS_TO_JUDGE:
         return None
     truth, values = pd.factorize(labels)[0][rows], pd.factorize(cells)[0] if numbers is None else numbers
-    ranks = pd.Series(values[rows]).rank(method="dense").fillna(0).to_numpy()[:, None]
-    with warnings.catch_warnings(action="ignore"):
-        folds = KFold(5, shuffle=True, random_state=0)
-        wrong = (cross_val_predict(DecisionTreeClassifier(random_state=0), ranks, truth, cv=folds) != truth).mean()
+    ranks = pd.Series(values[rows]).rank(method="dense").fillna(0).to_numpy(np.int64)
+    folds = np.random.default_rng(0).permutation(len(rows)) % _FOLDS
+    wrong = 0.0
+    for held_out in (folds == fold for fold in range(_FOLDS)):
+        guessed = _label_of_nearest(ranks[~held_out], truth[~held_out], ranks[held_out])
+        wrong += (guessed != truth[held_out]).sum() / len(rows)
     return 1 - wrong if wrong < _LEAK * (1 - np.bincount(truth).max() / len(truth)) else None
+
+
+def _label_of_nearest(ranks: np.ndarray, labels: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """The commonest label of the nearest rank. A full-grown tree says the same, in twenty times as long."""
+    classes = labels.max() + 1
+    pairs, counts = np.unique(ranks * classes + labels, return_counts=True)
+    pairs = pairs[np.argsort(-counts, kind="stable")]
+    known, commonest = np.unique(pairs // classes, return_index=True)
+    midpoints = (known[1:] + known[:-1]) / 2
+    return pairs[commonest[np.searchsorted(midpoints, asked)]] % classes

@@ -33,11 +33,13 @@ def named_as_an_owner(name: str) -> bool:
 
 def likely_group(column: pd.Series) -> bool:
     """Is this an id that rows share?"""
-    name, cells = str(column.name), text(column)
+    if not named_as_an_id(name := str(column.name)):
+        return False
+    cells = text(column)
     filled = cells[~cells.str.lower().isin(NO_RESULT)]
     values = filled.nunique()
     fewest = _FEWEST_GROUPS if named_as_an_owner(name) else max(len(filled) / _LARGEST_MEAN_GROUP, _FEWEST_GROUPS)
-    return named_as_an_id(name) and fewest < values < len(filled) and not filled.str.fullmatch(r"\d*\.\d*[1-9]").any()
+    return fewest < values < len(filled) and not filled.str.fullmatch(r"\d*\.\d*[1-9]").any()
 
 
 def copies(cells: pd.DataFrame, labels: np.ndarray) -> np.ndarray:

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 import yaml
 from playwright.sync_api import sync_playwright
+from sklearn.tree import DecisionTreeClassifier
 
+from alma_lightning.drafts.columns import _label_of_nearest
 from tests.report.test_pages import NASTY
 from tests.support import refusal, specimens, succeeds
 
@@ -103,3 +105,11 @@ def test_running_numbers_are_no_predictors_and_a_class_with_no_complete_row_is_n
     assert 'too few for "wasp"' in succeeds("init", "lab.csv", "--label", "kind").out
     source = yaml.safe_load(Path("lab.yaml").read_text())["data"]["init_args"]
     assert (source["id"], source["group"], source["modalities"][-1]["name"]) == ("record", "pair", "age")
+
+
+@pytest.mark.parametrize("values", [1, 4, 50, 1000])
+def test_the_check_for_leaks_guesses_as_a_full_grown_tree(values):
+    random = np.random.default_rng(values)
+    ranks, labels, asked = random.integers(values, size=300), random.integers(3, size=300), np.arange(-1, values + 1)
+    tree = DecisionTreeClassifier().fit(ranks[:, None], labels)
+    assert (_label_of_nearest(ranks, labels, asked) == tree.predict(asked[:, None])).all()
