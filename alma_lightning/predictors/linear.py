@@ -56,5 +56,5 @@ class Discriminant(NamedTuple):
         class_factors = torch.tensordot(subsets, self.class_factors, 1)  # (subsets, factors, classes)
         explained = torch.linalg.solve(precision, class_factors)
         intercepts = subsets @ self.intercepts + (class_factors * explained).sum(1) / 2
-        shared = ((features @ self.projection)[:, None] @ explained[which])[:, 0]
+        shared = ((features @ self.projection)[:, None] @ explained[which if len(subsets) > 1 else 0])[:, 0]
         return features @ self.slopes - shared + intercepts[which]

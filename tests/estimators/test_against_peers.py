@@ -7,6 +7,7 @@ from sklearn.neighbors import NearestNeighbors
 from torch.utils.data import DataLoader, TensorDataset
 
 from alma_lightning import DUQ, Cascade, DeepEnsemble, EvidentialKNN, InputError, LaplaceNetwork, RandomForest, Rows
+from alma_lightning.estimators.plain.layers import stacked_mlp
 from alma_lightning.estimators.plain.neighbours import nearest_rows
 from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
@@ -24,6 +25,17 @@ def test_a_stacked_member_equals_the_member_trained_alone():
         fit_together([alone])
         torch.testing.assert_close(alone(rows.features)[0], stack(rows.features)[member], atol=1e-4, rtol=0)
     assert not torch.allclose(*stack(rows.features)[:2], atol=1e-2)
+
+
+def test_many_cases_with_unused_inputs_get_the_outputs_of_the_plain_layers():
+    torch.manual_seed(0)
+    net, inputs = stacked_mlp(3, [6, 9, 4]), torch.randn(6, 700, dtype=torch.float64)
+    for parameter in net.parameters():
+        parameter.data.normal_()
+    inputs[2], inputs[4, :-1] = 0, 0
+    expected = net(inputs.expand(3, -1, -1))
+    torch.testing.assert_close(net.of_members(inputs.expand(3, -1, -1), slice(None)), expected)
+    torch.testing.assert_close(net.of_members(inputs[None], slice(1, 2)), expected[1:2])
 
 
 def test_training_against_a_plain_torch_loop():

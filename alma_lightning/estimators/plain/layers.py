@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_CHUNK_CASES = 256  # the hidden layers then stay in the processor's cache
+
 
 class StackedLinear(nn.Module):
     def __init__(self, members: int, inputs: int, outputs: int) -> None:
@@ -32,11 +34,20 @@ class StackedLinear(nn.Module):
 
 class StackedMLP(nn.Sequential):
     def of_members(self, inputs: Tensor, members: slice) -> Tensor:
-        """As `forward`, for some of the members, in the inputs' precision and on their device."""
-        for place, layer in enumerate(layer for layer in self if isinstance(layer, StackedLinear)):
-            weight, bias = (part[members].to(inputs) for part in (layer.weight, layer.bias))
-            inputs = torch.baddbmm(bias, weight, inputs.relu_() if place else inputs)
-        return inputs
+        """As `forward`, for some members that all get the same inputs, in their precision and on their device."""
+        layers = [layer for layer in self if isinstance(layer, StackedLinear)]
+        weights = [layer.weight[members].to(inputs) for layer in layers]
+        biases = [layer.bias[members].to(inputs) for layer in layers]
+        if inputs.shape[2] > _CHUNK_CASES:  # what no case has bought is zero
+            used = inputs[0].any(1)
+            inputs, weights[0] = inputs[0, used].expand(len(inputs), -1, -1), weights[0][..., used]
+
+        def outputs_of(chunk: Tensor) -> Tensor:
+            for place, (weight, bias) in enumerate(zip(weights, biases, strict=True)):
+                chunk = torch.baddbmm(bias, weight, chunk.relu_() if place else chunk)
+            return chunk
+
+        return torch.cat([outputs_of(chunk) for chunk in inputs.split(_CHUNK_CASES, 2)], 2)
 
 
 def stacked_mlp(members: int, widths: Sequence[int]) -> StackedMLP:
