@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,6 +19,7 @@ from alma_lightning.beliefs import Belief
 from alma_lightning.conformal.scores import group_weights
 
 NOTHING = -1  # in place of a modality
+_ALL = slice(None)
 _BY_ROW = ("labels", "groups", "strata", "purchases", "bought", "failed", "awaiting", "awaited", "requests")
 _BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores", "set_aside")
 
@@ -69,9 +71,10 @@ class Routes:
         return replace(self, **by_row, **by_step, beliefs=self.beliefs.take((steps, rows)))
 
     def with_offsets(self, offsets: Tensor) -> Self:
-        """Offsets change no route, so the rows need not walk again, and what is cached stays true."""
+        """Offsets change no route, so the rows need not walk again, and what else is cached stays true."""
         routes = copy(self)
         routes.offsets = offsets
+        vars(routes).pop("shifted_scores", None)
         return routes
 
     @cached_property
@@ -91,6 +94,11 @@ class Routes:
     @cached_property
     def label_score(self) -> Tensor:
         return self.scores.gather(2, self.label_place[..., None])[..., 0]
+
+    @cached_property
+    def shifted_scores(self) -> Tensor:
+        """With their offsets. A search holds them against many thresholds."""
+        return self.scores + self.offsets[..., None]
 
     @cached_property
     def is_last(self) -> Tensor:
@@ -120,16 +128,21 @@ class Routes:
     def limits(self, thresholds: Tensor, steps: Any, rows: Any) -> Tensor:
         """Pick these steps' own from the `thresholds` ([strata,] modalities, classes or 1)."""
         stage = self.stage[steps, rows]
-        return thresholds[stage] if thresholds.ndim == 2 else thresholds[self.strata[rows], stage]
+        if thresholds.ndim == 3:
+            return thresholds[self.strata[rows], stage]
+        return thresholds[0] if thresholds.shape[1] > 1 and (thresholds == thresholds[0]).all() else thresholds[stage]
 
-    def sets(self, thresholds: Tensor, steps: Any, rows: Any, widening: Tensor | float = 0) -> Tensor:
-        shifted = self.scores[steps, rows] + self.offsets[steps, rows][..., None]
-        return shifted - widening <= self.limits(thresholds, steps, rows)
+    def sets(self, thresholds: Tensor, steps: Any, rows: Any, widening: Tensor | None = None) -> Tensor:
+        if steps is _ALL and rows is _ALL:
+            shifted = self.shifted_scores
+        else:
+            shifted = self.scores[steps, rows] + self.offsets[steps, rows][..., None]
+        return (shifted if widening is None else shifted - widening) <= self.limits(thresholds, steps, rows)
 
-    def stops(self, thresholds: Tensor, steps: Any = slice(None), rows: Any = slice(None)) -> Tensor:
+    def stops(self, thresholds: Tensor, steps: Any = _ALL, rows: Any = _ALL) -> Tensor:
         """The stopping rule: a case stops as soon as its set holds one class."""
         if thresholds.shape[-1] > 1:
-            return self.sets(thresholds, steps, rows).sum(-1) == 1
+            return _has_one(self.sets(thresholds, steps, rows))
         # The likeliest class is in every set, so under one threshold the runner-up alone decides.
         return self.runner_up[steps, rows] + self.offsets[steps, rows] > self.limits(thresholds, steps, rows)[..., 0]
 
@@ -138,11 +151,19 @@ class Routes:
         stops = self.stops(thresholds)
         here = step, rows = (stops | self.is_last).byte().argmax(0), torch.arange(len(self.labels))
         stage = self.stage[here]
-        own_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
+        if thresholds.shape[-1] > 1 and not widening:  # then all steps' sets are the quicker to draw
+            sets = self.sets(thresholds, _ALL, _ALL)[here]
+        else:
+            own_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
+            sets = self.sets(thresholds, step, rows, own_widening[:, None])
         # A case that has asked for nothing may be of any class. One that has had nothing of what it asked has no set.
-        has_a_set = (stage != NOTHING) | ((self.awaiting == NOTHING) & ~self.failed.any(1))
-        sets = self.sets(thresholds, step, rows, own_widening[:, None]) & has_a_set[:, None]
-        return Outcome(step, stage, self.spent[here], sets, sets.sum(1) == 1, sets[rows, self.label_place[here]])
+        sets[(stage == NOTHING) & ((self.awaiting != NOTHING) | self.failed.any(1))] = False
+        return Outcome(step, stage, self.spent[here], sets, _has_one(sets), sets[rows, self.label_place[here]])
+
+
+def _has_one(sets: Tensor) -> Tensor:
+    """Counted in two bytes, which is several times quicker than in eight. A set has at most 1,000 places."""
+    return torch.as_tensor(sets.numpy().view(np.uint8).sum(-1, dtype=np.uint16) == 1)
 
 
 def cascade_scores(routes: Routes, widening: float = 0) -> Tensor:

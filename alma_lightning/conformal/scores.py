@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 _SUM_ROUNDING = 1e-8
 _HIGHEST_SCORE = 15  # makes a probability of 0 finite, tied with all that rounding cannot tell from it
@@ -47,6 +48,20 @@ def threshold(scores: Tensor, alpha: float, weights: Tensor | None = None) -> fl
     ranked, order = scores.sort()
     place = torch.searchsorted(weights[order].cumsum(0), float(needed) - _SUM_ROUNDING)
     return ranked[place.clamp_max(len(scores) - 1)].item()  # a resample's weights need not sum to a whole number
+
+
+def thresholds_by_class(scores: Tensor, labels: Tensor, alphas: list[float], weights: Tensor) -> Tensor:
+    """Each class's `threshold` (classes,), from its own rows and alpha. Among hundreds, a loop takes too long."""
+    order = scores.argsort()
+    order = order[labels[order].argsort(stable=True)]
+    rows = labels.bincount(minlength=len(alphas))
+    counts = labels.bincount(weights, minlength=len(alphas)).round()
+    needed = (counts + 1) * (1 - torch.tensor(alphas, dtype=torch.float64)) - _SUM_ROUNDING
+    totals = pad(weights.masked_fill((counts == rows)[labels], 1)[order].cumsum(0), (1, 0))
+    ends = rows.cumsum(0)
+    places = torch.searchsorted(totals, totals[ends - rows] + needed).minimum(ends)
+    found = pad(scores[order], (1, 0))[places]
+    return found.masked_fill(needed > counts, math.inf).masked_fill(needed <= 0, -math.inf)
 
 
 def group_weights(groups: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.conformal.routes import Outcome, Routes
-from alma_lightning.conformal.scores import lac, on_log_scale, reachable, threshold
+from alma_lightning.conformal.scores import lac, on_log_scale, reachable, thresholds_by_class
 from alma_lightning.errors import quote, require
 from alma_lightning.guarantees.base import Guarantee, percent, spread
 
@@ -102,6 +102,4 @@ class EachClass(Guarantee):
 
     def _thresholds(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
         worst = (routes.label_score + routes.offsets).amax(0)[rows]
-        labels, weights = routes.labels[rows], routes.weights_in_class[rows]
-        limits = [threshold(worst[labels == k], alpha, weights[labels == k]) for k, alpha in enumerate(alphas)]
-        return worst.new_tensor([limits])
+        return thresholds_by_class(worst, routes.labels[rows], alphas, routes.weights_in_class[rows])[None]

@@ -7,7 +7,15 @@ from mapie.classification import SplitConformalClassifier
 from sklearn.datasets import make_classification
 from sklearn.linear_model import LogisticRegression
 
-from alma_lightning.conformal.scores import aps, group_weights, lac, rows_needed, threshold
+from alma_lightning.conformal.scores import (
+    aps,
+    group_weights,
+    lac,
+    reachable,
+    rows_needed,
+    threshold,
+    thresholds_by_class,
+)
 
 
 def test_aps_counts_only_the_classes_strictly_above():
@@ -23,6 +31,23 @@ def test_threshold_is_the_hand_worked_rank(rows, alpha, rank):
 def test_too_few_rows_give_an_infinite_threshold():
     assert rows_needed(0.05) == 19
     assert threshold(torch.rand(18), 0.05) == math.inf
+
+
+@pytest.mark.parametrize("rows", [0, 5, 60, 400])
+def test_thresholds_by_class_are_those_of_each_class_alone(rows):
+    for seed in range(50):
+        torch.manual_seed(seed)
+        scores, labels = torch.randn(rows).double().round(decimals=1), torch.randint(6, (rows,))
+        weights = group_weights(torch.randint(1 + rows * seed // 10, (rows,)) * 6 + labels)
+        resample = torch.randint(max(rows, 1), (rows,)) if seed % 2 else slice(None)
+        scores, labels, weights = (
+            scores.masked_fill(scores < -1, -math.inf)[resample],
+            labels[resample],
+            weights[resample],
+        )
+        alphas = [0.05, 0.1, 0.7, 1, reachable(0.01, round(weights[labels == 4].sum().item())), 0.5, 0.3]
+        alone = [threshold(scores[labels == k], alpha, weights[labels == k]) for k, alpha in enumerate(alphas)]
+        assert thresholds_by_class(scores, labels, alphas, weights).tolist() == alone
 
 
 def test_sets_against_mapie():
