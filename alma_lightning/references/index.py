@@ -34,6 +34,7 @@ class Index:
     """Distances are root mean squares over the features."""
 
     most_listed = 100
+    fewest_queries = 32  # that are searched together
     nearly_equal: ClassVar[float] = 0  # a distance at which two classes' references are suspect, if there is one
     farthest_match: ClassVar[float] = math.inf  # at which a row may be taken for a reference's class
 
@@ -68,10 +69,10 @@ class Index:
         """Leave out the references that share a row's `own` (rows,) value among `groups`, `labels` or `rows`."""
         classes, closest = torch.full((len(queries), self.listed + 1), NO_CLASS), torch.full([len(queries)], -1)
         distances = torch.full(classes.shape, math.inf, dtype=torch.float64)
-        size = max(_CHUNK_DISTANCES // len(self.groups), 32)
+        size = max(_CHUNK_DISTANCES // len(self.groups), self.fewest_queries)
         for first in range(0, len(queries), size):
             rows = slice(first, first + size)
-            excluded = None if own is None else own[rows, None] == of_references
+            excluded = None if own is None else torch.from_numpy(own[rows, None].numpy() == of_references.numpy())
             distances[rows, :-1], places, best = self._search(queries[rows], excluded)
             classes[rows, :-1], closest[rows] = self.classes[places], self.rows[best]
         found = distances.isfinite()

@@ -35,6 +35,7 @@ def pack(letters: np.ndarray) -> Tensor:
 
 class ReadIndex(Index):
     most_listed = len(_CANDIDATES)
+    fewest_queries = 128  # with fewer, the product mostly waits for the sketches to come from memory
     nearly_equal = 0.035  # about one letter in 200
     farthest_match = 0.2  # about 97% identity
 
@@ -79,7 +80,9 @@ class ReadIndex(Index):
         counts = (kmers != _NONE).sum(1).clip(self._fewest)
         # The sketches hold small whole numbers, so the product is exact whatever the batch.
         rough = _sketch(kmers) @ self._sketches.T
-        rough /= torch.minimum(torch.from_numpy(counts).float()[:, None], torch.from_numpy(self._counts).float())
+        of_references = self._counts.astype(np.float32)
+        for row, count in zip(rough.numpy(), counts.tolist(), strict=True):
+            row /= np.minimum(of_references, count)
         if excluded is not None:
             rough.masked_fill_(excluded, -torch.inf)
         best = torch.from_numpy(np.maximum.reduceat(rough.numpy(), self._starts[:-1], axis=1))
