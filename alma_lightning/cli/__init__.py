@@ -3,6 +3,7 @@
 import argparse
 import gc
 import logging
+import os
 import re
 import sys
 import warnings
@@ -39,6 +40,8 @@ def main(arguments: list[str] | None = None) -> None:
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help="one of the above")
     command = parser.parse_args(arguments[:1] or ["--help"]).command
+    # Threads that spin as they wait make a job several times slower once another program wants a core.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if command == "fit":
         requeue.on_signal()  # before the imports, which take seconds
     with warnings.catch_warnings():
