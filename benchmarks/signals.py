@@ -1,4 +1,4 @@
-"""30 random signals for each order, on one rank and on two. Every job must end with the unbroken one's decisions.
+"""Random signals for each way of training, on one rank and on two. Each job must end with the unbroken one's decisions.
 
 The ranks are processes as SLURM starts them. Its `scontrol requeue` is stood in for by a script that ends them.
 """
@@ -13,11 +13,16 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+import timm
+import torch
+
 from alma_lightning import load
 from alma_lightning.training import job as jobs
 from benchmarks.common import table
 from benchmarks.data import SCRATCH
-from tests.support import alma, config, specimens
+from tests.datamodules.test_images import PHOTO, paint
+from tests.support import CLASSES, MODALITIES, alma, config, specimens
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
 HUNG_AFTER = 120  # seconds
@@ -72,13 +77,28 @@ def run(job, ranks, sent=None, after=HUNG_AFTER):
     return not interrupted or (Path("out/alma.ckpt").exists() and not Path("out/last.ckpt").exists())
 
 
-def survives(order, ranks, count):
+def with_photos(joint):
+    """A job that trains a small backbone, and its cases."""
+    cases, colours = specimens(200).assign(file=[f"photos/{n}.png" for n in range(200)]), np.random.default_rng(0)
+    for file, kind in zip(cases.file, cases.kind, strict=True):
+        paint(file, CLASSES.index(kind), colours)
+    torch.manual_seed(0)
+    torch.save(timm.create_model(PHOTO["backbone"]).state_dict(), "weights.pth")
+    photo = PHOTO | {"weights": "weights.pth", "training": "finetune", "epochs": 8}
+    return config(cases, {"joint": joint}, modalities=[photo, MODALITIES[2]]), cases
+
+
+def survives(way, ranks, count):
     """Returns the number of signals sent. Fails if any job hangs or ends with other decisions."""
-    job = config(model={"order": order}, controller={"rounds": 1, "labels_per_round": 20}, initial_labels=40)
+    if way in ("finetune", "joint"):
+        job, cases = with_photos(way == "joint")
+    else:
+        job = config(model={"order": way}, controller={"rounds": 1, "labels_per_round": 20}, initial_labels=40)
+        cases = specimens(100, 1)
     moments, sent = random.Random(ranks), 0
 
     def decisions():
-        found = load("out/alma.ckpt").decide(specimens(100, 1))
+        found = load("out/alma.ckpt").decide(cases)
         shutil.rmtree("out")
         return found
 
@@ -102,5 +122,6 @@ if __name__ == "__main__":
     os.chdir(SCRATCH)
     os.environ["OMP_NUM_THREADS"] = "1"
     count = int(sys.argv[1]) if sys.argv[1:] else 30
-    rows = [[order, ranks, survives(order, ranks, count)] for order in ("listed", "adaptive") for ranks in (1, 2)]
-    table("Generated cases", ["order", "ranks", "signals, all survived"], rows)
+    ways = sys.argv[2:] or ["listed", "adaptive", "finetune", "joint"]
+    rows = [[way, ranks, survives(way, ranks, count)] for way in ways for ranks in (1, 2)]
+    table("Generated cases", ["training", "ranks", "signals, all survived"], rows)
