@@ -1,20 +1,28 @@
-"""Deciding, beside release 1.0.0 on the same checkpoint; and `fit` with 30 modalities. Generated data."""
+"""Everyday work, beside release 1.1.0 on the same checkpoints and files; and `fit` with 30 modalities."""
 
 import os
 import subprocess
+import sys
 from contextlib import chdir
+from functools import cache
+from pathlib import Path
 from unittest.mock import patch
 
+import pandas as pd
+import yaml
+
+from benchmarks import data
 from benchmarks.common import measured, table
 from benchmarks.data import ROOT, SCRATCH
 from benchmarks.jobs import USUAL, alma, generated, job
 
-RELEASE = "b10d1db"
-ONE_CASE = """
-import time, timeit, pandas, alma_lightning
-model, cases = alma_lightning.Cascade.load_from_checkpoint("usual/alma.ckpt"), pandas.read_csv("small.csv")
-rows = [cases.iloc[[row]] for row in range(len(cases))]
-print(min(timeit.repeat(lambda: list(map(model.decide, rows)), timer=time.process_time, number=1)) / len(rows) * 1000)
+RELEASE = "2f75667"
+DECIDING = """
+import sys, time, timeit, pandas, alma_lightning
+model, cases = alma_lightning.load("thyroid/alma.ckpt"), pandas.read_csv(sys.argv[1])
+rows, many = [cases.iloc[[row]] for row in range(200)], cases.sample(200_000, replace=True, ignore_index=True)
+best = lambda work: min(timeit.repeat(work, timer=time.process_time, number=1, repeat=3))
+print(best(lambda: list(map(model.decide, rows))) / len(rows), best(lambda: model.decide(many)) / len(many))
 """
 
 
@@ -29,26 +37,76 @@ def as_released():
     return patch.dict(os.environ, PYTHONPATH=str(folder))
 
 
-def deciding():
-    for name, rows in {"small": 20, "million": 1_000_000}.items():
-        generated(**USUAL | {"rows": rows}).to_csv(f"{name}.csv", index=False)
+def beside_the_release(title, names, figures):
+    """The lower of two turns each. `figures` gets a name for its output."""
+    now, before = [], []
+    for turn in range(2):
+        with as_released():
+            before.append(figures(f"before{turn}"))
+        now.append(figures(f"now{turn}"))
+    lowest = zip(names, pd.DataFrame(now).min(), pd.DataFrame(before).min(), strict=True)
+    rows = [[name, f"{own:.2f}", f"{old:.2f}", f"{own / old:.2f}"] for name, own, old in lowest]
+    table(title, ["work", "now", "release 1.1.0", "ratio"], rows)
+
+
+def fit_as_released(name, source, **model):
+    modalities = [
+        {key: getattr(each, key) for key in ("name", "cost", "kind", "columns")} for each in source.modalities
+    ]
+    settings = {"path": str(source.path), "label": source.label, "id": source.id, "modalities": modalities}
+    config = {"data": {"class_path": "TableDataModule", "init_args": settings}, "model": model}
+    Path(f"{name}.yaml").write_text(yaml.safe_dump(config))
+    with as_released():
+        alma("fit", "--config", f"{name}.yaml", "--trainer.default_root_dir", name)
+
+
+@cache
+def usual_job():
     with as_released():
         job("usual", USUAL)
+    return "usual/alma.ckpt"
 
-    def figures():
-        command = ["predict", "--ckpt_path", "usual/alma.ckpt", "--output", "decided.csv", "--input"]
-        small = min(alma(*command, "small.csv")[0] for _ in range(3))
-        return [float(measured("-c", ONE_CASE)[2]), small, *alma(*command, "million.csv")[:2]]
 
-    with as_released():
-        before = figures()
-    names = ["one case, ms", "a small file, s", "a million rows, s", "a million rows, GiB"]
-    rows = [
-        [name, f"{now:.2f}", f"{old:.2f}", f"{now / old:.2f}"]
-        for name, now, old in zip(names, figures(), before, strict=True)
-    ]
-    table("Deciding", ["work", "now", "release 1.0.0", "ratio"], rows)
-    print(f"Importing torch and pandas: {min(measured('-c', 'import torch, pandas')[0] for _ in range(3)):.2f} s.")
+def deciding():
+    source = data.thyroid()
+    fit_as_released("thyroid", source, order="adaptive", alpha=0.015)
+
+    def figures(_):
+        one, many = map(float, measured("-c", DECIDING, source.path)[2].split())
+        return 1e3 * one, 1e6 * many
+
+    beside_the_release("`decide`, on real thyroid records", ["one case, ms", "each of 200,000, µs"], figures)
+
+
+def predicting():
+    generated(**USUAL | {"rows": 1_000_000}).to_csv("million.csv", index=False)
+    command = "predict", "--ckpt_path", usual_job(), "--input", "million.csv", "--output"
+    beside_the_release("A million generated rows", ["s", "GiB"], lambda name: alma(*command, f"{name}.csv")[:2])
+    decided = (pd.read_csv(f"{name}0.csv", usecols=["decision", "set", "bought"]) for name in ("before", "now"))
+    print(f"Decisions that differ: {len(pd.DataFrame.compare(*decided))}")
+
+
+def drafting():
+    generated(rows=2000, columns=600, classes=5).to_csv("wide.csv", index=False)
+    command = "init", "wide.csv", "--label", "label", "--output"
+    beside_the_release("`init` on 2,000 generated rows of 600", ["s"], lambda name: alma(*command, f"{name}.yaml")[:1])
+
+
+def calibrating():
+    insects = data.insects_table()
+    insects[insects.species.isin(insects.species.unique()[:835])].to_parquet("insects.parquet")
+    source = data.insects(Path("insects.parquet"), place=True)
+    fit_as_released("insects", source, estimator="NearestReference", order="adaptive")
+    command = "calibrate", "--ckpt_path", "insects/alma.ckpt", "--guarantee", "classwise", "--output"
+    beside_the_release("`classwise` for 835 real species", ["s"], lambda name: alma(*command, f"{name}.ckpt")[:1])
+
+
+def monitoring():
+    later = generated(**USUAL | {"rows": 100_000})
+    later.assign(id="later" + later.id).to_csv("later.csv", index=False)
+    command = "test", "--ckpt_path", usual_job(), "--config", "job.yaml", "--data.path", "later.csv"
+    folder = "--trainer.default_root_dir"
+    beside_the_release("The monitor on 100,000 generated cases", ["s"], lambda name: alma(*command, folder, name)[:1])
 
 
 def modalities():
@@ -61,5 +119,5 @@ def modalities():
 
 if __name__ == "__main__":
     with chdir(SCRATCH):
-        deciding()
-        modalities()
+        for part in sys.argv[1:] or ["deciding", "predicting", "drafting", "calibrating", "monitoring", "modalities"]:
+            globals()[part]()
