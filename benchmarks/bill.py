@@ -17,7 +17,7 @@ from alma_lightning.policy.terms import Terms
 from alma_lightning.policy.walking import walk
 from alma_lightning.training.together import fit_together
 from benchmarks import data
-from benchmarks.common import fit, on_test, spread, table
+from benchmarks.common import fit, on_test, spread, table, without_verdict
 
 SPLITS = 20
 PAPER_ALPHAS = np.geomspace(0.002, 0.06, 16)
@@ -146,4 +146,5 @@ def main(name):
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or ["wine", "mfeat", "thyroid"]:
-        main(name)
+        with without_verdict():
+            main(name)

@@ -22,7 +22,7 @@ from alma_lightning.cases import Split
 from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
 from benchmarks import data
-from benchmarks.common import fit, spread, table
+from benchmarks.common import fit, spread, table, without_verdict
 
 KINDS = (DeepEnsemble, LaplaceNetwork, DUQ, RandomForest, EvidentialKNN)
 
@@ -100,6 +100,7 @@ def photos(splits=20):
 
 
 if __name__ == "__main__":
-    photos()
-    mfeat()
-    barcodes()
+    with without_verdict():
+        photos()
+        mfeat()
+        barcodes()

@@ -18,7 +18,7 @@ from alma_lightning.policy.walking import walk
 from benchmarks import data
 from benchmarks.common import fit, spread, table, without_verdict
 
-SPLITS, ADAPTIVE_SPLITS = 20, 8
+SPLITS, ADAPTIVE_SPLITS = 10, 8
 FUTURES = (300, 1000, 10_000)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from alma_lightning import ALMAController, DeepEnsemble
 from benchmarks import data
-from benchmarks.common import fit, on_test, spread, table
+from benchmarks.common import fit, on_test, spread, table, without_verdict
 
 
 def wine(splits=200):
@@ -62,6 +62,7 @@ def after_rounds(name, splits=20, **sizes):
 
 
 if __name__ == "__main__":
-    wine()
-    after_rounds("mfeat", validation=300, calibration=400, test=900)
-    after_rounds("thyroid", validation=1000, calibration=1800, test=3600)
+    with without_verdict():
+        wine()
+        after_rounds("mfeat", validation=300, calibration=400, test=900)
+        after_rounds("thyroid", validation=1000, calibration=1800, test=3600)

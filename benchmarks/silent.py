@@ -1,4 +1,4 @@
-"""Where release 1.0 went wrong in silence: a long tail of classes, a failed test, and a forecast. Real data."""
+"""Where a plan can go wrong in silence: a long tail of classes, a failed test, and a forecast. Real data."""
 
 import numpy as np
 import torch
@@ -7,7 +7,7 @@ from alma_lightning.cases import Split
 from alma_lightning.conformal.scores import group_weights
 from alma_lightning.judging.forecast import untested_metrics
 from benchmarks import data
-from benchmarks.common import fit, on_test, routes_of, spread, table
+from benchmarks.common import fit, on_test, routes_of, spread, table, without_verdict
 
 SPLITS = 3
 
@@ -42,7 +42,8 @@ if __name__ == "__main__":
     names = ["families: coverage", "families: answered", "families: open sets, as a share of the classes"]
     names += ["thyroid: sick answered normal", "the same with TSH failed", "`answers` at 0.02: answered, forecast"]
     names += ["answered, on test rows", "cost, forecast", "cost, on test rows"]
-    runs = np.array([[*np.mean(families(seed), 0), *thyroid(seed)] for seed in range(SPLITS)])
+    with without_verdict():
+        runs = np.array([[*np.mean(families(seed), 0), *thyroid(seed)] for seed in range(SPLITS)])
     table(
         f"{SPLITS} splits", ["figure", "mean"], [[name, spread(own)] for name, own in zip(names, runs.T, strict=True)]
     )

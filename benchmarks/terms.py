@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from alma_lightning import TableDataModule
 from benchmarks import data
 from benchmarks.adaptive import adaptive
-from benchmarks.common import fit, on_test, spread, table
+from benchmarks.common import fit, on_test, spread, table, without_verdict
 from benchmarks.panels import out_of_fold, panels, parts
 
 SPLITS = range(20)
@@ -91,4 +91,5 @@ def budgets():
 
 if __name__ == "__main__":
     for part in sys.argv[1:] or ["priced", "budgets"]:
-        priced([part]) if part in ERROR_COSTS else globals()[part]()
+        with without_verdict():
+            priced([part]) if part in ERROR_COSTS else globals()[part]()
