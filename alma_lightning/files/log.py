@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require
+from alma_lightning.files.numbers import unambiguous
 
 FORMAT = 1
 _APPLICATION = 0x414C4D41  # "ALMA"
@@ -171,7 +172,8 @@ class Log:
             yield pd.DataFrame(rows, columns=names)
 
     def _inputs(self, cells: list[str], numbers: list[int]) -> pd.DataFrame:
-        table = pd.DataFrame(map(json.loads, cells), numbers, self.columns.inputs, object).fillna("").astype("str")
+        rows = map(json.JSONDecoder(parse_float=unambiguous).decode, cells)
+        table = pd.DataFrame(rows, numbers, self.columns.inputs, object).fillna("").astype("str")
         for name in self.columns.files:
             table[name] = table[name].mask(
                 table[name].str.contains("/"), f"{self.path.parent.absolute()}/" + table[name]

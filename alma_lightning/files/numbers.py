@@ -28,6 +28,7 @@ _WITH_DECIMAL = {  # each mark's well-formed numbers
     ".": re.compile(r"(\d*|[1-9]\d{0,2}(,\d{3})+|[1-9]\d?(,\d\d)+,\d{3})(\.\d*)?"),
     ",": re.compile(r"(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?"),
 }
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _BEYOND_A_LIMIT = 1e-6  # "<5" is this share below 5: it ranks below 5, and above all that is clearly less
 _PLAUSIBLE_WITHIN = 10  # times the training values
 _NOT_A_NUMBER = (
@@ -60,6 +61,11 @@ def amount(cell: str) -> Amount | None:
             readings[mark] = value + nudge[found["bound"][0]] * (abs(value) or 1) if found["bound"] else value
     unit = ((found["currency"] or "") + (found["unit"] or "")).replace(" ", "")
     return Amount(readings, unit) if readings else None
+
+
+def unambiguous(number: str) -> str:
+    """A program's number, spelt so that no other cell of its column can make it thousands."""
+    return f"{number}0" if _MAYBE_THOUSANDS.fullmatch(number) else number
 
 
 def proven_marks(amounts: Iterable[Amount | None]) -> set[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -57,7 +58,8 @@ def cells_of(given: dict[str, Any], known: list[str], owner: str) -> Cells:
             raise InputError(f"{owner} has the column {quote(key)}, which the model lacks.{hint}")
         require(name not in cells, f"{owner} has two columns named {quote(name)}. Remove one.")
         require(not isinstance(cell, dict), f"{owner} has an object in {quote(name)}. Send a number, text or a list.")
-        cells[name] = as_text(cell) or None if name == known[0] or not _is_plain_number(cell) else cell
+        stays_a_number = name != known[0] and _is_plain_number(cell)
+        cells[name] = cell if stays_a_number else (as_text(cell) or None)
     return cells
 
 
@@ -94,6 +96,5 @@ def _listed(parsed: Any, key: str, example: str) -> list[dict[str, Any]]:
 
 
 def _require_distinct(ids: Iterable[str]) -> None:
-    seen: set[str] = set()
-    repeated = [name for name in ids if name in seen or seen.add(name)]  # type: ignore[func-returns-value]
-    require(not repeated, f"The request has the id {some(dict.fromkeys(repeated))} more than once. Send each once.")
+    repeated = [name for name, count in Counter(ids).items() if count > 1]
+    require(not repeated, f"The request has the id {some(repeated)} more than once. Send each once.")

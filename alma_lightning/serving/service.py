@@ -14,6 +14,7 @@ from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.files.atomic import replacing
 from alma_lightning.files.cells import NO_RESULT, positions
 from alma_lightning.files.log import Cells, Columns, Entry, Log
+from alma_lightning.files.numbers import unambiguous
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.inference.deciding import Decider
 from alma_lightning.inference.model import FittedModel
@@ -98,8 +99,11 @@ class Service:
         columns: dict[str, Any] = {self.columns.id: pd.array(ids, "str")}
         for name in self.columns.inputs:
             cells = [case.get(name) for case in cases]
-            has_text = any(isinstance(cell, str) for cell in cells)
-            columns[name] = pd.array(list(map(as_text, cells)), "str") if has_text else np.array(cells, float)
+            if any(isinstance(cell, str) for cell in cells):
+                spelt = [cell if isinstance(cell, str) else unambiguous(as_text(cell)) for cell in cells]
+                columns[name] = pd.array(spelt, "str")
+            else:
+                columns[name] = np.array(cells, float)
         table = pd.DataFrame(columns, range(1, len(ids) + 1))
         if self.columns.files:
             table.attrs["source"] = str(self.log.path)  # which the photos' names start from

@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from alma_lightning import load
+from alma_lightning.files.numbers import numbers
 from alma_lightning.serving.requests import MOST_BYTES
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
 from tests.support import MODALITIES, ROOT, config, refusal, specimens, succeeds
@@ -107,6 +108,13 @@ def test_a_case_that_cannot_be_read_gets_a_note_and_spares_the_others(client):
     assert (bad["decision"], bad["promised"]) == ("acquire", "no") and 'column "length"' in bad["note"]
     assert good == client.decide(CASE)[0]
     assert logged(client).length.tolist() == ["", "6.0"] and "six" in logged(client, "?decisions=true").inputs[0]
+
+
+def test_a_number_is_not_read_by_another_cases_spelling(client):
+    number, text = CASE | {"length": 6.125}, CASE | {"specimen": "8", "length": "5,5"}
+    alone, together = client.decide(number)[0], client.decide(number, text)[0]
+    assert together == pytest.approx(alone, abs=1e-5)
+    assert numbers(logged(client).length).tolist() == [6.125, 5.5]
 
 
 def test_a_cell_names_no_file_and_no_address(serve):
