@@ -32,11 +32,15 @@ def monitor(model: FittedModel, routes: Routes, end: Outcome, features: Sequence
     tests = _Tests(model, routes, end)
     checks = tests.of_the_promise() if model.calibrated.guarantee.promises else tests.of_the_cost_of_errors()
     alarmed = any(check.alarm for check in checks)
-    could_fail = any(alarm(check.cases, check.cases, check.tolerated, len(checks)) for check in checks)
-    holds = could_fail and all(check.holds for check in checks)
+    holds = bool(checks) and all(check.holds and _could_alarm(check, len(checks)) for check in checks)
     warnings = [*_unfinished(finished), *_selection(routes, end, known), *_drift(model, routes, end, features)]
     counts = len(known), int(known.sum()), int((~finished).sum()), int(routes.failed.any(1).sum())
     return Monitor(*counts, checks, alarmed, "alarm" if alarmed else "holds" if holds else "unknown", warnings)
+
+
+def _could_alarm(check: Check, checks: int) -> bool:
+    """Has it enough cases to raise an alarm, were they all missed?"""
+    return alarm(check.cases, check.cases, check.tolerated, checks)
 
 
 class _Tests:

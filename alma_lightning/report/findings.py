@@ -40,6 +40,7 @@ def monitoring(monitor: Monitor) -> list[str]:
         remedy = "but the unfinished cases could hide more. Finish them, and test again."
         return [counts, f"It is unknown whether {failure}: {figures}, {remedy}"]
     if monitor.status == "unknown":
+        figures = "; ".join(map(_checked, sorted(monitor.tests, key=lambda test: test.cases)[:5]))
         return [counts, f"It is unknown whether {failure}: {figures}, and so few could raise no alarm."]
     return [counts, f"There is no sign that {failure}: {figures}."]
 

@@ -1,6 +1,7 @@
 """Monitoring, on generated cases that have only what the cascade asked for."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from scipy.stats import binomtest
 
 from alma_lightning import load
 from alma_lightning.conformal.monitoring import alarm, tolerated_rate
-from tests.support import MODALITIES, config, refusal, specimens, succeeds
+from tests.support import CLASSES, MODALITIES, config, refusal, specimens, succeeds
 
 
 def test_monthly_looks_raise_few_false_alarms_and_catch_a_doubled_error():
@@ -106,6 +107,15 @@ def test_unfinished_cases_cannot_hide_a_failure(job, with_outcomes):
 
 def test_too_few_cases_to_raise_an_alarm_say_nothing(job):
     assert "could raise no alarm" in refusal(*command_for(job, specimens(2, 1)), "--fail_on_alarm")
+
+
+def test_a_class_without_outcomes_keeps_a_promise_for_each_class_unknown():
+    succeeds("fit", "--config", config(specimens(1500), {"guarantee": "classwise"}))
+    shutil.move("out", "job")
+    later = specimens(600, 1)
+    assert monitored(Path("job"), later.copy())[1]["monitor"]["status"] == "holds"
+    out, metrics, _ = monitored(Path("job"), later[later.kind != CLASSES[2]].copy())
+    assert metrics["monitor"]["status"] == "unknown" and f'0 of 0 cases of "{CLASSES[2]}"' in " ".join(out.split())
 
 
 def test_known_ids_with_other_values(job):
