@@ -5,16 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from alma_lightning.cases import Cases
 from alma_lightning.errors import quote
 from alma_lightning.files.cells import text
 from alma_lightning.files.related import NO_COPY, likely_group
-
-
-def named_groups(cases: Cases, column: str | None) -> pd.Series:
-    """A row without a group is a group of its own."""
-    groups = text(cases.table[column]) if column else None
-    return cases.ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", cases.ids)
 
 
 def with_copies_joined(names: pd.Series, originals: np.ndarray) -> pd.Series:

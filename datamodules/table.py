@@ -18,7 +18,7 @@ from alma_lightning.files.headers import select_columns, unselected
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
-from alma_lightning.files.related import copies, named_as_an_id
+from alma_lightning.files.related import copies, named_as_an_id, named_groups
 from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.sequences import ID, is_fasta, read_references
 from alma_lightning.files.tables import read_frame, read_table
@@ -128,7 +128,7 @@ class TableDataModule(SplittingDataModule):
         if self.results:
             table = self._with_results(table, self.results)
         if self.fasta:
-            fasta = Fastas(self.fasta, self.id, fasta_columns(self.modalities))
+            fasta = Fastas(self.fasta, self.id, fasta_columns(self.modalities), self.charset)
             table = fasta.fill(table)
             fasta.warn_of_unmatched()
         return table
@@ -168,7 +168,7 @@ class TableDataModule(SplittingDataModule):
 
     def _relate(self, cases: Cases) -> None:
         """Give each row its group, and note what speaks against these groups."""
-        names = groups.named_groups(cases, self.group)
+        names = named_groups(cases.table, cases.ids, self.group)
         columns = list(dict.fromkeys(name for modality in cases.modalities for name in modality.columns))
         originals = copies(cases.table[columns], cases.labels.numpy())
         joined = groups.with_copies_joined(names, originals)

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from jsonargparse import Namespace
+from torch import Tensor
 from torch.nn.functional import pad
 
 from alma_lightning import seeds
@@ -17,6 +18,7 @@ from alma_lightning.errors import require, some, warn
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.ids import read_ids
+from alma_lightning.files.related import named_groups
 from alma_lightning.files.sequences import is_fasta, read_references, under_names
 from alma_lightning.files.tables import read_table
 from alma_lightning.inference.loading import model_in, with_model
@@ -37,10 +39,13 @@ def update(arguments: list[str]) -> None:
     checkpoint = storage.load(given.ckpt_path)
     model, split = model_in(checkpoint, given.ckpt_path, given.trust), checkpoint["alma"]["record"]["split"]
     references_of(model)
-    change = Update(model, *_new_specimens(given, model, split))
+    specimens, ids = _new_specimens(given, model, split)
+    groups = _groups_of(specimens, ids, model.layout.group, split)
+    apart = _apart_from_calibration(ids, groups, split)
+    change = Update(model, specimens[apart], ids[apart], groups[apart])
     change.apply()
     if model.layout.id_column:
-        _count_as_training_rows(split, change.ids)
+        _count_as_training_rows(split, change.ids, change.groups)
     metrics, conflicts = untested_metrics(model), list(change.conflicts())
     storage.save(with_model(checkpoint, model), given.output)
     print(f"References added: {len(change.ids):,}. New classes: {some(change.new_classes) or 'none'}.")
@@ -60,8 +65,10 @@ def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) 
         return table, f"{given.input.name}:" + read_ids(table, None)
     ids = read_ids(table, expand(table, id_column, "the id")[0])
     # A test row has taught and calibrated nothing, so it may become a reference.
-    is_known = np.isin(seeds.keys_of(ids), split["keys"][split["split"] <= Split.CALIBRATION])
-    is_known &= ~np.isin(seeds.keys_of(ids), split["keys"][split["split"] == Split.TRAIN]) | _are_references(model, ids)
+    keys = seeds.keys_of(ids)
+    was_used = np.isin(keys, split["keys"][split["split"] <= Split.CALIBRATION])
+    was_in_the_pool = np.isin(keys, split["keys"][split["split"] == Split.TRAIN]) & ~_are_references(model, ids)
+    is_known = was_used & ~was_in_the_pool
     if is_known.any():
         remedy = "To correct a reference, change it in the table and fit again."
         renamed = some(relabelled(model, table[is_known], ids[is_known]))
@@ -69,6 +76,24 @@ def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) 
         require(not is_known.all(), f"The model has every specimen of {given.input} already. {remedy}")
         warn(f"The model has {some(ids[is_known])} already, so they are left out.")
     return table[~is_known], ids[~is_known]
+
+
+def _groups_of(specimens: pd.DataFrame, ids: pd.Series, column: str | None, split: dict[str, Any]) -> Tensor:
+    """Each one's group (rows,). A specimen of the fit's table keeps the one that it had there."""
+    named = seeds.keys_of(named_groups(specimens, ids, column if column in specimens else None))
+    earlier = dict(zip(split["keys"].tolist(), split["groups"].tolist(), strict=True))
+    return torch.tensor(list(map(earlier.get, seeds.keys_of(ids).tolist(), named.tolist())))
+
+
+def _apart_from_calibration(ids: pd.Series, groups: Tensor, split: dict[str, Any]) -> np.ndarray:
+    """A calibration row that found its own group among the references would make the thresholds too bold."""
+    related = torch.isin(groups, split["groups"][split["split"] == Split.CALIBRATION]).numpy()
+    found = f"The groups of {some(ids[related])} calibrate this model, so those specimens cannot be references."
+    remedy = "Add them to your table, and fit again."
+    require(not related.all(), f"{found} {remedy}")
+    if related.any():
+        warn(f"{found} They are left out. {remedy}")
+    return ~related
 
 
 def _are_references(model: FittedModel, ids: pd.Series) -> np.ndarray:
@@ -79,24 +104,29 @@ def _are_references(model: FittedModel, ids: pd.Series) -> np.ndarray:
 
 def _read(given: Namespace, model: FittedModel) -> pd.DataFrame:
     layout, markers = model.layout, fasta_columns(model.modalities)
-    wanted = [*model.decider().columns, *(model.taxonomy.ranks if model.taxonomy else [layout.label])]
+    labels = model.taxonomy.ranks if model.taxonomy else [layout.label]
+    wanted = [*model.decider().columns, *labels, *filter(None, [layout.group])]
     if is_fasta(given.input):
+        require(not given.fasta, "--fasta goes with a table, and --input is FASTA itself. Give one of them.")
         references = read_references(given.input, given.taxonomy, given.charset)
         return select_columns(under_names(references, layout.id_column, markers), wanted)
     require(not given.taxonomy, "--taxonomy goes with a FASTA file. A table has a column for each rank.")
     table = layout.blanked(read_table(given.input, wanted, given.sheet, given.charset))
     if given.fasta:
-        fasta = Fastas(given.fasta, layout.id_column, markers)
+        fasta = Fastas(given.fasta, layout.id_column, markers, given.charset)
         table = fasta.fill(table)
         fasta.warn_of_unmatched()
     return table
 
 
-def _count_as_training_rows(split: dict[str, Any], ids: pd.Series) -> None:
-    """So that `alma test` never takes them for new cases."""
+def _count_as_training_rows(split: dict[str, Any], ids: pd.Series, groups: Tensor) -> None:
+    """So that `alma test` never takes them, or the rest of their groups, for new cases."""
     keys = torch.tensor(seeds.keys_of(ids))
+    split["split"][torch.isin(split["groups"], groups) & (split["split"] == Split.TEST)] = Split.UNUSED
     split["split"][torch.isin(split["keys"], keys)] = Split.TRAIN
-    new = keys[~torch.isin(keys, split["keys"])]
-    split["keys"], split["groups"] = (torch.cat([split[name], new]) for name in ("keys", "groups"))
-    split["split"] = pad(split["split"], (0, len(new)), value=Split.TRAIN)
-    split["marks"] = {name: pad(own, (0, len(new))) for name, own in split["marks"].items()}
+    is_new = ~torch.isin(keys, split["keys"])
+    padding = (0, int(is_new.sum()))
+    split["keys"] = torch.cat([split["keys"], keys[is_new]])
+    split["groups"] = torch.cat([split["groups"], groups[is_new]])
+    split["split"] = pad(split["split"], padding, value=Split.TRAIN)
+    split["marks"] = {name: pad(own, padding) for name, own in split["marks"].items()}

@@ -16,18 +16,20 @@ from alma_lightning.files.sequences import read_records
 class Fastas:
     """One file for one marker; a file for each, by its modality's name; or one file whose headers name the markers."""
 
-    def __init__(self, paths: str | Path | Mapping[str, Any], id_column: str | None, markers: dict[str, str]) -> None:
+    def __init__(
+        self, paths: str | Path | Mapping[str, Any], id_column: str | None, markers: dict[str, str], charset: str | None
+    ) -> None:
         """`markers` maps each DNA modality to its column."""
         require(markers and id_column, "A FASTA file needs an `id` column and a modality of kind dna.")
         if isinstance(paths, Mapping):
             for name in paths:
                 found = f"`fasta` names {quote(name)}, which is no modality of kind dna."
                 require(name in markers, found + suggest(name, markers))
-            self._files = [Fasta(Path(path), id_column, markers[name]) for name, path in paths.items()]
+            self._files = [Fasta(Path(path), charset, id_column, markers[name]) for name, path in paths.items()]
         elif len(markers) == 1:
-            self._files = [Fasta(Path(paths), id_column, *markers.values())]
+            self._files = [Fasta(Path(paths), charset, id_column, *markers.values())]
         else:
-            self._files = [Fasta(Path(paths), id_column, column, name) for name, column in markers.items()]
+            self._files = [Fasta(Path(paths), charset, id_column, column, name) for name, column in markers.items()]
             nameless = some(sorted(set.intersection(*(file.passed_over for file in self._files))))
             remedy = f"Put one of {some(markers)} in each header, or give a file for each modality."
             require(not nameless, f"{paths} does not say which marker these are: {nameless}. {remedy}")
@@ -45,7 +47,9 @@ class Fastas:
 class Fasta:
     """A record belongs to the case whose id starts its header, or failing that is one of the header's fields."""
 
-    def __init__(self, path: Path, id_column: str | None, column: str, marker: str | None = None) -> None:
+    def __init__(
+        self, path: Path, charset: str | None, id_column: str | None, column: str, marker: str | None = None
+    ) -> None:
         """With a `marker`, it takes only the records whose header has that word, or the column's name."""
         self.id_column, self.column = str(id_column), column
         self.path = path
@@ -54,7 +58,7 @@ class Fasta:
         self._unmatched: dict[str, set[str]] = {}
         self.passed_over: set[str] = set()
         of_marker = re.compile(rf"(?i)(?<![^\W_])({re.escape(marker or '')}|{re.escape(column)})(?![^\W_])")
-        for _, header, sequence in read_records(path):
+        for _, header, sequence in read_records(path, charset):
             if marker and not of_marker.search(header):
                 self.passed_over.add(header)
                 continue

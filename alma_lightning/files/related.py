@@ -86,3 +86,9 @@ def _codes(column: pd.Series) -> np.ndarray:
     if column.dtype.kind in "fiu":
         return pd.factorize(column, use_na_sentinel=False)[0]
     return distinct(strings(column))[1].astype(np.int64)
+
+
+def named_groups(table: pd.DataFrame, ids: pd.Series, column: str | None) -> pd.Series:
+    """A row without a group is a group of its own."""
+    groups = text(table[column]) if column else None
+    return ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", ids)

@@ -7,7 +7,6 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning import seeds
 from alma_lightning.errors import InputError, quote, require, some
 from alma_lightning.files.cells import positions, spellings, text
 from alma_lightning.files.problems import source_of
@@ -21,8 +20,9 @@ from alma_lightning.taxonomy import Taxonomy
 class Update:
     """Making one changes nothing yet. `specimens` has the model's own columns, and may lack coarser ranks."""
 
-    def __init__(self, model: FittedModel, specimens: pd.DataFrame, ids: pd.Series) -> None:
-        self.model, self.predictor, self.specimens, self.ids = model, references_of(model), specimens, ids
+    def __init__(self, model: FittedModel, specimens: pd.DataFrame, ids: pd.Series, groups: Tensor) -> None:
+        self.model, self.predictor = model, references_of(model)
+        self.specimens, self.ids, self.groups = specimens, ids, groups
         self.classes, self.taxonomy, self.labels = _classes_with(model, specimens)
         self.new_classes, source = self.classes[len(model.classes) :], source_of(specimens)
         nameless = ids[(self.labels < 0).numpy()]
@@ -33,9 +33,9 @@ class Update:
 
     def apply(self) -> None:
         self.model.grow_classes(self.classes, self.taxonomy)
-        groups = torch.tensor(seeds.keys_of(self.ids))
         for modality, (features, has) in enumerate(zip(self.features, self.present.T, strict=True)):
-            self.predictor.add(modality, features[has], self.labels[has], groups[has], list(self.ids[has.numpy()]))
+            ids = list(self.ids[has.numpy()])
+            self.predictor.add(modality, features[has], self.labels[has], self.groups[has], ids)
         recalibrate(self.model, {}, {})
 
     def conflicts(self) -> Iterator[str]:

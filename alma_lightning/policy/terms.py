@@ -65,6 +65,8 @@ class Terms:
         if isinstance(changes.get("alpha"), Mapping):
             alphas = _by_name(changes["alpha"], "alpha")
             changes |= {"alpha": min(alphas.values()), "class_alphas": alphas}
+        if changes.get("max_cost") == math.inf:
+            changes["max_cost"] = None
         if changes.get("error_costs") is not None:
             changes["error_costs"] = _by_name(changes["error_costs"], "error_costs")
         if (current := changes.get("current")) is not None:
@@ -83,6 +85,15 @@ class Terms:
         class_alphas = self.class_alphas and _for_each(self.class_alphas, terms, "alpha")
         error_costs = self.error_costs and _for_each(self.error_costs, terms, "error_costs")
         return replace(terms, class_alphas=class_alphas, error_costs=error_costs)
+
+    def grown(self, classes: Sequence[str]) -> Self:
+        """Aim them at more classes. A new one gets the strictest alpha and the dearest error."""
+        alphas, costs = self.class_alphas, self.error_costs
+        return replace(
+            self,
+            class_alphas=alphas and dict.fromkeys(classes, min(alphas.values())) | alphas,
+            error_costs=costs and dict.fromkeys(classes, max(costs.values())) | costs,
+        ).aimed(classes)
 
     def require_few_classes(self) -> None:
         """A shortlist has no place for each class."""

@@ -12,6 +12,7 @@ import yaml
 
 from alma_lightning import load
 from alma_lightning.beliefs import Belief
+from alma_lightning.cases import Split
 from alma_lightning.errors import InputError
 from alma_lightning.taxonomy import Taxonomy
 from tests.references.test_reading import LEFT, RIGHT, V4
@@ -154,6 +155,7 @@ def test_update_adds_species_that_come_back_and_never_calibrate(fitted):
     assert after.held_out.calibration.labels.equal(before.held_out.calibration.labels)
     assert after.classes[:60] == before.classes and after.fingerprint != before.fingerprint
     again = ["update", "--ckpt_path", "grown.ckpt", "--output", "again.ckpt", "--input"]
+    assert "FASTA itself" in refusal(*again, "added.fa", "--fasta", "added.fa")
     assert "already" in refusal(*again, "added.fa")
     assert '"s2-3" another name' in refusal(*again, write("other.fa", added.head(1).assign(species="G1 s4")))
     assert "no lineage" in refusal(*again, write("other.fa", NEW, False))
@@ -171,6 +173,22 @@ def test_update_takes_a_table_and_only_references(run):
     assert "Only NearestReference" in refusal(*update, run / "alma.ckpt")
     assert "References added: 13." in succeeds(*update, "out/alma.ckpt").out
     assert load("grown.ckpt").taxonomy.as_cells().iloc[-1].tolist() == ["G4 s12", "G4", ""]
+
+
+def test_update_keeps_groups_in_one_split_and_prices_a_new_species():
+    table = insects(6, 30).assign(tray=lambda own: own.index % 15)
+    table["split"] = table.tray.map(dict(enumerate(["test", *["calibration"] * 4, "validation"]))).fillna("train")
+    costs = dict.fromkeys(table.species, 10) | {table.species[0]: 70}
+    dna = [{"name": "dna", "cost": 1, "kind": "dna", "columns": ["read"]}]
+    model = {"estimator": {"class_path": "NearestReference"}, "error_costs": costs, "alpha": 0.2}
+    job = config(table, model, label="species", modalities=dna, group="tray", split_column="split")
+    succeeds("fit", "--config", job)
+    insects(7, 1, seed=1).tail(3).assign(tray=[0, 1, 99]).to_csv("added.csv", index=False)
+    said = succeeds("update", "--ckpt_path", "out/alma.ckpt", "--input", "added.csv", "--output", "grown.ckpt")
+    assert "References added: 2." in said.out and 'The groups of "s1-5" calibrate' in said.err
+    assert load("grown.ckpt").terms.error_costs == costs | {"G2 s6": 70}
+    splits = [torch.load(own)["alma"]["record"]["split"]["split"] for own in ("out/alma.ckpt", "grown.ckpt")]
+    assert [int((own == Split.TEST).sum()) for own in splits] == [12, 0]
 
 
 @pytest.mark.slow
