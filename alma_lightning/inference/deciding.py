@@ -1,6 +1,6 @@
 """A table of cases in, a table of decisions out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -39,6 +39,7 @@ class Decided(NamedTuple):
     table: pd.DataFrame
     measured: Measurements
     cohort: Cohort
+    routes: Routes
 
 
 @dataclass
@@ -57,6 +58,7 @@ class Decider:
     on_hand: Literal["ignore", "count", "read"] = "ignore"  # the results that a finished case did not ask for
     format: Format | None = None  # another tool's, whose columns are added
     unread: int = 0  # the cases so far that have such results
+    widened: int = 0  # those whose sets grew by them
 
     def __post_init__(self) -> None:
         self.encoders, self.names = self.predictor.encoders, self.predictor.names
@@ -69,12 +71,18 @@ class Decider:
         self._sampled: list[list[Tensor]] = []  # for each chunk and modality, some features
 
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
+        tables = [decided.table for decided in self.in_chunks(cases)]
+        return tables[0] if len(tables) == 1 else pd.concat(tables)
+
+    def in_chunks(self, cases: pd.DataFrame) -> Iterator[Decided]:
+        """Decide on as many cases at a time as fit in memory."""
         numbers_a_row = sum(encoder.width + places_for(len(self.classes)) for encoder in self.encoders)
         size = max(_CHUNK_NUMBERS // numbers_a_row, 100)
         if len(cases) <= size:
-            return self.decide_at_once(cases).table
-        chunks = (cases.iloc[first : first + size] for first in range(0, len(cases), size))
-        return pd.concat([self.decide_at_once(chunk).table for chunk in chunks])
+            yield self.decide_at_once(cases)
+            return
+        for first in range(0, len(cases), size):
+            yield self.decide_at_once(cases.iloc[first : first + size])
 
     def explain(self, case: pd.DataFrame) -> list[Step]:
         explainer, cells = self.follow(case)
@@ -140,15 +148,11 @@ class Decider:
         novel = torch.zeros_like(end.answered)
         if novelty := self.calibrated.novelty:
             judged = novelty.judge(self.indexes(), features, routes.bought, taxonomy)
-            novel, rank, taxon = (
-                judged.novel,
-                judged.rank.where(judged.novel, rank),
-                judged.taxon.where(judged.novel, taxon),
-            )
-            lineage, support = (
-                judged.lineage.where(novel[:, None], lineage),
-                judged.support.where(novel[:, None], support),
-            )
+            novel = judged.novel
+            rank = judged.rank.where(novel, rank)
+            taxon = judged.taxon.where(novel, taxon)
+            lineage = judged.lineage.where(novel[:, None], lineage)
+            support = judged.support.where(novel[:, None], support)
         rank = rank.masked_fill((routes.awaiting != NOTHING) | (end.stage == NOTHING), -1)
         end.answered, taxon = rank == 0, taxon.masked_fill(rank < 0, NO_TAXON)
         return NamedOutcome(**vars(end), rank=rank, taxon=taxon, novel=novel, lineage=lineage, support=support)
@@ -195,7 +199,8 @@ class Decider:
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
         columns = output.columns(routes, end, measured.notes, remarks, further)
         columns |= self._of_specimens(measured.features, routes, end)
-        return Decided(pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False), measured, cohort)
+        decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
+        return Decided(decisions, measured, cohort, routes)
 
     def _with_results_on_hand(
         self, measured: Measurements, cohort: Cohort, routes: Routes, end: NamedOutcome
@@ -208,6 +213,7 @@ class Decider:
             return end, {}
         favoured = second_opinion(self.predictor, self.calibrated.guarantee, measured, cohort, routes, unread)
         wider, remarks = widened(routes, end, favoured, self.classes)
+        self.widened += int((wider.sets != end.sets).any(1).sum())
         return self._name(routes, wider, cohort.features), remarks
 
     def further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:

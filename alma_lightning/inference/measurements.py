@@ -21,7 +21,6 @@ from alma_lightning.modalities import Encoder
 from alma_lightning.policy import Reading
 
 Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
-WAITING = "The result of {} is pending."
 _UNREAD = -1
 
 
@@ -40,6 +39,7 @@ class Measurements:
         self.unreadable: dict[str, Tensor] = {}  # each column with bad cells, and their cases (rows,)
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
         self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
+        self.pending = torch.zeros_like(self._readings, dtype=torch.bool)  # among the results that were asked for
         self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
 
     def read(self, rows: Tensor, modalities: Tensor) -> Tensor:
@@ -104,7 +104,8 @@ class Measurements:
         empty, failed = encoder.gaps(cells)
         present = ~empty & ~failed
         if empty.any() and (pending := empty & ~failed & _pending(cells)).any():
-            self._note(WAITING.format(quote(encoder.modality.name)), rows[pending])
+            self.pending[rows[pending], modality] = True
+            self._note(f"The result of {quote(encoder.modality.name)} is pending.", rows[pending])
         if present.any():
             for name in (name for name in columns if name not in place_of):
                 expand(table, name, f"modality {quote(encoder.modality.name)}")

@@ -11,7 +11,7 @@ from alma_lightning.inference.measurements import Measurements
 from alma_lightning.policy import Cohort, Reading
 from alma_lightning.predictors.base import Predictor
 
-AGAINST = "Results on hand that it did not ask for speak for"
+_AGAINST = "Results on hand that it did not ask for speak for"
 
 
 def require_widening(guarantee: Guarantee) -> None:
@@ -48,5 +48,5 @@ def widened(routes: Routes, end: Outcome, favoured: Tensor, classes: list[str]) 
     lacking = (favoured != UNLABELLED) & ~end.sets[rows, places]
     sets = end.sets.index_put((rows[lacking], places[lacking]), torch.tensor(True))
     labels = favoured[lacking].unique().tolist()
-    remarks = {f"{AGAINST} {quote(classes[label])}.": lacking & (favoured == label) for label in labels}
+    remarks = {f"{_AGAINST} {quote(classes[label])}.": lacking & (favoured == label) for label in labels}
     return Outcome(end.step, end.stage, end.cost, sets, end.answered & ~lacking, end.covered), remarks

@@ -52,6 +52,14 @@ class Prices:
             return self.costs.expand_as(bought)
         return self.costs + (~self._paid(bought) * self._fees) @ self._charges.T
 
+    def itemised(self, bought: Tensor, asked: Tensor) -> Tensor:
+        """What each modality that a row has `asked` for adds (rows, modalities). A fee falls on the first with it."""
+        items, bought = torch.zeros(asked.shape, dtype=torch.float64), bought.clone()
+        for modality in asked.any(0).nonzero()[:, 0].tolist():
+            items[:, modality] = self.marginal(bought)[:, modality] * asked[:, modality]
+            bought[:, modality] |= asked[:, modality]
+        return items
+
     def of_requests(self, menu: Tensor, bought: Tensor, untried: Tensor) -> Tensor:
         """What each row would pay (rows, items) for all that is `untried` of each item of a `menu` (items, modalities).
 

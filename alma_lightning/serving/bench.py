@@ -78,11 +78,9 @@ def _step(step: Step) -> dict[str, Any]:
 
 
 def _prices(service: Service, steps: list[Step]) -> list[tuple[str, str]]:
-    """Of each modality that the case waits for. It pays each fee once."""
-    names, prices, found = service.model.names, service.model.prices, []
-    bought = torch.tensor([[any(s.modality == name and s.status == "bought" for s in steps) for name in names]])
-    for step in (step for step in steps if step.status == "awaited"):
-        before = prices.total(bought).item()
-        bought[0, names.index(step.modality)] = True
-        found.append((step.modality, money(prices.total(bought).item() - before)))
-    return found
+    """Of each modality that the case waits for."""
+    names = service.model.names
+    bought, awaited = ([step.modality for step in steps if step.status == status] for status in ("bought", "awaited"))
+    masks = (torch.tensor([[name in own for name in names]]) for own in (bought, awaited))
+    prices = dict(zip(names, service.model.prices.itemised(*masks)[0].tolist(), strict=True))
+    return [(name, money(prices[name])) for name in awaited]

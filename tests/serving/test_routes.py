@@ -256,6 +256,18 @@ def test_the_log_can_be_fitted_on(client):
     assert len({load(file).fingerprint for file in Path().glob("on-*/alma.ckpt")}) == 1
 
 
+def test_a_model_that_was_fitted_on_the_log_takes_results(client):
+    later = specimens(300, 1)
+    client.decide(*as_sent(later, client))
+    client.ask("/outcomes", outcomes(later))
+    results = {"path": "lab.csv", "id": "specimen", "test": "test", "value": "value"}
+    later.melt("specimen", ["weight", "gene_a", "gene_b"], "test").to_csv("lab.csv", index=False)
+    later[["specimen", "length", "colour"]].to_csv("new.csv", index=False)
+    succeeds("fit", "--config", config(path="log.sqlite", results=results))
+    files = ["--input", "new.csv", "--results", "lab.csv", "--output", "out.csv"]
+    assert "900 of the 900 results" in succeeds("predict", "--ckpt_path", "out/alma.ckpt", *files).out
+
+
 def test_users_text_stays_text_in_the_log_and_its_export(client):
     names = ["=1+1", "'); DROP TABLE cases; --", 'two\nlines, "quoted"', "007", "蜂"]
     assert [each["id"] for each in client.decide(*(CASE | {"specimen": name} for name in names))] == names

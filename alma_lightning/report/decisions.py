@@ -1,0 +1,92 @@
+"""The summary that `predict` prints of its decisions."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import pandas as pd
+import torch
+
+from alma_lightning.errors import plain
+from alma_lightning.files.orders import ADDED, ORDERED
+from alma_lightning.inference.deciding import Decided
+from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.output import UNFINISHED
+from alma_lightning.modality import fasta_columns
+from alma_lightning.report.words import money
+
+_TALLIED = ["decision", "next_modality", "promised", "reason", "rank", "note"]
+_MOST_NOTES = 5
+_FEWEST_FLAGS, _MANY_FLAGS = 5, 0.25  # cases, and a share of them
+_POOR_READS = (
+    "So many flags point to the reads' quality, unless the reference lacks most of these taxa. Denoise the reads, and "
+    "check their primers and their region."
+)
+_OTHER_MEASUREMENTS = "So many flags point to a change in how the cases were measured. Check the source and the units."
+
+
+class Tally:
+    """Counts the decisions chunk by chunk, so that none has to be kept."""
+
+    def __init__(self, model: FittedModel) -> None:
+        self.model = model
+        self._kinds: Counter[tuple[str, ...]] = Counter()  # by their cells in the tallied columns
+        self._to_measure = torch.zeros(len(model.names), dtype=torch.long)
+        self._bills = torch.zeros(len(model.names), dtype=torch.float64)
+
+    def add(self, decided: Decided) -> None:
+        self._kinds.update(decided.table.value_counts(_TALLIED).to_dict())
+        under_way = decided.routes.awaited & decided.measured.pending
+        to_measure = decided.routes.awaited & ~under_way
+        self._to_measure += to_measure.sum(0)
+        self._bills += self.model.prices.itemised(decided.routes.bought | under_way, to_measure).sum(0)
+
+    def lines(self) -> Iterator[str]:
+        answered, waiting, abstained = (self._count(decision=each) for each in ("answer", "acquire", "abstain"))
+        decided = f"{answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained"
+        yield f"{self._kinds.total():,} cases: {decided}."
+        if taxonomy := self.model.taxonomy:
+            by_rank = ", ".join(f"{plain(rank)} {self._count(rank=rank):,}" for rank in taxonomy.ranks)
+            yield f"Answers by rank: {by_rank}."
+        if self.model.terms.novelty:
+            yield from self._on_novelty(self.model.terms.novelty)
+        yield from self._on_the_promise()
+        yield from self._on_what_to_measure()
+
+    def _on_novelty(self, false_alarms: float) -> Iterator[str]:
+        novel = self._count(reason="novel")
+        yield f"{novel:,} are unlike any case seen. Of ordinary cases, at most {false_alarms:.1%} would be."
+        if novel >= _FEWEST_FLAGS and novel > max(_MANY_FLAGS, 3 * false_alarms) * self._kinds.total():
+            yield _POOR_READS if fasta_columns(self.model.modalities) else _OTHER_MEASUREMENTS
+
+    def _on_the_promise(self) -> Iterator[str]:
+        answered = self._count(promised="no", decision="answer")
+        finished = answered + self._count(promised="no", decision="abstain")
+        if not self.model.calibrated.guarantee.promises:
+            yield f"The {self.model.terms.guarantee} guarantee promises nothing about these decisions."
+        elif finished:
+            found = f"The promise does not cover {finished:,} of the finished cases"
+            yield f"{found}, {answered:,} of them answered. Their `promised` is no."
+        unpromised = self._with(promised="no")
+        by_note = unpromised.groupby(unpromised.note.str.removesuffix(UNFINISHED).str.strip()).cases.sum()
+        for note, count in by_note.drop("", errors="ignore").nlargest(_MOST_NOTES).items():
+            yield f"{count:>8,}  {plain(note)}"
+
+    def _on_what_to_measure(self) -> Iterator[str]:
+        for name, count, bill in zip(self.model.names, self._to_measure.tolist(), self._bills.tolist(), strict=True):
+            if count:
+                yield f"Measure {plain(name)} for {count:,} of them, at a cost of {money(bill)}."
+        if further := self._count(decision="abstain") - self._count(decision="abstain", next_modality=""):
+            found = f"For {further:,} of the abstentions, `next_modality` names a test that was not ordered"
+            remedy = f"If you add it, write it in `{ORDERED}` with {ADDED} in front. No promise covers that."
+            yield f"{found} and might help. {remedy}"
+        if self._count(decision="acquire"):
+            remedy = "Fill in those cells (`failed` if one cannot be had) and run this again."
+            yield f"That is {money(self._bills.sum().item())} in all. {remedy}"
+
+    def _with(self, **cells: str) -> pd.DataFrame:
+        """The kinds of decision that have these cells, each with its number of `cases`."""
+        kinds = pd.DataFrame([(*kind, count) for kind, count in self._kinds.items()], columns=[*_TALLIED, "cases"])
+        return kinds[(kinds[list(cells)] == list(cells.values())).all(axis=1)]
+
+    def _count(self, **cells: str) -> int:
+        return int(self._with(**cells).cases.sum())
