@@ -47,8 +47,9 @@ class Cascade(JobModule):
         measure: How to split uncertainty. DUQ and EvidentialKNN bring their own.
         delta: The chance that the answers guarantee fails.
         max_cost: The most to spend on one case.
-        abstention_cost: What an unanswered case costs you. Null means twice the price of all modalities.
-        economise: Let validation rows choose per-stage thresholds, skipped modalities and early abstention.
+        abstention_cost: What an unanswered case costs you. Null means twice the price of all modalities; under
+            `guarantee: none`, that every case is answered.
+        economise: Let the tuning rows choose per-stage thresholds, skipped modalities and early abstention.
         reorder: Let validation rows choose the order of the modalities.
         order: listed buys the modalities in the order of their list. adaptive chooses each case's next one.
             flowchart does so by a few questions that a person can follow, and needs no estimator.

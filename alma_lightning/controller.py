@@ -90,7 +90,7 @@ class ALMAController(JobCallback):
         _, listed, _ = sheets.read()
         paid_for = torch.tensor(cases.ids.isin(list(Receipts(folder / LABELS, cases).read())).to_numpy())
         queried = torch.cat([listed[~torch.isin(listed, sheets.drawn()[0])], paid_for.nonzero()[:, 0]])
-        data.draw_split(queried, every_class=module.plan.predictor_class(cases.modalities).serves_rare_classes)
+        data.draw_split(queried, every_class=module.plan.predictor_class(cases.modalities).searches_references)
 
     def before_rounds(self, job: Job) -> None:
         steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed" or job.data.cross

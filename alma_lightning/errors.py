@@ -48,7 +48,7 @@ def require_extra(module: str, extra: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f'This needs {module}. Install it with: pip install "alma-lightning[{extra}]"') from error
+        raise InputError(f'This needs {module}. In ALMA\'s folder, run: pip install ".[{extra}]"') from error
 
 
 def plain(value: object) -> str:

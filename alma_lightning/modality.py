@@ -60,7 +60,7 @@ class Modality:
         categorical: Columns of a table whose numbers are codes, not amounts.
         encoding: For a table's numbers: ranks with flags for empty cells, or z-scores with the mean in empty cells.
         k: The length of DNA's k-mers.
-        backbone: The timm model for images.
+        backbone: The model for images: a timm name, or a Hugging Face id such as facebook/dinov2-small.
         training: frozen, finetune or scratch. Null keeps a backbone frozen, and trains an `encoder`.
         weights: A local file with the pretrained weights of the backbone or the `encoder`.
         size: The side of an image, in pixels, as the backbone sees it.

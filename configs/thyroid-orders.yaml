@@ -1,4 +1,4 @@
-# 9,172 real records of the Garvan Institute, with the hormones that the doctors ordered. docs/records.md describes the file.
+# 9,172 real records of the Garvan Institute, with the hormones that the doctors ordered. docs/benchmarks.md#data has the source.
 seed_everything: 0
 trainer:
   default_root_dir: runs/thyroid-orders

@@ -79,8 +79,8 @@ def _one_line(error: BaseException, with_checkpoint: bool) -> str:
     if not isinstance(error, argparse.ArgumentError):
         if not with_checkpoint or sys.flags.dev_mode:
             raise error
-        remedy = "Use the one that `fit` wrote. If it is that one, PYTHONDEVMODE=1 shows where this arose."
-        return f"The checkpoint may be damaged ({plain(repr(error))[:200]}). {remedy}"
+        cause = "If the checkpoint is the one that `fit` wrote, the fault is ALMA's, and PYTHONDEVMODE=1 shows where."
+        return f"This was not expected: {plain(repr(error))[:200]}. A damaged checkpoint can cause it. {cause}"
     keys, lines = [], [line.strip(" -") for line in str(error).splitlines()]
     while len(lines) > 1 and _SCAFFOLDING.match(lines[0]):
         keys += re.findall(r'^Parser key "(.*?)"', lines.pop(0))

@@ -20,7 +20,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "max_cost": (float, "The most to spend on one case; inf lifts a cap."),
     "max_requests": (int, "How often a case may ask for measurements, under the adaptive order."),
     "abstention_cost": (float, "What an unanswered case costs you."),
-    "economise": (bool, "Let validation rows choose thresholds per stage and modalities to skip."),
+    "economise": (bool, "Let the tuning rows choose thresholds per stage and modalities to skip."),
     "error_costs": (dict[Any, float], "The price of a wrong answer by true class, as in {sick: 5000, well: 500}."),
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
@@ -58,7 +58,7 @@ def calibrate(arguments: list[str]) -> None:
     storage.save(with_model(checkpoint, model), given.output)
     print(promise(metrics))
     if point := metrics.forecast.expected:
-        print(f"On validation rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
+        print(f"On tuning rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
         priced = f" Wrong answers add {money(point['error_cost'])} a case." if "error_cost" in point else ""
         print(f"{point['error']:.1%} of them are missed.{priced}")
     for caution in cautions(metrics):
@@ -79,7 +79,9 @@ def export(arguments: list[str]) -> None:
         print(f"{given.output} decides alike, on a table `cases` with numbers as numbers and NULL where not measured.")
         return
     require(given.output.suffix.lower() != ".sql", f"{given.output} would hold a checkpoint. Add --format sql.")
-    untested_metrics(model), usual(model)  # the model keeps these, which need its held-out rows
+    # The model keeps what these two find, since its held-out rows are about to go.
+    untested_metrics(model)
+    usual(model)
     storage.save(exported(checkpoint, model), given.output)
     keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
     if surely := some(name for name, keeps in keeps_rows.items() if keeps):

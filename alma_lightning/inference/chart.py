@@ -89,10 +89,8 @@ def _ends(model: FittedModel, tree: Tree, stratum: int) -> dict[int, End]:
     cohort.strata = torch.full_like(witnesses.labels, stratum)
     routes, end = decider.walk(cohort, lambda rows, _: torch.full_like(rows, Reading.PRESENT))
     nodes = tree.reach(torch.cat(witnesses.features, 1), routes.bought, witnesses.ordered)
-    further, taxa = (
-        decider.further_tests(cohort, routes, end),
-        model.taxonomy.names if model.taxonomy else [model.classes],
-    )
+    further = decider.further_tests(cohort, routes, end)
+    taxa = model.taxonomy.names if model.taxonomy else [model.classes]
     ends = {}
     for row, node in enumerate(nodes.tolist()):
         rank, classes = int(end.rank[row]), [model.classes[each] for each in end.sets[row].nonzero()[:, 0]]

@@ -86,8 +86,16 @@ class FittedModel(nn.Module):
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}
         self.require_known(acquire)
-        parts = self.predictor, self.calibrated, self.classes, self.layout, self.taxonomy
-        return Decider(*parts, self.indexes, acquire, self.fingerprint)
+        return Decider(
+            self.predictor,
+            self.calibrated,
+            self.classes,
+            self.layout,
+            self.taxonomy,
+            self.indexes,
+            acquire,
+            self.fingerprint,
+        )
 
     @property
     def fingerprint(self) -> str:
@@ -123,7 +131,7 @@ class FittedModel(nn.Module):
     def keep_references(self, data: TrainingData) -> None:
         """The training rows, from which `novelty` measures how far a case lies."""
         self.references, self._indexes = [], []
-        if self.terms.novelty and not self.predictor.serves_rare_classes:
+        if self.terms.novelty and not self.predictor.searches_references:
             for features, present in zip(data.features, data.present.T, strict=True):
                 rows = (data.labelled & present).nonzero()[:, 0]
                 rows = rows[:: len(rows) // _MOST_REFERENCES + 1]
@@ -144,7 +152,7 @@ class FittedModel(nn.Module):
 
     def grow_classes(self, classes: list[str], taxonomy: Taxonomy | None) -> None:
         """For a predictor that has no weights for each class. Its own classes come first."""
-        self.terms, self.classes, self.taxonomy = self.terms.aimed(classes), classes, taxonomy
+        self.terms, self.classes, self.taxonomy = self.terms.grown(classes), classes, taxonomy
         for part in (self.predictor, *self.predictor.estimators):
             part.classes = len(classes)
         for encoder in self.encoders:

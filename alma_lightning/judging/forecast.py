@@ -1,5 +1,7 @@
 """What can be expected of a calibrated model, as far as its held-out rows tell."""
 
+from dataclasses import replace
+
 import torch
 
 from alma_lightning.conformal.routes import Outcome
@@ -20,10 +22,18 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
     names = [model.names[modality] for modality in modalities]
     chosen = {"policy": policy, "modalities": names, "predictor": model.predictor.describe_choice()}
     stages = [Stage(each.name, each.cost) for each in model.modalities]
-    forecast = Forecast(**calibrated.forecast)
-    layout = model.layout
-    of_the_model = len(model.classes), model.fingerprint, layout.within_orders, layout.cross
-    return Metrics(model.terms, forecast, model.order, chosen, layout.strata, stages, *of_the_model)
+    return Metrics(
+        terms=model.terms,
+        forecast=Forecast(**calibrated.forecast),
+        order=model.order,
+        chosen=chosen,
+        strata_column=model.layout.strata,
+        stages=stages,
+        class_count=len(model.classes),
+        model=model.fingerprint,
+        within_orders=model.layout.within_orders,
+        cross=model.layout.cross,
+    )
 
 
 def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
@@ -33,9 +43,16 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
         return dict(zip(model.classes, labels.bincount(minlength=len(model.classes)).tolist(), strict=True))
 
     class_of_each_group = torch.stack([calibration.groups, calibration.labels]).unique(dim=1)[1]
-    counts = by_class(calibration.labels), by_class(class_of_each_group), len(calibration.groups.unique()), len(tuning)
+    forecast = Forecast(
+        calibration_rows=by_class(calibration.labels),
+        class_groups=by_class(class_of_each_group),
+        calibration_groups=len(calibration.groups.unique()),
+        validation_rows=len(tuning),
+        frontier=[],
+        expected=None,
+    )
     if not len(tuning):
-        return Forecast(*counts, frontier=[], expected=None)
+        return forecast
     guarantee, thresholds, terms = model.calibrated.guarantee, model.calibrated.thresholds, model.terms
     routes = walk(tuning, model.calibrated.policy, guarantee)
     end = guarantee.outcome(routes, thresholds)
@@ -46,7 +63,7 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     alphas = sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)})
     one_for_all = guarantee.under(class_alphas=None)  # as `calibrate --alpha` would make it
     frontier = [_point(*point) for point in one_for_all.frontier(routes, alphas, thresholds).items()]
-    return Forecast(*counts, frontier, expected)
+    return replace(forecast, frontier=frontier, expected=expected)
 
 
 def _point(alpha: float, end: Outcome) -> dict[str, float]:

@@ -10,8 +10,9 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.planning.adaptive_search import best_panel, choose_adaptive_policy
+from alma_lightning.planning.adaptive_search import best_panel
 from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.planning.orders import ORDERS
 from alma_lightning.planning.panels import candidate_panels
 from alma_lightning.policy import Cohort, FixedPolicy, Policy, Prices
 from alma_lightning.predictors.base import Predictor, TrainingData
@@ -52,7 +53,9 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
 def without_the_limit(model: FittedModel, held_out: HeldOutCohorts) -> Rival:
     """The cascade as it would be, if a case could ask as often as it liked."""
     prices, terms = Prices(model.modalities, model.terms.max_cost), replace(model.terms, max_requests=None)
-    policy, guarantee = choose_adaptive_policy(held_out.guarantee(terms), prices, held_out.tuning)
+    policy, guarantee = ORDERS[model.order].choose_policy(
+        held_out.guarantee(terms), prices, held_out.tuning, model.predictor
+    )
     return Rival("unlimited", "unlimited", policy, guarantee, model.predictor, held_out.thresholds(policy, guarantee))
 
 
@@ -82,7 +85,7 @@ def _panels(model: FittedModel, guarantee: Guarantee, tuning: Cohort, data: Trai
 
 def _has_own_predictor(model: FittedModel, data: TrainingData, panel: Tensor) -> bool:
     """A search for nearest references treats each modality by itself already."""
-    return not model.predictor.serves_rare_classes and PanelPredictor.can_learn(data, panel, len(model.classes))
+    return not model.predictor.searches_references and PanelPredictor.can_learn(data, panel, len(model.classes))
 
 
 def _left_out(predictor: PanelPredictor, data: TrainingData, members: int) -> Cohort:

@@ -85,7 +85,8 @@ class Labeller:
         chosen, lacks, why = [torch.zeros(0, dtype=torch.long)], [present[:0]], []
         if self.model.terms.novelty:
             rows, sizes = (part[:count] for part in novel_clusters(self.model, self.store.training_data(), pool, seed))
-            pool[rows], chosen, lacks = False, [rows], [torch.zeros_like(present[rows])]
+            pool[rows] = False
+            chosen, lacks = [rows], [torch.zeros_like(present[rows])]
             why = [f"Unlike any labelled case{f', and like {size - 1:,} more' * (size > 1)}" for size in sizes.tolist()]
         for stage, share in enumerate(apportion(count - len(why), wants)):
             subset = subsets[stage]

@@ -32,10 +32,8 @@ def draw_first_labels(
     sheets, present = Sheets(folder, cases), torch.stack(list(cases.present.values()), 1)
     labelled, complete = cases.labels != UNLABELLED, present.any(1) if plan.within_orders else present.all(1)
     needed = max(guarantee_for(terms).rows_needed(terms.alpha), rows_needed(terms.novelty or 0.5))
-    share, by_number = (
-        _CROSS_SHARE if data.cross else data.sizes.calibration,
-        sum(size for size in data.sizes if size >= 1),
-    )
+    share = _CROSS_SHARE if data.cross else data.sizes.calibration
+    by_number = sum(size for size in data.sizes if size >= 1)
     for_the_share = math.ceil((needed + 1) / share) if 0 < share < 1 else 0
     wanted = max(for_the_share, int(by_number) + _FEWEST_OTHERS if by_number else 0)
     usable = labelled & complete
@@ -69,7 +67,7 @@ def draw_first_labels(
 def _can_calibrate(data: Source, plan: Plan, needed: int, begun: bool) -> bool:
     """Once random sheets have `begun`, they go on until each stratum and each common class has its rows too."""
     try:
-        every_class = plan.predictor_class(data.modalities).serves_rare_classes
+        every_class = plan.predictor_class(data.modalities).searches_references
         data.draw_split(torch.zeros(0, dtype=torch.long), every_class)
     except InputError:
         return False

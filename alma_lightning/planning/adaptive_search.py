@@ -103,10 +103,8 @@ def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohor
         batched = best_batches(prices, order, abstaining, lambda own: Candidate.walked(own, guarantee, remembered).bill)
         fixed, menu = [tuned(batched)], menu_of(prices, order)
     else:
-        fixed, menu = (
-            [tuned(FixedPolicy(prices, each, None, abstaining)) for each in (order.sort().values, order)],
-            None,
-        )
+        fixed = [tuned(FixedPolicy(prices, each, None, abstaining)) for each in (order.sort().values, order)]
+        menu = None
     error_price = guarantee.price_of_an_error(fixed[-1].routes) / (prices.full or 1.0)
     learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning, menu)
     return [*fixed, cheapest([tuned(replace(each, order=None if menu is None else order)) for each in learnt])]

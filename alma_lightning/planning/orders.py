@@ -75,7 +75,7 @@ def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> No
 
 def _choose_adaptive(guarantee: Guarantee, prices: Prices, tuning: Cohort, by: Predictor) -> tuple[Policy, Guarantee]:
     """Features that are made to be searched, such as packed reads, are no amounts for a policy to follow."""
-    return choose_adaptive_policy(guarantee, prices, replace(tuning, features=()) if by.serves_rare_classes else tuning)
+    return choose_adaptive_policy(guarantee, prices, replace(tuning, features=()) if by.searches_references else tuning)
 
 
 ORDERS = {

@@ -47,9 +47,17 @@ def learn_policies(
         learner.run()
     *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
     heads = zip(error_prices.tolist(), weight.chunk(len(error_prices)), bias.chunk(len(error_prices)), strict=True)
-    alike = abstaining, weights, tuning.available is not None, menu
     return [
-        LearntPolicy(prices, [*shared, weight.clone(), bias.clone()], price, *alike, projections=learner.projections)
+        LearntPolicy(
+            prices,
+            layers=[*shared, weight.clone(), bias.clone()],
+            error_price=price,
+            abstaining=abstaining,
+            weights=weights,
+            sees_orders=tuning.available is not None,
+            menu=menu,
+            projections=learner.projections,
+        )
         for price, weight, bias in heads
     ]
 

@@ -28,10 +28,8 @@ class Cohort:
     @classmethod
     def of(cls, predictor: Predictor | PanelPredictor, rows: CompleteRows, tuning: bool = False) -> Self:
         """With `tuning`, the predictor may have learnt from these rows, and believes them out of fold."""
-        ordered, unlimited = (
-            rows.ordered,
-            predictor.believer(rows.features, rows.groups if tuning else None, rows.ordered),
-        )
+        ordered = rows.ordered
+        unlimited = predictor.believer(rows.features, rows.groups if tuning else None, ordered)
 
         def believe(own: Tensor, bought: Tensor) -> Belief:
             return unlimited(own, bought if ordered is None else bought & ordered[own])

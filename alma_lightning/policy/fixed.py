@@ -17,9 +17,8 @@ class FixedPolicy(Policy):
 
     def advise(self, situation: Situation) -> Advice:
         allowed = situation.allowed
-        if (
-            self.panel is not None
-        ):  # what lies outside it is bought only to make up for a failure, or for nothing at all
+        if self.panel is not None:
+            # What lies outside it is bought only to make up for a failure, or for nothing at all.
             allowed = allowed & (situation.failed.any(1, keepdim=True) | ~situation.bought.any(1, keepdim=True))
         request = first_of(allowed[:, self.order])[:, self.order.argsort()]
         price = (self.prices.marginal(situation.bought) * request).sum(1) + self.prices.negligible

@@ -67,7 +67,7 @@ class Predictor(nn.Module):
     A checkpoint rebuilds a predictor from its constructor's arguments, so `fitted` holds only plain data and tensors.
     """
 
-    serves_rare_classes: ClassVar[bool] = False  # is one training row enough for a class?
+    searches_references: ClassVar[bool] = False  # and so one training row is enough for a class
     serves_any_subset: ClassVar[bool] = True  # or has it learnt only those that its order leads to?
     learns_from_validation: ClassVar[bool] = False  # do its estimators train on the validation rows too?
     most_cross_rows: ClassVar[int] = 50_000  # that calibrate out of fold

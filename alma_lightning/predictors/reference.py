@@ -34,7 +34,7 @@ class Closest(NamedTuple):
 class ReferencePredictor(Predictor):
     """Validation rows are references too: as a tuning row, none is compared with its own group."""
 
-    serves_rare_classes = learns_from_validation = True
+    searches_references = learns_from_validation = True
     most_cross_rows = 5000  # each is searched among all references
 
     def build(self) -> None:

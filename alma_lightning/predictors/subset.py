@@ -164,10 +164,8 @@ class SubsetPredictor(Predictor):
         return torch.cat([inputs, torch.zeros_like(bought) if ordered is None else ~ordered], 1)
 
     def _linear(self, fold: int, inputs: Tensor) -> Tensor:
-        features, bought = (
-            inputs[:, : len(self._owners)],
-            inputs[:, self._maskable - len(self.widths) : self._maskable].bool(),
-        )
+        features = inputs[:, : len(self._owners)]
+        bought = inputs[:, self._maskable - len(self.widths) : self._maskable].bool()
         return Discriminant(*self.fitted["linear"][fold]).log_likelihoods(features, bought)
 
     def _log_probabilities(self, belief: Belief) -> Tensor:

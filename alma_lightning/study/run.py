@@ -26,6 +26,7 @@ from alma_lightning.study.plan import Study
 
 def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Path, turn: slice) -> bool:
     """Run this task's `turn` of the cells. Returns whether none of them crashed."""
+    require(not data.cross, "A study compares methods on held-out rows. Give `calibration` a share, such as 0.2.")
     seed, data.initial_labels = config["seed_everything"], None
     seed_everything(seed, verbose=False)
     data.setup("fit")

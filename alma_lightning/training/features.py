@@ -72,12 +72,21 @@ class FeatureStore:
 
     def training_data(self) -> TrainingData:
         training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
-        groups, queried = self.cases.groups, self.labels != self.cases.labels
+        queried = self.labels != self.cases.labels
         if self.cases.queried is not None:
             queried |= self.cases.queried
-        encoded = self.features, self.present
-        roles = training, self.labelled, queried, validation
-        data = TrainingData(*encoded, self.labels, groups, *roles, self.ordered, self.cases.ids)
+        data = TrainingData(
+            features=self.features,
+            present=self.present,
+            labels=self.labels,
+            groups=self.cases.groups,
+            training=training,
+            labelled=self.labelled,
+            queried=queried,
+            validation=validation,
+            ordered=self.ordered,
+            ids=self.cases.ids,
+        )
         if self.cases.coarse is None or not (training & (self.cases.coarse != UNLABELLED)).any():
             return data
         if self._resolved is None or not torch.equal(self._resolved[0], self.labels):

@@ -68,11 +68,18 @@ class Plan:
     def behind(cls, model: FittedModel, reorder: bool) -> Self:
         """The plan that would fit such a model again."""
         templates = [_untrained(estimator) for estimator in model.predictor.estimators] or [DeepEnsemble()]
-        questions = model.predictor.settings.get("max_questions")
-        settings = model.predictor.measure, reorder, model.order, model.layout.within_orders, questions, model.joint
-        if all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates):
-            return cls(model.terms, templates[:1], *settings)
-        return cls(model.terms, templates, *settings, model.names)
+        is_shared = all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates)
+        return cls(
+            terms=model.terms,
+            templates=templates[:1] if is_shared else templates,
+            measure=model.predictor.measure,
+            reorder=reorder,
+            order=model.order,
+            within_orders=model.layout.within_orders,
+            max_questions=model.predictor.settings.get("max_questions"),
+            joint=model.joint,
+            stage_names=() if is_shared else model.names,
+        )
 
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
@@ -82,7 +89,7 @@ class Plan:
         if not self.reorder:
             order.check(guarantee, cases.modalities)
         check_layout(guarantee, cases.layout)
-        _check_rows(guarantee, cases, kind.serves_rare_classes)
+        _check_rows(guarantee, cases, kind.searches_references)
         with seeds.seeded(seeds.global_seed(), "build"):
             encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind)]
             _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
@@ -155,12 +162,12 @@ def _untrained(estimator: PlainEstimator) -> PlainEstimator:
     return type(estimator).from_settings(estimator.settings)
 
 
-def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -> None:
+def _check_rows(guarantee: Guarantee, cases: Cases, searches_references: bool) -> None:
     """Refuse too few calibration rows before any training, and warn of rare classes."""
     rows, terms = cases.calibrating(), guarantee.terms
     labels, groups = cases.labels[rows], cases.groups[rows]
     known = cases.labels.maximum(cases.hidden)
-    check_labels(cases.layout.label, cases.classes, int((known != UNLABELLED).sum()), serves_rare_classes)
+    check_labels(cases.layout.label, cases.classes, int((known != UNLABELLED).sum()), searches_references)
     lenient = guarantee.under(alpha=0.5) if terms.mean_cost else guarantee  # a budget's alpha is not known yet
     lenient.require_rows(labels, groups)
     if terms.novelty:
@@ -170,7 +177,7 @@ def _check_rows(guarantee: Guarantee, cases: Cases, serves_rare_classes: bool) -
         require_rows(lenient, labels, groups, column, kept["names"], kept["calibration"])
     counts = known[known != UNLABELLED].bincount(minlength=len(cases.classes)).tolist()
     rare = [name for name, count in zip(cases.classes, counts, strict=True) if 0 < count < _RARE]
-    if rare and not serves_rare_classes:
+    if rare and not searches_references:
         remedy = "Label more, merge them, or use NearestReference."
         warn(f"Classes with fewer than {_RARE} rows will seldom be recognised: {some(rare)}. {remedy}")
 
@@ -183,7 +190,7 @@ def _fit_encoders(cases: Cases, kind: type[Predictor]) -> list[Encoder]:
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with naming_cases(cases.table, cases.id_column):
             encoders.append(fit_encoder(modality, cases, rows))
-            if kind.serves_rare_classes:
+            if kind.searches_references:
                 encoders[-1].serve_search(cases.cells(modality, rows))
             if kind.asks_questions:
                 encoders[-1].serve_questions(cases.cells(modality, rows))

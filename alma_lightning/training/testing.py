@@ -36,9 +36,11 @@ def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
         return cases.ids.iloc[int(rows[place])], cases.table.iloc[[int(rows[place])]]
 
     metrics = evaluate(model, _cohort(model, store, rows), _readings(store, rows), case_at)
-    if (store.present | (store.ordered is not None and ~store.ordered))[rows].all():
-        spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)  # they have set nothing
-        judged = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if spare else rows
+    lacking = ~store.present if store.ordered is None else ~store.present & store.ordered
+    if not lacking[rows].any():
+        # Calibration rows that have set no threshold can judge too, unless the question is about later cases.
+        are_spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)
+        judged = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if are_spare else rows
         metrics.savings = savings(model, store.training_data(), _cohort(model, store, judged))
     metrics.monitor, metrics.notes, metrics.data = monitored, cases.notes, _data(store)
     metrics.columns = {name: words for each in model.encoders for name, words in each.describe_columns().items()}

@@ -189,3 +189,15 @@ def test_rows_added_to_a_table_without_ids_do_not_put_training_rows_in_the_test(
     succeeds("fit", "--config", config(id=None))
     pd.concat([TABLE, specimens(5, 1)]).to_csv("specimens.csv", index=False)
     assert "of 65 test cases" in succeeds("test", "--config", "job.yaml", "--ckpt_path", "out/alma.ckpt").out
+
+
+def test_a_study_refuses_to_calibrate_out_of_fold():
+    job = yaml.safe_load(Path(config(calibration="cross")).read_text())
+    grid = {"sizes": [50], "repeats": 1, "methods": [{"name": "forest", "estimator": "RandomForest"}]}
+    Path("study.yaml").write_text(yaml.safe_dump({"data": job["data"], "study": grid}))
+    assert "Give `calibration` a share" in refusal("study", "--config", "study.yaml")
+
+
+def test_a_cap_that_is_lifted_is_none(run):
+    succeeds("calibrate", "--ckpt_path", run / "alma.ckpt", "--max_cost", "inf", "--output", "lifted.ckpt")
+    assert load("lifted.ckpt").terms.max_cost is None

@@ -41,7 +41,10 @@ def grow(predictor: FlowchartPredictor, guarantee: Guarantee, prices: Prices, da
         excess = max(tried.routes.spent.amax(0).mean().item() - budget, 0)
         return excess, (tried.routes.label_score[tried.routes.is_last].isfinite().sum().item())
 
-    trees = {str(tree.cut.tolist()): tree for tree in cheapest_trees(root, stakes, error_prices, most_questions)}
+    def questions(tree: Tree) -> str:
+        return str([part.tolist() for part in (tree.modality, tree.feature, tree.cut, tree.if_empty)])
+
+    trees = {questions(tree): tree for tree in cheapest_trees(root, stakes, error_prices, most_questions)}
     predictor.plant(min(trees.values(), key=shortcoming))
 
 
