@@ -170,7 +170,8 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     """Change some prices, terms or the strata of a model that is calibrated already."""
     model.require_known(costs)
     modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in model.modalities]
-    terms = model.calibrated.guarantee.terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
+    terms = model.calibrated.guarantee.terms.grown(model.classes)  # `update` may have added some
+    terms = terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
     column = changes.get("strata", model.layout.strata)
     calibrate(model, *choose_plan(model, terms, modalities, column), modalities, column)
 
