@@ -42,6 +42,12 @@ class Calibrated:
             return self.profile
         return self.usual["profiles"][modality].float() if self.usual else None
 
+    @property
+    def always_ordered(self) -> list[int]:
+        """The tests that every calibration row had in its order. They say nothing of a case without one."""
+        mask = (self.usual or {}).get("always_ordered")
+        return [] if mask is None else mask.nonzero()[:, 0].tolist()
+
     def describe(self) -> dict[str, Any]:
         policy = {name: own for name, own in vars(self.policy).items() if name != "prices"}
         return vars(self) | {

@@ -197,10 +197,19 @@ class Decider:
         ids = table.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
         self._decided += len(table)
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
-        columns = output.columns(routes, end, measured.notes, remarks, further)
+        columns = output.columns(routes, end, measured.notes | self._unusual_orders(cohort), remarks, further)
         columns |= self._of_specimens(measured.features, routes, end)
         decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
         return Decided(decisions, measured, cohort, routes)
+
+    def _unusual_orders(self, cohort: Cohort) -> Notes:
+        if cohort.available is None:
+            return {}
+        words = "Its order lacks {}, which every calibration row had."
+        return {
+            words.format(quote(self.names[modality])): ~cohort.available[:, modality]
+            for modality in self.calibrated.always_ordered
+        }
 
     def _with_results_on_hand(
         self, measured: Measurements, cohort: Cohort, routes: Routes, end: NamedOutcome

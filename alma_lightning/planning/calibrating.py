@@ -25,6 +25,7 @@ from alma_lightning.planning.orders import ORDERS
 from alma_lightning.policy import Cohort, Policy, Prices, Terms, first_modality, walk
 
 _MOST_USUAL_ROWS = 5000
+_FEWEST_ROWS_OF_A_ROUTINE = 100  # fewer may all have had a test by chance
 # Under `calibration: cross`, the rows that set the thresholds have chosen the policy too, and flatter it.
 _SHARE_OF_ALPHA_UNDER_CROSS = 5 / 6
 
@@ -140,7 +141,7 @@ def calibrate(
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
     """What later cases are compared with: the calibration rows' classes, bill and errors, each modality's profile among
-    those that bought it, and the groups in each stratum.
+    those that bought it, the tests that were always ordered, and the groups in each stratum.
     """
     calibrated = model.calibrated
     if calibrated.usual is not None or model.held_out is None:
@@ -158,6 +159,8 @@ def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[st
         wrong, prices = calibrated.guarantee.outcome(routes, calibrated.thresholds).wrong, model.terms.error_prices
         lost = (prices[routes.labels] / prices.max() * routes.weights)[wrong].sum().item()
         calibrated.usual["errors"] = [lost, len(sample.groups.unique())]
+    if rows.available is not None and len(rows) >= _FEWEST_ROWS_OF_A_ROUTINE:
+        calibrated.usual["always_ordered"] = rows.available.all(0) & ~calibrated.policy.prices.given
     if rows.strata is not None:
         groups_in_strata = torch.stack([rows.strata, rows.groups]).unique(dim=1)
         groups_in_classes = torch.stack([rows.strata, rows.labels, rows.groups]).unique(dim=1)

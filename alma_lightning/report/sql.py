@@ -108,7 +108,7 @@ class _Query:
         return self._if_ordered(name, self._cells[name].doubted())
 
     def _odd_order(self, read: set[str]) -> str:
-        """It names something unknown or a test that was added later; or it is empty, though there are results."""
+        """It names something unknown or added later, lacks a test that all had, or is empty beside results."""
         named = column(_ORDER)
         for nothing in sorted({*NO_VALUE, "none"} - {"", *self._names_in_orders}):
             named = f"REPLACE({named}, {literal(f'|{nothing}|')}, '')"
@@ -117,7 +117,10 @@ class _Query:
             unknown = f"REPLACE({unknown}, {_between_bars(name)}, '')"
         tests = [name for place, name in enumerate(self._model.names) if name in read and place not in self._given]
         measured = any_of(f"NOT ({self._cells[name].unmeasured()})" for name in tests)
-        return any_of([f"REPLACE({unknown}, '|', '') <> ''", f"REPLACE({named}, '|', '') = '' AND {measured}"])
+        lacking = [f"NOT ({self._ordered(self._model.names[each])})" for each in self._model.calibrated.always_ordered]
+        return any_of(
+            [f"REPLACE({unknown}, '|', '') <> ''", f"REPLACE({named}, '|', '') = '' AND {measured}", *lacking]
+        )
 
     def _flag(self, name: str) -> str:
         return f"doubted_{self._model.names.index(name) + 1}"

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -70,6 +71,19 @@ def test_under_any_terms_a_case_buys_only_its_order(job, terms):
     assert np.mean([own in each for own, each in zip(cases.status, decided["set"], strict=True)]) > 0.85
 
 
+@pytest.mark.parametrize("order", ["adaptive", "flowchart"])
+def test_an_order_that_lacks_what_every_record_had_gets_no_promise(order):
+    table = records(800).assign(screen=patients(800, 0).screen)
+    succeeds("fit", "--config", job_on(table, ORDERS | {"order": order}))
+    model, cases = load("out/alma.ckpt"), new(40).assign(ordered=["screen|assay", "assay"] * 20)
+    decided = model.decide(cases)
+    assert decided.promised.tolist() == ["yes", "no"] * 20
+    assert decided.note[1::2].str.contains('Its order lacks "screen"').all()
+    if order == "flowchart":
+        succeeds("export", "--ckpt_path", "out/alma.ckpt", "--format", "sql", "--output", "chart.sql")
+        assert duckdb.sql(Path("chart.sql").read_text()).df().promised.tolist() == ["yes", "no"] * 20
+
+
 def test_an_open_case_names_a_further_test_which_no_promise_covers(job):
     model, cases = load(job / "alma.ckpt"), new(200).assign(ordered="Screen ")
     decided = model.decide(cases)
@@ -103,7 +117,7 @@ def test_names_as_people_write_them():
 
 
 def test_the_monitor_takes_later_cases_that_have_only_what_was_asked_for(job):
-    cases = new()
+    cases = new().assign(site=["north", "south"] * 500)
     decided = load(job / "alma.ckpt").decide(cases)
     for name in ("screen", "assay", "scan"):
         cases[name] = cases[name].where(decided.bought.str.contains(name) & (cases.index >= 5))
