@@ -1,6 +1,6 @@
 """calibrate and export, which make a new file of a checkpoint."""
 
-from typing import Any
+from typing import Any, Literal
 
 from alma_lightning.checkpoint import storage
 from alma_lightning.cli.options import checkpoint_parser, prepared
@@ -17,7 +17,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "alpha": (float | dict[Any, float], "The error allowed; under classwise also {sick: 0.02, well: 0.2}."),
     "guarantee": (str, "What is promised: cascade, classwise, answers, stage or none."),
     "delta": (float, "The chance that the answers guarantee fails."),
-    "max_cost": (float, "The most to spend on one case; inf lifts a cap."),
+    "max_cost": (float | Literal["inf"], "The most to spend on one case; inf lifts a cap."),
     "max_requests": (int, "How often a case may ask for measurements, under the adaptive order."),
     "abstention_cost": (float, "What an unanswered case costs you."),
     "economise": (bool, "Let the tuning rows choose thresholds per stage and modalities to skip."),

@@ -198,6 +198,9 @@ def test_a_study_refuses_to_calibrate_out_of_fold():
     assert "Give `calibration` a share" in refusal("study", "--config", "study.yaml")
 
 
-def test_a_cap_that_is_lifted_is_none(run):
-    succeeds("calibrate", "--ckpt_path", run / "alma.ckpt", "--max_cost", "inf", "--output", "lifted.ckpt")
+@pytest.mark.parametrize("lifting", [["--max_cost", "inf"], ["--max_cost", ".inf"], ["--without", "max_cost"]])
+def test_a_cap_that_is_lifted_is_none(run, lifting):
+    succeeds("calibrate", "--ckpt_path", run / "alma.ckpt", "--max_cost", 1000, "--output", "capped.ckpt")
+    assert load("capped.ckpt").terms.max_cost == 1000
+    succeeds("calibrate", "--ckpt_path", "capped.ckpt", *lifting, "--output", "lifted.ckpt")
     assert load("lifted.ckpt").terms.max_cost is None

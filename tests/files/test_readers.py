@@ -72,7 +72,7 @@ def test_a_broken_file_is_named(content, message):
 
 def test_fasta_records_find_their_cases():
     Path("r.fa").write_text(">a|COI|x\r\nacg\r\nTT\r\n\r\n>b some words\nGG\n>z\nA\n")
-    fasta = Fasta(Path("r.fa"), "id", "dna")
+    fasta = Fasta(Path("r.fa"), None, "id", "dna")
     assert fasta.fill(pd.DataFrame({"id": ["b", "c", "a"]})).dna.tolist() == ["GG", "", "ACGTT"]
     with pytest.warns(UserWarning, match='"z"'):
         fasta.warn_of_unmatched()
@@ -81,7 +81,7 @@ def test_fasta_records_find_their_cases():
 @pytest.mark.parametrize("header", ["MN123456.1", "gb|MN123456.1|", "MN123456;size=42;", "MN123456.2 Apis mellifera"])
 def test_fasta_headers_as_databases_write_them(header):
     Path("r.fa").write_text(f">{header}\nACGT\n>MN1234567.1\nGG\n")
-    assert Fasta(Path("r.fa"), "id", "dna").fill(pd.DataFrame({"id": ["MN123456"]})).dna.tolist() == ["ACGT"]
+    assert Fasta(Path("r.fa"), None, "id", "dna").fill(pd.DataFrame({"id": ["MN123456"]})).dna.tolist() == ["ACGT"]
 
 
 def test_another_column_never_multiplies_a_value_by_a_thousand():
