@@ -63,9 +63,11 @@ def accuracy_at(model, store, bills):
 
 
 def spam():
-    """One policy, chosen at alpha = 0.075."""
+    """One policy, chosen at alpha = 0.075. Where that is a fixed panel, no threshold makes it any cheaper."""
     found = np.array([accuracy_at(*adaptive("spam", seed, alpha=0.075), [5, 10]) for seed in range(SPLITS)])
-    table("spam", ["mean features", "accuracy, %"], [[5, spread(found[:, 0], 1)], [10, spread(found[:, 1], 1)]])
+    reached = [own[np.isfinite(own)] for own in found.T]
+    rows = [[features, spread(own, 1), len(own)] for features, own in zip((5, 10), reached, strict=True)]
+    table("spam", ["mean features", "accuracy, %", "splits whose plan can buy so few"], rows)
 
 
 def best_linear_panel(store, model):
