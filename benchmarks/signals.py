@@ -28,10 +28,11 @@ SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
 HUNG_AFTER = 120  # seconds
 
 
-def one_rank(folder, environment, arguments):
+def one_rank(folder, environment, arguments, starting):
     os.chdir(folder)
     os.environ.update(environment)
     jobs.SAVE_EVERY = 0.1
+    starting.send(True)
     if error := alma("fit", *arguments).error:
         sys.exit(int(error) if error.isdigit() else error)
 
@@ -48,11 +49,13 @@ def run(job, ranks, sent=None, after=HUNG_AFTER):
     slurm = {"JOB_ID": 1, "NTASKS": ranks, "NTASKS_PER_NODE": ranks, "NODEID": 0, "JOB_NAME": "alma"}
     common = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     flags = ["--config", job, *(["--trainer.devices", ranks, "--trainer.strategy", "ddp"] if ranks > 1 else [])]
-    tasks = []
+    tasks, (started, starting) = [], processes.Pipe(duplex=False)
     for rank in range(ranks):
         own = {f"SLURM_{name}": str(value) for name, value in (slurm | {"PROCID": rank, "LOCALID": rank}).items()}
-        tasks.append(processes.Process(target=one_rank, args=(Path.cwd(), common | own, flags)))
+        tasks.append(processes.Process(target=one_rank, args=(Path.cwd(), common | own, flags, starting)))
         tasks[-1].start()
+    for _ in tasks:  # until then a rank is importing this file, and the command has not begun
+        assert started.poll(HUNG_AFTER) and started.recv()
 
     def signal_all(number):
         for task in tasks:
