@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import pytest
+import sklearn
 import yaml
 from lightning.pytorch import Trainer, seed_everything
+from packaging.version import Version
 
 from alma_lightning import ALMAController, Cascade, DeepEnsemble, TableDataModule
 from alma_lightning.cli import main
@@ -22,6 +25,10 @@ MODALITIES = [
     {"name": "scale", "cost": 3, "columns": ["weight"]},
     {"name": "lab", "cost": 10, "columns": ["gene_a", "gene_b"]},
 ]
+with_stored_classifier = pytest.mark.skipif(
+    Version(sklearn.__version__) < Version("1.9"), reason="scikit-learn 1.9 saved it, and older ones cannot read it"
+)
+EVERY_KIND = pytest.param("every-kind", marks=with_stored_classifier)
 QUICK = {"members": 3, "hidden": [16], "epochs": 30, "learning_rate": 0.02}
 
 

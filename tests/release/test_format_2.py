@@ -10,10 +10,10 @@ import torch
 
 from alma_lightning import Cascade, ScikitClassifier, load
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
-from tests.support import ROOT, decides_alike, succeeds
+from tests.support import EVERY_KIND, ROOT, decides_alike, succeeds, with_stored_classifier
 
 FORMAT_2 = ROOT / "tests" / "format-2"
-MODELS = sorted(file.parent.name for file in FORMAT_2.glob("*/alma.ckpt"))
+MODELS = [EVERY_KIND, *sorted({file.parent.name for file in FORMAT_2.glob("*/alma.ckpt")} - {"every-kind"})]
 
 
 def decides_as_the_release(model):
@@ -49,6 +49,7 @@ def test_a_job_killed_in_mid_round_ends_as_the_unbroken_one_did():
     assert (now.label == pd.read_parquet("decisions.parquet").label).mean() >= 0.85
 
 
+@with_stored_classifier
 def test_ordinary_classifiers_open_unasked_and_believe_as_they_did():
     shutil.unpack_archive(FORMAT_2 / "classifiers.tar.gz")
     stored = torch.load("classifiers.pt")

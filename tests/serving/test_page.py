@@ -10,7 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from alma_lightning import ALMAController, Cascade, load
-from tests.support import ROOT, trainer
+from tests.support import ROOT, trainer, with_stored_classifier
 
 NASTY = '<img src=x onerror="window.hit=1"> 蜂/#%'
 WIDTHS = {"wide": 1100, "narrow": 360}
@@ -89,6 +89,7 @@ def test_a_thyroid_case_goes_from_nothing_to_a_decision(serve, real):
         assert "TSH" in goes_to_a_decision(page, client, case, "out/alma.ckpt", "thyroid").bought
 
 
+@with_stored_classifier
 def test_a_case_with_a_photo_goes_from_nothing_to_a_decision(serve):
     shutil.copytree(ROOT / "tests" / "format-2" / "every-kind", ".", dirs_exist_ok=True)
     client, bought = serve("alma.ckpt"), pd.read_parquet("decisions.parquet").bought

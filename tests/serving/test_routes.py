@@ -18,11 +18,11 @@ from alma_lightning import load
 from alma_lightning.files.numbers import numbers
 from alma_lightning.serving.requests import MOST_BYTES
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
-from tests.support import MODALITIES, ROOT, config, refusal, specimens, succeeds
+from tests.support import EVERY_KIND, MODALITIES, ROOT, config, refusal, specimens, succeeds, with_stored_classifier
 
 CASE = {"specimen": "7", "length": 6.0, "colour": "green"}
 STORED = [
-    "every-kind",
+    EVERY_KIND,
     "own-parts",
     "species",
     "adaptive-strata",
@@ -117,6 +117,7 @@ def test_a_number_is_not_read_by_another_cases_spelling(client):
     assert numbers(logged(client).length).tolist() == [6.125, 5.5]
 
 
+@with_stored_classifier
 def test_a_cell_names_no_file_and_no_address(serve):
     shutil.copytree(ROOT / "tests" / "format-2" / "every-kind", ".", dirs_exist_ok=True)
     client = serve("alma.ckpt")
