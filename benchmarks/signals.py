@@ -40,7 +40,7 @@ def one_rank(folder, environment, arguments, starting):
 def run(job, ranks, sent=None, after=HUNG_AFTER):
     """Returns whether the job finished before the signal."""
     processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["benchmarks.signals", "alma_lightning.cli.training"])
+    processes.set_forkserver_preload(["alma_lightning.cli.training"])
     Path("scontrol").write_text("#!/bin/sh\ntouch requeued\n")
     Path("scontrol").chmod(0o755)
     Path("requeued").unlink(missing_ok=True)
