@@ -64,6 +64,8 @@ def read_chunks(
             mark = mark or _decimal_mark(chunk)
             chunk.attrs["decimal"] = mark or chunk.attrs.get("decimal")
             yield chunk
+    except MemoryError as error:  # Arrow's is also an ArrowException, and says nothing against the file
+        raise InputError(f"Memory ran out while reading {path}. Allow the job more, or use fewer rows.") from error
     except (*BROKEN_GZIP, pa.ArrowException) as error:
         raise InputError(f"{path} is cut short or is not a {suffix} file. Export or copy it again.") from error
     except OSError as error:

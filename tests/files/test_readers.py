@@ -117,3 +117,12 @@ def test_bytes_are_text_or_get_one_line():
     assert text(through_parquet(["café".encode(), None], pa.binary())).tolist() == ["café", ""]
     with pytest.raises(InputError, match='Column "x" holds bytes that are not UTF-8'):
         column_type(through_parquet(["café".encode("latin-1")], pa.binary()))
+
+
+def test_a_lack_of_memory_is_not_blamed_on_the_file(monkeypatch):
+    def exhausted(*_):
+        raise pa.ArrowMemoryError("realloc of size 131072 failed")
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", exhausted)
+    with pytest.raises(InputError, match=r"Memory ran out while reading t\.parquet"):
+        through_parquet([1, 2], pa.int64())
