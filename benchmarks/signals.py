@@ -25,6 +25,7 @@ from tests.datamodules.test_images import PHOTO, paint
 from tests.support import CLASSES, MODALITIES, alma, config, specimens
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
+WAYS = ("listed", "adaptive", "finetune", "joint")
 HUNG_AFTER = 120  # seconds
 
 
@@ -37,8 +38,8 @@ def one_rank(folder, environment, arguments, starting):
         sys.exit(int(error) if error.isdigit() else error)
 
 
-def run(job, ranks, sent=None, after=HUNG_AFTER):
-    """Returns whether the job finished before the signal."""
+def start(job, ranks, flags):
+    """The ranks' processes, once each has begun the command."""
     processes = multiprocessing.get_context("forkserver")
     processes.set_forkserver_preload(["alma_lightning.cli.training"])
     Path("scontrol").write_text("#!/bin/sh\ntouch requeued\n")
@@ -48,7 +49,7 @@ def run(job, ranks, sent=None, after=HUNG_AFTER):
         port = free.getsockname()[1]
     slurm = {"JOB_ID": 1, "NTASKS": ranks, "NTASKS_PER_NODE": ranks, "NODEID": 0, "JOB_NAME": "alma"}
     common = {"PATH": f"{Path.cwd()}:{os.environ['PATH']}", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    flags = ["--config", job, *(["--trainer.devices", ranks, "--trainer.strategy", "ddp"] if ranks > 1 else [])]
+    flags = ["--config", job, *flags, *(["--trainer.devices", ranks, "--trainer.strategy", "ddp"] if ranks > 1 else [])]
     tasks, (started, starting) = [], processes.Pipe(duplex=False)
     for rank in range(ranks):
         own = {f"SLURM_{name}": str(value) for name, value in (slurm | {"PROCID": rank, "LOCALID": rank}).items()}
@@ -56,6 +57,11 @@ def run(job, ranks, sent=None, after=HUNG_AFTER):
         tasks[-1].start()
     for _ in tasks:  # until then a rank is importing this file, and the command has not begun
         assert started.poll(HUNG_AFTER) and started.recv()
+    return tasks
+
+
+def finishes(tasks, sent=None, after=HUNG_AFTER):
+    """Whether the job finished before the signal."""
 
     def signal_all(number):
         for task in tasks:
@@ -91,7 +97,7 @@ def with_photos(joint):
     return config(cases, {"joint": joint}, modalities=[photo, MODALITIES[2]]), cases
 
 
-def survives(way, ranks, count):
+def survives(way, ranks, count, flags=()):
     """Returns the number of signals sent. Fails if any job hangs or ends with other decisions."""
     if way in ("finetune", "joint"):
         job, cases = with_photos(way == "joint")
@@ -105,18 +111,18 @@ def survives(way, ranks, count):
         shutil.rmtree("out")
         return found
 
-    run(job, ranks)
-    unbroken, start = decisions(), time.perf_counter()
-    run(job, ranks)
-    duration = time.perf_counter() - start
+    finishes(start(job, ranks, flags))
+    unbroken, tasks, begun = decisions(), start(job, ranks, flags), time.perf_counter()
+    finishes(tasks)
+    duration = time.perf_counter() - begun
     assert decisions().equals(unbroken)
     while sent < count:
         for _ in range(5):
-            if run(job, ranks, SIGNALS[sent % 3], moments.uniform(0.1, 0.8) * duration):
+            if finishes(start(job, ranks, flags), SIGNALS[sent % 3], moments.uniform(0.1, 0.8) * duration):
                 break
             sent += 1
         else:
-            run(job, ranks)
+            finishes(start(job, ranks, flags))
         assert decisions().equals(unbroken)
     return sent
 
@@ -125,6 +131,6 @@ if __name__ == "__main__":
     os.chdir(SCRATCH)
     os.environ["OMP_NUM_THREADS"] = "1"
     count = int(sys.argv[1]) if sys.argv[1:] else 30
-    ways = sys.argv[2:] or ["listed", "adaptive", "finetune", "joint"]
+    ways = sys.argv[2:] or WAYS
     rows = [[way, ranks, survives(way, ranks, count)] for way in ways for ranks in (1, 2)]
     table("Generated cases", ["training", "ranks", "signals, all survived"], rows)
