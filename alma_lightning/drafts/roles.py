@@ -23,7 +23,7 @@ def roles_of(table: pd.DataFrame, guesses: dict[str, Guess], long: Long | None) 
         if len(units) > 1:
             guesses[name] = Guess("useless", f"a test with the units {some(units)}. Convert them to one")
         elif (table[name] != "").mean() < _FEWEST_RESULTS:
-            guesses[name] = Guess("rare", f"only {(table[name] != '').sum():,} cases have it")
+            guesses[name] = Guess("rare", f"a result in only {(table[name] != '').sum():,} of the cases")
         elif guesses[name].role in ("id", "group"):
             guesses[name] = Guess("input", "results")
     owners_first = sorted(guesses, key=lambda name: not named_as_an_owner(name))

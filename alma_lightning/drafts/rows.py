@@ -43,7 +43,7 @@ def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: st
         lacking = some(shares.index[(shares < 1 - _OFTEN_LACKING) | (shares == shares.min())])
         lines.append(
             f"Many lack {lacking}, so `within_orders` is set: a case buys only what was ordered for it, and all "
-            f"{usable.sum():,} count. New cases then need a column {quote(ORDERED)}. "
+            f"{usable.sum():,} with a label and any modality count. New cases then need a column {quote(ORDERED)}. "
             "If the gaps are in remarks, remove those columns instead."
         )
     measured = table[[column for each in modalities for column in each.columns]]

@@ -159,7 +159,8 @@ def test_other_estimators_with_no_given_modality_out_of_fold_and_in_rounds(estim
 def test_init_proposes_it():
     records().drop(columns=["site", "ward"]).to_csv("records.csv", index=False)
     Path("prices.csv").write_text("test,price\n" + "".join(f"{name},{price}\n" for name, price in PRICES.items()))
-    assert "all 1,500 count" in succeeds("init", "records.csv", "--label", "status", "--prices", "prices.csv").out
+    said = succeeds("init", "records.csv", "--label", "status", "--prices", "prices.csv").out
+    assert "all 1,500 with a label and any modality count" in said
     draft = yaml.safe_load(Path("records.yaml").read_text())
     assert draft["model"]["within_orders"] and draft["data"]["init_args"]["modalities"] == MODALITIES
 
