@@ -76,6 +76,8 @@ def _one_line(error: BaseException, with_checkpoint: bool) -> str:
         link = link.__cause__ or link.__context__
     if link:
         return " ".join(str(link).split())
+    if isinstance(error, MemoryError):
+        return "Memory ran out. Allow the job more, or use fewer rows."
     if not isinstance(error, argparse.ArgumentError):
         if not with_checkpoint or sys.flags.dev_mode:
             raise error

@@ -53,6 +53,8 @@ def calibrate(arguments: list[str]) -> None:
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
     changes = dict.fromkeys(given.without) | {name: given[name] for name in _TERMS if given[name] is not None}
+    if given.max_cost == "inf":  # YAML reads only .inf as a number
+        changes["max_cost"] = None
     recalibrate(model, changes.pop("costs", None) or {}, changes)
     metrics = untested_metrics(model)
     storage.save(with_model(checkpoint, model), given.output)

@@ -65,7 +65,7 @@ class Terms:
         if isinstance(changes.get("alpha"), Mapping):
             alphas = _by_name(changes["alpha"], "alpha")
             changes |= {"alpha": min(alphas.values()), "class_alphas": alphas}
-        if changes.get("max_cost") in (math.inf, "inf"):  # YAML reads only .inf as a number
+        if changes.get("max_cost") == math.inf:
             changes["max_cost"] = None
         if changes.get("error_costs") is not None:
             changes["error_costs"] = _by_name(changes["error_costs"], "error_costs")

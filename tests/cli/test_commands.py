@@ -204,3 +204,11 @@ def test_a_cap_that_is_lifted_is_none(run, lifting):
     assert load("capped.ckpt").terms.max_cost == 1000
     succeeds("calibrate", "--ckpt_path", "capped.ckpt", *lifting, "--output", "lifted.ckpt")
     assert load("lifted.ckpt").terms.max_cost is None
+
+
+def test_a_lack_of_memory_gets_one_line(monkeypatch):
+    def exhausted(*_):
+        raise MemoryError
+
+    monkeypatch.setattr("alma_lightning.training.features.FeatureStore.__init__", exhausted)
+    assert "Memory ran out" in refusal("fit", "--config", config())
