@@ -59,7 +59,7 @@ def assess(predictor: Predictor, rows: CompleteRows, policy: Policy, guarantee: 
         "bill": guarantee.bills(routes).mean().item(),
         "subsets": [list(compress(predictor.names, subset)) for subset in subsets.tolist()],
         "reached": reached,
-        "accuracy": list(map(tuning.accuracy, subsets)),
+        "accuracy": [tuning.able_to_buy(subset).accuracy(subset) for subset in subsets],
         "waste": waste,
         "epistemic": (epistemic.sum(1).double() / len(tuning)).tolist(),
     }

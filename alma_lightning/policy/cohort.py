@@ -53,6 +53,11 @@ class Cohort:
         """Held-out rows come in random order, so these are a fair sample."""
         return self if count >= len(self) else self.take(torch.arange(count))
 
+    def able_to_buy(self, subset: Tensor) -> "Cohort":
+        """The rows that may buy all of this `subset` (modalities,), or every row if none may."""
+        is_able = self.within_reach(subset)[:, subset].all(1)
+        return self.take(is_able.nonzero()[:, 0]) if is_able.any() else self
+
     def within_reach(self, subset: Tensor) -> Tensor:
         """As much (rows, modalities) of this `subset` (modalities,) as each row may buy."""
         return subset.expand(len(self), -1) if self.available is None else subset & self.available

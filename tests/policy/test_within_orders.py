@@ -50,6 +50,12 @@ def test_every_record_counts_and_the_verdict_opens_with_what_was_spent(job):
     )
 
 
+def test_the_advice_on_a_test_rests_on_the_cases_that_it_was_ordered_for(job):
+    """Against a mix with rows that lack it, the training rows' lead would pass for a want of labels."""
+    last = json.loads((job / "metrics.json").read_text())["rounds"][-1]
+    assert last["accuracy"] == pytest.approx(last["training_accuracy"], abs=0.03)
+
+
 @pytest.mark.parametrize(
     "terms",
     [
