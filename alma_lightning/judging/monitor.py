@@ -114,8 +114,9 @@ def _parts(model: FittedModel, routes: Routes) -> Iterator[tuple[str, Tensor, fl
 def _unfinished(finished: Tensor) -> Iterator[str]:
     if (~finished).double().mean() > _FEW_UNFINISHED:
         yield (
-            f"{int((~finished).sum()):,} cases lack a measurement that they asked for, and are not in the bill or the "
-            "answers. They are the hard ones, so those figures look better than they are. Finish them, and test again."
+            f"Cases that lack a measurement that they asked for ({int((~finished).sum()):,}) are not in the bill or "
+            "the answers. They are the hard ones, so those figures look better than they are. Finish them, and test "
+            "again."
         )
 
 

@@ -53,7 +53,7 @@ def _frontier(metrics: Metrics) -> Figure:
         axes.plot(1 - test.coverage, test.mean_cost, "*", color=RED, markersize=13, label="This run (test)")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    axes.legend(loc="lower left")
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97))
     return figure
 
 

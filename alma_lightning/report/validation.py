@@ -3,6 +3,7 @@
 import html
 import re
 from datetime import date
+from statistics import fmean
 
 from alma_lightning.errors import plain, quote, some
 from alma_lightning.judging.metrics import Metrics
@@ -46,7 +47,9 @@ def with_quotation(protocol: str, job: str, quoted: str) -> str:
 
 
 def render(validation: Validation, first: Metrics) -> str:
-    return fill("validation.html", v=validation, m=first, found=findings(validation, first), today=date.today())
+    full_cost = fmean(part.test.full_cost for part in validation.parts if not part.refusal)
+    found = findings(validation, first)
+    return fill("validation.html", v=validation, m=first, found=found, full_cost=full_cost, today=date.today())
 
 
 def _evidence(validation: Validation, first: Metrics) -> str:
