@@ -5,6 +5,7 @@ import math
 import torch
 
 LEVEL = 0.025  # for the luck of the calibration, and as much again for the luck of the later cases
+_LEVEL_OF_DOUBT = 0.05
 _ODDS_RATIOS = torch.tensor([1.25, 1.5, 2, 3, 6], dtype=torch.float64)  # the rises in error that it looks for
 
 
@@ -35,4 +36,4 @@ def too_many(missed: float, cases: float, rate: float) -> bool:
     """The ordinary binomial test. It notices more than `alarm`, and serves where a false sign costs little."""
     from scipy.special import betainc  # slow to import
 
-    return missed > 0 and bool(betainc(missed, cases - missed + 1, rate) < LEVEL)
+    return missed > 0 and bool(betainc(missed, cases - missed + 1, rate) < _LEVEL_OF_DOUBT)
