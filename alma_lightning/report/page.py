@@ -48,12 +48,12 @@ def _frontier(metrics: Metrics) -> Figure:
     figure, axes = _axes("Cases whose set misses the class", "Cost a case")
     points, test = metrics.forecast.frontier, metrics.test
     errors, costs = ([point[name] for point in points] for name in ("error", "mean_cost"))
-    axes.plot(errors, costs, color=BLUE, label="Other alphas (validation)")
+    axes.plot(errors, costs, color=BLUE, label="validation")
     if test.rows:
-        axes.plot(1 - test.coverage, test.mean_cost, "*", color=RED, markersize=13, label="This run (test)")
+        axes.plot(1 - test.coverage, test.mean_cost, "*", color=RED, markersize=13, label="this run's test")
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97))
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 0.97), ncols=2, handletextpad=0.2, columnspacing=0.5)
     return figure
 
 
