@@ -61,9 +61,10 @@ class Years:
         ]
 
 
-def main(models=40, years=10):
+def main(models=100, years=4):
+    """The level of the test for `unknown` was chosen on seeds below 1,000."""
     found = {name: [] for name in GUARANTEES}
-    for seed in range(models):
+    for seed in range(1000, 1000 + models):
         cascade, store = fit(clinic(seed), seed, estimator=DeepEnsemble(members=2, hidden=[16], learning_rate=0.02))
         for name, terms in GUARANTEES.items():
             model = cascade.recalibrate(**terms).fitted
