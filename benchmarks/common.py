@@ -18,6 +18,7 @@ from alma_lightning.policy.walking import walk
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
+TRAINER = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
 
 
 def fit(data, seed, controller=None, **model):
@@ -25,8 +26,7 @@ def fit(data, seed, controller=None, **model):
     seed_everything(seed, verbose=False)
     cascade, controller = Cascade(**model), controller or ALMAController()
     with TemporaryDirectory() as folder, patch("alma_lightning.training.folder.Folder.write_results"):
-        quiet = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
-        Trainer(callbacks=[controller], default_root_dir=folder, **quiet).fit(cascade, datamodule=data)
+        Trainer(callbacks=[controller], default_root_dir=folder, **TRAINER).fit(cascade, datamodule=data)
     return cascade, controller.job.store
 
 
