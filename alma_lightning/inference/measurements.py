@@ -114,9 +114,10 @@ class Measurements:
             present &= ~empty
         if present.any():
             filled, own = (cells, rows) if present.all() else (cells[present], rows[present])
-            self.features[modality].numpy()[own.numpy()] = encoded = encoder(filled).numpy()
+            features, doubts = encoder.features_and_doubts(filled)
+            self.features[modality].numpy()[own.numpy()] = encoded = features.numpy()
             failed[present] = np.isnan(encoded[:, 0])
-            for words, doubted in encoder.doubts(filled).items():
+            for words, doubted in doubts.items():
                 self._note(words, own[doubted])
         return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
 

@@ -103,6 +103,10 @@ class Encoder(nn.Module):
         """Find the cases (cases,) whose cells are unlike any in training, under a sentence that says how."""
         return {}
 
+    def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
+        """A kind whose cells are slow to read can read them once for both."""
+        return self(cells), self.doubts(cells)
+
     def column_of(self, feature: int) -> str:
         """The column that a feature comes from."""
         return self.modality.columns[0]

@@ -73,6 +73,9 @@ class GeoEncoder(TableEncoder):
         """Every place on the globe is one. Whether it is unlike any seen is a question for `novelty`."""
         return {}
 
+    def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
+        return self(cells), {}
+
     def column_of(self, feature: int) -> str:
         widths = dict.fromkeys(self.fitted["axes"], 2 * len(_WAVES) + 1)
         widths |= dict.fromkeys(self.fitted["points"], 2 * (2 * len(_WAVES) + 1))

@@ -81,40 +81,14 @@ class TableEncoder(Encoder):
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        blocks, numbers = [], plain_matrix(cells)
-        plain = {}
-        if numbers is not None and not np.isinf(numbers).any():
-            plain = dict(zip(cells.columns.tolist(), numbers.T, strict=True))
-        with Problems() as problems:
-            for name, fitted in self.fitted["columns"].items():
-                if name in plain and fitted["kind"] == "number" and fitted.get("unit") != "%":
-                    blocks.append(_scores(plain[name], fitted))
-                    continue
-                with problems.noting():
-                    if fitted["kind"] == "category":
-                        blocks.append(one_hot(cells[name], fitted))
-                    else:
-                        blocks.append(_scores(_read(cells[name], fitted), fitted))
-        columns = list(zip(self.fitted["columns"].items(), blocks, strict=True))
-        if self.options.encoding == "rank":  # the second row of a column of numbers flags its empty cells
-            gaps = {name: block[1] for (name, own), block in columns if own["kind"] != "category" and own["width"] == 1}
-            if (empty := np.array(list(gaps.values()))).any():
-                names, row = some(compress(gaps, map(any, empty))), cells.index[empty.any(0)][0]
-                found = f"Column {names} has empty cells, from row {row}, and had none in training."
-                warn(f"{found} They count as typical.")
-        kept = [block[: own["width"]] for (_, own), block in columns]
-        return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
+        return self._features(cells, self._amounts(cells))
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
-        columns = self.fitted["columns"]
-        amounts = {name: own for name, own in columns.items() if own["kind"] != "category"}
-        found = doubts_about_numbers(self._values(cells, list(amounts)), amounts) if amounts else {}
-        for name, own in columns.items():
-            if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
-                filled = _filled(text(cells[name])).to_numpy()
-                found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
-                found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
-        return found
+        return self._doubts(cells, self._amounts(cells))
+
+    def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
+        amounts = self._amounts(cells)
+        return self._features(cells, amounts), self._doubts(cells, amounts)
 
     def serve_questions(self, cells: pd.DataFrame) -> None:
         for name, column in self.fitted["columns"].items():
@@ -141,13 +115,45 @@ class TableEncoder(Encoder):
                 found[name] = {"range": own["seen"]}
         return found
 
-    def _values(self, cells: pd.DataFrame, names: list[str]) -> np.ndarray:
-        """Read these columns of numbers or dates, as (columns, cases)."""
+    def _amounts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
+        """The values (cases,) of each column of numbers or dates."""
+        amounts, plain, numbers = {}, {}, plain_matrix(cells)
+        if numbers is not None and not np.isinf(numbers).any():
+            plain = dict(zip(cells.columns.tolist(), numbers.T, strict=True))
+        with Problems() as problems:
+            for name, own in self.fitted["columns"].items():
+                if name in plain and own["kind"] == "number" and own.get("unit") != "%":
+                    amounts[name] = plain[name]
+                elif own["kind"] != "category":
+                    with problems.noting():
+                        amounts[name] = read_values(cells[name], own, known_range=(own["knots"][0], own["knots"][-1]))
+        return amounts
+
+    def _features(self, cells: pd.DataFrame, amounts: dict[str, np.ndarray]) -> Tensor:
         columns = self.fitted["columns"]
-        all_plain = all(own["kind"] == "number" and own.get("unit") != "%" for own in columns.values())
-        if all_plain and list(cells) == names and (numbers := plain_matrix(cells)) is not None:
-            return numbers.T
-        return np.stack([_read(cells[name], columns[name]) for name in names])
+        blocks = {
+            name: _scores(amounts[name], own) if name in amounts else one_hot(cells[name], own)
+            for name, own in columns.items()
+        }
+        if self.options.encoding == "rank":  # the second row of a column of numbers flags its empty cells
+            gaps = {name: blocks[name][1] for name in amounts if columns[name]["width"] == 1}
+            if (empty := np.array(list(gaps.values()))).any():
+                names, row = some(compress(gaps, map(any, empty))), cells.index[empty.any(0)][0]
+                found = f"Column {names} has empty cells, from row {row}, and had none in training."
+                warn(f"{found} They count as typical.")
+        kept = [blocks[name][: own["width"]] for name, own in columns.items()]
+        return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
+
+    def _doubts(self, cells: pd.DataFrame, amounts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        columns, found = self.fitted["columns"], {}
+        if amounts:
+            found = doubts_about_numbers(np.stack(list(amounts.values())), {name: columns[name] for name in amounts})
+        for name, own in columns.items():
+            if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
+                filled = _filled(text(cells[name])).to_numpy()
+                found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
+                found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
+        return found
 
 
 def _numeric_column(name: str, modality: Modality, types: dict[str, ColumnType]) -> str:
@@ -209,10 +215,6 @@ def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[s
     gaps = len(known) < len(values)
     scale = {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + (gaps and encoding == "rank")}
     return own_type | scale | {"seen": seen_range(known), "gaps": gaps}
-
-
-def _read(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
-    return read_values(column, fitted, known_range=(fitted["knots"][0], fitted["knots"][-1]))
 
 
 def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:
