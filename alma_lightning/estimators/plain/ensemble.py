@@ -4,17 +4,21 @@ import torch
 from torch import Tensor
 
 from alma_lightning.estimators.plain.base import Belief
+from alma_lightning.estimators.plain.layers import CHUNK_CASES
 from alma_lightning.estimators.plain.network import PlainNetwork
 from alma_lightning.uncertainty import Measure, entropy
+
+_CHUNK_PROBABILITIES = 25_000  # of each member, which then stay in the processor's cache
 
 
 class PlainEnsemble(PlainNetwork):
     def forward(self, features: Tensor) -> Tensor:
-        return self.net(features.T.expand(self.members, -1, -1)).softmax(1).double().mT
+        logits = [self.net(chunk.T.expand(self.members, -1, -1)) for chunk in features.split(CHUNK_CASES)]
+        return torch.cat(logits, 2).softmax(1).double().mT.contiguous()  # a measure's sums are then quicker
 
     @property
     def chunk_rows(self) -> int:
-        return min(super().chunk_rows, 256)  # the hidden layers then stay in the processor's cache
+        return min(super().chunk_rows, max(_CHUNK_PROBABILITIES // self.classes, CHUNK_CASES))
 
     @property
     def members_as_folds(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_CHUNK_CASES = 256  # the hidden layers then stay in the processor's cache
+CHUNK_CASES = 256  # the hidden layers then stay in the processor's cache
 
 
 class StackedLinear(nn.Module):
@@ -38,7 +38,7 @@ class StackedMLP(nn.Sequential):
         layers = [layer for layer in self if isinstance(layer, StackedLinear)]
         weights = [layer.weight[members].to(inputs) for layer in layers]
         biases = [layer.bias[members].to(inputs) for layer in layers]
-        if inputs.shape[2] > _CHUNK_CASES:  # what no case has bought is zero
+        if inputs.shape[2] > CHUNK_CASES:  # what no case has bought is zero
             used = inputs[0].any(1)
             inputs, weights[0] = inputs[0, used].expand(len(inputs), -1, -1), weights[0][..., used]
 
@@ -47,7 +47,7 @@ class StackedMLP(nn.Sequential):
                 chunk = torch.baddbmm(bias, weight, chunk.relu_() if place else chunk)
             return chunk
 
-        return torch.cat([outputs_of(chunk) for chunk in inputs.split(_CHUNK_CASES, 2)], 2)
+        return torch.cat([outputs_of(chunk) for chunk in inputs.split(CHUNK_CASES, 2)], 2)
 
 
 def stacked_mlp(members: int, widths: Sequence[int]) -> StackedMLP:
