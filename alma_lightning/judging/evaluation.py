@@ -9,18 +9,19 @@ from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
 
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, set_sizes
-from alma_lightning.conformal.routes import NOTHING
+from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.conformal.scores import group_weights
 from alma_lightning.errors import require
 from alma_lightning.inference.explaining import Explainer
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.output import NamedOutcome
 from alma_lightning.judging.charts import drawn_charts
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.intervals import interval, mean, weighted_mean
 from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
 from alma_lightning.judging.traces import traces
 from alma_lightning.planning.calibrating import HeldOutCohorts
-from alma_lightning.policy import Cohort, Reading, prefixes
+from alma_lightning.policy import Cohort, prefixes
 
 _SCATTER_ROWS = 400
 _MOST_CLASSES_LISTED = 200  # beyond 1,000: those with the most test rows
@@ -30,33 +31,36 @@ _CALIBRATION_EDGES = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.01)
 
 
 def evaluate(
-    model: FittedModel, test: Cohort, readings: Tensor, case_at: Callable[[int], tuple[str, pd.DataFrame]]
+    model: FittedModel,
+    test: Cohort,
+    routes: Routes,
+    end: NamedOutcome,
+    present: Tensor,
+    case_at: Callable[[int], tuple[str, pd.DataFrame]],
 ) -> Metrics:
-    """`readings` (rows, modalities) says which modalities each row has, and `case_at` its id and cells."""
+    """`present` (rows, modalities) says which modalities each row has, and `case_at` its id and cells."""
     metrics = untested_metrics(model)
     if not len(test):
         metrics.charts = drawn_charts(model, None)
         return metrics
-    tested = _Test(model, test, readings)
-    metrics.charts = drawn_charts(model, (test, tested.routes, tested.end))
+    tested = _Test(model, test, routes, end, present)
+    metrics.charts = drawn_charts(model, (test, routes, end))
     metrics.test = tested.totals("", slice(None))
     metrics.test.full_cost = model.prices.full if test.available is None else mean(model.prices.total(test.available))
     metrics.stages = list(map(tested.stage, range(len(model.names))))
     metrics.classes = list(map(tested.of_class, tested.listed_classes))
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
-    metrics.requests = (tested.routes.requests.bincount().double() / len(test)).tolist()
+    metrics.requests = (routes.requests.bincount().double() / len(test)).tolist()
     metrics.calibration = tested.calibration()
-    metrics.traces = traces(
-        Explainer(model.modalities, model.classes, model.calibrated, test, tested.routes, tested.end), case_at
-    )
+    metrics.traces = traces(Explainer(model.modalities, model.classes, model.calibrated, test, routes, end), case_at)
     if tested.at_hand.all() and not metrics.charts:  # a chart asks nothing of a modality alone
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:
-        metrics.strata = [tested.totals(name, tested.routes.strata == place) for place, name in enumerate(strata)]
+        metrics.strata = [tested.totals(name, routes.strata == place) for place, name in enumerate(strata)]
     if model.taxonomy:
         metrics.ranks = tested.ranks(model.taxonomy.ranks, model.taxonomy.lineage)
     if model.calibrated.novelty:
-        metrics.test.novel = mean(tested.end.novel)
+        metrics.test.novel = mean(end.novel)
     return metrics
 
 
@@ -87,11 +91,10 @@ def scalars(metrics: dict[str, Any]) -> dict[str, float]:
 class _Test:
     """The test rows, once they have taken the walk that `decide` takes."""
 
-    def __init__(self, model: FittedModel, rows: Cohort, readings: Tensor) -> None:
-        self.model, self.rows = model, rows
+    def __init__(self, model: FittedModel, rows: Cohort, routes: Routes, end: NamedOutcome, present: Tensor) -> None:
+        self.model, self.rows, self.routes, self.end = model, rows, routes, end
         needed = rows.within_reach(torch.ones(len(model.names), dtype=torch.bool))
-        self.at_hand = (readings == Reading.PRESENT) | ~needed  # (rows, modalities)
-        self.routes, self.end = model.decider().walk(rows, lambda own, asked: readings[own, asked])
+        self.at_hand = present | ~needed  # (rows, modalities)
         self.listed_classes = list(range(rows.classes))
         if rows.classes > MOST_CLASSES_IN_FULL:
             tested, counts = rows.labels.unique(return_counts=True)

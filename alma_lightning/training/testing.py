@@ -25,17 +25,21 @@ from alma_lightning.training.features import FeatureStore
 def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
     cases, rows, monitored = store.cases, store.held_out(Split.TEST), None
     require_same_units(cases.layout.units or {}, model.layout.units)
-    if len(later := (cases.later & ~cases.unseen).nonzero()[:, 0]):
-        routes, end = _walk(model, store, later)
-        monitored = monitor(model, routes, end, store.encoded(later).features)
+    later = (cases.later & ~cases.unseen).nonzero()[:, 0]
+    rows = torch.cat([later, rows[~cases.later[rows]]]) if len(later) else rows
+    routes, end = _walk(model, store, rows)
+    if len(later):
+        first = slice(len(later))
+        monitored = monitor(model, routes.take(first), end.take(first), store.encoded(later).features)
         done = (routes.awaiting == NOTHING) & (end.stage != NOTHING) & (routes.labels != UNLABELLED)
-        rows = torch.cat([rows[~cases.later[rows]], later[done]]).unique()
-        rows = rows[torch.randperm(len(rows), generator=seeds.generator("later"))]
+        places = (done | ~cases.later[rows]).nonzero()[:, 0]
+        places = places[rows[places].argsort()][torch.randperm(len(places), generator=seeds.generator("later"))]
+        rows, routes, end = rows[places], routes.take(places), end.take(places)
 
     def case_at(place: int) -> tuple[str, pd.DataFrame]:
         return cases.ids.iloc[int(rows[place])], cases.table.iloc[[int(rows[place])]]
 
-    metrics = evaluate(model, _cohort(model, store, rows), _readings(store, rows), case_at)
+    metrics = evaluate(model, _cohort(model, store, rows), routes, end, store.present[rows], case_at)
     lacking = ~store.present if store.ordered is None else ~store.present & store.ordered
     if not lacking[rows].any():
         # Calibration rows that have set no threshold can judge too, unless the question is about later cases.

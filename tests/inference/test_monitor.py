@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.stats import binomtest
 
@@ -54,6 +55,20 @@ def test_every_later_case_counts(job):
     assert metrics["test"]["mean_cost"] == pytest.approx(decided.cost[done].mean())
     assert metrics["monitor"]["tests"][0]["missed"] == missed and metrics["monitor"]["status"] == "unknown"
     assert ["lack a measurement" in warning for warning in metrics["monitor"]["warnings"]] == [True]
+
+
+def test_the_fits_own_test_rows_are_judged_with_later_cases_and_not_monitored(job):
+    later = specimens(600, 1)
+    later.loc[:299, ["gene_a", "gene_b"]] = np.nan
+    figures = []
+    for table in (specimens(3000), later, pd.concat([later[:200], specimens(3000), later[200:]])):
+        succeeds(*command_for(job, table))
+        figures.append(json.loads(Path("tested/metrics.json").read_text()))
+    own, alone, together = (each["test"] for each in figures)
+    assert figures[2]["monitor"] == figures[1]["monitor"] and 300 < alone["rows"] < 600
+    assert (together["rows"], together["wrong"]) == (own["rows"] + alone["rows"], own["wrong"] + alone["wrong"])
+    for name in ("coverage", "answered", "mean_cost"):
+        assert together[name] * together["rows"] == pytest.approx(own[name] * own["rows"] + alone[name] * alone["rows"])
 
 
 def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
