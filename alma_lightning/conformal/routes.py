@@ -137,7 +137,8 @@ class Routes:
             shifted = self.shifted_scores
         else:
             shifted = self.scores[steps, rows] + self.offsets[steps, rows][..., None]
-        return (shifted if widening is None else shifted - widening) <= self.limits(thresholds, steps, rows)
+        shifted = shifted if widening is None else shifted - widening
+        return torch.from_numpy(shifted.numpy() <= self.limits(thresholds, steps, rows).numpy())  # quicker than torch
 
     def stops(self, thresholds: Tensor, steps: Any = _ALL, rows: Any = _ALL) -> Tensor:
         """The stopping rule: a case stops as soon as its set holds one class."""
@@ -148,16 +149,17 @@ class Routes:
 
     def outcome(self, thresholds: Tensor, widening: float = 0) -> Outcome:
         """`widening` is taken off the scores of a case that ends without an answer, and waits for nothing."""
-        stops = self.stops(thresholds)
+        all_sets = self.sets(thresholds, _ALL, _ALL) if thresholds.shape[-1] > 1 else None  # its stops need them
+        stops = self.stops(thresholds) if all_sets is None else _has_one(all_sets)
         here = step, rows = (stops | self.is_last).byte().argmax(0), torch.arange(len(self.labels))
         stage = self.stage[here]
-        if thresholds.shape[-1] > 1 and not widening:  # then all steps' sets are the quicker to draw
-            sets = self.sets(thresholds, _ALL, _ALL)[here]
+        if all_sets is not None and not widening:
+            sets = all_sets[here]
         else:
             own_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
             sets = self.sets(thresholds, step, rows, own_widening[:, None])
         # A case that has asked for nothing may be of any class. One that has had nothing of what it asked has no set.
-        sets[(stage == NOTHING) & ((self.awaiting != NOTHING) | self.failed.any(1))] = False
+        sets[((stage == NOTHING) & ((self.awaiting != NOTHING) | self.failed.any(1))).nonzero()[:, 0]] = False
         return Outcome(step, stage, self.spent[here], sets, _has_one(sets), sets[rows, self.label_place[here]])
 
 

@@ -43,7 +43,8 @@ class EachClass(Guarantee):
             return on_log_scale(lac(probabilities))
         weighted = probabilities * self.weights
         likeliest = weighted == weighted.amax(1, keepdim=True)
-        return (-weighted.log()).clamp_max(_HIGHEST_SCORE).masked_fill(likeliest, -math.inf)
+        logs = weighted.clamp_min_(math.exp(-2 * _HIGHEST_SCORE)).log_()  # the log of zero is slow
+        return logs.neg_().clamp_max_(_HIGHEST_SCORE).masked_fill_(likeliest, -math.inf)
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
         if self.floor is None:
