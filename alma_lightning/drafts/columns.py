@@ -21,10 +21,11 @@ _FOLDS = 5
 _MOST_CODES = 6
 _MOSTLY = 0.9
 _KINDS = {  # what nearly all cells of such a column look like
-    "image": r"(?i).+\.(jpe?g|png|tiff?|bmp|webp)",
-    "array": r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*",
-    "dna": r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}",
+    "image": re.compile(r"(?i).+\.(jpe?g|png|tiff?|bmp|webp)"),
+    "array": re.compile(r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*"),
+    "dna": re.compile(r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}"),
 }
+_WHOLE = re.compile(r"[0-9]+(\.0+)?")
 _BIRTH = re.compile(r"(?i)birth|born|dob|geb")
 _COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long|lng|longitude)")
 
@@ -44,8 +45,9 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
         return Guess("useless", "one value in every row" if values else "empty")
     gaps = f"; {len(cells) - len(filled):,} empty" if len(filled) < len(cells) else ""
     sample = filled.head(200)
+    spelled = sample.tolist()  # pandas would compile each pattern anew for every column
     for kind, pattern in _KINDS.items():
-        if sample.str.fullmatch(pattern).mean() > 0.9:
+        if sum(map(bool, map(pattern.fullmatch, spelled))) > _MOSTLY * len(spelled):
             return Guess("input", {"image": "image files", "array": "arrays", "dna": "DNA"}[kind] + gaps, kind)
     with warnings.catch_warnings(action="ignore"):
         own_type = column_type(column)
@@ -53,7 +55,7 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     wordy = own_type == CATEGORY and not named and sample.str.count(r"\s").mean() >= 2
     if wordy and values > len(filled) / 2:
         return Guess("input", f"free text{gaps}", "text")
-    whole = own_type == CATEGORY or bool(filled.str.fullmatch(r"\d+(\.0+)?").all())
+    whole = own_type == CATEGORY or all(map(_WHOLE.fullmatch, filled))
     counting = whole and own_type != CATEGORY and _counts_rows(pd.to_numeric(filled))
     if values == len(filled) > _MOSTLY * len(cells) and (own_type == CATEGORY or counting or (whole and named)):
         if len(lacking := cells.index.difference(filled.index)):
@@ -81,7 +83,7 @@ def own_date(table: pd.DataFrame) -> str | None:
     """The first column of dates that every case has, unless it is a birthday."""
     for name, column in table.items():
         cells = text(column)
-        if cells.head(200).map(looks_like_date).all() and (cells != "").all() and not _BIRTH.search(str(name)):
+        if all(map(looks_like_date, cells.head(200))) and (cells != "").all() and not _BIRTH.search(str(name)):
             return str(name)
     return None
 
@@ -98,10 +100,10 @@ def _in_equal_runs(numbers: pd.Series) -> bool:
 
 
 def _typed(filled: pd.Series, numbers: np.ndarray | None, words: str, whole: bool) -> str:
-    common = filled.value_counts().index
+    common = filled.value_counts().index if numbers is None or whole else pd.Index([])
     if numbers is None:
         return f"{len(common):,} categor{'ies, such as' if len(common) > 1 else 'y,'} {some(common[:3])}"
-    if whole and 2 < len(common) <= _MOST_CODES:
+    if 2 < len(common) <= _MOST_CODES:
         codes = sorted((each.partition(".")[0] for each in common), key=int)
         return f"numbers {', '.join(codes)}; if they are codes, list the column under `categorical`"
     return f"{words} from {np.nanmin(numbers):g} to {np.nanmax(numbers):g}" if words.startswith("numbers") else words

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from alma_lightning.errors import warn
@@ -58,11 +59,12 @@ def _without_comments(table: pd.DataFrame, path: Path) -> pd.DataFrame:
 
 
 def _rows_equal_to(table: pd.DataFrame, cells: list[str]) -> pd.Index:
+    equal = np.ones(len(table), bool)
     for position, cell in enumerate(cells):
-        table = table[table.iloc[:, position] == cell]
-        if table.empty:
+        equal &= (table.iloc[:, position] == cell).to_numpy()
+        if not equal.any():
             break
-    return table.index
+    return table.index[equal]
 
 
 def _without_blanks_and_headers(table: pd.DataFrame, path: Path) -> pd.DataFrame:

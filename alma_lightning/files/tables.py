@@ -16,7 +16,7 @@ from alma_lightning.errors import InputError, suggest
 from alma_lightning.files.cells import strings
 from alma_lightning.files.delimited import BROKEN_GZIP, CHUNK_CELLS, read_delimited
 from alma_lightning.files.headers import select_columns
-from alma_lightning.files.numbers import amount, proven_marks
+from alma_lightning.files.numbers import amount, plain_numbers, proven_marks
 from alma_lightning.files.redcap import warn_of_unopened_forms
 from alma_lightning.files.rows import without_other_rows
 from alma_lightning.files.workbooks import read_workbook
@@ -82,7 +82,10 @@ def _decimal_mark(table: pd.DataFrame) -> str | None:
     """The one that the columns of numbers prove, if any."""
     marks: set[str] = set()
     for _, column in table.head(_SAMPLED_ROWS).select_dtypes("str").items():
-        amounts = [amount(cell) for cell in strings(column).unique().to_pylist() if cell]
+        cells = strings(column)
+        if "." in marks and plain_numbers(cells, None) is not None:  # it can prove no other
+            continue
+        amounts = [amount(cell) for cell in cells.unique().to_pylist() if cell]
         if sum(map(bool, amounts)) > 0.8 * len(amounts):
             marks |= proven_marks(amounts)
     return next(iter(marks)) if len(marks) == 1 else None
