@@ -25,7 +25,7 @@ _KINDS = {  # what nearly all cells of such a column look like
     "array": re.compile(r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*"),
     "dna": re.compile(r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}"),
 }
-_WHOLE = re.compile(r"[0-9]+(\.0+)?")
+_WHOLE = r"\d+(\.0+)?"
 _BIRTH = re.compile(r"(?i)birth|born|dob|geb")
 _COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long|lng|longitude)")
 
@@ -55,7 +55,7 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     wordy = own_type == CATEGORY and not named and sample.str.count(r"\s").mean() >= 2
     if wordy and values > len(filled) / 2:
         return Guess("input", f"free text{gaps}", "text")
-    whole = own_type == CATEGORY or all(map(_WHOLE.fullmatch, filled))
+    whole = own_type == CATEGORY or bool(re.fullmatch(_WHOLE, spelled[0]) and filled.str.fullmatch(_WHOLE).all())
     counting = whole and own_type != CATEGORY and _counts_rows(pd.to_numeric(filled))
     if values == len(filled) > _MOSTLY * len(cells) and (own_type == CATEGORY or counting or (whole and named)):
         if len(lacking := cells.index.difference(filled.index)):
