@@ -27,19 +27,19 @@ def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
     require_same_units(cases.layout.units or {}, model.layout.units)
     later = (cases.later & ~cases.unseen).nonzero()[:, 0]
     rows = torch.cat([later, rows[~cases.later[rows]]]) if len(later) else rows
-    routes, end = _walk(model, store, rows)
+    cohort, routes, end = _walk(model, store, rows)
     if len(later):
         first = slice(len(later))
-        monitored = monitor(model, routes.take(first), end.take(first), store.encoded(later).features)
+        monitored = monitor(model, routes.take(first), end.take(first), [own[first] for own in cohort.features])
         done = (routes.awaiting == NOTHING) & (end.stage != NOTHING) & (routes.labels != UNLABELLED)
         places = (done | ~cases.later[rows]).nonzero()[:, 0]
         places = places[rows[places].argsort()][torch.randperm(len(places), generator=seeds.generator("later"))]
-        rows, routes, end = rows[places], routes.take(places), end.take(places)
+        rows, cohort, routes, end = rows[places], cohort.take(places), routes.take(places), end.take(places)
 
     def case_at(place: int) -> tuple[str, pd.DataFrame]:
         return cases.ids.iloc[int(rows[place])], cases.table.iloc[[int(rows[place])]]
 
-    metrics = evaluate(model, _cohort(model, store, rows), routes, end, store.present[rows], case_at)
+    metrics = evaluate(model, cohort, routes, end, store.present[rows], case_at)
     lacking = ~store.present if store.ordered is None else ~store.present & store.ordered
     if not lacking[rows].any():
         # Calibration rows that have set no threshold can judge too, unless the question is about later cases.
@@ -69,13 +69,13 @@ def _readings(store: FeatureStore, rows: Tensor) -> Tensor:
     return torch.where(present, Reading.PRESENT, torch.where(torch.stack(empty, 1), Reading.ABSENT, Reading.FAILED))
 
 
-def _walk(model: FittedModel, store: FeatureStore, rows: Tensor) -> tuple[Routes, NamedOutcome]:
-    readings = _readings(store, rows)
-    return model.decider().walk(_cohort(model, store, rows), lambda own, asked: readings[own, asked])
+def _walk(model: FittedModel, store: FeatureStore, rows: Tensor) -> tuple[Cohort, Routes, NamedOutcome]:
+    cohort, readings = _cohort(model, store, rows), _readings(store, rows)
+    return cohort, *model.decider().walk(cohort, lambda own, asked: readings[own, asked])
 
 
 def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, int]:
-    _, end = _walk(model, store, rows)
+    _, _, end = _walk(model, store, rows)
     table, taxonomy, wrong = store.cases.table.iloc[rows.numpy()], model.taxonomy, 0
     for rank, column in enumerate(taxonomy.ranks if taxonomy else []):
         if rank and taxonomy and column in table:
