@@ -100,11 +100,11 @@ def _in_equal_runs(numbers: pd.Series) -> bool:
 
 
 def _typed(filled: pd.Series, numbers: np.ndarray | None, words: str, whole: bool) -> str:
-    common = filled.value_counts().index if numbers is None or whole else pd.Index([])
     if numbers is None:
+        common = filled.value_counts().index
         return f"{len(common):,} categor{'ies, such as' if len(common) > 1 else 'y,'} {some(common[:3])}"
-    if 2 < len(common) <= _MOST_CODES:
-        codes = sorted((each.partition(".")[0] for each in common), key=int)
+    if whole and 2 < len(values := filled.unique()) <= _MOST_CODES:
+        codes = sorted((each.partition(".")[0] for each in values), key=int)
         return f"numbers {', '.join(codes)}; if they are codes, list the column under `categorical`"
     return f"{words} from {np.nanmin(numbers):g} to {np.nanmax(numbers):g}" if words.startswith("numbers") else words
 
