@@ -38,27 +38,31 @@ class Cascade(JobModule):
     """Buys one modality after another for each case, until a conformal set holds one class.
 
     Args:
-        alpha: The error that the promise allows. Under classwise, also one for each class: {sick: 0.02, well: 0.2}.
-        guarantee: What is promised. cascade: the final set holds the class. classwise: it does so within every
-            class. answers: at most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
+        alpha: The error that the promise allows. Under balanced or classwise, also one for each class:
+            {sick: 0.02, well: 0.2}.
+        guarantee: What is promised. balanced: the final set holds the class, within every class or pool of rare
+            classes. classwise: the same, with no pools. cascade: it does so on average over all cases. answers: at
+            most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
             none: nothing; spend least on measurements and `error_costs` together.
         estimator: DeepEnsemble, LaplaceNetwork, DUQ, RandomForest, EvidentialKNN, NearestReference, a scikit-learn
             classifier or your own; or one per stage.
         measure: How to split uncertainty. DUQ and EvidentialKNN bring their own.
         delta: The chance that the answers guarantee fails.
         max_cost: The most to spend on one case.
-        abstention_cost: What an unanswered case costs you. Null means twice the price of all modalities; under
-            `guarantee: none`, that every case is answered.
+        abstention_cost: What an unanswered case costs you. Null means that a case is referred only once the tests
+            that could settle it were tried; under `guarantee: none`, that every case is answered.
         economise: Let the tuning rows choose per-stage thresholds, skipped modalities and early abstention.
         reorder: Let validation rows choose the order of the modalities.
-        order: listed buys the modalities in the order of their list. adaptive chooses each case's next one.
-            flowchart does so by a few questions that a person can follow, and needs no estimator.
+        order: adaptive chooses each case's next modality. flowchart does so by a few questions that a person can
+            follow, and needs no estimator. listed buys them in the order of their list. Null means adaptive, or listed
+            with a setting that has a meaning only for a list.
         error_costs: The price of a wrong answer, by true class, as in {sick: 5000, well: 500}.
         mean_cost: The most to spend on a case on average. Alpha then follows from it.
         novelty: The share of ordinary cases that may be set aside as unlike any seen, such as 0.02.
         optimizer: For every training by gradient descent, in place of its own.
         lr_scheduler: Steps once an epoch, and starts anew with each training.
-        min_probability: Never answer when less sure than this, such as 0.9.
+        min_probability: Never answer when less sure than this. auto means 1 - 4 alpha and at least 0.5, or none
+            under `error_costs` and `guarantee: stage`. 0 lifts it.
         current: The modalities that every case gets today. The verdict counts that panel among the rivals.
         within_orders: A case may buy only what was ordered for it, so records with gaps calibrate and test too.
         max_questions: The most questions in a flowchart. Null means 15.
@@ -69,7 +73,7 @@ class Cascade(JobModule):
     def __init__(
         self,
         alpha: float | ByClass = 0.05,
-        guarantee: str = "cascade",
+        guarantee: str = "balanced",
         estimator: AnyEstimator | list[AnyEstimator] = "DeepEnsemble",
         measure: Literal["entropy", "variance", "credal"] = "entropy",
         delta: float = 0.05,
@@ -77,13 +81,13 @@ class Cascade(JobModule):
         abstention_cost: float | None = None,
         economise: bool = True,
         reorder: bool = False,
-        order: Literal["listed", "adaptive", "flowchart"] = "listed",
+        order: Literal["adaptive", "listed", "flowchart"] | None = None,
         error_costs: ByClass | None = None,
         mean_cost: float | None = None,
         novelty: float | None = None,
         optimizer: Callable[[Iterable], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
-        min_probability: float | None = None,
+        min_probability: float | Literal["auto"] | None = "auto",
         current: list[str | int] | None = None,
         within_orders: bool = False,
         max_questions: int | None = None,

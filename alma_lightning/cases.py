@@ -1,6 +1,6 @@
 """What a data module hands to the rest of ALMA."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self
@@ -118,7 +118,7 @@ class Source(Protocol):
 
     modalities: list[Modality]
     sizes: Sizes
-    cross: bool
+    cross: bool | None  # None leaves it to the rows
     initial_labels: int | None
     added_classes: list[str]  # that label sheets have brought
     cases: Cases  # once they are split
@@ -132,8 +132,11 @@ class Source(Protocol):
     def amend(self, labels: dict[int, str], classes: list[str]) -> None:
         """Take labels, by row position, as if the table had them; and classes that no row of it has."""
 
-    def draw_split(self, queried: Tensor, every_class: bool = False) -> None:
-        """Rows that were once `queried` are never held out. With `every_class`, each class gets a training row."""
+    def draw_split(self, queried: Tensor, every_class: bool, prefers_cross: Callable[[Cases, Cases], bool]) -> None:
+        """Rows that were once `queried` are never held out. With `every_class`, each class gets a training row.
+
+        Under `calibration: auto`, `prefers_cross` gets the cases with calibration rows of their own, and without.
+        """
 
     def describe_split(self) -> dict[str, Any]:
         """The split, as the model's checkpoint keeps it. Ids are kept as hashes."""

@@ -90,10 +90,10 @@ class ALMAController(JobCallback):
         _, listed, _ = sheets.read()
         paid_for = torch.tensor(cases.ids.isin(list(Receipts(folder / LABELS, cases).read())).to_numpy())
         queried = torch.cat([listed[~torch.isin(listed, sheets.drawn()[0])], paid_for.nonzero()[:, 0]])
-        data.draw_split(queried, every_class=module.plan.predictor_class(cases.modalities).searches_references)
+        module.plan.draw_split(data, queried)
 
     def before_rounds(self, job: Job) -> None:
-        steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed" or job.data.cross
+        steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed" or job.model.layout.cross
         require(steerable or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
         self._price = job.model.prices.full if self.label_cost is None else float(self.label_cost)
         self._labeller = Labeller(job.model, job.store, self.oracle, job.folder.path / LABELS)

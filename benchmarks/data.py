@@ -154,6 +154,30 @@ def liver(**settings):
     return TableDataModule(table, "status", modalities, **{"calibration": 0.3} | settings)
 
 
+def _from_price_list(name, table, label, **settings):
+    prices = pd.read_csv(folder() / name / "prices.csv")
+    priced = {row.test: (row.price, row.columns.split(" + ")) for row in prices.itertuples()}
+    return _priced(table, label, priced, **settings)
+
+
+def diabetes(cycles=(2005, 2007, 2009), **settings):
+    table = pd.read_csv(folder() / "diabetes" / "adults.csv.gz")
+    return _from_price_list("diabetes", table[table.cycle.isin(cycles)], "status", id="SEQN", **settings)
+
+
+def appendicitis(label="Diagnosis", **settings):
+    """Many children lack a test, so it needs `within_orders`."""
+    source = _from_price_list("appendicitis", folder() / "appendicitis" / "children.csv", label, id="id", **settings)
+    source.modalities[0].given = True
+    return source
+
+
+def gas(batches=(1, 2), **settings):
+    table = pd.read_csv(folder() / "gas" / "gas.csv.gz")
+    fours = {f"from {first}": (1, [f"s{n:02}_*" for n in range(first, first + 4)]) for first in (1, 5, 9, 13)}
+    return _priced(table[table.batch.isin(batches)], "gas", fours, id="id", **settings)
+
+
 def nhanes(**settings):
     tests = {
         "Sedimentation rate": 3.00,

@@ -68,6 +68,10 @@ class BioscanDataModule(TableDataModule):
         super().__init__(path, label=label, modalities=modalities, id="processid", group=group, **settings)
         self.orders, self.per_order, self.images, self.split = orders, per_order, images, split
 
+    @property
+    def has_own_split(self) -> bool:
+        return self.split == "official" or super().has_own_split
+
     def _read(self) -> pd.DataFrame:
         root = self.path / "bioscan5m" if (self.path / "bioscan5m").is_dir() else self.path
         require_file(root / METADATA)

@@ -1,5 +1,6 @@
 """Rows are split once, at random and by group. The split of a row depends on its id, not on its place in the file."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import pandas as pd
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
+from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Sizes, Split
@@ -56,7 +58,7 @@ class SplittingDataModule(LightningDataModule):
     initial_labels: int | None
     cases: Cases  # once they are split
     _group_names: pd.Series  # once they are read
-    cross: bool
+    cross: bool | None  # None leaves it to the rows
     held_back: HeldBack | None = None
     _seed, _within_orders = 0, False
     _queried = torch.zeros(0, dtype=torch.long)
@@ -73,21 +75,28 @@ class SplittingDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         """Under a Trainer, the controller draws the split, once it has read the label sheets."""
         if stage == TrainerFn.FITTING and not (self.trainer and self.trainer.state.status == TrainerStatus.RUNNING):
-            self.draw_split(torch.zeros(0, dtype=torch.long))
+            self.draw_split(torch.zeros(0, dtype=torch.long), False, lambda *_: False)
 
-    def draw_split(self, queried: torch.Tensor, every_class: bool = False) -> None:
+    def draw_split(self, queried: Tensor, every_class: bool, prefers_cross: Callable[[Cases, Cases], bool]) -> None:
         source, self._seed, self._queried = self._with_orders(self.read_cases()), seeds.global_seed(), queried
         checks.check_fit_to_train(source)
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
         lots = keys_of(self._group_names, self._seed)
         held_back = self.held_back
         split = held_back.split(lots, fair, self.sizes) if held_back else self._draw(source, lots, fair)
-        drawn_at_random = held_back.tested is None if held_back else not self.split_column
+        drawn_at_random = held_back.tested is None if held_back else not self.has_own_split
         if every_class and drawn_at_random:
             split = with_every_class(split, lots, source.labels.numpy())
-        if self.cross:  # a split of the user's own may name others
-            split = np.where(np.isin(split, [Split.VALIDATION, Split.CALIBRATION]), Split.TRAIN, split).astype(np.int8)
-        self._assign(source, split)
+        merged = np.where(np.isin(split, [Split.VALIDATION, Split.CALIBRATION]), Split.TRAIN, split).astype(np.int8)
+        crossed = replace(source, layout=source.layout._replace(cross=True)), merged
+        cross = self.cross
+        if cross is None and (held_back or not self.has_own_split):
+            cross = prefers_cross(self._assign(source, split), self._assign(*crossed))
+        self._assign(*(crossed if cross else (source, split)))
+
+    @property
+    def has_own_split(self) -> bool:
+        return bool(self.split_column)
 
     def describe_split(self) -> dict[str, Any]:
         keys = keys_of(self.cases.ids)
@@ -176,7 +185,7 @@ class SplittingDataModule(LightningDataModule):
             source.taxonomy, source.coarse = source.taxonomy.among(classes, places), numbers[source.coarse]
         return source
 
-    def _assign(self, source: Cases, split: np.ndarray) -> None:
+    def _assign(self, source: Cases, split: np.ndarray) -> Cases:
         self._split = torch.tensor(split)
         unused = ((split != Split.TRAIN) & ~_usable(source)) | source.unseen.numpy()
         split = np.where(unused, Split.UNUSED, split)
@@ -189,6 +198,7 @@ class SplittingDataModule(LightningDataModule):
         self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
         self.cases.queried = torch.isin(torch.arange(len(split)), self._queried)
         self.cases.notes = source.notes + self._notes(self.cases)
+        return self.cases
 
     def _labels_digest(self, rows: int) -> int:
         """Without ids, the labels tell whether a table still begins with the same rows."""

@@ -51,7 +51,8 @@ class TableDataModule(SplittingDataModule):
         fasta: A FASTA file that holds the DNA modality's sequences, under the cases' ids; or one for each, by name.
         validation: The share (below 1) or number of complete, labelled rows that steer training.
         calibration: The share or number of them that set the thresholds. With cross, all but the test rows train, and
-            calibrate out of fold.
+            calibrate out of fold. auto takes a fifth if that gives every guaranteed class ample rows or if cross
+            cannot run, and else cross.
         test: The share or number of them that only report.
         initial_labels: To simulate labelling: show this many training labels, and hide the rest for the oracle.
         cache: The folder for shards and prepared tables.
@@ -67,6 +68,8 @@ class TableDataModule(SplittingDataModule):
         taxonomy: The lineages of a FASTA `path`, as QIIME 2 writes them. Null takes them from its headers.
     """
 
+    usual_calibration: float = 0.2  # where `auto` takes a split
+
     def __init__(
         self,
         path: Table,
@@ -76,7 +79,7 @@ class TableDataModule(SplittingDataModule):
         group: str | None = None,
         fasta: str | Path | dict[str, str] | None = None,
         validation: float = 0.15,
-        calibration: float | Literal["cross"] = 0.2,
+        calibration: float | Literal["auto", "cross"] = "auto",
         test: float = 0.15,
         initial_labels: int | None = None,
         cache: str | Path = "~/.cache/alma",
@@ -106,9 +109,11 @@ class TableDataModule(SplittingDataModule):
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
         self.modalities = [Modality.of(each) for each in modalities]
-        self.cross = calibration == "cross"
-        require(self.cross or not isinstance(calibration, str), "`calibration` is a share, a count or the word cross.")
-        self.sizes = Sizes(test, 0, 0) if isinstance(calibration, str) else Sizes(test, calibration, validation)
+        sound = calibration in ("auto", "cross") or not isinstance(calibration, str)
+        require(sound, "`calibration` is a share, a count, or the word auto or cross.")
+        self.cross = None if calibration == "auto" else calibration == "cross"
+        held_out = self.usual_calibration if isinstance(calibration, str) else calibration
+        self.sizes = Sizes(test, 0, 0) if self.cross else Sizes(test, held_out, validation)
         self.initial_labels, self.workers = initial_labels, workers
         checks.check_modalities(self.modalities)
         sound = all(0 <= size < np.inf for size in self.sizes)
@@ -214,7 +219,7 @@ class TableDataModule(SplittingDataModule):
     def _checked(self, table: pd.DataFrame) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
-        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=self.cross, date=self.date)
+        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=bool(self.cross), date=self.date)
         layout = layout._replace(group=self.group)
         if self.results:
             settings = {name: own for name, own in vars(self.results).items() if name != "path"}

@@ -20,16 +20,18 @@ class WineDataModule(TableDataModule):
 
     Args:
         validation: Rows that steer training. The paper has none, and trains on all 85.
-        calibration: Rows that set the thresholds, or cross.
+        calibration: Rows that set the thresholds, or cross. auto is cross where that can run, and else the paper's 39.
         test: Rows that only report.
         initial_labels: Training labels to start from; the rest are hidden for the oracle. Null shows all.
         encoding: Ranks, or the paper's z-scores.
     """
 
+    usual_calibration = 39
+
     def __init__(
         self,
         validation: float = 15,
-        calibration: float | Literal["cross"] = 39,
+        calibration: float | Literal["auto", "cross"] = "auto",
         test: float = 54,
         initial_labels: int | None = None,
         encoding: Literal["rank", "standard"] = "rank",

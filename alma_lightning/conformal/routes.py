@@ -85,7 +85,13 @@ class Routes:
     @cached_property
     def weights_in_class(self) -> Tensor:
         """As `weights`, among the rows of each row's class."""
-        return group_weights(self.groups.unique(return_inverse=True)[1] + len(self.groups) * self.labels)
+        return self.weights_within(self.labels)
+
+    def weights_within(self, parts: Tensor) -> Tensor:
+        """As `weights`, among the rows of each row's part (rows,)."""
+        if (self.weights == 1).all():
+            return self.weights
+        return group_weights(self.groups.unique(return_inverse=True)[1] + len(self.groups) * parts)
 
     @cached_property
     def label_place(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -11,12 +11,59 @@ from alma_lightning.conformal.monitoring import tolerated_rate
 from alma_lightning.conformal.routes import Outcome, Routes, cascade_scores
 from alma_lightning.conformal.scores import aps, on_log_scale, reachable, rows_needed, threshold
 from alma_lightning.errors import require
-from alma_lightning.policy import Terms
+from alma_lightning.policy import AUTO, Terms
 
 _ROUNDING = 1e-9  # a score that ties with the threshold is in the set, whatever batch it was computed in
 _TOO_UNSURE = "No case is answered: the model is too seldom sure enough. Add labels or modalities, or raise alpha."
 _ALPHA_SPREAD = 1.5
 _ERROR_PRICES = (0.2, 60)  # the least and the most that are implied, as shares of buying everything
+_LEAST_SURE, _ALPHAS_OF_DOUBT = 0.5, 4  # an answer's probability is at least the one, and within so many alphas of 1
+_HARDLY_EVER = 0.03  # of the referrals
+AMPLE = 5  # times the fewest calibration rows that work. With fewer, a threshold is mostly luck
+
+
+class Part(NamedTuple):
+    """Classes whose cases share one guarantee."""
+
+    name: str  # empty where that is all of them
+    classes: list[int]
+    alpha: float
+
+
+class Census(NamedTuple):
+    """How many rows there are of each kind. It has no scores, so it may shape a guarantee."""
+
+    trained: Tensor  # (classes,) the groups of each class that the model learns from
+    labels: Tensor  # (rows,) of the calibration rows
+    groups: Tensor  # (rows,)
+    strata: Tensor | None  # (rows,)
+    stratum_count: int
+    folds: Tensor | None  # (rows,) if they are training rows. Each is judged by a model that lacks its fold
+
+    @property
+    def trained_in_all(self) -> int:
+        return max(int(self.trained.sum()), 1)
+
+    @property
+    def groups_a_stratum(self) -> float:
+        """A group counts once for each class that it has, as in `trained`."""
+        return torch.stack([self.labels, self.groups]).unique(dim=1).shape[1] / self.stratum_count
+
+    @property
+    def most_left_out(self) -> Tensor:
+        """Of each class's training groups (classes,), the most that the model of any calibration row lacks."""
+        most = torch.zeros_like(self.trained)
+        if self.folds is None or not len(self.labels):
+            return most
+        distinct = torch.stack([self.labels, self.folds, self.groups]).unique(dim=1)
+        (labels, _), counts = distinct[:2].unique(dim=1, return_counts=True)
+        return most.scatter_reduce(0, labels, counts, "amax")
+
+    def fewest_groups(self, part_of_class: Tensor, parts: int) -> Tensor:
+        """Each part's calibration groups (parts,), in the stratum that has the fewest."""
+        strata = torch.zeros_like(self.labels) if self.strata is None else self.strata
+        cells = torch.stack([strata * parts + part_of_class[self.labels], self.groups]).unique(dim=1)[0]
+        return cells.bincount(minlength=(self.stratum_count + 1) * parts).view(-1, parts)[:-1].amin(0)
 
 
 @dataclass(frozen=True)
@@ -42,10 +89,16 @@ class Guarantee:
         """Keep the promise by these labelled routes. A tensor is (modalities or 1, classes or 1)."""
         raise NotImplementedError
 
+    def stated_parts(self) -> list[Part]:
+        """What the promise is about, for the pages and the monitor."""
+        return [Part("", list(range(len(self.terms.classes))), self.terms.alpha)]
+
     def check(self) -> None:
         """Refuse terms that it cannot keep."""
         sound = self.by_class or not self.terms.class_alphas
-        require(sound, "An alpha for each class needs `guarantee: classwise`. Add it, or give one alpha.")
+        require(
+            sound, "An alpha for each class needs `guarantee: balanced` or `classwise`. Use one, or give one alpha."
+        )
 
     def under(self, **changes: Any) -> Self:
         """The same guarantee, as it was tuned, under other terms."""
@@ -61,6 +114,17 @@ class Guarantee:
         """May a case pass over a modality?"""
         return self.terms.economise and self.allows_any_route
 
+    @property
+    def least_probability(self) -> float:
+        """Of an answer. Covering a rare class would otherwise make many of its answers false."""
+        terms = self.terms
+        if terms.min_probability != AUTO:
+            return float(terms.min_probability or 0)
+        if terms.error_costs or not self.promises:
+            return 0
+        loosest = 1 if terms.mean_cost else max((terms.class_alphas or {}).values(), default=terms.alpha)
+        return max(_LEAST_SURE, round(1 - _ALPHAS_OF_DOUBT * loosest, 9))
+
     # Scoring.
 
     def scores(self, probabilities: Tensor) -> Tensor:
@@ -73,7 +137,7 @@ class Guarantee:
 
     def floored_scores(self, probabilities: Tensor) -> Tensor:
         """With `min_probability`, every set holds the likeliest classes that add up to that, and so does any answer."""
-        scores, least = self.scores(probabilities), self.terms.min_probability
+        scores, least = self.scores(probabilities), self.least_probability
         return scores.masked_fill(aps(probabilities) < least, -math.inf) if least else scores
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
@@ -111,6 +175,21 @@ class Guarantee:
     def parts(self, labels: Tensor) -> Tensor:
         """The part of the promise (rows,) that each row belongs to. One part's errors make up for no other's."""
         return labels if self.by_class else torch.zeros_like(labels)
+
+    def sized_for(self, census: Census) -> Self:
+        """Shape it to the rows that there are, before any is scored."""
+        return self
+
+    def fewest_groups(self, census: Census) -> int:
+        """The least number of calibration groups that any one threshold rests on."""
+        classes = len(self.terms.classes)
+        part_of_class = torch.zeros(classes, dtype=torch.long)
+        for number, part in enumerate(parts := self.stated_parts(), 1):
+            part_of_class[part.classes] = number
+        return min(census.fewest_groups(part_of_class, len(parts) + 1)[1:].tolist(), default=0)
+
+    def has_ample_rows(self, census: Census) -> bool:
+        return self.fewest_groups(census) >= AMPLE * self.rows_needed(self.terms.alpha)
 
     def calibrate(self, calibration: Routes, tuning: Routes) -> Tensor:
         """Set the thresholds (modalities, classes or 1). This is all that the calibration rows decide."""
@@ -150,6 +229,16 @@ class Guarantee:
         abstaining = self.price_of_abstaining(routes.full_price)
         bills = [end.cost + abstaining * ~end.answered + error_price * ~end.covered for end in self.rehearsals(routes)]
         return torch.stack(bills).mean(0)
+
+    def refers_too_soon(self, routes: Routes, longer: Routes) -> bool:
+        """Would going on, as along the `longer` routes, settle more than a few of these routes' referrals?
+
+        A user who has put no price on a referral has not said that it is cheap, and the paper buys everything first.
+        """
+        if self.terms.abstention_cost or not self.calibrates:
+            return False
+        referred, left = (sum(int((~end.answered).sum()) for end in self.rehearsals(own)) for own in (routes, longer))
+        return referred - left > _HARDLY_EVER * referred
 
     def price_of_abstaining(self, full_price: float) -> float:
         return self.terms.abstention_cost or 2 * full_price or 1.0

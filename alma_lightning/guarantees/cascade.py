@@ -7,7 +7,7 @@ answers. The widening is fixed before calibration, so the sets stay one nested f
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -36,10 +36,14 @@ class FinalSet(Guarantee):
         return replace(self, widening=math.inf)
 
     def tune_sets(self, routes: Routes) -> Self:
-        """Take the least widening whose bill is within a standard error of the best."""
-        if routes.scores.shape[2] == 2:
-            return replace(self, widening=0)
-        bills = {widening: replace(self, widening=widening).bills(routes) for widening in _WIDENINGS}
-        best = min(bills.values(), key=lambda own: own.mean())
-        bound = best.mean() + best.std() / len(best) ** 0.5 + 1e-12
-        return replace(self, widening=next(widening for widening, own in bills.items() if own.mean() <= bound))
+        return least_widening(self, routes)
+
+
+def least_widening(guarantee: Any, routes: Routes) -> Any:
+    """Give a guarantee the least `widening` whose bill is within a standard error of the best."""
+    if routes.scores.shape[2] == 2:
+        return replace(guarantee, widening=0)
+    bills = {widening: replace(guarantee, widening=widening).bills(routes) for widening in _WIDENINGS}
+    best = min(bills.values(), key=lambda own: own.mean())
+    bound = best.mean() + best.std() / len(best) ** 0.5 + 1e-12
+    return replace(guarantee, widening=next(widening for widening, own in bills.items() if own.mean() <= bound))

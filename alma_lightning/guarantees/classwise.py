@@ -15,7 +15,7 @@ from alma_lightning import seeds
 from alma_lightning.conformal.routes import Outcome, Routes
 from alma_lightning.conformal.scores import lac, on_log_scale, reachable, thresholds_by_class
 from alma_lightning.errors import quote, require
-from alma_lightning.guarantees.base import Guarantee, percent, spread
+from alma_lightning.guarantees.base import Guarantee, Part, percent, spread
 
 _HIGHEST_SCORE = 60  # with the far tail, where one class's threshold may come to lie
 _DRAWS = 8
@@ -34,6 +34,10 @@ class EachClass(Guarantee):
         each = [f"{percent(1 - alpha)} of {quote(name)}" for name, alpha in (self.terms.class_alphas or {}).items()]
         shares = ", ".join(each) or f"{percent(1 - self.terms.alpha)} of every class"
         return f"On average, the final set holds the true class for at least {shares}."
+
+    def stated_parts(self) -> list[Part]:
+        named = [(label, name) for label, name in enumerate(self.terms.classes) if not self.terms.is_unnamed(name)]
+        return [Part(quote(name), [label], self.terms.alpha_of(name)) for label, name in named]
 
     def check(self) -> None:
         self.terms.require_few_classes()
@@ -65,9 +69,8 @@ class EachClass(Guarantee):
             require(have >= needed or self.terms.is_unnamed(name), f"{found} {remedy}")
 
     def rehearse(self, routes: Routes, alpha: float, rows: Tensor | slice = slice(None)) -> Outcome:
-        """Only these `rows` set the thresholds. A class with none gets an alpha above 1, and blocks no other."""
-        groups = routes.labels[rows].bincount(routes.weights_in_class[rows], minlength=len(self.terms.classes))
-        alphas = list(map(reachable, self._alphas(alpha), groups.round().tolist()))
+        """Only these `rows` set the thresholds."""
+        alphas = self._reachable_alphas(routes, alpha, rows)
         return self.outcome(routes, spread(self._thresholds(routes, alphas, rows), routes))
 
     def rehearsals(self, routes: Routes) -> list[Outcome]:
@@ -82,8 +85,7 @@ class EachClass(Guarantee):
         """An error counts the more, the fewer of them its class is allowed."""
         if self.terms.error_costs:
             return self
-        counts = labels.bincount(minlength=len(self.terms.classes)).double() + 1
-        allowed = counts * torch.tensor(self._leniency()).nan_to_num(posinf=1)
+        allowed = self._errors_allowed(labels)
         return replace(self, weights=allowed.mean() / allowed)
 
     def tune_steps(self, routes: Routes) -> Self:
@@ -91,6 +93,11 @@ class EachClass(Guarantee):
         discounted = self.cheapest([replace(self, floor=usual + 0.5, discount=each) for each in _DISCOUNTS], routes)
         floored = [replace(discounted, floor=usual + shift) for shift in _FLOORS]
         return self.cheapest([self, discounted, *floored], routes)
+
+    def _errors_allowed(self, labels: Tensor) -> Tensor:
+        """For each class (classes,), up to a common factor."""
+        leniency = torch.tensor(self._leniency()).nan_to_num(posinf=1)
+        return (self.parts(labels).bincount(minlength=len(leniency)).double() + 1) * leniency
 
     def _leniency(self) -> list[float]:
         """Each class's alpha as a multiple of the least. Nothing is promised of an unnamed class."""
@@ -101,6 +108,21 @@ class EachClass(Guarantee):
         """They are rounded, so that a multiple gives back the very alpha that the user wrote."""
         return [1 if times == math.inf else min(round(least * times, 12), 0.99) for times in self._leniency()]
 
+    def _reachable_alphas(self, routes: Routes, least: float, rows: Tensor | slice) -> list[float]:
+        """As strict as these `rows` allow. A class with none gets an alpha above 1, and blocks no other."""
+        alphas = self._alphas(least)
+        groups = self.parts(routes.labels)[rows].bincount(self._row_weights(routes)[rows], minlength=len(alphas))
+        return list(map(reachable, alphas, groups.round().tolist()))
+
+    def _row_weights(self, routes: Routes) -> Tensor:
+        return routes.weights_in_class
+
+    def _step_scores(self, routes: Routes) -> Tensor:
+        """Under a lower threshold, each step (steps, rows) may miss the row's class."""
+        return routes.label_score + routes.offsets
+
     def _thresholds(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
-        worst = (routes.label_score + routes.offsets).amax(0)[rows]
-        return thresholds_by_class(worst, routes.labels[rows], alphas, routes.weights_in_class[rows])[None]
+        worst = self._step_scores(routes).amax(0)[rows]
+        return thresholds_by_class(worst, self.parts(routes.labels)[rows], alphas, self._row_weights(routes)[rows])[
+            None
+        ]

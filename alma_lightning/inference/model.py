@@ -35,6 +35,7 @@ class HeldOut(NamedTuple):
     tuning: CompleteRows
     calibration: CompleteRows
     strata: dict[str, dict[str, Any]]  # from `possible_strata`
+    trained: Tensor  # (classes,) the groups of each class that the model has learnt from
 
 
 class FittedModel(nn.Module):
@@ -128,6 +129,12 @@ class FittedModel(nn.Module):
             raise InputError("This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt.")
         return self.calibration
 
+    def require_rows(self) -> HeldOut:
+        if self.held_out is None:
+            found = "This checkpoint has no calibration rows: it was exported, or its .rows file is not beside it."
+            raise InputError(f"{found} Use the alma.ckpt and the alma.rows that `fit` wrote.")
+        return self.held_out
+
     def keep_references(self, data: TrainingData) -> None:
         """The training rows, from which `novelty` measures how far a case lies."""
         self.references, self._indexes = [], []
@@ -178,6 +185,7 @@ class FittedModel(nn.Module):
             "calibrated": self.calibration and self.calibration.describe(),
             "held_out": self.held_out and [rows._asdict() for rows in self.held_out[:2]],
             "held_out_strata": self.held_out.strata if self.held_out else {},
+            "trained": self.held_out and self.held_out.trained,
         }
 
     @classmethod
@@ -196,7 +204,7 @@ class FittedModel(nn.Module):
             model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms)
         if saved["held_out"]:
             tuning, calibration = (CompleteRows(**rows) for rows in saved["held_out"])
-            model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"])
+            model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"], saved["trained"])
         return model
 
     def require_known(self, names: Iterable[str]) -> None:

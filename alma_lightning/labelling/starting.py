@@ -67,8 +67,7 @@ def draw_first_labels(
 def _can_calibrate(data: Source, plan: Plan, needed: int, begun: bool) -> bool:
     """Once random sheets have `begun`, they go on until each stratum and each common class has its rows too."""
     try:
-        every_class = plan.predictor_class(data.modalities).searches_references
-        data.draw_split(torch.zeros(0, dtype=torch.long), every_class)
+        plan.draw_split(data, torch.zeros(0, dtype=torch.long))
     except InputError:
         return False
     cases, rows = data.cases, data.cases.calibrating()

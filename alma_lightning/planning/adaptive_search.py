@@ -25,6 +25,8 @@ _SHARE_OF_ERROR_PRICE = 0.3  # in full, a single row would hide a clear saving o
 _MOST_STEPS_WALKED = 60_000  # rows times modalities
 _FEWEST_ROWS_WALKED = 1500
 _MOST_REMEMBERED = 20_000_000  # probabilities
+_FEW = 8  # modalities
+_FEWEST_REFERRALS = 30  # among fewer, a test may have settled none by chance
 
 
 @dataclass
@@ -50,7 +52,7 @@ def cheapest(candidates: list[Candidate]) -> Candidate:
 
 def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[Policy, Guarantee]:
     require(len(tuning) > 1, "The adaptive order needs training rows with a label and every modality. Add some.")
-    if 2 ** len(prices) * len(tuning) * places_for(tuning.classes) <= _MOST_REMEMBERED and len(prices) <= 8:
+    if 2 ** len(prices) * len(tuning) * places_for(tuning.classes) <= _MOST_REMEMBERED and len(prices) <= _FEW:
         tuning = tuning.tabulated(len(prices))
     sample = _sample(prices, tuning)
     order = greedy_order(prices, sample)
@@ -59,11 +61,15 @@ def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort)
         candidates.append(_best_panel(guarantee, prices, order, sample))
     if len(prices) > 1:
         candidates += _stepwise(guarantee.for_comparing(tuning.labels), prices, order, tuning, sample)
+    if len(candidates) > 1 and not prices.max_requests and _refers_too_soon(candidates[0], sample):
+        del candidates[0]
     best = cheapest(candidates)
     error_price = _SHARE_OF_ERROR_PRICE * best.guarantee.saving_of_an_error(best.routes)
     bills = [each.guarantee.bills(each.routes, error_price) for each in candidates]
     lowest = min(bills, key=lambda own: own.mean())
     winner = next(each for each, own in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, own))
+    if len(prices) <= _FEW and not (guarantee.terms.abstention_cost or prices.max_requests) and guarantee.calibrates:
+        winner = _without_idle_tests(winner, sample)
     return winner.policy, winner.guarantee.tune_sets(winner.routes)
 
 
@@ -73,6 +79,33 @@ def best_panel(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> FixedPol
     best = _best_panel(guarantee, prices, greedy_order(prices, sample), sample).policy
     assert isinstance(best, FixedPolicy)
     return best
+
+
+def _refers_too_soon(tried: Candidate, rows: Cohort) -> bool:
+    """A panel that refers no tuning row would still refer some later case with tests left untried."""
+    policy, guarantee = tried.policy, tried.guarantee
+    if not isinstance(policy, FixedPolicy) or policy.panel is None or policy.panel.all():
+        return False
+    longer = walk(rows, replace(policy, panel=torch.ones_like(policy.panel)), guarantee)
+    answers_all = guarantee.rehearse(tried.routes, guarantee.terms.alpha).answered.all()
+    unpriced = guarantee.calibrates and not guarantee.terms.abstention_cost
+    return guarantee.refers_too_soon(tried.routes, longer) or bool(unpriced and answers_all)
+
+
+def _without_idle_tests(plan: Candidate, rows: Cohort) -> Candidate:
+    """Leave out, dearest first, each test that the hard cases pay for and that hardly ever settles one."""
+    prices, guarantee = plan.policy.prices, plan.guarantee
+    for modality in prices.costs.argsort(descending=True, stable=True).tolist():
+        referred = ~guarantee.rehearse(plan.routes, guarantee.terms.alpha).answered
+        if prices.given[modality] or plan.routes.bought[referred, modality].sum() < _FEWEST_REFERRALS:
+            continue
+        idle = torch.arange(len(prices)) == modality
+        policy = replace(plan.policy, idle=idle if plan.policy.idle is None else idle | plan.policy.idle)
+        shorter = Candidate.walked(policy, guarantee, rows)
+        is_cheaper = clearly_cheaper(guarantee.bills(shorter.routes), guarantee.bills(plan.routes))
+        if is_cheaper and not guarantee.refers_too_soon(shorter.routes, plan.routes):
+            plan = shorter
+    return plan
 
 
 def _sample(prices: Prices, tuning: Cohort) -> Cohort:

@@ -4,6 +4,7 @@ thresholds. Strata and novelty wrap any guarantee.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,8 @@ from alma_lightning import drift
 from alma_lightning.cases import Layout
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.conformal.scores import reachable
-from alma_lightning.errors import InputError, quote, require, some, suggest
-from alma_lightning.guarantees import Guarantee, guarantee_for
+from alma_lightning.errors import quote, require, some, suggest
+from alma_lightning.guarantees import Census, Guarantee, guarantee_for
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
@@ -34,29 +35,30 @@ class HeldOutCohorts(NamedTuple):
     tuning: Cohort
     calibration: Cohort
     strata: list[str] | None  # their names
-    share_of_alpha: float = 1  # at which the thresholds are set
+    census: Census
+    share_of_alpha: float  # at which the thresholds are set
 
     @classmethod
     def of(cls, model: FittedModel, column: str | None) -> "HeldOutCohorts":
         """The model's held-out rows, within the strata of this column."""
-        if model.held_out is None:
-            raise InputError("An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
-        tuning = Cohort.of(model.predictor, model.held_out.tuning, tuning=True)
-        calibration = Cohort.of(model.predictor, model.held_out.calibration, tuning=model.layout.cross)
-        share_of_alpha = _SHARE_OF_ALPHA_UNDER_CROSS if model.layout.cross else 1
-        if column is None:
-            return cls(tuning, calibration, None, share_of_alpha)
-        kept = model.held_out.strata
-        require(kept, "This checkpoint kept no strata. Fit again with `strata`.")
-        hint = suggest(column, kept) or f" It has {some(kept, 10)}."
-        require(column in kept, f"The checkpoint has no strata {quote(column)}.{hint} For another, fit again.")
-        tuning.strata, calibration.strata = kept[column]["tuning"].long(), kept[column]["calibration"].long()
-        return cls(tuning, calibration, kept[column]["names"], share_of_alpha)
+        held_out, cross, names = model.require_rows(), model.layout.cross, None
+        tuning = Cohort.of(model.predictor, held_out.tuning, tuning=True)
+        rows = Cohort.of(model.predictor, held_out.calibration, tuning=cross)
+        if column is not None:
+            kept = held_out.strata
+            require(kept, "This checkpoint kept no strata. Fit again with `strata`.")
+            hint = suggest(column, kept) or f" It has {some(kept, 10)}."
+            require(column in kept, f"The checkpoint has no strata {quote(column)}.{hint} For another, fit again.")
+            tuning.strata, rows.strata = kept[column]["tuning"].long(), kept[column]["calibration"].long()
+            names = kept[column]["names"]
+        folds = model.predictor.folds_of(rows.groups) if cross else None
+        census = Census(held_out.trained, rows.labels, rows.groups, rows.strata, len(names or [None]), folds)
+        return cls(tuning, rows, names, census, _SHARE_OF_ALPHA_UNDER_CROSS if cross else 1)
 
     def guarantee(self, terms: Terms) -> Guarantee:
         """The terms' guarantee, still untuned, which knows how many groups each of its calibrations will get."""
         groups = len(self.calibration.groups.unique()) // len(self.strata or [None])
-        return guarantee_for(replace(terms, calibration_groups=groups))
+        return guarantee_for(replace(terms, calibration_groups=groups)).sized_for(self.census)
 
     def thresholds(self, policy: Policy, guarantee: Guarantee) -> Tensor:
         """With strata they are (strata + 1, ...). The last, for a case of no known stratum, are the strictest."""
@@ -74,22 +76,15 @@ class HeldOutCohorts(NamedTuple):
             return guarantee
         terms, parts = guarantee.terms, guarantee.parts(routes.labels)
 
+        @cache
         def lowered(alpha: float, part: int) -> float:
             return min(reachable(self.share_of_alpha * alpha, guarantee.count(routes.groups[parts == part])), alpha)
 
         if not guarantee.by_class:
             return guarantee.under(alpha=lowered(terms.alpha, 0))
-        alphas = {name: lowered(terms.alpha_of(name), label) for label, name in enumerate(terms.classes)}
+        of_classes = zip(terms.classes, guarantee.parts(torch.arange(len(terms.classes))).tolist(), strict=True)
+        alphas = {name: lowered(terms.alpha_of(name), part) for name, part in of_classes}
         return guarantee.under(alpha=min(alphas.values()), class_alphas=alphas)
-
-    def fewest_groups(self, guarantee: Guarantee) -> int:
-        """Count the calibration groups of each part of the promise in each stratum, and return the least."""
-        parts, groups = guarantee.parts(self.calibration.labels), self.calibration.groups
-        if self.strata and self.calibration.strata is not None:
-            known = self.calibration.strata < len(self.strata)
-            parts, groups = (parts * len(self.strata) + self.calibration.strata)[known], groups[known]
-        part_of_each_group = torch.stack([parts, groups]).unique(dim=1)[0]
-        return min(part_of_each_group.unique(return_counts=True)[1].tolist(), default=0)
 
 
 def choose_plan(
@@ -98,7 +93,7 @@ def choose_plan(
     """The policy for these terms and prices, and the guarantee as tuned for it. Calibration rows are only counted."""
     order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
     prices = Prices(modalities, terms.max_cost, terms.max_requests)
-    tuning, calibration, strata, _ = held_out
+    tuning, calibration, strata, *_ = held_out
     guarantee = held_out.guarantee(terms.aimed(model.classes))
     order.check(guarantee, modalities)
     check_layout(guarantee, model.layout)
@@ -109,7 +104,7 @@ def choose_plan(
     if terms.mean_cost:
         require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
         shared = _shared_among(guarantee, strata or [""])
-        policy, tuned = within_budget(shared, tuning, held_out.fewest_groups(guarantee), choose)
+        policy, tuned = within_budget(shared, tuning, guarantee.fewest_groups(held_out.census), choose)
         guarantee = guarantee.under(alpha=min(tuned.terms.alpha / held_out.share_of_alpha, 0.99))
     require_rows(guarantee, calibration.labels, calibration.groups, column, strata, calibration.strata)
     if not terms.mean_cost:
@@ -121,7 +116,7 @@ def calibrate(
     model: FittedModel, policy: Policy, guarantee: Guarantee, modalities: Sequence[Modality], column: str | None
 ) -> None:
     """Give the model this plan, these prices and these strata. If they are refused, nothing changes."""
-    tuning, calibration, strata, _ = held_out = HeldOutCohorts.of(model, column)
+    tuning, calibration, strata, *_ = held_out = HeldOutCohorts.of(model, column)
     novelty = None
     if guarantee.terms.novelty:
         novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
@@ -182,7 +177,9 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
 def check_layout(guarantee: Guarantee, layout: Layout) -> None:
     """Refuse terms that cannot be kept with records of this kind."""
     proven = f"`guarantee: {guarantee.terms.guarantee}` is certified on rows that nothing has learnt from."
-    require(guarantee.allows_cross or not layout.cross, f"{proven} Use another guarantee, or no `calibration: cross`.")
+    require(
+        guarantee.allows_cross or not layout.cross, f"{proven} Use another guarantee, or fit with `calibration: 0.2`."
+    )
     compared = "`novelty` compares cases in every modality, so it cannot go with `within_orders`. Remove one of them."
     require(not (guarantee.terms.novelty and layout.within_orders), compared)
 

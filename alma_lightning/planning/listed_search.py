@@ -79,7 +79,9 @@ class _Search:
             for target in [*range(stage + 2, min(stage + 2 + LONGEST_SKIP, stages)), stages]:
                 detour = replace(self.policy, following=self.policy.following.clone())
                 detour.following[stage, likeliest] = target
-                self._consider(detour, walk(self.tuning, detour, self.guarantee))
+                routes = walk(self.tuning, detour, self.guarantee)
+                if not self.guarantee.refers_too_soon(routes, self.routes):
+                    self._consider(detour, routes)
 
     def _consider(self, policy: ListedPolicy, routes: Routes) -> None:
         bills = self.guarantee.bills(routes, self.error_price)

@@ -8,5 +8,5 @@ from alma_lightning.policy.flowchart import FlowchartPolicy
 from alma_lightning.policy.learnt import LearntPolicy
 from alma_lightning.policy.listed import ListedPolicy, prefixes
 from alma_lightning.policy.prices import Prices
-from alma_lightning.policy.terms import USUAL_ALPHA, Terms
+from alma_lightning.policy.terms import AUTO, USUAL_ALPHA, Terms
 from alma_lightning.policy.walking import Read, Reading, first_modality, situation_of, walk

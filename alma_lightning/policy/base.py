@@ -1,7 +1,7 @@
 """The interface between an order of buying and the walk that follows it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -36,6 +36,7 @@ class Policy:
     """
 
     prices: Prices
+    idle: Tensor | None = field(default=None, kw_only=True)  # (modalities,) bought only after a failure
 
     def advise(self, situation: Situation) -> Advice:
         raise NotImplementedError

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Final, Literal, Self
 
 import pandas as pd
 import torch
@@ -16,6 +16,7 @@ from alma_lightning.files.cells import positions
 from alma_lightning.files.taxa import UNNAMED
 
 USUAL_ALPHA = 0.05
+AUTO: Final = "auto"
 _TIE_BREAK = 1e-9
 
 
@@ -24,7 +25,7 @@ class Terms:
     """The settings that can change without retraining. `Cascade` documents each."""
 
     alpha: float = USUAL_ALPHA  # with `class_alphas`, the least of them
-    guarantee: str = "cascade"
+    guarantee: str = "balanced"
     delta: float = 0.05
     max_cost: float | None = None
     abstention_cost: float | None = None
@@ -33,7 +34,7 @@ class Terms:
     error_costs: dict[str, float] | None = None
     mean_cost: float | None = None
     novelty: float | None = None
-    min_probability: float | None = None
+    min_probability: float | Literal["auto"] | None = None
     current: list[str] | None = None
     max_requests: int | None = None
     # These belong to the data, and are not stored.
@@ -47,7 +48,8 @@ class Terms:
             sound = share is None or 1e-6 <= share < 1
             require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")
         least = self.min_probability
-        require(least is None or 0 < least < 1, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
+        sound = least in (None, AUTO) or (not isinstance(least, str) and 0 <= (least or 0) < 1)
+        require(sound, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost, mean_cost=self.mean_cost)
         requests = 1 if self.max_requests is None else self.max_requests
         require(requests >= 1 and not requests % 1, f"max_requests must be a whole number from 1, not {requests}.")
@@ -99,7 +101,9 @@ class Terms:
         """A shortlist has no place for each class."""
         limit = f"`classwise` and `error_costs` serve up to {MOST_CLASSES_IN_FULL:,} classes"
         count = len(self.classes)
-        require(count <= MOST_CLASSES_IN_FULL, f"{limit}, and there are {count:,}. Use `cascade` or `answers`.")
+        require(
+            count <= MOST_CLASSES_IN_FULL, f"{limit}, and there are {count:,}. Use `balanced` without `error_costs`."
+        )
 
     def alpha_of(self, name: str) -> float:
         return (self.class_alphas or {}).get(name, self.alpha)

@@ -130,6 +130,9 @@ def situation_of(prices: Prices, cohort: Cohort, routes: Routes, rows: Tensor, p
 def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Advice:
     """Whatever the policy, a case buys nothing that it may not, and first reads all that is `given`."""
     situation = situation_of(policy.prices, cohort, routes, rows, probabilities)
+    if policy.idle is not None:
+        wanted = ~policy.idle | situation.failed.any(1, keepdim=True) | ~situation.bought.any(1, keepdim=True)
+        situation = situation._replace(allowed=situation.allowed & wanted)
     request, offset = policy.advise(situation)
     if policy.prices.any_given:
         due = first_of(situation.allowed & policy.prices.given)

@@ -182,6 +182,10 @@ class Predictor(nn.Module):
     def fair_rows(self, data: TrainingData) -> Tensor:
         return data.fair_rows()
 
+    def folds_of(self, groups: Tensor) -> Tensor:
+        """Out of fold, a row (rows,) is believed as if its whole fold had not been learnt from."""
+        return groups
+
     # Labels are chosen for one `subset` (modalities,) at a time.
 
     def needs(self, subset: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from alma_lightning.uncertainty import MEASURES
 
 FOLDS = 5
 _WIDEST_WITH_RAMPS = 32  # features of one modality
-_MOST_CLASSES_WITH_LINEAR = 100
+_MOST_CLASSES_WITH_LINEAR = 1000
 _NOISE = 5  # its variance, as a multiple of a modality's width over the number of rows
 _MOST_NOISE = 0.5
 _MOST_TUNING_ROWS = 6000
@@ -122,6 +122,9 @@ class SubsetPredictor(Predictor):
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         rows = self._honest_rows(data)
         return data.complete_rows(rows[data.walkable[rows]][:_MOST_TUNING_ROWS])
+
+    def folds_of(self, groups: Tensor) -> Tensor:
+        return groups % self.folds
 
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:
         return self._inputs(torch.cat(list(features), 1), present & subset, present)

@@ -11,7 +11,7 @@ from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.planning.flowchart.search import grow
 from alma_lightning.predictors.flowchart import FlowchartPredictor
-from alma_lightning.training.features import FeatureStore
+from alma_lightning.training.features import FeatureStore, census_of
 
 
 class ChartLearner:
@@ -39,4 +39,5 @@ class ChartLearner:
     def conclude(self) -> None:
         cases = self._store.cases
         terms = replace(self._model.terms, calibration_groups=len(cases.groups[cases.calibrating()].unique()))
-        grow(self._predictor, guarantee_for(terms), self._model.prices, self._store.training_data())
+        guarantee = guarantee_for(terms).sized_for(census_of(cases, self._store.labels))
+        grow(self._predictor, guarantee, self._model.prices, self._store.training_data())

@@ -10,8 +10,9 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import AlmaWarning, quote, require
 from alma_lightning.files.problems import naming_cases, source_of
+from alma_lightning.guarantees import Census
 from alma_lightning.inference.model import FittedModel, HeldOut
-from alma_lightning.inference.strata import possible_strata
+from alma_lightning.inference.strata import possible_strata, strata_in, stratum_names
 from alma_lightning.modalities import Encoder
 from alma_lightning.predictors.base import CompleteRows, TrainingData
 from alma_lightning.training.coarse_labels import resolve_coarse_labels
@@ -103,7 +104,8 @@ class FeatureStore:
         if model.layout.cross:
             calibration = model.predictor.out_of_fold_rows(data)
         assert tuning.positions is not None and calibration.positions is not None
-        return HeldOut(tuning, calibration, possible_strata(self.cases, tuning.positions, calibration.positions))
+        strata = possible_strata(self.cases, tuning.positions, calibration.positions)
+        return HeldOut(tuning, calibration, strata, census_of(self.cases, self.labels).trained)
 
     def complete_rows(self, split: Split) -> CompleteRows:
         return self.encoded(self.held_out(split))
@@ -111,3 +113,14 @@ class FeatureStore:
     def encoded(self, rows: Tensor) -> CompleteRows:
         features, ordered = [own[rows] for own in self.features], None if self.ordered is None else self.ordered[rows]
         return CompleteRows(features, self.labels[rows], self.cases.groups[rows], rows, ordered)
+
+
+def census_of(cases: Cases, labels: Tensor) -> Census:
+    """`labels` (cases,) may have more than the table has."""
+    learnt = (cases.split <= Split.VALIDATION) & (labels != UNLABELLED)
+    trained = torch.stack([labels, cases.groups])[:, learnt].unique(dim=1)[0].bincount(minlength=len(cases.classes))
+    rows, column = cases.calibrating(), cases.layout.strata
+    names = stratum_names(cases.table[column]) if column else []
+    strata = strata_in(cases.table.iloc[rows.numpy()], column, names)
+    groups = cases.groups[rows]
+    return Census(trained, cases.labels[rows], groups, strata, len(names) or 1, groups if cases.layout.cross else None)

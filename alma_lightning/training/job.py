@@ -87,15 +87,16 @@ class Job:
         if self.resumed:
             same = _trained_parts(model) == _trained_parts(self._asked_for)
             require(same, "The checkpoint has other modalities or estimators. Fit without it.")
-            alike = all(
-                getattr(model.layout, n) == getattr(self._asked_for.layout, n) for n in ("within_orders", "cross")
-            )
+            cross = model.layout.cross  # under `auto`, a job keeps what it began with
+            alike = model.layout.within_orders == self._asked_for.layout.within_orders
+            alike &= self.data.cross in (None, cross)
             require(alike, "The checkpoint differs in `within_orders` or `calibration: cross`. Fit without it.")
             require(model.joint == self._asked_for.joint, "The checkpoint differs in `joint`. Fit without it.")
             model.reprice(self._asked_for.modalities, self._asked_for.terms)
             model.predictor.measure = self._asked_for.predictor.measure
             cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
             self.data.require_unchanged(self.module.record.split)
+            cases.layout = cases.layout._replace(cross=cross)
             model.layout, model.taxonomy = cases.layout, cases.taxonomy
             self.store = FeatureStore(cases, model.encoders)
         else:

@@ -6,9 +6,11 @@ from itertools import cycle, islice
 from typing import Self
 
 import torch
+from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.cases import UNLABELLED, Cases, Split
+from alma_lightning.cases import UNLABELLED, Cases, Source, Split
+from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import quote, require, require_choice, some, warn
 from alma_lightning.estimators.ensemble import DeepEnsemble
 from alma_lightning.estimators.names import describe_estimator
@@ -28,7 +30,7 @@ from alma_lightning.policy import Prices, Terms
 from alma_lightning.predictors.base import Predictor
 from alma_lightning.predictors.choice import predictor_class
 from alma_lightning.references.index import Index
-from alma_lightning.training.features import FeatureStore
+from alma_lightning.training.features import FeatureStore, census_of
 from alma_lightning.uncertainty import MEASURES
 
 MOST_FEATURE_BYTES = 16 * 2**30
@@ -43,21 +45,22 @@ class Plan:
     templates: Sequence[PlainEstimator]  # never trained: each stage gets a copy. One for all, or one for each
     measure: str
     reorder: bool
-    order: str
+    order: str | None  # None leaves it to the other settings
     within_orders: bool = False
     max_questions: int | None = None
     joint: bool = False
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
-        guarantee_for(self.terms)  # refuses terms that contradict it
+        skipping = guarantee_for(self.terms).skipping  # it refuses terms that contradict it
         require_choice("measure", self.measure, MEASURES)
-        require_choice("order", self.order, ORDERS)
+        if self.order is None and (self.reorder or len(self.templates) > 1 or not skipping):
+            self.order = "listed"
+        require_choice("order", self.order or "adaptive", ORDERS)
         if self.order != "listed":
             require(not self.reorder, only_listed("`reorder`"))
             require(len(self.templates) == 1, only_listed("An estimator for each stage"))
-        choosing = "`within_orders` chooses among each case's own tests. Add `order: adaptive`."
-        require(not (self.within_orders and self.order == "listed"), choosing)
+        self.order_of([])
         self._check_questions()
         names = " and ".join({type(template).__name__ for template in self.templates})
         usable = self.measure == "entropy" or not all(template.own_measure for template in self.templates)
@@ -84,8 +87,11 @@ class Plan:
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
-        order, kind = ORDERS[self.order], self.predictor_class(cases.modalities, cases.layout.cross)
-        guarantee = guarantee_for(self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None))
+        order, kind = (
+            ORDERS[self.order_of(cases.modalities)],
+            self.predictor_class(cases.modalities, cases.layout.cross),
+        )
+        guarantee = self._guarantee_of(cases)
         if not self.reorder:
             order.check(guarantee, cases.modalities)
         check_layout(guarantee, cases.layout)
@@ -94,7 +100,8 @@ class Plan:
             encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind)]
             _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
             if cases.layout.cross:
-                self._require_folds(encoders)
+                obstacle = self._obstacle_to_cross(cases.modalities, any(each.trainable for each in encoders))
+                require(not obstacle, f"`calibration: cross` cannot go with {obstacle}. Remove one of them.")
             if self.joint:
                 _require_joint_learning(encoders, self.templates)
             store = FeatureStore(cases, encoders)
@@ -106,12 +113,40 @@ class Plan:
             estimators = list(map(_untrained, islice(in_turn, count)))
             fitted = {"max_questions": self.max_questions or USUAL_QUESTIONS} if kind.asks_questions else {}
             predictor = kind(encoders, estimators, len(cases.classes), self.measure, fitted, self.within_orders)
-            model = FittedModel(self.order, predictor, guarantee.terms, cases.layout, cases.taxonomy, self.joint)
+            name = self.order_of(cases.modalities)
+            model = FittedModel(name, predictor, guarantee.terms, cases.layout, cases.taxonomy, self.joint)
         return model, store
 
+    def order_of(self, modalities: Sequence[Modality]) -> str:
+        order = self.order or ("listed" if any(each.alone for each in modalities) else "adaptive")
+        choosing = "`within_orders` chooses among each case's own tests. Add `order: adaptive`."
+        require(not (self.within_orders and order == "listed"), choosing)
+        return order
+
+    def draw_split(self, data: Source, queried: Tensor) -> None:
+        data.draw_split(queried, self.predictor_class(data.modalities).searches_references, self._prefers_cross)
+
     def predictor_class(self, modalities: Sequence[Modality], cross: bool = False) -> type[Predictor]:
-        in_folds, skipping = self.order != "listed" or cross or self.joint, guarantee_for(self.terms).skipping
-        return ORDERS[self.order].predictor or predictor_class(in_folds, skipping, self.templates, modalities)
+        order, skipping = self.order_of(modalities), guarantee_for(self.terms).skipping
+        in_folds = order != "listed" or cross or self.joint
+        return ORDERS[order].predictor or predictor_class(in_folds, skipping, self.templates, modalities)
+
+    def _guarantee_of(self, cases: Cases) -> Guarantee:
+        return guarantee_for(self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None))
+
+    def _prefers_cross(self, split: Cases, crossed: Cases) -> bool:
+        """Of the same cases with calibration rows of their own, and without. It never changes the kind of model."""
+        guarantee, modalities = self._guarantee_of(split), split.modalities
+        learning = any(each.training != "frozen" for each in modalities)
+        if self._obstacle_to_cross(modalities, learning) or not (guarantee.allows_cross and guarantee.promises):
+            return False
+        if self.predictor_class(modalities) is not self.predictor_class(modalities, cross=True):
+            return False
+        census = census_of(split, split.labels)
+        for_novelty = len(census.groups.unique()) >= rows_needed(self.terms.novelty or 0.5)
+        finest = guarantee.sized_for(census_of(crossed, crossed.labels))  # a split must not pass by pooling more
+        is_enough = finest.has_ample_rows(census) and for_novelty
+        return not is_enough and len(crossed.calibrating()) > len(census.labels)
 
     def _check_questions(self) -> None:
         if self.order == "flowchart" and not isinstance(self.templates[0], DeepEnsemble):
@@ -121,17 +156,16 @@ class Plan:
             sound = self.max_questions in range(1, _MOST_QUESTIONS + 1)
             require(sound, f"max_questions must be from 1 to {_MOST_QUESTIONS}, not {self.max_questions}.")
 
-    def _require_folds(self, encoders: list[Encoder]) -> None:
+    def _obstacle_to_cross(self, modalities: Sequence[Modality], encoders_learn: bool) -> str:
         """Whatever learns from labels must be able to leave a fold out."""
         obstacles = {
             "`reorder`": self.reorder,
             "a flowchart, which is one tree and no mean of folds": self.order == "flowchart",
             "an estimator for each stage": len(self.templates) > 1,
-            "`alone`": any(each.modality.alone for each in encoders),
-            "an encoder that is trained": any(each.trainable for each in encoders),
+            "`alone`": any(each.alone for each in modalities),
+            "an encoder that is trained": encoders_learn,
         }
-        for name, found in obstacles.items():
-            require(not found, f"`calibration: cross` cannot go with {name}. Remove one of them.")
+        return next((name for name, found in obstacles.items() if found), "")
 
     def _template_of_each(self, names: list[str]) -> dict[str, PlainEstimator]:
         count = len(self.templates)

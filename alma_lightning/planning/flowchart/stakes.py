@@ -17,7 +17,7 @@ class Stakes(NamedTuple):
     def of(cls, guarantee: Guarantee, prices: Prices) -> Self:
         terms = guarantee.terms
         weights = np.ones(len(terms.classes)) if guarantee.weights is None else guarantee.weights.numpy()
-        return cls(weights, guarantee.price_of_abstaining(prices.full), terms.min_probability or 0)
+        return cls(weights, guarantee.price_of_abstaining(prices.full), guarantee.least_probability)
 
     def risk(self, shares: np.ndarray) -> float:
         """The weighted chance that the best answer is wrong. It is infinite where no answer may be given."""
