@@ -110,9 +110,9 @@ class Cascade(JobModule):
         has_one = any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer))
         return [] if has_one else [ALMAController()]
 
-    def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
+    def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None, read_all: bool = True) -> pd.DataFrame:
         """Decide on each row, as the model that `load` returns does."""
-        return self.require_fitted().decide(cases, acquire)
+        return self.require_fitted().decide(cases, acquire, read_all)
 
     def explain(self, case: Case) -> pd.DataFrame:
         """One case's route, result by result, as the model that `load` returns gives it."""

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.files.atomic import OWNER_ONLY
 from alma_lightning.files.cells import blanked
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.modality import Modality
@@ -80,6 +81,8 @@ class Cases:
     coarse: Tensor | None = None  # (cases,) the unnamed class of a row that is labelled only at a coarser rank
     queried: Tensor | None = None  # (cases,) labels that a query strategy chose before this job
     account: Sequence[str] = ()  # of what became of the rows of its `results`
+    likely_groups: Sequence[str] = ()  # columns that look like a patient's id, where no `group` is named
+    mode: int = OWNER_ONLY  # for a file that holds any of these cases
     ordered: Tensor | None = None  # (cases, modalities) under `within_orders`, what each case may buy
 
     @classmethod
@@ -122,6 +125,10 @@ class Source(Protocol):
     initial_labels: int | None
     added_classes: list[str]  # that label sheets have brought
     cases: Cases  # once they are split
+
+    @property
+    def has_own_split(self) -> bool:
+        """If so, the user has said which rows calibrate."""
 
     def read_cases(self) -> Cases:
         """The cases before any split, read once."""

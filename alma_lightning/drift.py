@@ -1,30 +1,58 @@
-"""Do two sets of cases look alike? The promise holds only for cases like the calibration rows."""
+"""Do some cases look like the calibration rows? The guarantee holds only for cases that do.
+
+The calibration rows are kept as histograms of a few cells, such as the sick who needed a second test. Cases have
+drifted if no mixture of those cells looks like them. So another mix of classes is no drift, and nor are the open cases
+alone.
+"""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-MOST_ROWS = 2000
 FEWEST_ROWS = 10
-_FALSE_ALARMS = 0.001
-_SMALLEST_GAP = 0.15  # with many rows, differences too small to matter become significant
+_FALSE_ALARMS = 0.01  # of one modality, at most
+SMALLEST_GAP = 0.15  # with many rows, differences too small to matter become significant
 # Features are on a scale of about 1. No level is a round number, at which rounding would part equal values.
-_LEVELS = torch.linspace(-3, 3, 49) + 0.01
+_LOWEST_LEVEL, _STEP, _LEVELS = -2.99, 0.125, 49
 
 
-def profile(features: Tensor) -> Tensor:
-    """A histogram (width, bins) of each feature of (cases, width). It gives away no case, so it can be exported."""
-    sample = features[:: max(math.ceil(len(features) / MOST_ROWS), 1)]
-    bins = torch.bucketize(sample.T.contiguous(), _LEVELS)
-    return torch.zeros(len(bins), len(_LEVELS) + 1).scatter_add_(1, bins, torch.ones(bins.shape))
+def histogram(features: Tensor) -> Tensor:
+    """Count each feature of (cases, width) between the levels, as (width, bins)."""
+    bins = ((features - _LOWEST_LEVEL) / _STEP).ceil_().nan_to_num_().clamp_(0, _LEVELS).long()
+    width = features.shape[1]
+    bins += torch.arange(width) * (_LEVELS + 1)
+    return bins.flatten().bincount(minlength=width * (_LEVELS + 1)).view(width, _LEVELS + 1)
 
 
-def unlike_features(first: Tensor, second: Tensor) -> list[int]:
-    """The most unlike first, by a Kolmogorov-Smirnov test on two profiles, corrected for the number of features."""
-    rows, other_rows = first[0].sum().item(), second[0].sum().item()
-    if min(rows, other_rows) < FEWEST_ROWS:
+def unlike_features(
+    counts: Tensor, groups: float, cells: Tensor, cell_groups: Tensor, smallest_gap: float = SMALLEST_GAP
+) -> list[int]:
+    """The most unlike first, by a Kolmogorov-Smirnov test against the nearest mixture, corrected for their number.
+
+    `counts` (width, bins) come from so many independent `groups`, and the `cells` (cells, width, bins) from theirs.
+    """
+    if groups < FEWEST_ROWS:
         return []
-    gap = (first.cumsum(1) / rows - second.cumsum(1) / other_rows).abs().amax(1)
-    critical = math.sqrt(math.log(2 * len(first) / _FALSE_ALARMS) * (1 / rows + 1 / other_rows) / 2)
-    return gap.argsort(descending=True, stable=True)[: int((gap > max(critical, _SMALLEST_GAP)).sum())].tolist()
+    observed, usual = _distributions(counts), _distributions(cells)
+    weights = _nearest_mixture(observed.flatten(), usual.flatten(1))
+    gap = (observed - torch.tensordot(weights, usual, 1)).abs().amax(1)
+    noise = 1 / groups + (weights.square() / cell_groups).sum().item()
+    critical = math.sqrt(math.log(2 * len(counts) / _FALSE_ALARMS) * noise / 2)
+    return gap.argsort(descending=True, stable=True)[: int((gap > max(critical, smallest_gap)).sum())].tolist()
+
+
+def _distributions(counts: Tensor) -> Tensor:
+    totals = counts.double().cumsum(-1)
+    return totals / totals[..., -1:]
+
+
+def _nearest_mixture(observed: Tensor, usual: Tensor) -> Tensor:
+    """The weights (cells,) by least squares. A last equation holds up their sum, which is then scaled to 1."""
+    from scipy.optimize import nnls  # slow to import
+
+    differences = pad(usual - observed, (0, 1), value=1)
+    target = pad(torch.zeros_like(observed), (0, 1), value=1)
+    weights = torch.from_numpy(nnls(differences.T.numpy(), target.numpy(), maxiter=100 * len(usual))[0])
+    return weights / weights.sum()

@@ -71,7 +71,7 @@ class Modality:
         fees: Charges that it shares with other modalities, such as a blood draw. A case pays each once.
         encoder: Your own nn.Module or Encoder, as module.Class or with `class_path` and `init_args`.
         empty: More spellings of an empty cell in its own columns, such as 0 for a test that was not done.
-        plausible: The least and the greatest value of some columns, as in {AST: [1, 20000]}. Others get no promise.
+        plausible: The least and the greatest value of some columns, as in {AST: [1, 20000]}. Others get no answer.
     """
 
     name: Name

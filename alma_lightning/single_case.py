@@ -40,7 +40,7 @@ def trace_case(
     require_positive(labels_per_step=labels_per_step)
     fitted, ledger = copy.deepcopy(model.require_fitted()), copy.deepcopy(model.record.ledger)
     whole = fitted.calibrated and model.record.split
-    require(whole, "trace_case needs the checkpoint that `fit` wrote, not an export.")
+    require(whole, "trace_case needs the alma.ckpt and the alma.rows that `fit` wrote, not an export.")
     require(not fitted.predictor.asks_questions, "A flowchart has no EU for trace_case to go by. Use `explain`.")
     datamodule.follow_orders(fitted.layout.within_orders)
     store = FeatureStore(datamodule.restore_split(model.record.split, fitted.classes, Split.TRAIN), fitted.encoders)

@@ -8,6 +8,7 @@ NAMES = [
     "images",
     "mimic",
     "jobs",
+    "defaults",
     "promise",
     "silent",
     "doubts",

@@ -20,8 +20,17 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
 TRAINER = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
 
+# What a benchmark uses where it names nothing else. Only `defaults` measures the product's own defaults.
+PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0}
+
 
 def fit(data, seed, controller=None, **model):
+    if data.cross is None:
+        data.cross = False
+    return fit_as_given(data, seed, controller, **PLAIN | model)
+
+
+def fit_as_given(data, seed, controller=None, **model):
     """A whole job, less the drawing of its report. Returns the cascade and its features."""
     seed_everything(seed, verbose=False)
     cascade, controller = Cascade(**model), controller or ALMAController()

@@ -64,7 +64,9 @@ class BioscanDataModule(TableDataModule):
             Modality("place", 2, _PLACE, "geo"),
             Modality("barcode", 40, ["dna_barcode"], "dna"),
         ]
-        group = None if split == "random" else "dna_barcode"  # the official splits keep equal barcodes together too
+        group: Any = (
+            False if split == "random" else "dna_barcode"
+        )  # the official splits keep equal barcodes together too
         super().__init__(path, label=label, modalities=modalities, id="processid", group=group, **settings)
         self.orders, self.per_order, self.images, self.split = orders, per_order, images, split
 

@@ -43,7 +43,7 @@ def resolve_columns(table: pd.DataFrame, modalities: list[Modality], roles: dict
 
     for modality in modalities:
         label, role = roles["the label"], f"modality {quote(modality.name)}"
-        require(roles["the strata"] != label, "`strata` is the label. Use `guarantee: classwise` for that.")
+        require(roles["the strata"] != label, "`strata` is the label. The default guarantee covers each class already.")
         require(label not in modality.columns, f"The label {quote(label)} is a column of {role}. Remove it there.")
     return [
         replace(each, columns=spelled_out(each.columns), categorical=spelled_out(each.categorical))

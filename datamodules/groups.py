@@ -7,7 +7,7 @@ import pandas as pd
 
 from alma_lightning.errors import quote
 from alma_lightning.files.cells import text
-from alma_lightning.files.related import NO_COPY, likely_group
+from alma_lightning.files.related import NO_COPY
 
 
 def with_copies_joined(names: pd.Series, originals: np.ndarray) -> pd.Series:
@@ -29,12 +29,8 @@ def note_on_copies(rows: pd.Index, originals: np.ndarray, kept_together: bool) -
     return f"{found} Some lie in different splits, so the figures flatter. Remove the copies."
 
 
-def notes_on_groups(table: pd.DataFrame, column: str | None) -> Iterator[str]:
-    """`table` has the group's column or, if none is named, those that might be one."""
-    flatter = "If rows belong together, the figures flatter and the promise may not hold."
-    if column and (empty := text(table[column]) == "").mean() > 0.5:
-        found = f"The group {quote(column)} is empty in {empty.sum():,} of {len(table):,} rows, which each count alone."
-        yield f"{found} {flatter} Fill in every row's group."
-    for name, cells in () if column else table.items():
-        if likely_group(cells):
-            yield f"Rows share values of {quote(name)}, and no `group` is named. {flatter} Name it under `group`."
+def note_on_gaps(groups: pd.Series) -> Iterator[str]:
+    if (empty := text(groups) == "").mean() > 0.5:
+        found = f"The group {quote(groups.name)} is empty in {empty.sum():,} of {len(groups):,} rows"
+        flatter = "If rows belong together, the figures flatter and the promise may not hold."
+        yield f"{found}, which each count alone. {flatter} Fill in every row's group."

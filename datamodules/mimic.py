@@ -10,7 +10,7 @@ import yaml
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, require, require_positive, some
-from alma_lightning.files.atomic import replacing
+from alma_lightning.files.atomic import mode_like, replacing
 from alma_lightning.files.tables import read_table
 from alma_lightning.modalities import Modality
 from alma_lightning.seeds import digest
@@ -72,7 +72,7 @@ class MimicDataModule(TableDataModule):
         prepared = self.cache / "mimic" / f"{key}.parquet"
         if not prepared.exists():
             table = build(sources, self.recipe, self.cache)
-            with replacing(prepared) as draft:
+            with replacing(prepared, mode_like(*sources.values())) as draft:
                 table.to_parquet(draft, index=False)
         return read_table(prepared, ["*"])
 

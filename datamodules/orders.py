@@ -8,6 +8,7 @@ from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
 from alma_lightning.files.orders import ORDERED, read_orders
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
+from alma_lightning.policy import Prices
 
 
 def orders_of(cases: Cases, stated: pd.DataFrame, later: Tensor) -> tuple[Tensor, list[str]]:
@@ -21,7 +22,7 @@ def orders_of(cases: Cases, stated: pd.DataFrame, later: Tensor) -> tuple[Tensor
         require(
             not later.any(), f"{found} Later cases have only the results that were asked for, so those do not tell."
         )
-        return present, []
+        return Prices(cases.modalities).orderable(present), []
     with naming_cases(cases.table, cases.id_column):
         named, added, blank = map(torch.from_numpy, read_orders(stated[ORDERED], list(cases.present)))
     given = torch.tensor([modality.given for modality in cases.modalities])
@@ -29,11 +30,14 @@ def orders_of(cases: Cases, stated: pd.DataFrame, later: Tensor) -> tuple[Tensor
     require(
         unsaid.empty, f"{source}, {rows_named(unsaid)}: {quote(ORDERED)} is empty, though there are results. Fill it."
     )
-    past = present & (named | given | blank[:, None])
+    orderable = Prices(cases.modalities).orderable
+    past = orderable(present & ((named & ~added) | given | blank[:, None]))  # an added test gives results away
     counted = {
         "lack a result that was ordered. They count as if it had not been": (named & ~present).any(1) & ~later,
-        "have a result that was not ordered. It trains the model, and is never bought": (present & ~past).any(1),
-        "had tests added after results were seen. Such an order gives results away, so the figures flatter": added,
+        "have a result that was not ordered at the start. It trains the model, and is never bought": (
+            present & ~past
+        ).any(1)
+        & ~later,
     }
     notes = [f"{int(rows.sum()):,} rows {words}." for words, rows in counted.items() if rows.any()]
-    return (named | given).where(later[:, None], past), notes
+    return orderable(named | given).where(later[:, None], past), notes

@@ -12,13 +12,14 @@ import torch
 
 from alma_lightning.cases import Cases, Layout, Sizes
 from alma_lightning.errors import require, require_positive
+from alma_lightning.files.atomic import OWNER_ONLY, mode_like
 from alma_lightning.files.cells import text
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import select_columns, unselected
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
-from alma_lightning.files.related import copies, named_as_an_id, named_groups
+from alma_lightning.files.related import copies, likely_group, named_as_an_id, named_groups
 from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.sequences import ID, is_fasta, read_references
 from alma_lightning.files.tables import read_frame, read_table
@@ -47,7 +48,8 @@ class TableDataModule(SplittingDataModule):
         label: The column of classes. An empty label puts the row in the pool.
         modalities: Each with a name, a cost and its columns, in the order of buying.
         id: The column that names a case. It is kept as text.
-        group: A column such as patient or tray. A group never straddles two splits.
+        group: A column such as patient or tray. A group never straddles two splits. false says that a column which
+            looks like one is none.
         fasta: A FASTA file that holds the DNA modality's sequences, under the cases' ids; or one for each, by name.
         validation: The share (below 1) or number of complete, labelled rows that steer training.
         calibration: The share or number of them that set the thresholds. With cross, all but the test rows train, and
@@ -76,7 +78,7 @@ class TableDataModule(SplittingDataModule):
         label: str,
         modalities: Sequence[Modality],
         id: str | None = None,
-        group: str | None = None,
+        group: str | Literal[False] | None = None,
         fasta: str | Path | dict[str, str] | None = None,
         validation: float = 0.15,
         calibration: float | Literal["auto", "cross"] = "auto",
@@ -98,7 +100,8 @@ class TableDataModule(SplittingDataModule):
         self._frame: pd.DataFrame | None = path if isinstance(path, pd.DataFrame) else None
         file = path if self._frame is None else "The table"
         self.path, self.cache, self.split_column = Path(file).expanduser(), Path(cache).expanduser(), split_column
-        self.label, self.id, self.group, self.fasta = label, id or (ID if is_fasta(self.path) else None), group, fasta
+        self.label, self.id, self.fasta = label, id or (ID if is_fasta(self.path) else None), fasta
+        self.group, self._is_ungrouped = group or None, group is False
         self.taxonomy = Path(taxonomy).expanduser() if taxonomy else None
         require(is_fasta(self.path) or not taxonomy, "`taxonomy` goes with a FASTA `path`. A table has its `ranks`.")
         self.ranks, self.strata = [ranks] if isinstance(ranks, str) else list(ranks), strata
@@ -182,9 +185,12 @@ class TableDataModule(SplittingDataModule):
             cases.notes.append(groups.note_on_copies(cases.table.index, originals, kept_together=not parted))
             names = names if parted else joined
         self._group_names, cases.groups = names, torch.tensor(keys_of(names))
-        others = [name for name in (*cases.table, *unselected(cases.table)) if name not in self._roles().values()]
-        suspects = [self.group] if self.group else list(dict.fromkeys(filter(named_as_an_id, others)))
-        cases.notes += groups.notes_on_groups(self._with_columns(cases.table, suspects), self.group)
+        if self.group:
+            cases.notes += groups.note_on_gaps(cases.table[self.group])
+        elif not self._is_ungrouped:
+            others = [name for name in (*cases.table, *unselected(cases.table)) if name not in self._roles().values()]
+            suspects = self._with_columns(cases.table, list(dict.fromkeys(filter(named_as_an_id, others))))
+            cases.likely_groups = [str(name) for name, cells in suspects.items() if likely_group(cells)]
 
     def _unseen(self, table: pd.DataFrame) -> np.ndarray:
         """(rows,) to test on, whose classes the model is not to know."""
@@ -237,7 +243,10 @@ class TableDataModule(SplittingDataModule):
                 types = checks.column_types(table, modalities, present, self.id)
         cases = Cases.unsplit(table, layout, ids, modalities, present)
         cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen), column_types=types)
-        cases.account = self._account
+        fastas = self.fasta.values() if isinstance(self.fasta, dict) else [self.fasta]
+        results = self.results.path if self.results else None
+        sources = table.attrs.get("source"), self.path, self.taxonomy, results, *fastas
+        cases.account, cases.mode = self._account, mode_like(*sources) if self._frame is None else OWNER_ONLY
         if ranks:
             cases.taxonomy, cases.coarse = ranks.taxonomy(classes)
             cases.classes = cases.taxonomy.names[0]

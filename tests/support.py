@@ -30,6 +30,8 @@ with_stored_classifier = pytest.mark.skipif(
 )
 EVERY_KIND = pytest.param("every-kind", marks=with_stored_classifier)
 QUICK = {"members": 3, "hidden": [16], "epochs": 30, "learning_rate": 0.02}
+# The quickest kind of job, for the tests of whatever does not depend on it. tests/defaults has the defaults' own.
+PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0}
 
 
 def specimens(rows=400, seed=0):
@@ -56,6 +58,7 @@ def source(table, folder=".", **settings):
     path = Path(folder) / "specimens.csv"
     table.to_csv(path, index=False)
     defaults = {"label": "kind", "modalities": MODALITIES, "id": "specimen", "cache": Path(folder) / "cache"}
+    defaults["calibration"] = 0.2
     return TableDataModule(path, **defaults | settings)
 
 
@@ -66,7 +69,7 @@ def trainer(folder="out", callbacks=(), **settings):
 
 def fit(data, folder="out", controller=None, seed=0, resume=None, callbacks=(), **settings):
     seed_everything(seed, verbose=False)
-    model = Cascade(**{"estimator": DeepEnsemble(**QUICK)} | settings)
+    model = Cascade(**PLAIN | {"estimator": DeepEnsemble(**QUICK)} | settings)
     trainer(folder, [controller or ALMAController(), *callbacks]).fit(model, datamodule=data, ckpt_path=resume)
     return model
 
@@ -80,11 +83,12 @@ def config(table=None, model=None, controller=None, **data):
         "id": "specimen",
         "modalities": MODALITIES,
         "cache": "cache",
+        "calibration": 0.2,
     } | data
     job = {
         "trainer": {"default_root_dir": "out", "accelerator": "cpu"},
         "data": {"class_path": "TableDataModule", "init_args": data},
-        "model": {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}} | (model or {}),
+        "model": PLAIN | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}} | (model or {}),
         "controller": controller or {"rounds": 0},
     }
     Path("job.yaml").write_text(yaml.safe_dump(job))

@@ -72,7 +72,7 @@ def test_no_imports_run_in_a_circle():
 
 def test_only_a_guarantees_own_file_knows_which_it_is():
     asking = re.compile(r"""(?<!for )guarantee["'\]]* *(==|!=|(not )?in\b)|guarantees\.(?!base)\w+ import""")
-    files = [*SOURCES, *(ROOT / "alma_lightning").rglob("*.html")]
+    files = [*(own for own in SOURCES if own.parent.name != "guarantees"), *(ROOT / "alma_lightning").rglob("*.html")]
     assert [file.name for file in files if asking.search(file.read_text())] == []
 
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from alma_lightning.drift import profile
 from alma_lightning.own_classes import find_class
 
 # A network made in Python stored only the settings that it was given. These are the ones that it inherited.
@@ -40,7 +39,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         "references": [],
         "held_out_strata": None,
         "predictor": {"factors": stages["factors"]},
-        "calibrated": old["policy"] and _calibrated(old["policy"], old["evidence"]),
+        "calibrated": old["policy"] and _calibrated(old["policy"]),
         "held_out": old["evidence"] or None,
     }
     record = {"history": old["history"], "split": old["split"], "ledger": old["ledger"]}
@@ -84,14 +83,13 @@ def _design(backbone: str, size: int) -> dict[str, Any]:
     return {"architecture": backbone, "arguments": arguments, "side": size, "mean": config.mean, "std": config.std}
 
 
-def _calibrated(policy: dict[str, Any], evidence: list[dict[str, Any]]) -> dict[str, Any]:
-    _, calibration = evidence
+def _calibrated(policy: dict[str, Any]) -> dict[str, Any]:
     return {
         "policy": {"name": "ListedPolicy"} | {key: policy[key] for key in ("guarantee", "following", "offsets")},
         "thresholds": policy["thresholds"] + policy["offsets"][:, None],  # they were stored less the offsets
         "margins": torch.zeros_like(policy["offsets"]),
         "first_modality": 0,
-        "profile": profile(torch.as_tensor(calibration["features"][0])),
+        "profile": None,  # it is worked out from the held-out rows
         "forecast": None,
         "novelty": None,
     }

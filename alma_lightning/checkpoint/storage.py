@@ -1,7 +1,9 @@
 """Checkpoints are written atomically and read without running code."""
 
+import hashlib
 import io
 import json
+import os
 import re
 import zipfile
 from collections.abc import Iterator
@@ -11,14 +13,14 @@ from typing import Any
 
 import torch
 
-from alma_lightning.checkpoint import format1, format2
+from alma_lightning.checkpoint import format1, format2, format3, rows
 from alma_lightning.errors import InputError, require
-from alma_lightning.files.atomic import replacing
+from alma_lightning.files.atomic import ANYONE, mode_like, replacing
 from alma_lightning.files.tables import require_file
 
-FORMAT = 3
+FORMAT = 4
 _LIGHTNING = re.compile(r"(2\.[1-9]\d*|[3-9]\.\d+)\.\d+(\.?[a-z]+\d+)*")  # Lightning migrates older ones unchecked
-_UPGRADES = {1: format1.upgrade, 2: format2.upgrade}  # each brings a checkpoint of that format to the next
+_UPGRADES = {1: format1.upgrade, 2: format2.upgrade, 3: format3.upgrade}  # each brings that format to the next
 
 
 def plain_data(settings: Any) -> Any:
@@ -32,14 +34,44 @@ def plain_data(settings: Any) -> Any:
 
 
 def save(checkpoint: dict[str, Any], path: Path) -> None:
-    # Through memory, because torch reports a full disk as an obscure RuntimeError.
-    content = io.BytesIO()
-    torch.save(checkpoint, content)
-    with replacing(path) as draft:
-        draft.write_bytes(content.getbuffer())
+    """A finished model's cases go to a file beside it. A job under way keeps them, and is as private as its table."""
+    saved = checkpoint["alma"]
+    model, mode = saved["model"], saved["record"]["mode"]
+    if model["calibrated"] and model["held_out"]:
+        saved, private = rows.parted(saved)
+        saved["rows"] = hashlib.blake2b(content := _packed(private)).hexdigest()
+        _write(content, rows.rows_file(path), mode)
+    is_harmless = model["calibrated"] and not model["keeps_rows"]
+    _write(_packed(checkpoint | {"alma": saved}), path, ANYONE if is_harmless else mode)
+
+
+def _packed(content: dict[str, Any]) -> bytes:
+    """Through memory, because torch reports a full disk as an obscure RuntimeError."""
+    packed = io.BytesIO()
+    torch.save(content, packed)
+    return packed.getvalue()
+
+
+def _write(content: bytes, path: Path, mode: int) -> None:
+    with replacing(path, mode) as draft:
+        draft.write_bytes(content)
 
 
 def load(path: Path) -> dict[str, Any]:
+    """With its cases, if their file is beside it under the checkpoint's name or its first one."""
+    checkpoint = load_without_rows(path)
+    with reading(path):
+        digest, source = checkpoint["alma"].pop("rows", None), path
+        for file in (rows.rows_file(path), path.with_name(rows.ROWS)) if digest else ():
+            if os.access(file, os.R_OK) and hashlib.blake2b(content := file.read_bytes()).hexdigest() == digest:
+                private = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
+                checkpoint["alma"], source = rows.joined(checkpoint["alma"], private), file
+                break
+        checkpoint["alma"]["record"]["mode"] &= mode_like(source)
+    return checkpoint
+
+
+def load_without_rows(path: Path) -> dict[str, Any]:
     require_file(path)
     with reading(path):
         with zipfile.ZipFile(path) as archive:

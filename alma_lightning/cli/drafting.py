@@ -18,7 +18,7 @@ from alma_lightning.drafts.rows import propose
 from alma_lightning.drafts.taxa import finest_usable_rank, propose_references, ranks_around, ranks_in
 from alma_lightning.errors import plain, quote, require, require_choice, some
 from alma_lightning.files.atomic import write_text
-from alma_lightning.files.cells import spellings, text
+from alma_lightning.files.cells import text
 from alma_lightning.files.headers import expand, unselected
 from alma_lightning.files.labels import check_labels
 from alma_lightning.files.sequences import ID, SEQUENCE, is_fasta, read_references
@@ -60,8 +60,7 @@ def init(arguments: list[str]) -> None:
     source |= {"label": label, "ranks": ranks, **roles, "sheet": given.sheet, "charset": given.charset}
     if long:
         source["results"] = vars(long.settings) | {"path": seen_from_the_config(Path(long.settings.path))}
-    rarest_first = labels[labels != ""].map(spellings(labels[labels != ""])).value_counts().index[::-1]
-    write_text(output, write_up(source, guesses, modalities, list(rarest_first), proposal, given.primers))
+    write_text(output, write_up(source, guesses, modalities, proposal, given.primers))
     if finer:
         print(f"The finer ranks {some(finer)} are not used. To name one of them, give it as --label.")
     for name, own in guesses.items():

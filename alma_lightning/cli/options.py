@@ -43,6 +43,10 @@ def add_file_options(parser: ArgumentParser) -> None:
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
 
 
+def require_new(file: Path) -> None:
+    require(not file.exists(), f"{file} exists already. Name a new file.")
+
+
 def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     """Do what `--import` asks, and spell out the names of bundled configs."""
     result = []

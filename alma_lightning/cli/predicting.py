@@ -7,17 +7,18 @@ import pandas as pd
 from jsonargparse import Namespace
 
 from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared
-from alma_lightning.errors import require
+from alma_lightning.errors import require, warn
+from alma_lightning.files.atomic import mode_like
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
 from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.sequences import is_fasta, read_reads, under_names
-from alma_lightning.files.sheets import write_table, write_tsv
+from alma_lightning.files.sheets import spooled, write_table, write_tsv
 from alma_lightning.files.tables import read_chunks, read_table
 from alma_lightning.inference.lineages import FORMATS
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.inference.on_hand import require_widening
+from alma_lightning.inference.profiles import without_promise
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.decisions import Tally
 
@@ -29,7 +30,8 @@ def predict(arguments: list[str]) -> None:
     formats = "Write another tool's table, for a model with ranks."
     parser.add_argument("--format", choices=["table", *FORMATS], default="table", help=formats)
     parser.add_argument("--keep_going", action="store_true", help="Note a cell that cannot be read, and go on.")
-    parser.add_argument("--read_all", action="store_true", help="Let results that were not asked for widen a set.")
+    unread = "Let results that were not asked for widen a set. false leaves them unread, for a dry run."
+    parser.add_argument("--read_all", type=bool, nargs="?", const=True, default=True, help=unread)
     parser.add_argument("--results", type=Path | None, help="A table with a row for each result, laid out as at `fit`.")
     given = parser.parse_args(prepared(arguments))
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
@@ -37,38 +39,44 @@ def predict(arguments: list[str]) -> None:
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
     model = load(given.ckpt_path, given.trust)
     decider, modalities = model.decider(), model.modalities
-    decider.keep_going, decider.on_hand = given.keep_going, "read" if given.read_all else "count"
+    decider.keep_going, decider.read_all = given.keep_going, given.read_all
+    decider.watch = watch = model.drift_watch()
     decider.format = FORMATS.get(given.format)
     require(model.taxonomy or not decider.format, f"--format {given.format} needs lineages. Fit with `ranks`.")
-    if given.read_all:
-        require_widening(model.calibrated.guarantee)
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities), given.charset)
     tally = Tally(model)
 
-    def decisions() -> Iterator[pd.DataFrame]:
+    def decided() -> Iterator[pd.DataFrame]:
         for chunk in _cases(given, model, decider.columns):
             chunk = fasta.fill(chunk) if fasta else chunk
             if not any(name in chunk for name in decider.columns):
                 expand(chunk, modalities[0].columns[0], "nor any other that the checkpoint knows")
-            for decided in decider.in_chunks(chunk):
-                tally.add(decided)
-                yield decided.table
+            for part in decider.in_chunks(chunk):
+                tally.add_requests(part)
+                yield part.table
 
+    def judged() -> Iterator[pd.DataFrame]:
+        """Drift is judged once, on the whole input, so no decision is written before the last is made."""
+        with spooled(decided(), given.output.parent) as tables:
+            if finding := watch.finding():
+                warn(f"{finding} None is promised. Check the units and the source.")
+            for table in tables:
+                tally.add(table := without_promise(table, finding))
+                yield table
+
+    mode = mode_like(given.input, given.results, *fastas)
     if own := decider.format:
-        tables = (decided[list(own.written)].rename(columns=own.written) for decided in decisions())
-        write_tsv(given.output, tables, own.has_header)
+        tables = (table[list(own.written)].rename(columns=own.written) for table in judged())
+        write_tsv(given.output, tables, own.has_header, mode)
     else:
-        write_table(given.output, decisions())
+        write_table(given.output, judged(), mode)
     if fasta:
         fasta.warn_of_unmatched()
-    decider.warn_of_drift()
     print("\n".join(tally.lines()))
-    if given.read_all:
-        found = f"{decider.unread:,} cases have results that they did not ask for"
-        print(f"{found}, and these widen {decider.widened:,} sets.")
-    elif decider.unread:
-        remedy = " --read_all checks the decisions against them." * (not model.calibrated.guarantee.certifies_answers)
-        print(f"{decider.unread:,} finished cases have results that were not read.{remedy}")
+    if decider.on_hand:
+        found = f"{decider.on_hand:,} cases have results that they did not ask for"
+        remedy = "For a dry run on complete rows, leave them unread with --read_all false."
+        print(f"{found}, and in {decider.contradicted:,} these speak for another class. {remedy}")
     print(f"The decisions are in {given.output}")
 
 

@@ -3,9 +3,9 @@
 from typing import Any, Literal
 
 from alma_lightning.checkpoint import storage
-from alma_lightning.cli.options import checkpoint_parser, prepared
-from alma_lightning.errors import require, some, warn
-from alma_lightning.estimators.names import name_of
+from alma_lightning.checkpoint.rows import rows_file
+from alma_lightning.cli.options import checkpoint_parser, prepared, require_new
+from alma_lightning.errors import require, warn
 from alma_lightning.files.atomic import write_text
 from alma_lightning.inference.loading import exported, model_in, with_model
 from alma_lightning.judging.forecast import untested_metrics
@@ -14,8 +14,8 @@ from alma_lightning.report.sql import as_sql
 from alma_lightning.report.words import cautions, money, promise
 
 _TERMS: dict[str, tuple[Any, str]] = {
-    "alpha": (float | dict[Any, float], "The error allowed; under classwise also {sick: 0.02, well: 0.2}."),
-    "guarantee": (str, "What is promised: cascade, classwise, answers, stage or none."),
+    "alpha": (float | dict[Any, float], "The error allowed; under balanced or classwise also {sick: 0.02, well: 0.2}."),
+    "guarantee": (str, "What is promised: balanced, classwise, cascade, answers, stage or none."),
     "delta": (float, "The chance that the answers guarantee fails."),
     "max_cost": (float | Literal["inf"], "The most to spend on one case; inf lifts a cap."),
     "max_requests": (int, "How often a case may ask for measurements, under the adaptive order."),
@@ -24,7 +24,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "error_costs": (dict[Any, float], "The price of a wrong answer by true class, as in {sick: 5000, well: 500}."),
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
-    "min_probability": (float, "Never answer when less sure than this."),
+    "min_probability": (float | Literal["auto"], "Never answer when less sure than this; 0 lifts it."),
     "current": (list[str], "The modalities that every case gets today, as in [TSH, TT4]."),
     "strata": (str, "The column within whose values the promise is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
@@ -49,7 +49,7 @@ def calibrate(arguments: list[str]) -> None:
     lifting = "Terms to go without, such as strata or error_costs."
     parser.add_argument("--without", nargs="+", choices=_OPTIONAL, default=[], help=lifting)
     given = parser.parse_args(prepared(arguments))
-    require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
+    require_new(given.output)
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
     changes = dict.fromkeys(given.without) | {name: given[name] for name in _TERMS if given[name] is not None}
@@ -62,10 +62,10 @@ def calibrate(arguments: list[str]) -> None:
     if point := metrics.forecast.expected:
         print(f"On tuning rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
         priced = f" Wrong answers add {money(point['error_cost'])} a case." if "error_cost" in point else ""
-        print(f"{point['error']:.1%} of them are missed.{priced}")
+        print(f"{point['error']:.1%} of them are missed, and {point['worst_class']:.1%} of the worst class.{priced}")
     for caution in cautions(metrics):
         warn(caution)
-    print(f"The checkpoint is {given.output}")
+    print(f"The checkpoint is {given.output}, and its rows are in {rows_file(given.output)}")
 
 
 def export(arguments: list[str]) -> None:
@@ -73,7 +73,7 @@ def export(arguments: list[str]) -> None:
     purpose = "sql writes a flowchart as one SELECT, for a system that has no Python."
     parser.add_argument("--format", choices=["checkpoint", "sql"], default="checkpoint", help=purpose)
     given = parser.parse_args(prepared(arguments))
-    require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
+    require_new(given.output)
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
     if given.format == "sql":
@@ -81,19 +81,11 @@ def export(arguments: list[str]) -> None:
         print(f"{given.output} decides alike, on a table `cases` with numbers as numbers and NULL where not measured.")
         return
     require(given.output.suffix.lower() != ".sql", f"{given.output} would hold a checkpoint. Add --format sql.")
-    # The model keeps what these two find, since its held-out rows are about to go.
+    # The model keeps what these find, since its held-out rows are about to go.
     untested_metrics(model)
     usual(model)
+    model.profiles()
     storage.save(exported(checkpoint, model), given.output)
-    keeps_rows = {name_of(type(each)): each.keeps_training_rows for each in model.predictor.estimators}
-    if surely := some(name for name, keeps in keeps_rows.items() if keeps):
-        also = " The validation rows are among them." if model.predictor.learns_from_validation else ""
-        warn(f"{surely} decides by its training rows, so the checkpoint still holds their features and labels.{also}")
-    if model.references and model.terms.novelty:
-        kept = "so the checkpoint still holds their features and labels"
-        warn(f"`novelty` compares a case with the training rows, {kept}.")
-    if perhaps := some(name for name, keeps in keeps_rows.items() if keeps is None):
-        warn(f"ALMA cannot tell whether {perhaps} keeps training rows. All that it has learnt is in the checkpoint.")
-    may_keep_validation = model.predictor.learns_from_validation and (surely or perhaps)
-    dropped = "calibration or test rows" if may_keep_validation else "held-out rows"
-    print(f"{given.output} decides alike, and holds no {dropped} and no ids. It cannot be calibrated again.")
+    if kept := model.kept_rows():
+        warn(f"{kept} It is as private as the table.")
+    print(f"{given.output} decides alike, and has no rows beside it and no ids. It cannot be calibrated again.")

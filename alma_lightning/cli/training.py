@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning import requeue
 from alma_lightning.cascade import Cascade
+from alma_lightning.checkpoint import storage
 from alma_lightning.cli.options import add_import_option, add_trust_option, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
@@ -25,13 +27,14 @@ from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.trainer import as_source
 
 _FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits")
+_CHANGED_DEFAULTS = ("model.order", "model.guarantee", "model.min_probability")  # a checkpoint may set no others
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
 class _CLI(LightningCLI):
-    def __init__(self, command: str, arguments: list[str]) -> None:
+    def __init__(self, command: str, arguments: list[str], defaults: dict[str, Any] | None = None) -> None:
         search_working_folder()
-        self.command = command
+        self.command, self.defaults = command, defaults or {}
         super().__init__(
             Cascade,
             TableDataModule,
@@ -56,6 +59,7 @@ class _CLI(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in self.trainer_defaults.items()})
         parser.add_lightning_class_args(Cascade, "model")
+        parser.set_defaults(self.defaults)
         # Settings that name no class are a TableDataModule's.
         parser.add_subclass_arguments((TableDataModule, LightningDataModule), "data", required=True)
 
@@ -106,19 +110,34 @@ class _CLI(LightningCLI):
         except argparse.ArgumentError:  # it names a class that is gone
             return None
         earlier = yaml.safe_load(self.parser.dump(parsed, skip_none=False))
+        if self.defaults and (self.saved["data"].get("init_args") or {}).get("calibration") == "auto":
+            earlier["data"]["init_args"]["calibration"] = "auto"  # which keeps the job's split
         return folder / LAST if _job(earlier) == _job(self.saved) else None
+
+    def defaults_of_the_job(self) -> dict[str, Any]:
+        """Those under which the job that may be resumed began, where they are not today's."""
+        with suppress(InputError):
+            file = Path(self.config.ckpt_path or Path(self.trainer.default_root_dir, LAST))
+            record = storage.load_without_rows(file)["alma"]["record"]
+            return {name: own for name, own in record.get("defaults", {}).items() if name in _CHANGED_DEFAULTS}
+        return {}
 
 
 def _job(config: dict[str, Any]) -> list[Any]:
     """What defines it, with each modality's nulls spelled out."""
     job = copy.deepcopy({key: config[key] for key in _DEFINE_A_JOB})
-    if modalities := (job["data"].get("init_args") or {}).get("modalities"):
+    data = job["data"].get("init_args") or {}
+    data["group"] = data.get("group") or None
+    if modalities := data.get("modalities"):
         modalities[:] = [Modality(**each) for each in modalities]
     return list(job.values())
 
 
 def fit(arguments: list[str]) -> None:
     cli = _CLI("fit", arguments)
+    if defaults := cli.defaults_of_the_job():
+        as_begun = _CLI("fit", arguments, defaults)
+        cli = as_begun if cli.config.ckpt_path or as_begun.unfinished() else cli
     resume = (requeue.was_requeued() and cli.unfinished()) or cli.config.ckpt_path or cli.unfinished()
     if resume and resume != cli.config.ckpt_path and cli.trainer.is_global_zero:
         print(f"Going on from {resume}. To start anew instead, add --restart.")

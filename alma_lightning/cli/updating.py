@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from alma_lightning import seeds
 from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
-from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared
+from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared, require_new
 from alma_lightning.errors import require, some, warn
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand, select_columns
@@ -35,7 +35,7 @@ def update(arguments: list[str]) -> None:
     parser.add_argument("--taxonomy", type=Path | None, help="The lineages of a FASTA file, as QIIME 2 writes them.")
     add_file_options(parser)
     given = parser.parse_args(prepared(arguments))
-    require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
+    require_new(given.output)
     checkpoint = storage.load(given.ckpt_path)
     model, split = model_in(checkpoint, given.ckpt_path, given.trust), checkpoint["alma"]["record"]["split"]
     references_of(model)

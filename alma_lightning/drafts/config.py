@@ -22,7 +22,6 @@ _ON_PRICES = (
     "#",
 )
 _ROLES = ("id", "group", "date")
-_MOST_CLASSES_SPELLED = 30
 
 
 def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Priced]:
@@ -45,7 +44,6 @@ def write_up(
     source: dict[str, Any],
     guesses: dict[str, Guess],
     modalities: list[Priced],
-    classes: list[str],
     proposal: Proposal,
     primers: list[str] | None,
 ) -> str:
@@ -64,7 +62,7 @@ def write_up(
         "  class_path: TableDataModule",
         "  init_args:",
         *(_setting(key, value, guesses) for key, value in source.items() if value),
-        *(["    calibration: cross   # all but the test rows train, and calibrate out of fold"] * proposal.cross),
+        *(["    calibration: cross   # each specimen calibrates by being left out"] * is_reference),
         *(["    test: 0   # so that every specimen is a reference. `alma validate` holds some out"] * is_reference),
         *(["    # strata: sex   # keep the promise within each value of a column"] * (not is_reference)),
         "    modalities:",
@@ -72,29 +70,13 @@ def write_up(
         *(["      # Left out. To use one, remove its #."] if left_out else []),
         *(_unused(column, guesses) for column in left_out),
         "model:",
-        "  order: adaptive   # choose each case's next measurement",
         *(["  within_orders: true   # a case buys only among what was ordered for it"] * proposal.within_orders),
-        f"  alpha: {USUAL_ALPHA}       # the share of cases whose true class may be missed",
-        *(_other_terms(classes) if proposal.novelty is None else _terms_of_a_reference(proposal.novelty)),
+        f"  alpha: {USUAL_ALPHA}       # the share of each class's cases that may be missed",
+        *([] if proposal.novelty is None else _terms_of_a_reference(proposal.novelty)),
         "controller:",
         '  purpose: ""   # in your own words, for the protocol',
     ]
     return "\n".join(lines) + "\n"
-
-
-def _other_terms(classes: list[str]) -> list[str]:
-    def for_each_class(first: float, others: float) -> str:
-        shown = classes[:_MOST_CLASSES_SPELLED]
-        return "{" + ", ".join(f"{_yaml(each)}: {others if place else first}" for place, each in enumerate(shown)) + "}"
-
-    return [
-        "  # To state each class's sensitivity, use these two in place of that alpha:",
-        "  # guarantee: classwise",
-        f"  # alpha: {for_each_class(0.05, 0.2)}",
-        "  # To price a wrong answer by its true class, and spend least on tests and errors together:",
-        "  # guarantee: none",
-        f"  # error_costs: {for_each_class(5000, 500)}",
-    ]
 
 
 def _terms_of_a_reference(novelty: float) -> list[str]:

@@ -1,4 +1,4 @@
-"""Are there rows enough to calibrate? If they have gaps or are few, it proposes the settings that make them so."""
+"""Are there rows enough to calibrate? If they have gaps, it proposes the setting that makes them so."""
 
 import math
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.drafts.prices import Priced
 from alma_lightning.errors import quote, some
 from alma_lightning.files.cells import empty_and_failed, spellings, text
@@ -13,19 +14,16 @@ from alma_lightning.files.columns import results_among_marks
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.related import NO_COPY, copies
-from alma_lightning.guarantees import guarantee_for
-from alma_lightning.policy import USUAL_ALPHA, Terms
+from alma_lightning.guarantees.base import AMPLE
+from alma_lightning.policy import USUAL_ALPHA
 
-_CALIBRATION, _CROSS = 0.2, 0.85  # the shares of the usable rows that calibrate
-_COMFORTABLE = 5  # times the fewest rows that work
-_SMALL = 1000  # rows
+_CALIBRATING = 0.85  # of the usable rows, at most
 _MOSTLY_COMPLETE = 0.75
 _OFTEN_LACKING = 0.05
 
 
 class Proposal(NamedTuple):
     within_orders: bool
-    cross: bool
     lines: list[str]  # for the user
     novelty: float | None = None  # for a collection of references
 
@@ -52,12 +50,10 @@ def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: st
         where = rows_named(table.index[is_copy], 3)
         lines.append(f"{is_copy.sum():,} rows are copies of others: {where}. They count once.")
     units = table[usable & ~is_copy].drop_duplicates(group) if group else table[usable & ~is_copy]
-    if cross := len(units) < _SMALL:
-        lines.append("The table is small, so `calibration: cross` is set. Its promise is measured, not proven.")
     meant = spellings(labels[labelled])
     sizes = labels[units.index].map(meant).value_counts().reindex(sorted(set(meant.values())), fill_value=0)
     what = f"groups of {quote(group)}" if group else "rows"
-    return Proposal(bool(within_orders), cross, lines + _enough(sizes, _CROSS if cross else _CALIBRATION, what))
+    return Proposal(bool(within_orders), lines + _enough(sizes, what))
 
 
 def _has(cells: pd.DataFrame) -> np.ndarray:
@@ -65,16 +61,17 @@ def _has(cells: pd.DataFrame) -> np.ndarray:
     return ~(empty | failed)
 
 
-def _enough(sizes: pd.Series, share: float, what: str) -> list[str]:
-    """`sizes` counts each class's usable rows or groups, of which this `share` calibrates."""
-    count, needed = round(share * sizes.sum()), guarantee_for(Terms()).rows_needed(USUAL_ALPHA)
-    judgement = "That is enough."
+def _enough(sizes: pd.Series, what: str) -> list[str]:
+    """`sizes` counts each class's usable rows or groups."""
+    count, needed = round(_CALIBRATING * sizes.sum()), rows_needed(USUAL_ALPHA)
+    scarce = some(sizes[sizes * _CALIBRATING < needed].sort_values(kind="stable").index)
+    judgement = "Each has enough."
     if count < needed:
-        judgement = f"That is TOO FEW: label {math.ceil(needed / share) - sizes.sum():,} more, or raise alpha."
-    elif count < _COMFORTABLE * needed:
-        judgement = "That is enough, though more would lower the bill."
-    scarce = some(sizes[sizes * share < needed].sort_values(kind="stable").index)
+        judgement = f"That is TOO FEW: label {math.ceil(needed / _CALIBRATING) - sizes.sum():,} more, or raise alpha."
+    elif scarce:
+        judgement = f"There are too few for {scarce}, which will share a guarantee or get a weaker one."
+    elif sizes.min() * _CALIBRATING < AMPLE * needed:
+        judgement = "Each has enough, though more would lower the cost."
     return [
-        f"About {count:,} {what} will calibrate, and alpha = {USUAL_ALPHA} needs {needed}. {judgement}",
-        f"`classwise` needs {needed} of each class: {f'too few for {scarce}' if scarce else 'each has enough'}.",
+        f"Up to {count:,} {what} can calibrate, and alpha = {USUAL_ALPHA} needs {needed} of each class. {judgement}"
     ]

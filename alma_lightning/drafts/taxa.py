@@ -48,7 +48,7 @@ def propose_references(table: pd.DataFrame, label: str, ranks: list[str]) -> Pro
     ]
     if calibrating < rows_needed(novelty):
         lines.append(f"That is TOO FEW: {rows_needed(novelty)} are needed. Add specimens, or take a coarser --label.")
-    return Proposal(within_orders=False, cross=True, lines=lines, novelty=novelty)
+    return Proposal(within_orders=False, lines=lines, novelty=novelty)
 
 
 def _calibrating(names: pd.Series) -> int:

@@ -1,4 +1,4 @@
-"""A file appears whole or not at all."""
+"""A file appears whole or not at all, and one that holds cases is no more readable than its source."""
 
 import os
 from collections.abc import Iterator
@@ -7,9 +7,22 @@ from pathlib import Path
 
 from alma_lightning.errors import InputError
 
+OWNER_ONLY, ANYONE = 0o600, 0o666  # modes, of which the user's umask takes its share
+_OTHERS_READ = 0o004
+
+
+def mode_like(*sources: Path | str | None) -> int:
+    """The mode for a file that holds what these do. A source's group keeps its rights only if it is this user's too."""
+    stats = [Path(source).stat() for source in sources if source and Path(source).is_file()]
+    mode = ANYONE if stats else OWNER_ONLY
+    for stat in stats:
+        is_open = stat.st_mode & _OTHERS_READ or stat.st_gid == os.getegid()
+        mode &= stat.st_mode if is_open else OWNER_ONLY
+    return mode | OWNER_ONLY
+
 
 @contextmanager
-def replacing(target: Path) -> Iterator[Path]:
+def replacing(target: Path, mode: int) -> Iterator[Path]:
     """Yield a path beside `target`, which takes its place if the block succeeds.
 
     Beside it, because a move from the system's temporary folder is a plain copy on most clusters.
@@ -18,6 +31,8 @@ def replacing(target: Path) -> Iterator[Path]:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
+            draft.unlink(missing_ok=True)
+            draft.touch(mode)
             yield draft
             with draft.open("rb+") as written:
                 os.fsync(written.fileno())
@@ -35,6 +50,6 @@ def writing(target: Path) -> Iterator[None]:
         raise InputError(f"Cannot write {target}: {cause}. Check the folder, its rights and free space.") from error
 
 
-def write_text(target: Path, text: str) -> None:
-    with replacing(target) as draft:
+def write_text(target: Path, text: str, mode: int = ANYONE) -> None:
+    with replacing(target, mode) as draft:
         draft.write_text(text, encoding="utf-8")

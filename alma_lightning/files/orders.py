@@ -17,14 +17,14 @@ _JOINT = re.compile(r"[|,;]")
 
 class Orders(NamedTuple):
     named: np.ndarray  # (rows, modalities)
-    added: np.ndarray  # (rows,) the order grew once results were known
+    added: np.ndarray  # (rows, modalities) those of them that were named once results were known
     blank: np.ndarray  # (rows,) the cell is empty
 
 
 def read_orders(column: pd.Series, names: list[str]) -> Orders:
     spelled, which = distinct(strings(column))
     places = {fold(name): place for place, name in enumerate(names)} | {name: place for place, name in enumerate(names)}
-    named, added = np.zeros((len(spelled), len(names)), bool), np.zeros(len(spelled), bool)
+    named, added = np.zeros((2, len(spelled), len(names)), bool)
     unknown = {}
     for number, cell in enumerate(spelled):
         for part in _parts(cell, places):
@@ -32,7 +32,7 @@ def read_orders(column: pd.Series, names: list[str]) -> Orders:
                 unknown[number] = part
                 continue
             named[number, places[name]] = True
-            added[number] |= _known(part, places) is None
+            added[number, places[name]] |= _known(part, places) is None
     if unknown:
         hint = suggest(next(iter(unknown.values())), names) or f" The modalities are {some(names, 10)}."
         raise CellError(column, np.isin(which, list(unknown)), f"names something that is no modality.{hint}")

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,12 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from alma_lightning.errors import InputError, plain, warn
+from alma_lightning.errors import InputError, require
 from alma_lightning.files.cells import text
 
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
 _SENT_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")  # some others are read by running a program
 _FOURTEEN_BITS = 2**14
-Doubts = dict[str, list[str]]  # how an image may be misread, with the files that it holds for
 
 
 def paths(cells: pd.Series) -> list[Path]:
@@ -26,15 +25,14 @@ def paths(cells: pd.Series) -> list[Path]:
     return [folder / name.replace("\\", "/") for name in text(cells)]
 
 
-def pack(path: Path, size: int, doubts: Doubts) -> bytes:
-    """Training and prediction both go through this, so that they see the same pixels. It adds to `doubts`."""
+def pack(path: Path, size: int) -> bytes:
+    """Training and prediction both go through this, so that they see the same pixels."""
     try:
         with Image.open(path) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             file.draft(None, (2 * size, 2 * size))
-            for words in _doubts_about(file):
-                doubts.setdefault(words, []).append(str(path))
+            ambiguity = _ambiguity(file)
             picture = ImageOps.fit(_rgb(ImageOps.exif_transpose(file)), (size, size))
     except Image.DecompressionBombError as error:
         raise InputError(f"{path} has over {MOST_PIXELS:,} pixels") from error
@@ -42,6 +40,7 @@ def pack(path: Path, size: int, doubts: Doubts) -> bytes:
         raise InputError(f"{path} does not exist") from error
     except (OSError, ValueError, SyntaxError) as error:
         raise InputError(f"{path} is damaged or is no image") from error
+    require(not ambiguity, f"{path} {ambiguity}")
     packed = io.BytesIO()
     picture.save(packed, "JPEG", quality=95, subsampling=0)
     return packed.getvalue()
@@ -63,12 +62,6 @@ def from_base64(cell: str) -> tuple[bytes, str]:
         raise InputError(f"is no whole image in base64. Send one of {', '.join(_SENT_FORMATS)}.") from error
 
 
-def warn_of(doubts: Doubts) -> None:
-    for words, files in doubts.items():
-        others = f" The same goes for {len(files) - 1:,} more images." if files[1:] else ""
-        warn(f"{plain(min(files))} {words}{others}")
-
-
 def unpack(packed: bytes) -> np.ndarray:
     return np.asarray(Image.open(io.BytesIO(packed), formats=["JPEG"]))
 
@@ -78,11 +71,17 @@ def stack(images: Iterable[np.ndarray]) -> Tensor:
     return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2)
 
 
-def _doubts_about(file: Image.Image) -> Iterator[str]:
-    if getattr(file, "n_frames", 1) > 1 and file.format != "MPO":  # a camera's second frame is a preview
-        yield "has several pages, and only the first is read. Save the page that you mean as a file of its own."
-    if file.mode.startswith("I;16") and np.asarray(file).max() < _FOURTEEN_BITS:
-        yield "uses at most 14 of its 16 bits, and is read as nearly black. If it is not, save it at full range."
+def _ambiguity(file: Image.Image) -> str:
+    """Why there is no telling what the picture is, if so. A smaller second page, or a camera's, is a preview."""
+    if getattr(file, "n_frames", 1) > 1 and file.format != "MPO":
+        size = file.size
+        file.seek(1)
+        if file.size == size:
+            return "has several pages. Save the one that you mean as a file of its own"
+        file.seek(0)
+    if file.mode.startswith("I;16") and 0 < np.asarray(file).max() < _FOURTEEN_BITS:
+        return "uses at most 14 of its 16 bits, and would be nearly black. Save it at full range, or in 8 bits"
+    return ""
 
 
 def _rgb(picture: Image.Image) -> Image.Image:

@@ -25,7 +25,7 @@ from webdataset import TarWriter, filters, tariterators
 from alma_lightning import world
 from alma_lightning.errors import InputError, quote, warn
 from alma_lightning.files import pictures
-from alma_lightning.files.atomic import replacing, write_text
+from alma_lightning.files.atomic import mode_like, replacing, write_text
 from alma_lightning.seeds import digest
 
 SHARD_IMAGES = 1000
@@ -39,15 +39,11 @@ def write_shards(
     """Write the shards that are missing, for the `files` of these `rows`. Returns each unreadable row's fault too."""
     shards = []
     faults: dict[int, str] = {}
-    doubts: pictures.Doubts = {}
     for first in tqdm(range(0, len(files), SHARD_IMAGES), "Shards", disable=None, leave=False):
         own = files[first : first + SHARD_IMAGES]
         shards.append(cache / "shards" / f"{digest([size, *map(_identity, own)])}.tar")
         record = _ensure(shards[-1], own, size, ids.iloc[int(rows[first])])
         faults |= {int(rows[first + int(place)]): fault for place, fault in record["faults"].items()}
-        for words, doubted in record.get("doubts", {}).items():
-            doubts.setdefault(words, []).extend(doubted)
-    pictures.warn_of(doubts)
     places = np.full(len(ids), -1)
     places[rows] = np.arange(len(rows))
     folder = cache / "images" / digest([shard.name for shard in shards])
@@ -63,32 +59,31 @@ def _identity(file: Path) -> tuple[object, ...]:
 def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[str, Any]:
     """Return the shard's record. That is written last, so an interrupted shard is written again."""
     record = shard.with_suffix(".json")
-    if record.exists() and shard.exists():
-        kept = json.loads(record.read_text("utf-8"))
+    kept = json.loads(record.read_text("utf-8")) if record.exists() and shard.exists() else None
+    if kept and not kept.get("doubts"):  # such a shard holds pictures that were misread
         if kept["bytes"] == shard.stat().st_size:
             return kept
         warn(f"{shard}, which begins with case {quote(first_case)}, was cut short and is written again.")
     faults = {}  # by position in the shard
-    doubts: pictures.Doubts = {}
     with (
-        replacing(shard) as draft,
+        replacing(shard, mode := mode_like(*files)) as draft,
         draft.open("wb") as file,
         TarWriter(file, encoder=False, mtime=0) as tar,
         ThreadPoolExecutor(torch.get_num_threads()) as threads,
     ):
-        for place, packed in enumerate(threads.map(partial(_pack, size=size, doubts=doubts), files)):
+        for place, packed in enumerate(threads.map(partial(_pack, size=size), files)):
             if isinstance(packed, bytes):
                 tar.write({"__key__": str(place), "jpg": packed})  # not the id, which a dot would cut short
             else:
                 faults[str(place)] = packed
-    kept = {"bytes": shard.stat().st_size, "faults": faults, "doubts": doubts}
-    write_text(record, json.dumps(kept))
+    kept = {"bytes": shard.stat().st_size, "faults": faults}
+    write_text(record, json.dumps(kept), mode)
     return kept
 
 
-def _pack(file: Path, size: int, doubts: pictures.Doubts) -> bytes | str:
+def _pack(file: Path, size: int) -> bytes | str:
     try:
-        return pictures.pack(file, size, doubts)
+        return pictures.pack(file, size)
     except InputError as error:
         return str(error)
 

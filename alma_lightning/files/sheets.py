@@ -1,10 +1,13 @@
 """Writing tables that people open in a spreadsheet, where text must never turn into a formula."""
 
 import gzip
+import pickle
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 
 import pandas as pd
 import pyarrow as pa
@@ -16,7 +19,7 @@ from openpyxl.styles import Font
 from openpyxl.utils import get_column_letter
 
 from alma_lightning.errors import require
-from alma_lightning.files.atomic import replacing
+from alma_lightning.files.atomic import OWNER_ONLY, replacing
 
 EXCEL_ROWS = 1_048_575
 # A sign before a plain word or number ("-1", "+ve", "-1|0") can call nothing, and is left as it is.
@@ -31,22 +34,34 @@ class Link:
     target: str
 
 
-def write_table(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+def write_table(path: Path, chunks: Iterable[pd.DataFrame], mode: int = OWNER_ONLY) -> None:
     """Write CSV, TSV (either may be gzipped), Parquet or Excel, as the name says."""
     endings = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
     require(path.name.lower().endswith(endings), f"{path} must end in one of {', '.join(endings)}.")
     writers: dict[str, Callable[..., None]] = {".parquet": _parquet, ".xlsx": _excel}
     write = writers.get(path.suffix.lower(), _delimited)
-    with replacing(path) as draft:
+    with replacing(path, mode) as draft:
         write(draft, chunks)
 
 
-def write_tsv(path: Path, chunks: Iterable[pd.DataFrame], has_header: bool) -> None:
+def write_tsv(path: Path, chunks: Iterable[pd.DataFrame], has_header: bool, mode: int) -> None:
     """For another program, which may want any ending."""
     is_text = not path.name.lower().endswith((".csv", ".csv.gz", ".xlsx", ".parquet", ".qza"))
     require(is_text, f"{path} would hold text with tabs. Name it .tsv or .txt.")
-    with replacing(path) as draft:
+    with replacing(path, mode) as draft:
         _delimited(draft, chunks, "\t", has_header)
+
+
+@contextmanager
+def spooled(chunks: Iterable[pd.DataFrame], folder: Path) -> Iterator[Iterator[pd.DataFrame]]:
+    """Make all the chunks first, in bounded memory, and then go through them. They wait in a file without a name."""
+    with TemporaryFile(dir=folder) as file:
+        count = 0
+        for chunk in chunks:
+            pickle.dump(chunk, file)
+            count += 1
+        file.seek(0)
+        yield (pickle.load(file) for _ in range(count))
 
 
 def unguard(cells: pd.Series) -> pd.Series:

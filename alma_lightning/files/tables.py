@@ -17,7 +17,7 @@ from alma_lightning.files.cells import strings
 from alma_lightning.files.delimited import BROKEN_GZIP, CHUNK_CELLS, read_delimited
 from alma_lightning.files.headers import select_columns
 from alma_lightning.files.numbers import amount, plain_numbers, proven_marks
-from alma_lightning.files.redcap import warn_of_unopened_forms
+from alma_lightning.files.redcap import without_unopened_forms
 from alma_lightning.files.rows import without_other_rows
 from alma_lightning.files.workbooks import read_workbook
 
@@ -39,7 +39,7 @@ def read_frame(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
     """As `read_table`, of a table in memory. A named index counts as a column."""
     named = [name for name in frame.index.names if name is not None and name not in frame]
     table = (frame.reset_index(named) if named else frame).set_axis(range(1, len(frame) + 1))
-    warn_of_unopened_forms(table, wanted)
+    table = without_unopened_forms(table, wanted)
     coded = table.select_dtypes("category").columns
     return select_columns(table.astype(dict.fromkeys(coded, "str")), wanted)
 
@@ -59,8 +59,7 @@ def read_chunks(
     try:
         for chunk in chunks:
             chunk.attrs["source"] = str(path)
-            warn_of_unopened_forms(chunk, wanted)
-            chunk = select_columns(chunk, wanted)
+            chunk = select_columns(without_unopened_forms(chunk, wanted), wanted)
             mark = mark or _decimal_mark(chunk)
             chunk.attrs["decimal"] = mark or chunk.attrs.get("decimal")
             yield chunk

@@ -6,6 +6,7 @@ from contextlib import closing
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 from zipfile import ZipFile, is_zipfile
 
 import pandas as pd
@@ -15,9 +16,9 @@ from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import fold, text
 from alma_lightning.files.headers import HEADER_WITHIN, find_header, select_columns
 
-_SHEET_FILE = re.compile(r"xl/worksheets/[^/]+\.xml|content\.xml")
+_SHEET_FILE = re.compile(r"xl/worksheets/[^/]+\.xml")
 _ERROR_OR_BARE_FORMULA = re.compile(rb' t="e"|(</f>|<f [^>]*/>)(<v ?/>|<v></v>|</c>)')
-_MERGED_IN_ODS = re.compile(rb'number-rows-spanned="(?!1")')
+_ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterator[pd.DataFrame]:
@@ -42,12 +43,28 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     require(len(with_cases) <= 1 or not enough, f"{found} Name one under `sheet` (--sheet), or remove the others.")
     chosen = (with_cases or tables)[0]
     rows, above = sheets[chosen], headers[chosen].position
-    _fill_merged_cells(rows, opened[chosen].merged_cell_ranges or [], above, path)
+    merged = _merged_in_ods(path, chosen) if path.suffix.lower() == ".ods" else opened[chosen].merged_cell_ranges
+    _fill_merged_cells(rows, list(merged or []), above, path)
     table = pd.DataFrame(rows[above:], index=range(above + 1, len(rows) + 1), dtype=object).apply(text)
     table = table.iloc[1:].set_axis(list(table.iloc[0]), axis=1)
     table.attrs["decimal"] = "."  # that is how its numbers have become text
     _warn_of_lost_cells(path, chosen, table, wanted)
     yield table
+
+
+def _merged_in_ods(path: Path, sheet: str) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
+    """Each range's first and last cell. Calamine finds them only in Excel's files."""
+    with ZipFile(path) as archive:
+        tables = ElementTree.fromstring(archive.read("content.xml")).iter(f"{_ODS}table")
+    top = 0
+    for row in next(each for each in tables if each.get(f"{_ODS}name") == sheet).iter(f"{_ODS}table-row"):
+        left = 0
+        for cell in row:
+            down, across = (int(cell.get(f"{_ODS}number-{way}-spanned", 1)) for way in ("rows", "columns"))
+            if down * across > 1:
+                yield (top, left), (top + down - 1, left + across - 1)
+            left += int(cell.get(f"{_ODS}number-columns-repeated", 1))
+        top += int(row.get(f"{_ODS}number-rows-repeated", 1))
 
 
 def _fill_merged_cells(rows: list[list[Any]], ranges: list[Any], header: int, path: Path) -> None:
@@ -69,10 +86,6 @@ def _warn_of_lost_cells(path: Path, sheet: str, table: pd.DataFrame, wanted: Seq
         return
     with ZipFile(path) as archive:
         content = b"".join(archive.read(name) for name in archive.namelist() if _SHEET_FILE.fullmatch(name))
-    if _MERGED_IN_ODS.search(content):
-        warn(
-            f"{path} has merged cells, of which only the first is read. Save it as .xlsx, where they fill their range."
-        )
     if not _ERROR_OR_BARE_FORMULA.search(content):
         return
     places = pd.DataFrame([range(table.shape[1])], columns=table.columns)

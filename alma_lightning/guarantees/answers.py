@@ -44,9 +44,6 @@ class RightAnswers(Guarantee):
         independent = routes.take(first_of_each(routes.groups)[:calibration_groups])
         return self.outcome(routes, self._certified(independent, routes, alpha))
 
-    def frontier(self, routes: Routes, alphas: list[float], thresholds: Tensor) -> dict[float, Outcome]:
-        return super().frontier(routes, alphas, thresholds) | {self.terms.alpha: self.outcome(routes, thresholds)}
-
     def _certified(self, independent: Routes, tuning: Routes, alpha: float) -> Tensor:
         """The tuning rows order the candidates, from the surest to pass to ever cheaper ones. The last to pass wins."""
         confidence = tuning.confidence[tuning.confidence.isfinite()].sort(descending=True).values

@@ -7,6 +7,7 @@ every set.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -43,7 +44,7 @@ class EveryPool(EachClass):
             usual = []
         whose = "every class" if len(usual) == len(parts) else f"each of the {len(usual)} commonest classes"
         shares = [f"{percent(1 - self.terms.alpha)} of {whose}"] * bool(usual)
-        shares += [f"{percent(1 - part.alpha)} of {part.name}" for part in parts if part not in usual]
+        shares += [f"{percent(1 - part.alpha)} of {_with_size(part)}" for part in parts if part not in usual]
         words = [f"On average, the final set holds the true class for at least {', '.join(shares)}."]
         if scarce := [part.name for part in parts if part.alpha > self.terms.alpha_of(names[part.classes[0]])]:
             words.append(f"There are too few calibration rows to certify more for {' or '.join(scarce)}.")
@@ -56,19 +57,23 @@ class EveryPool(EachClass):
     def stated_parts(self) -> list[Part]:
         if self.pools is None or self.pool_groups is None:
             return super().stated_parts()
-        parts, names = [], self.terms.classes
+        parts: list[Part] = []
+        names = self.terms.classes
         for pool, groups in enumerate(self.pool_groups[:-1].tolist()):
             members = (self.pools == pool).nonzero()[:, 0].tolist()
             name, alpha = quote(names[members[0]]), self.terms.alpha_of(names[members[0]])
             if len(members) > _MOST_CLASSES_NAMED:
                 name = f"pool {sum(len(each.classes) > _MOST_CLASSES_NAMED for each in parts) + 1}"
-                name += f" ({len(members):,} classes)"
             elif len(members) > 1:
                 name = f"the pool of {' and '.join(quote(names[label]) for label in members)}"
             if groups < self.rows_needed(alpha):
                 alpha = math.ceil(1000 / (groups + 1)) / 1000
             parts += [Part(name, members, alpha)] * bool(groups)
         return parts
+
+    def cautions(self, class_groups: dict[str, int], are_grouped: bool) -> Iterator[str]:
+        """The promise itself says which classes are scarce."""
+        return iter(())
 
     def check(self) -> None:
         """It serves any number of classes."""
@@ -156,3 +161,7 @@ class EveryPool(EachClass):
 
     def _row_weights(self, routes: Routes) -> Tensor:
         return routes.weights_within(self.parts(routes.labels))
+
+
+def _with_size(part: Part) -> str:
+    return part.name + f" ({len(part.classes):,} classes)" * (len(part.classes) > _MOST_CLASSES_NAMED)

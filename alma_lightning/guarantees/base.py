@@ -1,6 +1,7 @@
 """What every guarantee does. A subclass writes `threshold` and `promise`, and overrides whatever else differs."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,7 +11,7 @@ from torch import Tensor
 from alma_lightning.conformal.monitoring import tolerated_rate
 from alma_lightning.conformal.routes import Outcome, Routes, cascade_scores
 from alma_lightning.conformal.scores import aps, on_log_scale, reachable, rows_needed, threshold
-from alma_lightning.errors import require
+from alma_lightning.errors import require, some
 from alma_lightning.policy import AUTO, Terms
 
 _ROUNDING = 1e-9  # a score that ties with the threshold is in the set, whatever batch it was computed in
@@ -92,6 +93,11 @@ class Guarantee:
     def stated_parts(self) -> list[Part]:
         """What the promise is about, for the pages and the monitor."""
         return [Part("", list(range(len(self.terms.classes))), self.terms.alpha)]
+
+    def cautions(self, class_groups: dict[str, int], are_grouped: bool) -> Iterator[str]:
+        """What follows from each class's number of calibration groups."""
+        if lacking := some(name for name, own in class_groups.items() if not (own or self.terms.is_unnamed(name))):
+            yield f"No calibration row is of class {lacking}, so the promise says little about such cases."
 
     def check(self) -> None:
         """Refuse terms that it cannot keep."""
@@ -209,10 +215,6 @@ class Guarantee:
     def foresee(self, routes: Routes, alpha: float, calibration_groups: int) -> Outcome:
         """As `rehearse`, but true to a calibration of that size, where speed matters less."""
         return self.rehearse(routes, alpha)
-
-    def frontier(self, routes: Routes, alphas: list[float], thresholds: Tensor) -> dict[float, Outcome]:
-        """What other alphas would give. `thresholds` are the ones in use."""
-        return {alpha: self.foresee(routes, alpha, len(routes.labels)) for alpha in alphas}
 
     def likely_alphas(self, share: float = 1) -> list[float]:
         """The error that a calibration really gives strays the further from alpha, the fewer rows it may miss."""

@@ -5,6 +5,7 @@ count for less, or one row that is wrong with everything bought would block all 
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -38,6 +39,20 @@ class EachClass(Guarantee):
     def stated_parts(self) -> list[Part]:
         named = [(label, name) for label, name in enumerate(self.terms.classes) if not self.terms.is_unnamed(name)]
         return [Part(quote(name), [label], self.terms.alpha_of(name)) for label, name in named]
+
+    def cautions(self, class_groups: dict[str, int], are_grouped: bool) -> Iterator[str]:
+        terms = self.terms
+        named = {name: count for name, count in class_groups.items() if not terms.is_unnamed(name)}
+        scarce = [
+            f"{quote(n)} has {count}" for n, count in named.items() if count < self.rows_needed(terms.alpha_of(n))
+        ]
+        if scarce:
+            needed = f"{'up to ' if terms.class_alphas else ''}{self.rows_needed(terms.alpha)} calibration"
+            listed = ", ".join(scarce[:10]) + (f", and {len(scarce) - 10:,} more fall short" if scarce[10:] else "")
+            yield (
+                f"Each class needs {needed} {'groups' if are_grouped else 'rows'}, but {listed}. Such a class is in "
+                "every set and blocks every other answer. Label more of it, or use `guarantee: balanced`."
+            )
 
     def check(self) -> None:
         self.terms.require_few_classes()

@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.routes import Outcome, Routes
+from alma_lightning.conformal.routes import Routes
 from alma_lightning.errors import require
 from alma_lightning.guarantees.base import Guarantee
 
@@ -46,9 +46,6 @@ class LeastCost(Guarantee):
 
     def threshold(self, routes: Routes, alpha: float) -> float:
         return self.terms.error_prices.mean().log().item() + self.shift
-
-    def frontier(self, routes: Routes, alphas: list[float], thresholds: Tensor) -> dict[float, Outcome]:
-        return {}
 
     def bills(self, routes: Routes, error_price: float = 0) -> Tensor:
         """One dear error is mostly luck, so what the predictor expected counts too."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
+from alma_lightning.inference.profiles import Profile
 from alma_lightning.policy import (
     BatchedPolicy,
     FixedPolicy,
@@ -28,19 +29,12 @@ class Calibrated:
     guarantee: Guarantee  # as it was tuned for the policy
     thresholds: Tensor  # (modalities, classes or 1)
     margins: Tensor  # (modalities,) how much surer a case must be once that modality has failed
-    first_modality: int  # every case buys it, so new cases can be checked for drift there. Or NOTHING
-    profile: Tensor  # of the calibration rows in that modality
     strata: list[str] | None = None  # the thresholds then have these, and a last for any other, in front
     novelty: Novelty | None = None
-    # These are worked out from the held-out rows when they are first needed. An export has them in their place.
+    # These are worked out from the held-out rows when they are first needed, and then serve without those.
     forecast: dict[str, Any] | None = None
     usual: dict[str, Any] | None = None
-
-    def profile_of(self, modality: int) -> Tensor | None:
-        """The profile of the calibration rows that bought this modality, if it is known."""
-        if modality == self.first_modality:
-            return self.profile
-        return self.usual["profiles"][modality].float() if self.usual else None
+    profiles: list[Profile | None] | None = None  # of each modality
 
     @property
     def always_ordered(self) -> list[int]:
@@ -50,10 +44,12 @@ class Calibrated:
 
     def describe(self) -> dict[str, Any]:
         policy = {name: own for name, own in vars(self.policy).items() if name != "prices"}
+        profiles: Any = self.profiles
         return vars(self) | {
             "policy": {"name": type(self.policy).__name__} | policy,
             "guarantee": {name: own for name, own in vars(self.guarantee).items() if name != "terms"},
             "novelty": self.novelty and vars(self.novelty),
+            "profiles": profiles and [each and each._asdict() for each in profiles],
         }
 
     @classmethod
@@ -63,5 +59,6 @@ class Calibrated:
             "policy": POLICIES[settings.pop("name")](prices, **settings),
             "guarantee": guarantee_for(terms, **saved["guarantee"]),
             "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
+            "profiles": saved["profiles"] and [each and Profile(**each) for each in saved["profiles"]],
         }
         return cls(**saved | parts)

@@ -2,27 +2,29 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning import drift
 from alma_lightning.beliefs import places_for
 from alma_lightning.cases import UNLABELLED, Layout
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.headers import probably_renamed, select_columns
+from alma_lightning.files.ids import read_ids
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import naming_cases, rows_named, source_of
+from alma_lightning.files.related import named_groups
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.explaining import Explainer, Step
 from alma_lightning.inference.lineages import Format, lineage_column
 from alma_lightning.inference.measurements import Acquire, Measurements
-from alma_lightning.inference.on_hand import second_opinion, unread_results, widened
+from alma_lightning.inference.on_hand import UNWEIGHED, second_opinions, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
+from alma_lightning.inference.profiles import DriftWatch
 from alma_lightning.inference.spelling import text_column
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy import Cohort, Read, Reading, situation_of, walk
@@ -32,7 +34,6 @@ from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import NO_TAXON, Taxonomy
 
 _CHUNK_NUMBERS = 4_000_000
-_DRIFT_CHUNKS, _DRIFT_ROWS_A_CHUNK = 100, 1000
 
 
 class Decided(NamedTuple):
@@ -44,7 +45,7 @@ class Decided(NamedTuple):
 
 @dataclass
 class Decider:
-    """Decides on one table after another, and keeps a sample of what they bought to check for drift."""
+    """Decides on one table after another."""
 
     predictor: Predictor
     calibrated: Calibrated
@@ -55,20 +56,21 @@ class Decider:
     acquire: Acquire
     fingerprint: str  # of the model
     keep_going: bool = False  # past a cell that cannot be read
-    on_hand: Literal["ignore", "count", "read"] = "ignore"  # the results that a finished case did not ask for
+    read_all: bool = True  # the results that a finished case did not ask for
     format: Format | None = None  # another tool's, whose columns are added
-    unread: int = 0  # the cases so far that have such results
-    widened: int = 0  # those whose sets grew by them
+    watch: DriftWatch | None = None  # is shown every chunk
+    on_hand: int = 0  # the cases so far that have such results
+    contradicted: int = 0  # those in which they speak for a class outside the set
 
     def __post_init__(self) -> None:
         self.encoders, self.names = self.predictor.encoders, self.predictor.names
         columns = [name for encoder in self.encoders for name in encoder.modality.columns]
         strata = [self.layout.strata] if self.layout.strata and self.layout.strata not in columns else []
         orders = [ORDERED] if self.layout.within_orders else []
-        self.columns = [*columns, *strata, *orders, self.layout.id_column or "id"]
+        group = [self.layout.group] if self.layout.group and self.layout.group not in (*columns, *strata) else []
+        self.columns = [*columns, *strata, *orders, *group, self.layout.id_column or "id"]
         self._decided = 0
         self._hinted: set[int] = set()
-        self._sampled: list[list[Tensor]] = []  # for each chunk and modality, some features
 
     def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
         tables = [decided.table for decided in self.in_chunks(cases)]
@@ -95,6 +97,7 @@ class Decider:
         with naming_cases(measured.table, self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             routes, end = self.walk(cohort, measured.read)
+        _withhold(routes, end, measured.doubted)
         return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end), measured.table
 
     @torch.no_grad()
@@ -104,6 +107,7 @@ class Decider:
         with naming_cases(measured.table, self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             readings = [measured.read(rows, torch.full_like(rows, each)) for each in subset.nonzero()[:, 0].tolist()]
+        _warn_of_notes(measured)
         complete = (torch.stack(readings) == Reading.PRESENT).all(0) & cohort.within_reach(subset).eq(subset).all(1)
         belief = cohort.take(rows[complete]).believe_all(subset)
         figures = torch.full((len(cases), len(self.classes) + 2), torch.nan, dtype=torch.float64)
@@ -116,6 +120,7 @@ class Decider:
         measured, rows = self._measurements(cases), torch.arange(len(cases))
         with naming_cases(measured.table, self.layout.id_column), measured.problems:
             readings = [measured.read(rows, torch.full_like(rows, each)) for each in range(len(self.names))]
+        _warn_of_notes(measured)
         return measured.features, torch.stack(readings, 1) == Reading.PRESENT
 
     def walk(self, cohort: Cohort, read: Read) -> tuple[Routes, NamedOutcome]:
@@ -123,16 +128,6 @@ class Decider:
         own = self.calibrated
         routes = walk(cohort, own.policy, own.guarantee, own.thresholds, read, own.margins)
         return routes, self._name(routes, own.guarantee.outcome(routes, own.thresholds), cohort.features)
-
-    def warn_of_drift(self) -> None:
-        for modality, parts in enumerate(zip(*self._sampled, strict=True)):
-            encoder, usual = self.encoders[modality], self.calibrated.profile_of(modality)
-            if usual is None or sum(map(len, parts)) < drift.FEWEST_ROWS:
-                continue
-            if columns := encoder.drifted_columns(torch.cat(parts), usual):
-                where = f"{quote(encoder.modality.name)} (column {some(columns)})"
-                found = f"These cases look unlike the calibration rows in {where}"
-                warn(f"{found}, so the promise may not hold for them. Check the units and the source.")
 
     def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> NamedOutcome:
         """Say what each case is called in the end: its class, a coarser taxon, or nothing."""
@@ -155,7 +150,8 @@ class Decider:
             support = judged.support.where(novel[:, None], support)
         rank = rank.masked_fill((routes.awaiting != NOTHING) | (end.stage == NOTHING), -1)
         end.answered, taxon = rank == 0, taxon.masked_fill(rank < 0, NO_TAXON)
-        return NamedOutcome(**vars(end), rank=rank, taxon=taxon, novel=novel, lineage=lineage, support=support)
+        named = {"rank": rank, "taxon": taxon, "lineage": lineage, "support": support}
+        return NamedOutcome(**vars(end), **named, novel=novel, doubted=torch.zeros_like(novel))
 
     def _of_specimens(self, features: Sequence[Tensor], routes: Routes, end: NamedOutcome) -> dict[str, Any]:
         """The columns that only a model with ranks or with references has."""
@@ -176,7 +172,11 @@ class Decider:
 
     def _cohort(self, measured: Measurements) -> Cohort:
         count, ordered = len(measured.table), measured.orders() if self.layout.within_orders else None
-        rows = CompleteRows(measured.features, torch.full([count], UNLABELLED), torch.arange(count), ordered=ordered)
+        groups = torch.arange(count)
+        if self.watch and count and self.layout.group in measured.table:  # one group's cases are no sample of a batch
+            names = named_groups(measured.table, read_ids(measured.table, None), self.layout.group)
+            groups = torch.from_numpy(names.factorize()[0])
+        rows = CompleteRows(measured.features, torch.full([count], UNLABELLED), groups, ordered=ordered)
         cohort = Cohort.of(self.predictor, rows)
         cohort.strata = self._strata(measured.table)
         return cohort
@@ -187,17 +187,17 @@ class Decider:
         with naming_cases(table := measured.table, self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             routes, end = self.walk(cohort, measured.read)
+            if self.watch:
+                self.watch.add(measured.features, routes, end)
             further = self.further_tests(cohort, routes, end)
-            end, remarks = self._with_results_on_hand(measured, cohort, routes, end)
+            end, unpromised, remarks = self._with_results_on_hand(measured, cohort, routes, end)
+            _withhold(routes, end, measured.doubted)
         self._hint_at_renamed_columns(table, routes.awaited)
-        if len(self._sampled) < _DRIFT_CHUNKS:
-            sample = slice(None, None, len(table) // _DRIFT_ROWS_A_CHUNK + 1)
-            bought = routes.bought[sample].T
-            self._sampled.append([own[sample][rows] for own, rows in zip(measured.features, bought, strict=True)])
         ids = table.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
         self._decided += len(table)
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
-        columns = output.columns(routes, end, measured.notes | self._unusual_orders(cohort), remarks, further)
+        unpromised = measured.notes | self._unusual_orders(cohort) | unpromised
+        columns = output.columns(routes, end, unpromised, remarks, further.masked_fill(end.doubted, NOTHING))
         columns |= self._of_specimens(measured.features, routes, end)
         decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
         return Decided(decisions, measured, cohort, routes)
@@ -213,17 +213,19 @@ class Decider:
 
     def _with_results_on_hand(
         self, measured: Measurements, cohort: Cohort, routes: Routes, end: NamedOutcome
-    ) -> tuple[NamedOutcome, Notes]:
-        if self.on_hand == "ignore":
-            return end, {}
-        unread = unread_results(measured, routes)
-        self.unread += int(unread.any(1).sum())
-        if self.on_hand == "count":
-            return end, {}
-        favoured = second_opinion(self.predictor, self.calibrated.guarantee, measured, cohort, routes, unread)
-        wider, remarks = widened(routes, end, favoured, self.classes)
-        self.widened += int((wider.sets != end.sets).any(1).sum())
-        return self._name(routes, wider, cohort.features), remarks
+    ) -> tuple[NamedOutcome, Notes, Notes]:
+        """The outcome, the notes that take a promise away, and those that do not."""
+        if not self.read_all or not (unread := unread_results(measured, routes)).any():
+            return end, {}, {}
+        guarantee = self.calibrated.guarantee
+        opinions = second_opinions(self.predictor, guarantee, measured, cohort, routes, unread)
+        wider, remarks = widened(routes, end, *opinions, self.classes)
+        self.on_hand += int(unread.any(1).sum())
+        self.contradicted += int((wider.sets != end.sets).any(1).sum())
+        unweighed = {UNWEIGHED: unread.any(1)} if self.predictor.asks_questions else {}
+        if guarantee.certifies_answers:  # a wider set would remove an answer that was certified
+            return end, unweighed | remarks, {}
+        return self._name(routes, wider, cohort.features) if remarks else end, unweighed, remarks
 
     def further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:
         """For a case that is still open and has used up its order, a modality (rows,) that would help; else NOTHING."""
@@ -251,3 +253,17 @@ class Decider:
                     lacking = f"{source_of(table)} has no column {quote(name)}"
                     warn(f"{lacking}, but has {quote(other)}. If that is it, rename it.")
                     break
+
+
+def _withhold(routes: Routes, end: NamedOutcome, doubted: Tensor) -> None:
+    """A case (rows,) with a cell that fails the range checks rules out no class, and asks for nothing more."""
+    if doubted.any():
+        routes.awaiting[doubted], routes.awaited[doubted] = NOTHING, False
+        end.doubted, end.sets[doubted], end.answered[doubted] = doubted, True, False
+        end.rank[doubted], end.taxon[doubted], end.lineage[doubted] = -1, NO_TAXON, NO_TAXON
+
+
+def _warn_of_notes(measured: Measurements) -> None:
+    """Where the result has no column for them."""
+    for words, rows in measured.notes.items():
+        warn(f"{source_of(measured.table)}, {rows_named(measured.table.index[rows.numpy()], 3)}: {words}")

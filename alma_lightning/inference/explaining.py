@@ -62,6 +62,7 @@ class Explainer:
             before, number = now, number + (modality == int(routes.stage[number, row]))
         for status, modalities in (("failed", routes.failed[row]), ("awaited", routes.awaited[row])):
             unchanged = replace(steps[-1], step=number + 1, status=status, change={})
+            unchanged.cost = self.end.cost[row].item()  # a failed test is paid for
             steps += [self._with(unchanged, modality, cells) for modality in modalities.nonzero()[:, 0].tolist()]
         return steps[1:]
 

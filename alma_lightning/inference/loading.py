@@ -13,7 +13,7 @@ _GROUPS = re.compile(r"fitted\.predictor\.estimators\.\d+\.row_groups")
 
 def load(path: str | Path, trust: bool = False) -> FittedModel:
     """The fitted model in a checkpoint, ready to `decide`. Only with `trust` may the file hold what could run code."""
-    return model_in(storage.load(Path(path)), Path(path), trust)
+    return model_in(storage.load_without_rows(Path(path)), Path(path), trust)
 
 
 def model_in(checkpoint: dict[str, Any], path: Path, trust: bool) -> FittedModel:
@@ -32,10 +32,12 @@ def with_model(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]
 
 def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     """What it takes to decide alike. Parts are named one by one, so that nothing private comes along unseen."""
-    record = {"history": checkpoint["alma"]["record"]["history"], "split": {}, "ledger": {}}
+    record = {name: checkpoint["alma"]["record"][name] for name in ("history", "mode")}
+    record |= {"split": {}, "ledger": {}}
     # A group is the hash of an id, and only tuning needs it.
     references = [[points, labels, groups * 0] for points, labels, groups in model.references if model.terms.novelty]
-    described: dict[str, Any] = model.describe() | {"held_out": None, "held_out_strata": {}, "references": references}
+    described: dict[str, Any] = model.describe() | {"held_out": None, "held_out_strata": {}, "trained": None}
+    described["references"] = references
     described["predictor"] = {name: own for name, own in described["predictor"].items() if name != "ids"}
     weights = {name: own * 0 if _GROUPS.fullmatch(name) else own for name, own in checkpoint["state_dict"].items()}
     return {

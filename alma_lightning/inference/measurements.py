@@ -18,7 +18,7 @@ from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.orders import ORDERED, read_orders
 from alma_lightning.files.problems import CellError, Problems, source_of
 from alma_lightning.modalities import Encoder
-from alma_lightning.policy import Reading
+from alma_lightning.policy import Prices, Reading
 
 Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
 _UNREAD = -1
@@ -37,6 +37,7 @@ class Measurements:
         self.problems = Problems()
         self.notes: dict[str, Tensor] = {}  # each sentence on some cases' cells, with those cases (rows,)
         self.unreadable: dict[str, Tensor] = {}  # each column with bad cells, and their cases (rows,)
+        self.doubted = torch.zeros(len(self.table), dtype=torch.bool)  # a cell has failed the range checks
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
         self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
         self.pending = torch.zeros_like(self._readings, dtype=torch.bool)  # among the results that were asked for
@@ -54,6 +55,7 @@ class Measurements:
         if not self.acquire:
             return readings
         to_acquire = (readings == Reading.ABSENT) & self._acquirable[modalities] & (not self.problems.errors)
+        to_acquire &= ~self.doubted[rows]
         # A function is called only once no row can go on without one, so that it gets its cases in few batches.
         if to_acquire.all():
             first = int(modalities.min())
@@ -81,9 +83,13 @@ class Measurements:
             lacking = CellError(column, np.isin(np.arange(len(column)), unsaid), problem)
             unreadable |= self._go_past(lacking, column.index, torch.arange(len(column)))
         self._note(
-            "Tests were added to its order after results were seen.", torch.from_numpy(orders.added.nonzero()[0])
+            "Tests were added to its order after results were seen.",
+            torch.from_numpy(orders.added).any(1).nonzero()[:, 0],
         )
-        return (torch.from_numpy(orders.named) | given) & torch.from_numpy(~unreadable)[:, None]
+        return (
+            Prices(modalities).orderable(torch.from_numpy(orders.named) | given)
+            & torch.from_numpy(~unreadable)[:, None]
+        )
 
     def on_hand(self, rows: Tensor) -> Tensor:
         """Which modalities (rows, modalities) these cases have results of. None of them is read yet."""
@@ -119,6 +125,7 @@ class Measurements:
             failed[present] = np.isnan(encoded[:, 0])
             for words, doubted in doubts.items():
                 self._note(words, own[doubted])
+                self.doubted[own[doubted]] = True
         return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
 
     def _unreadable(self, encoder: Encoder, cells: pd.DataFrame, present: np.ndarray, rows: Tensor) -> np.ndarray:

@@ -9,17 +9,19 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from alma_lightning import drift
 from alma_lightning.cases import Layout
 from alma_lightning.checkpoint.storage import plain_data
-from alma_lightning.errors import InputError, quote, require, suggest
-from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
-from alma_lightning.files.redcap import warn_of_unopened_forms
+from alma_lightning.errors import InputError, quote, require, some, suggest, warn
+from alma_lightning.estimators.names import describe_estimator, name_of, rebuild_estimator
+from alma_lightning.files.redcap import without_unopened_forms
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.explaining import Step
+from alma_lightning.inference.profiles import DriftWatch, Profile, profiles_of, without_promise
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import rebuild_encoder
-from alma_lightning.policy import Prices, Terms
+from alma_lightning.policy import Cohort, Prices, Terms, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.choice import PREDICTORS
 from alma_lightning.references.index import Index
@@ -27,6 +29,11 @@ from alma_lightning.taxonomy import Taxonomy
 
 Case: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, Any]
 _MOST_REFERENCES = 50_000
+_MOST_PROFILED_ROWS = 5000
+NO_ROWS = (
+    "This needs the rows of the fit, and the checkpoint was exported or its .rows file is not beside it. "
+    "Use the alma.ckpt and the alma.rows that `fit` wrote."
+)
 
 
 class HeldOut(NamedTuple):
@@ -59,17 +66,19 @@ class FittedModel(nn.Module):
             if encoder.trainable:
                 encoder.add_head(len(self.classes))
 
-    def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None) -> pd.DataFrame:
+    def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None, read_all: bool = True) -> pd.DataFrame:
         """One decision for each row: answer, acquire or abstain.
 
         `acquire` maps a modality to a function. It gets the rows that need the modality and lack it, and returns
-        their values; an empty one means that the measurement failed.
+        their values; an empty one means that the measurement failed. Results that a case has and did not ask for may
+        widen its set. Without `read_all` they stay unread, for a dry run on complete rows.
         """
         decider = self.decider(acquire)
-        warn_of_unopened_forms(cases, decider.columns)
-        decisions = decider.decide(cases)
-        decider.warn_of_drift()
-        return decisions
+        decider.read_all, decider.watch = read_all, self.drift_watch() if len(cases) >= drift.FEWEST_ROWS else None
+        decisions = decider.decide(without_unopened_forms(cases, decider.columns))
+        if finding := decider.watch.finding() if decider.watch else "":
+            warn(f"{finding} None is promised. Check the units and the source.")
+        return without_promise(decisions, finding)
 
     def explain(self, case: Case) -> pd.DataFrame:
         """A row for each modality that this one case asked for: its results, what they changed, and the set."""
@@ -131,9 +140,33 @@ class FittedModel(nn.Module):
 
     def require_rows(self) -> HeldOut:
         if self.held_out is None:
-            found = "This checkpoint has no calibration rows: it was exported, or its .rows file is not beside it."
-            raise InputError(f"{found} Use the alma.ckpt and the alma.rows that `fit` wrote.")
+            raise InputError(NO_ROWS)
         return self.held_out
+
+    def kept_rows(self) -> str:
+        """Why its own file holds training rows, or may. It is empty if the file holds no case."""
+        keeps = {name_of(type(each)): each.keeps_training_rows for each in self.predictor.estimators}
+        surely = [name for name, own in keeps.items() if own] + ["novelty"] * bool(self.references)
+        if surely:
+            return f"{some(surely)} decides by the training rows, so the checkpoint holds their features and labels."
+        perhaps = some(name for name, own in keeps.items() if own is None)
+        return perhaps and f"ALMA cannot tell whether {perhaps} keeps training rows in the checkpoint."
+
+    def profiles(self) -> list[Profile | None]:
+        """Of the calibration rows, as they walk under the thresholds."""
+        own = self.calibrated
+        if own.profiles is None and (held_out := self.held_out):
+            part = "calibration" if len(held_out.calibration.labels) else "tuning"
+            rows = Cohort.of(self.predictor, getattr(held_out, part), tuning=self.layout.cross or part == "tuning")
+            rows.strata = held_out.strata[self.layout.strata][part].long() if self.layout.strata else None
+            rows = rows.first(_MOST_PROFILED_ROWS)
+            routes = walk(rows, own.policy, own.guarantee, own.thresholds)
+            end = own.guarantee.outcome(routes, own.thresholds)
+            own.profiles = profiles_of(self.encoders, rows.features, routes, end, len(self.classes))
+        return own.profiles or []
+
+    def drift_watch(self) -> DriftWatch:
+        return DriftWatch(self.encoders, self.profiles())
 
     def keep_references(self, data: TrainingData) -> None:
         """The training rows, from which `novelty` measures how far a case lies."""
@@ -171,6 +204,7 @@ class FittedModel(nn.Module):
         return {
             "order": self.order,
             "joint": self.joint,
+            "keeps_rows": bool(self.kept_rows()),
             "terms": self.terms.describe(),
             "classes": self.classes,
             "layout": self.layout._asdict(),

@@ -35,6 +35,7 @@ class Reason(IntEnum):
     EPISTEMIC = 1
     MISSING = 2
     NOVEL = 3
+    IMPLAUSIBLE = 4
 
 
 @dataclass
@@ -44,6 +45,7 @@ class NamedOutcome(Outcome):
     rank: Tensor  # 0 for a class, more for a coarser taxon, and -1 for no answer
     taxon: Tensor  # within that rank
     novel: Tensor
+    doubted: Tensor  # a cell has failed the range checks
     lineage: Tensor  # (rows, ranks) the likeliest taxa, which go through the answer
     support: Tensor  # (rows, ranks) their probabilities
 
@@ -70,7 +72,8 @@ class Output:
             probability = end.support.gather(1, end.rank.clamp_min(0)[:, None])[:, 0].where(end.rank > 0, probability)
         reason = torch.where(belief.epistemic >= belief.aleatoric, Reason.EPISTEMIC, Reason.ALEATORIC)
         reason = reason.masked_fill(~begun | (routes.failed.any(1) & ~waiting), Reason.MISSING)
-        reason = reason.masked_fill(named, BLANK).masked_fill(end.novel, Reason.NOVEL)
+        reason = reason.masked_fill(named, BLANK).masked_fill(end.doubted, Reason.IMPLAUSIBLE)
+        reason = reason.masked_fill(end.novel, Reason.NOVEL)
         taxa = taxonomy.names if taxonomy else [self.classes]
         notes = on_cells | self._unpromised(routes, end)
         promised = ~torch.stack(list(notes.values())).any(0)
@@ -93,7 +96,7 @@ class Output:
             "aleatoric": rounded(belief.aleatoric),
             "epistemic": rounded(belief.epistemic),
             "reason": spell([each.name.lower() for each in Reason], reason),
-            "probability": rounded(probability),
+            "probability": rounded(probability.masked_fill(end.doubted, torch.nan)),
             "bought": spell_lists(self.names, routes.purchases),
             "promised": spell(["no", "yes"], promised.long()),
             "rank": spell(taxonomy.ranks if taxonomy else [""], end.rank),

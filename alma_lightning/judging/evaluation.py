@@ -1,9 +1,8 @@
 """How a calibrated cascade does on labelled rows whose walks finish."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 from torchmetrics.functional.classification import binary_calibration_error
@@ -12,14 +11,13 @@ from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, set_sizes
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.conformal.scores import group_weights
 from alma_lightning.errors import require
-from alma_lightning.inference.explaining import Explainer
+from alma_lightning.guarantees import Part
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.output import NamedOutcome
 from alma_lightning.judging.charts import drawn_charts
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.intervals import interval, mean, weighted_mean
 from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
-from alma_lightning.judging.traces import traces
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, prefixes
 
@@ -30,15 +28,8 @@ _WORTH_ROWS = 2000
 _CALIBRATION_EDGES = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99, 1.01)
 
 
-def evaluate(
-    model: FittedModel,
-    test: Cohort,
-    routes: Routes,
-    end: NamedOutcome,
-    present: Tensor,
-    case_at: Callable[[int], tuple[str, pd.DataFrame]],
-) -> Metrics:
-    """`present` (rows, modalities) says which modalities each row has, and `case_at` its id and cells."""
+def evaluate(model: FittedModel, test: Cohort, routes: Routes, end: NamedOutcome, present: Tensor) -> Metrics:
+    """`present` (rows, modalities) says which modalities each row has."""
     metrics = untested_metrics(model)
     if not len(test):
         metrics.charts = drawn_charts(model, None)
@@ -49,10 +40,11 @@ def evaluate(
     metrics.test.full_cost = model.prices.full if test.available is None else mean(model.prices.total(test.available))
     metrics.stages = list(map(tested.stage, range(len(model.names))))
     metrics.classes = list(map(tested.of_class, tested.listed_classes))
+    if metrics.guarantee.by_class:
+        metrics.parts = list(map(tested.of_part, metrics.guarantee.stated_parts()))
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
     metrics.requests = (routes.requests.bincount().double() / len(test)).tolist()
     metrics.calibration = tested.calibration()
-    metrics.traces = traces(Explainer(model.modalities, model.classes, model.calibrated, test, routes, end), case_at)
     if tested.at_hand.all() and not metrics.charts:  # a chart asks nothing of a modality alone
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:
@@ -108,6 +100,7 @@ class _Test:
             name=name,
             rows=len(groups),
             groups=len(groups.unique()),
+            missed=int((~end.covered).sum()),
             coverage=weighted_mean(end.covered, weights),
             coverage_interval=interval(end.covered, groups, weights),
             answered=mean(end.answered),
@@ -116,6 +109,11 @@ class _Test:
             error_interval=interval(wrong, groups[end.answered], weights[end.answered]),
             mean_cost=mean(end.cost),
             unanswered_set_size=mean(set_sizes(end.sets, self.rows.classes)[~end.answered]),
+        )
+
+    def of_part(self, part: Part) -> Totals:
+        return replace(
+            self.totals(part.name, torch.isin(self.rows.labels, torch.tensor(part.classes))), alpha=part.alpha
         )
 
     def of_class(self, label: int) -> Totals:

@@ -1,16 +1,20 @@
 """What can be expected of a calibrated model, as far as its held-out rows tell."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from alma_lightning.conformal.routes import Outcome
+from alma_lightning.errors import InputError
+from alma_lightning.guarantees import Guarantee
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.metrics import Forecast, Metrics, Stage
-from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.planning.calibrating import HeldOutCohorts, retuned, thresholds_in_use
 from alma_lightning.policy import walk
 
-_ALPHAS = (0.005, 0.01, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.5)
+_ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2)
+_FEWEST_ROWS_A_CLASS = 10
 
 
 def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None) -> Metrics:
@@ -24,6 +28,7 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
     stages = [Stage(each.name, each.cost) for each in model.modalities]
     return Metrics(
         terms=model.terms,
+        guarantee=calibrated.guarantee,
         forecast=Forecast(**calibrated.forecast),
         order=model.order,
         chosen=chosen,
@@ -33,13 +38,14 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
         model=model.fingerprint,
         within_orders=model.layout.within_orders,
         cross=model.layout.cross,
+        kept_rows=model.kept_rows(),
     )
 
 
 def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     tuning, calibration = held_out.tuning, held_out.calibration
 
-    def by_class(labels: torch.Tensor) -> dict[str, int]:
+    def by_class(labels: Tensor) -> dict[str, int]:
         return dict(zip(model.classes, labels.bincount(minlength=len(model.classes)).tolist(), strict=True))
 
     class_of_each_group = torch.stack([calibration.groups, calibration.labels]).unique(dim=1)[1]
@@ -53,19 +59,25 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     )
     if not len(tuning):
         return forecast
-    guarantee, thresholds, terms = model.calibrated.guarantee, model.calibrated.thresholds, model.terms
-    routes = walk(tuning, model.calibrated.policy, guarantee)
-    end = guarantee.outcome(routes, thresholds)
-    expected = _point(terms.alpha, end)
-    if terms.error_costs:
-        expected["error_cost"] = (terms.error_prices[tuning.labels] * end.wrong).mean().item()
-    # The frontier is drawn from tuning rows, so that choosing alpha from it spends no calibration or test row.
-    alphas = sorted({terms.alpha, *(alpha for alpha in _ALPHAS if alpha * (len(tuning) + 1) >= 1)})
-    one_for_all = guarantee.under(class_alphas=None)  # as `calibrate --alpha` would make it
-    frontier = [_point(*point) for point in one_for_all.frontier(routes, alphas, thresholds).items()]
-    return replace(forecast, frontier=frontier, expected=expected)
+    held_out = held_out._replace(tuning=tuning.replaying(), calibration=calibration.replaying())
+    expected = _point(model, held_out, model.calibrated.guarantee, model.calibrated.thresholds)
+    frontier = [] if model.terms.class_alphas else [expected]
+    for alpha in set(_ALPHAS) - {each["alpha"] for each in frontier} if model.calibrated.guarantee.calibrates else ():
+        with suppress(InputError):  # `calibrate` would refuse it
+            guarantee = retuned(model, held_out, model.terms.changed(alpha=alpha))
+            frontier.append(_point(model, held_out, guarantee, thresholds_in_use(model, held_out, guarantee)))
+    frontier.sort(key=lambda point: point["alpha"])
+    return replace(forecast, frontier=frontier if model.calibrated.guarantee.calibrates else [], expected=expected)
 
 
-def _point(alpha: float, end: Outcome) -> dict[str, float]:
+def _point(model: FittedModel, held_out: HeldOutCohorts, guarantee: Guarantee, thresholds: Tensor) -> dict[str, float]:
+    """How the tuning rows end. So a choice among such points rests on no calibration or test row's own outcome."""
+    labels, terms = held_out.tuning.labels, guarantee.terms
+    end = guarantee.outcome(walk(held_out.tuning, model.calibrated.policy, guarantee), thresholds)
     figures = {"error": ~end.covered, "answered": end.answered, "mean_cost": end.cost}
-    return {"alpha": float(alpha)} | {name: values.double().mean().item() for name, values in figures.items()}
+    if terms.error_costs:
+        figures["error_cost"] = terms.error_prices[labels] * end.wrong
+    rows = labels.bincount()
+    missed = (labels.bincount((~end.covered).double()) / rows)[rows >= min(_FEWEST_ROWS_A_CLASS, int(rows.max()))]
+    point = {"alpha": float(terms.alpha), "worst_class": missed.max().item()}
+    return point | {name: values.double().mean().item() for name, values in figures.items()}

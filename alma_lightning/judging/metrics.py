@@ -4,7 +4,8 @@ from dataclasses import asdict, dataclass, field, replace
 from math import nan
 from typing import Any, Literal
 
-from alma_lightning.guarantees import Guarantee, guarantee_for
+from alma_lightning.errors import quote
+from alma_lightning.guarantees import Guarantee
 from alma_lightning.policy import Terms
 from alma_lightning.seeds import digest
 
@@ -21,6 +22,7 @@ class Totals:
     name: str = ""
     rows: int = 0
     groups: int = 0
+    missed: int = 0  # the rows whose final set lacks their class
     coverage: float = nan
     coverage_interval: Interval = field(default_factory=list)
     answered: float = nan
@@ -31,6 +33,7 @@ class Totals:
     unanswered_set_size: float = nan
     full_cost: float = nan  # of all the test rows alone, as is `novel`
     novel: float = nan
+    alpha: float = nan  # of a part of the guarantee
     diagnostics: dict[str, Any] = field(default_factory=dict)  # of a class: sensitivity and the like, with intervals
 
 
@@ -108,6 +111,7 @@ class Check:
     alarm: bool
     holds: bool  # even with the unfinished cases counted as missed
     price: float | None = None  # of the dearest error
+    promised: bool = True  # or is it a class with no guarantee of its own, of which most are missed?
 
 
 @dataclass
@@ -120,6 +124,7 @@ class Monitor:
     alarm: bool
     status: Literal["holds", "alarm", "unknown"]
     warnings: list[str]
+    classes: Table = field(default_factory=list)  # each one's `name`, `rows` with an outcome, and `missed`
 
 
 @dataclass
@@ -130,13 +135,14 @@ class Forecast:
     class_groups: dict[str, int]
     calibration_groups: int
     validation_rows: int
-    frontier: Table  # the `error`, `answered` and `mean_cost` at each `alpha`
+    frontier: Table  # the `error`, `worst_class`'s error, `answered` and `mean_cost` at each `alpha`
     expected: dict[str, float] | None  # the same, under the thresholds in use
 
 
 @dataclass
 class Metrics:
     terms: Terms
+    guarantee: Guarantee
     forecast: Forecast
     order: str
     chosen: dict[str, Any]  # the kind of `policy`, its `modalities`, and the kind of `predictor`
@@ -148,13 +154,14 @@ class Metrics:
     cross: bool
     test: Totals = field(default_factory=Totals)
     classes: list[Totals] = field(default_factory=list)
+    parts: list[Totals] = field(default_factory=list)  # the classes and pools that each have a guarantee
+    subgroups: Table = field(default_factory=list)  # that fall clearly short
     strata: list[Totals] | None = None
     savings: Savings | None = None
     monitor: Monitor | None = None
     ranks: Table | None = None
     routes: Table | None = None
     requests: list[float] = field(default_factory=list)  # the shares of the cases that made none, one, and so on
-    traces: Table | None = None
     charts: Table = field(default_factory=list)
     confused: Table | None = None
     calibration: dict[str, Any] | None = None  # of the probabilities
@@ -167,17 +174,15 @@ class Metrics:
     notes: list[str] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # the fit's notes, which hold for as long as the model does
     trained_on: str = ""  # a digest of the table and of the settings that need retraining
+    kept_rows: str = ""  # why the checkpoint holds training rows, if it does
     columns: dict[str, str] = field(default_factory=dict)
     data: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def guarantee(self) -> Guarantee:
-        return guarantee_for(self.terms)
-
-    @property
     def badly_covered(self) -> list[Totals]:
-        """The classes whose coverage is below their alpha's by more than test noise, the worst first."""
-        tested = [each for each in self.classes if each.rows]
+        """The classes with no guarantee of their own that fall short of alpha beyond test noise, the worst first."""
+        guaranteed = {part.name for part in self.parts}
+        tested = [each for each in self.classes if each.rows and quote(each.name) not in guaranteed]
         poor = [each for each in tested if each.coverage_interval[1] < 1 - self.terms.alpha_of(each.name)]
         return sorted(poor, key=lambda each: each.coverage)
 
@@ -187,9 +192,9 @@ class Metrics:
         parts, guarantee = [each for each in (self.test, *(self.strata or [])) if each.rows], self.guarantee
         if guarantee.about_answers:
             return any(each.error_interval and each.error_interval[0] > self.terms.alpha for each in parts)
-        loosest = max(map(self.terms.alpha_of, self.terms.classes))
+        loosest = max((part.alpha for part in guarantee.stated_parts()), default=1)
         short = any(each.coverage_interval[1] < 1 - loosest for each in parts)
-        return short or (guarantee.by_class and bool(self.badly_covered))
+        return short or any(each.rows and each.coverage_interval[1] < 1 - each.alpha for each in self.parts)
 
     @property
     def job(self) -> str:
@@ -200,7 +205,8 @@ class Metrics:
 
     def as_json(self) -> dict[str, Any]:
         """The content of metrics.json. A part that does not apply is left out."""
-        parts = asdict(replace(self, terms=replace(self.terms, classes=())), dict_factory=json_object)
+        plain: dict[str, Any] = {"terms": None, "guarantee": self.guarantee.promise()}
+        parts = asdict(replace(self, **plain), dict_factory=json_object)
         parts = {name: part for name, part in parts.items() if part is not None or name not in _OPTIONAL}
         return parts.pop("forecast") | parts | {"terms": self.terms.describe()}
 

@@ -12,11 +12,11 @@ from alma_lightning.cases import UNLABELLED
 from alma_lightning.conformal.monitoring import alarm, tolerated_loss, too_many
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.conformal.scores import first_of_each
-from alma_lightning.errors import quote, some
+from alma_lightning.errors import quote
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.intervals import mean
-from alma_lightning.judging.metrics import Check, Monitor
+from alma_lightning.judging.metrics import Check, Monitor, Table
 from alma_lightning.planning.calibrating import usual
 
 _FALSE_WARNINGS = 0.001
@@ -24,6 +24,7 @@ _SIGNIFICANT = 3.3  # standard errors, at that chance
 _SMALLEST_CHANGE_OF_BILL = 0.1
 _FEWEST_ROWS = 10
 _FEW_UNFINISHED = 0.01
+_NEGLECTED = 0.5  # of a class's cases missed
 
 
 def monitor(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> Monitor:
@@ -31,11 +32,13 @@ def monitor(model: FittedModel, routes: Routes, end: Outcome, features: Sequence
     known, finished = routes.labels != UNLABELLED, routes.awaiting == NOTHING
     tests = _Tests(model, routes, end)
     checks = tests.of_the_promise() if model.calibrated.guarantee.promises else tests.of_the_cost_of_errors()
-    alarmed = any(check.alarm for check in checks)
     holds = bool(checks) and all(check.holds and _could_alarm(check, len(checks)) for check in checks)
+    classes = tests.misses_by_class()
+    checks += tests.of_neglected_classes(classes) if model.calibrated.guarantee.promises else []
+    alarmed = any(check.alarm for check in checks)
     warnings = [*_unfinished(finished), *_selection(routes, end, known), *_drift(model, routes, end, features)]
     counts = len(known), int(known.sum()), int((~finished).sum()), int(routes.failed.any(1).sum())
-    return Monitor(*counts, checks, alarmed, "alarm" if alarmed else "holds" if holds else "unknown", warnings)
+    return Monitor(*counts, checks, alarmed, "alarm" if alarmed else "holds" if holds else "unknown", warnings, classes)
 
 
 def _could_alarm(check: Check, checks: int) -> bool:
@@ -70,6 +73,28 @@ class _Tests:
             checks.append(self._check(name, rows, judged, torch.ones(len(rows)), rate, len(parts)))
         return checks
 
+    def misses_by_class(self) -> Table:
+        labels = self.routes.labels[self.counted]
+        counts = zip(
+            labels.bincount().tolist(), labels.bincount(self.missed[self.counted].double()).tolist(), strict=True
+        )
+        return [
+            {"name": name, "rows": rows, "missed": int(missed)}
+            for name, (rows, missed) in zip(self.model.classes, counts, strict=False)
+            if rows
+        ]
+
+    def of_neglected_classes(self, classes: Table) -> list[Check]:
+        """A guarantee about many classes together can be kept by missing one. Only the alarms are returned."""
+        parts, names = self.model.calibrated.guarantee.stated_parts(), self.model.classes
+        guaranteed = {names[part.classes[0]] for part in parts if len(part.classes) == 1}
+        rate, others = max(_NEGLECTED, self.model.terms.alpha * 1.5), len(names) - len(guaranteed)
+        return [
+            Check(f"cases of {quote(each['name'])}", each["rows"], each["missed"], rate, True, False, promised=False)
+            for each in classes
+            if each["name"] not in guaranteed and rate < 1 and alarm(each["missed"], each["rows"], rate, others)
+        ]
+
     def of_the_cost_of_errors(self) -> list[Check]:
         """Nothing was promised, so the held-out rows say what is usual."""
         if not (usual_errors := usual(self.model).get("errors")):
@@ -95,20 +120,20 @@ class _Tests:
 def _parts(model: FittedModel, routes: Routes) -> Iterator[tuple[str, Tensor, float, int]]:
     """Yield each part of the promise: its name, its rows, its alpha, and the calibration groups that it rests on."""
     guarantee, forecast, figures = model.calibrated.guarantee, untested_metrics(model).forecast, usual(model)
-    strata, classes = model.calibrated.strata or [""], model.classes if guarantee.by_class else [""]
-    for (place, stratum), (label, kind) in product(enumerate(strata), enumerate(classes)):
-        name = "answers" if guarantee.about_answers else "cases"
-        name += f" of {quote(kind)}" if kind else ""
+    for (place, stratum), part in product(enumerate(model.calibrated.strata or [""]), guarantee.stated_parts()):
+        name, labels = "answers" if guarantee.about_answers else "cases", torch.tensor(part.classes)
+        name += f" of {part.name}" if part.name else ""
         name += f" where {quote(model.layout.strata)} is {quote(stratum)}" if stratum else ""
-        if stratum and kind:
+        if stratum and part.name:
             pairs, counts = figures["stratum_class_groups"]
-            groups = int(counts[(pairs[0] == place) & (pairs[1] == label)].sum())
+            groups = int(counts[(pairs[0] == place) & torch.isin(pairs[1], labels)].sum())
         elif stratum:
             groups = int(figures["stratum_groups"][place])
+        elif part.name:
+            groups = sum(forecast.class_groups[model.classes[label]] for label in part.classes)
         else:
-            groups = forecast.class_groups[kind] if kind else forecast.calibration_groups
-        rows = (routes.strata == place) & (guarantee.parts(routes.labels) == label)
-        yield name, rows, model.terms.alpha_of(kind), groups
+            groups = forecast.calibration_groups
+        yield name, (routes.strata == place) & torch.isin(routes.labels, labels), part.alpha, groups
 
 
 def _unfinished(finished: Tensor) -> Iterator[str]:
@@ -140,11 +165,10 @@ def _selection(routes: Routes, end: Outcome, known: Tensor) -> Iterator[str]:
 def _drift(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> Iterator[str]:
     if not (figures := usual(model)):
         return
-    for place, encoder in enumerate(model.encoders):
-        bought = features[place][routes.bought[:, place]]
-        if columns := encoder.drifted_columns(bought, figures["profiles"][place].float()):
-            found = f"Column {some(columns)} of {quote(encoder.modality.name)} has drifted from the calibration rows."
-            yield f"{found} Check its units and its source."
+    watch = model.drift_watch()
+    watch.add(features, routes, end)
+    if finding := watch.finding():
+        yield f"{finding} Check the units and the source."
     finished = routes.awaiting == NOTHING
     if finished.sum() >= _FEWEST_ROWS:
         before, variance, rows = figures["bill"]

@@ -1,13 +1,15 @@
 """What many fits have in common. One fit's figures rest on one split, and may be luck."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy.special import stdtrit
 
-from alma_lightning.judging.metrics import Bill, Interval, Metrics, Savings, Totals
+from alma_lightning.judging.metrics import Bill, Interval, Metrics, Savings, Table, Totals
 
 
 class Fit(NamedTuple):
@@ -31,6 +33,7 @@ class Part:
     name: str
     refusal: str = ""
     test: Totals = field(default_factory=Totals)
+    misses: Table = field(default_factory=list)
     falls_short: bool = False
     saved: float | None = None  # against that fit's best rival
     claimed: bool = False
@@ -39,7 +42,13 @@ class Part:
     def of(cls, fit: Fit) -> Self:
         if not (metrics := fit.metrics):
             return cls(fit.name, fit.refusal)
-        part = cls(fit.name, "", metrics.test, metrics.guarantee.promises and metrics.falls_short)
+        part = cls(
+            fit.name,
+            "",
+            metrics.test,
+            _misses(_by_name([metrics.classes])),
+            metrics.guarantee.promises and metrics.falls_short,
+        )
         if metrics.savings:
             part.saved, part.claimed = metrics.savings.against_the_best().saved, metrics.savings.claimed
         return part
@@ -51,7 +60,10 @@ class Validation:
     design: str  # in words: how the fits differ
     fits: int  # that were tested
     figures: dict[str, Figure]  # the `coverage`, `answered`, `error_among_answered` and `mean_cost`
-    classes: dict[str, Figure]  # each one's coverage, where the promise is kept by class
+    classes: dict[str, Figure]  # each one's coverage
+    sensitivity: dict[str, Figure]  # the share of each class's cases that get it as their answer
+    misses: Table  # each class's `name`, and its `rows` and `missed` in all fits together
+    guaranteed: dict[str, Figure]  # the coverage of each class or pool that has a guarantee of its own
     falls_short: bool
     savings: Savings | None
     parts: list[Part]
@@ -63,12 +75,30 @@ class Validation:
         first, tests, pool = runs[0], [run.test for run in runs], _Pool(runs)
         figures = {name: pool.share(tests, name) for name in ("coverage", "answered", "error_among_answered")}
         figures["mean_cost"] = pool.figure([test.mean_cost for test in tests], least=0)
-        classes = {}
-        for name in first.terms.classes if first.guarantee.by_class else ():
-            if tested := [own for run in runs for own in run.classes if own.name == name and own.rows]:
-                classes[name] = pool.share(tested, "coverage")
-        short = first.guarantee.promises and _falls_short(runs, figures, classes)
-        return cls(first.job, design, len(runs), figures, classes, short, pool.savings(), list(map(Part.of, fits)))
+        classes, parts = _by_name(run.classes for run in runs), _by_name(run.parts for run in runs)
+        covered, found, guaranteed = (
+            {name: pool.share(own, figure) for name, own in tested.items()}
+            for tested, figure in ((classes, "coverage"), (classes, "found"), (parts, "coverage"))
+        )
+        alphas = {name: float(np.mean([each.alpha for each in own])) for name, own in parts.items()}
+        short = first.guarantee.promises and _falls_short(runs, figures, guaranteed, alphas)
+        by_class = covered, found, _misses(classes), guaranteed
+        return cls(first.job, design, len(runs), figures, *by_class, short, pool.savings(), list(map(Part.of, fits)))
+
+
+def _by_name(of_fits: Iterable[list[Totals]]) -> dict[str, list[Totals]]:
+    """Those that have test rows."""
+    found: dict[str, list[Totals]] = {}
+    for own in filter(lambda each: each.rows, chain(*of_fits)):
+        found.setdefault(own.name, []).append(own)
+    return found
+
+
+def _misses(classes: dict[str, list[Totals]]) -> Table:
+    return [
+        {"name": name, "rows": sum(each.rows for each in own), "missed": sum(each.missed for each in own)}
+        for name, own in classes.items()
+    ]
 
 
 def steady_interval(values: list[float], test_to_training: float, least_variance: float = 0) -> Interval:
@@ -94,7 +124,10 @@ class _Pool:
 
     def share(self, tests: list[Totals], name: str) -> Figure:
         """A few fits may agree by chance, so a share varies at least as the number of its rows implies."""
-        values, groups = [getattr(test, name) for test in tests], np.mean([test.groups for test in tests])
+        values, groups = (
+            [(vars(test) | test.diagnostics)[name] for test in tests],
+            np.mean([test.groups for test in tests]),
+        )
         smoothed = (np.mean(values) * groups * len(tests) + 1) / (groups * len(tests) + 2)
         return self.figure(values, 0, 1, least_variance=float(smoothed * (1 - smoothed) / groups))
 
@@ -121,13 +154,13 @@ class _Pool:
         return Bill(kind, list(modalities), mean_cost, answered, wrong, total, saved, interval)
 
 
-def _falls_short(runs: list[Metrics], figures: dict[str, Figure], classes: dict[str, Figure]) -> bool:
-    def alpha_of(name: str) -> float:
-        return float(np.mean([run.terms.alpha_of(name) for run in runs]))  # under a budget, each fit has its own
-
+def _falls_short(
+    runs: list[Metrics], figures: dict[str, Figure], parts: dict[str, Figure], alphas: dict[str, float]
+) -> bool:
     if len(runs) == 1:
         return runs[0].falls_short
+    alpha = float(np.mean([run.terms.alpha for run in runs]))  # under a budget, each fit has its own
     if runs[0].guarantee.about_answers:
-        return figures["error_among_answered"].interval[0] > alpha_of("")
-    promised = classes or {"": figures["coverage"]}
-    return any(own.interval[1] < 1 - alpha_of(name) for name, own in promised.items() if own.interval)
+        return figures["error_among_answered"].interval[0] > alpha
+    promised = parts or {"": figures["coverage"]}
+    return any(own.interval[1] < 1 - alphas.get(name, alpha) for name, own in promised.items() if own.interval)

@@ -42,7 +42,8 @@ class Receipts:
             case: entry | {"label": names[entry["label"]], "row": self._stand_in_for_an_id(row)}
             for (case, entry), row in zip(entries.items(), rows, strict=True)
         }
-        write_text(self.folder / f"oracle-{self.count() + 1:03}.json", json.dumps(kept, indent=1, ensure_ascii=False))
+        receipt = json.dumps(kept, indent=1, ensure_ascii=False)
+        write_text(self.folder / f"oracle-{self.count() + 1:03}.json", receipt, self.cases.mode)
 
     def read(self) -> Ledger:
         """The entries of those cases that the table still has."""

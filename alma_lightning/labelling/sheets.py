@@ -84,7 +84,7 @@ class Sheets:
                 sheet[f"open {modality.name}"] = pd.Series(links, dtype=object)
         context = cases.table[first.columns[:20]].iloc[rows.numpy()].apply(text).reset_index(drop=True)
         path = self.folder / f"{kind}-{self.count(kind) + 1:03}.xlsx"
-        write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({first.name})"))])
+        write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({first.name})"))], cases.mode)
         return path
 
     def waiting(self, sheet: Path) -> Waiting:

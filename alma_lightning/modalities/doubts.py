@@ -1,4 +1,4 @@
-"""Cells that are unlike any in training. The promise says nothing of a case that has one."""
+"""The range checks: cells that are unlike any in training. A case that has one gets no answer."""
 
 from typing import Any
 
@@ -13,7 +13,9 @@ GAP = "Column {} is empty, and never was in training."
 UNSEEN = "Column {} has a value that training never saw."
 _IMPLAUSIBLE = "Column {} is outside `plausible`."
 _SPANS_BEYOND = 1  # times the distance from the least training value to the greatest
-_TIMES_BELOW = 4  # an amount in another unit can be a fraction of any seen, and yet lie within one span
+# An amount in another unit can be a fraction of any seen, and yet lie within one span. The more orders of magnitude a
+# column spans, the further below its least value a sick patient's may lie.
+_LOG_SPANS_BELOW, _TIMES_BELOW = 0.2, (1.5, 4)
 
 
 def seen_range(values: np.ndarray) -> list[float]:
@@ -26,7 +28,9 @@ def usual_limits(seen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The least and the greatest values (columns, 1) that are not far from each column's `seen` range (columns, 2)."""
     least, greatest = seen[:, :1], seen[:, 1:]
     reach = _SPANS_BEYOND * (greatest - least)
-    return np.where(least > 0, np.maximum(least - reach, least / _TIMES_BELOW), least - reach), greatest + reach
+    ratio = np.divide(greatest, least, out=np.ones_like(least, float), where=least > 0)
+    floor = least / np.clip(ratio**_LOG_SPANS_BELOW, *_TIMES_BELOW)
+    return np.where(least >= 0, np.maximum(least - reach, floor), least - reach), greatest + reach
 
 
 def far_outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The interface between a kind of modality and the rest of ALMA."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -12,7 +13,6 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from alma_lightning import drift
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError
 from alma_lightning.files.cells import empty_and_failed
@@ -22,6 +22,7 @@ from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
 
 _CHUNK_NUMBERS = 20_000_000  # features made in one call
+_MOST_WATCHED = 512  # features
 _PLACE = re.compile(r"[/\\~]|[A-Za-z]:\\|\w+:/|(.*[/\\])?\.\.[/\\]|\S+\.[A-Za-z]\w{1,4}$")
 
 
@@ -111,9 +112,9 @@ class Encoder(nn.Module):
         """The column that a feature comes from."""
         return self.modality.columns[0]
 
-    def drifted_columns(self, features: Tensor, usual: Tensor) -> list[str]:
-        """Name the columns in which these features (cases, width) are unlike a `usual` profile, the worst first."""
-        return list(dict.fromkeys(map(self.column_of, drift.unlike_features(drift.profile(features), usual))))
+    def watched_features(self) -> Tensor:
+        """The places of the features in which later cases should look like the calibration rows."""
+        return torch.arange(0, self.width, math.ceil(self.width / _MOST_WATCHED))
 
     def serve_search(self, cells: pd.DataFrame) -> None:
         """Its features are to be searched by `index_class`, not learnt from. Called once, after `fit`."""

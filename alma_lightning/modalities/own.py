@@ -76,6 +76,10 @@ class OwnEncoder(Encoder):
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         return self.reader.doubts(cells)
 
+    def watched_features(self) -> Tensor:
+        never_drifts = self.network is not None and not len(self.reader.watched_features())
+        return torch.arange(0) if never_drifts else super().watched_features()
+
     def describe_columns(self) -> dict[str, str]:
         if self.network is None:
             return dict.fromkeys(self.modality.columns, f"read by {type(self.reader).__name__}")

@@ -41,6 +41,15 @@ class Candidate:
     def walked(cls, policy: Policy, guarantee: Guarantee, rows: Cohort) -> Self:
         return cls(policy, guarantee, walk(rows, policy, guarantee))
 
+    @classmethod
+    def tuned(cls, policy: Policy, guarantee: Guarantee, rows: Cohort) -> Self:
+        routes = walk(rows, policy, guarantee)
+        own = guarantee.tune_steps(routes)
+        return cls(policy, own, own.readvised(routes, routes.offsets))
+
+    def with_sets(self) -> Guarantee:
+        return self.guarantee.tune_sets(self.routes)
+
     @cached_property
     def bill(self) -> float:
         return self.guarantee.bills(self.routes).mean().item()
@@ -54,7 +63,7 @@ def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort)
     require(len(tuning) > 1, "The adaptive order needs training rows with a label and every modality. Add some.")
     if 2 ** len(prices) * len(tuning) * places_for(tuning.classes) <= _MOST_REMEMBERED and len(prices) <= _FEW:
         tuning = tuning.tabulated(len(prices))
-    sample = _sample(prices, tuning)
+    sample = sample_of(prices, tuning)
     order = greedy_order(prices, sample)
     candidates = []
     if len(prices) == 1 or not guarantee.terms.mean_cost:  # a panel cannot spend a budget on the hard cases
@@ -70,12 +79,12 @@ def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort)
     winner = next(each for each, own in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, own))
     if len(prices) <= _FEW and not (guarantee.terms.abstention_cost or prices.max_requests) and guarantee.calibrates:
         winner = _without_idle_tests(winner, sample)
-    return winner.policy, winner.guarantee.tune_sets(winner.routes)
+    return winner.policy, winner.with_sets()
 
 
 def best_panel(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> FixedPolicy:
     """The fixed panel with the lowest bill on these rows."""
-    sample = _sample(prices, tuning)
+    sample = sample_of(prices, tuning)
     best = _best_panel(guarantee, prices, greedy_order(prices, sample), sample).policy
     assert isinstance(best, FixedPolicy)
     return best
@@ -108,7 +117,7 @@ def _without_idle_tests(plan: Candidate, rows: Cohort) -> Candidate:
     return plan
 
 
-def _sample(prices: Prices, tuning: Cohort) -> Cohort:
+def sample_of(prices: Prices, tuning: Cohort) -> Cohort:
     return tuning.first(max(_MOST_STEPS_WALKED // len(prices), _FEWEST_ROWS_WALKED))
 
 
@@ -126,18 +135,15 @@ def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohor
     """Try the listed order and the greedy one, or that one in batches; and the best of the learnt policies."""
     abstaining = guarantee.price_of_abstaining(prices.full)
 
-    def tuned(policy: Policy) -> Candidate:
-        routes = Candidate.walked(policy, guarantee, sample).routes
-        own = guarantee.tune_steps(routes)
-        return Candidate(policy, own, own.readvised(routes, routes.offsets))
-
     if prices.max_requests and not prices.given.all():
         remembered = sample.remembering()
         batched = best_batches(prices, order, abstaining, lambda own: Candidate.walked(own, guarantee, remembered).bill)
-        fixed, menu = [tuned(batched)], menu_of(prices, order)
+        fixed, menu = [Candidate.tuned(batched, guarantee, sample)], menu_of(prices, order)
     else:
-        fixed = [tuned(FixedPolicy(prices, each, None, abstaining)) for each in (order.sort().values, order)]
+        orders = (FixedPolicy(prices, each, None, abstaining) for each in (order.sort().values, order))
+        fixed = [Candidate.tuned(each, guarantee, sample) for each in orders]
         menu = None
     error_price = guarantee.price_of_an_error(fixed[-1].routes) / (prices.full or 1.0)
     learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning, menu)
-    return [*fixed, cheapest([tuned(replace(each, order=None if menu is None else order)) for each in learnt])]
+    learnt = [replace(each, order=None if menu is None else order) for each in learnt]
+    return [*fixed, cheapest([Candidate.tuned(each, guarantee, sample) for each in learnt])]

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from alma_lightning import drift
 from alma_lightning.cases import Layout
-from alma_lightning.conformal.routes import NOTHING, Routes
+from alma_lightning.conformal.routes import Routes
 from alma_lightning.conformal.scores import reachable
 from alma_lightning.errors import quote, require, some, suggest
 from alma_lightning.guarantees import Census, Guarantee, guarantee_for
@@ -20,10 +19,11 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.modality import Modality
+from alma_lightning.planning.adaptive_search import Candidate, sample_of
 from alma_lightning.planning.budget import within_budget
 from alma_lightning.planning.failures import failure_margins
 from alma_lightning.planning.orders import ORDERS
-from alma_lightning.policy import Cohort, Policy, Prices, Terms, first_modality, walk
+from alma_lightning.policy import Cohort, Policy, Prices, Terms, walk
 
 _MOST_USUAL_ROWS = 5000
 _FEWEST_ROWS_OF_A_ROUTINE = 100  # fewer may all have had a test by chance
@@ -120,23 +120,43 @@ def calibrate(
     novelty = None
     if guarantee.terms.novelty:
         novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
-        if guarantee.about_answers:  # so that the answers which are certified are those that will be given
-            calibration.strange = novelty.strange(model.indexes(), calibration.features)
+    _mark_novel_rows(model, calibration, guarantee, novelty)
     thresholds = held_out.thresholds(policy, guarantee)
     margins = failure_margins(policy, guarantee, thresholds, calibration)
-    first = (
-        NOTHING if model.layout.within_orders else first_modality(policy, len(model.classes), model.predictor.widths)
-    )
-    profile = drift.profile((calibration or tuning).features[first])
-    model.calibration = Calibrated(policy, guarantee, thresholds, margins, first, profile, strata, novelty)
+    model.calibration = Calibrated(policy, guarantee, thresholds, margins, strata, novelty)
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)
     usual(model, held_out)
+    model.profiles()
+
+
+def thresholds_in_use(model: FittedModel, held_out: HeldOutCohorts, guarantee: Guarantee) -> Tensor:
+    """Those that `calibrate` would set for the model's own plan."""
+    _mark_novel_rows(model, held_out.calibration, guarantee, model.calibrated.novelty)
+    return held_out.thresholds(model.calibrated.policy, guarantee)
+
+
+def _mark_novel_rows(model: FittedModel, rows: Cohort, guarantee: Guarantee, novelty: Novelty | None) -> None:
+    """So that the answers which are certified are those that will be given."""
+    if novelty and guarantee.about_answers and rows.strange is None:
+        rows.strange = novelty.strange(model.indexes(), rows.features)
+
+
+def retuned(model: FittedModel, held_out: HeldOutCohorts, terms: Terms) -> Guarantee:
+    """For another alpha, with the routes as they are. That is quick, so the report can show what each alpha gives."""
+    guarantee, rows = held_out.guarantee(terms.aimed(model.classes)), held_out.calibration
+    require_rows(guarantee, rows.labels, rows.groups, model.layout.strata, held_out.strata, rows.strata)
+    if guarantee.terms.describe() == model.terms.describe():
+        return model.calibrated.guarantee
+    if not (guarantee.skipping and len(held_out.tuning)):
+        return guarantee
+    tuning = sample_of(model.prices, held_out.tuning)
+    return Candidate.tuned(model.calibrated.policy, guarantee.for_comparing(tuning.labels), tuning).with_sets()
 
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
-    """What later cases are compared with: the calibration rows' classes, bill and errors, each modality's profile among
-    those that bought it, the tests that were always ordered, and the groups in each stratum.
+    """What later cases are compared with: the calibration rows' classes, bill and errors, the tests
+    that were always ordered, and the groups in each stratum.
     """
     calibrated = model.calibrated
     if calibrated.usual is not None or model.held_out is None:
@@ -146,10 +166,9 @@ def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[st
     sample = rows.first(_MOST_USUAL_ROWS)
     routes = walk(sample, calibrated.policy, calibrated.guarantee, calibrated.thresholds)
     costs = routes.spent.amax(0)
-    profiles = [drift.profile(own[routes.bought[:, place]]).short() for place, own in enumerate(sample.features)]
     bill = [costs.mean().item(), costs.var().item(), len(sample.groups.unique())]
     shares = rows.labels.bincount(minlength=rows.classes).double() / max(len(rows), 1)
-    calibrated.usual = {"bill": bill, "profiles": profiles, "shares": shares}
+    calibrated.usual = {"bill": bill, "shares": shares}
     if model.terms.error_costs:  # in units of the dearest error, and with each group counted once
         wrong, prices = calibrated.guarantee.outcome(routes, calibrated.thresholds).wrong, model.terms.error_prices
         lost = (prices[routes.labels] / prices.max() * routes.weights)[wrong].sum().item()
@@ -171,14 +190,19 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     terms = model.calibrated.guarantee.terms.grown(model.classes)  # `update` may have added some
     terms = terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
     column = changes.get("strata", model.layout.strata)
-    calibrate(model, *choose_plan(model, terms, modalities, column), modalities, column)
+    if set(changes) == {"alpha"} and not costs:
+        plan = model.calibrated.policy, retuned(model, HeldOutCohorts.of(model, column), terms)
+    else:
+        plan = choose_plan(model, terms, modalities, column)
+    calibrate(model, *plan, modalities, column)
 
 
 def check_layout(guarantee: Guarantee, layout: Layout) -> None:
     """Refuse terms that cannot be kept with records of this kind."""
     proven = f"`guarantee: {guarantee.terms.guarantee}` is certified on rows that nothing has learnt from."
     require(
-        guarantee.allows_cross or not layout.cross, f"{proven} Use another guarantee, or fit with `calibration: 0.2`."
+        guarantee.allows_cross or not layout.cross,
+        f"{proven} Use another guarantee, or fit with `calibration: 0.2` in place of `calibration: cross`.",
     )
     compared = "`novelty` compares cases in every modality, so it cannot go with `within_orders`. Remove one of them."
     require(not (guarantee.terms.novelty and layout.within_orders), compared)

@@ -36,6 +36,10 @@ class Update:
         for modality, (features, has) in enumerate(zip(self.features, self.present.T, strict=True)):
             ids = list(self.ids[has.numpy()])
             self.predictor.add(modality, features[has], self.labels[has], self.groups[has], ids)
+        held_out = self.model.require_rows()
+        added = torch.stack([self.labels, self.groups]).unique(dim=1)[0].bincount(minlength=len(self.classes))
+        added[: len(held_out.trained)] += held_out.trained
+        self.model.held_out = held_out._replace(trained=added)
         recalibrate(self.model, {}, {})
 
     def conflicts(self) -> Iterator[str]:
@@ -59,7 +63,7 @@ def references_of(model: FittedModel) -> ReferencePredictor:
     """Refuse a model that cannot take more."""
     if not isinstance(model.predictor, ReferencePredictor):
         raise InputError("Only NearestReference takes new rows. Add them to your table, and fit again.")
-    require(model.held_out, "An exported checkpoint has no calibration rows. Use the alma.ckpt that `fit` wrote.")
+    model.require_rows()
     return model.predictor
 
 

@@ -9,4 +9,4 @@ from alma_lightning.policy.learnt import LearntPolicy
 from alma_lightning.policy.listed import ListedPolicy, prefixes
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import AUTO, USUAL_ALPHA, Terms
-from alma_lightning.policy.walking import Read, Reading, first_modality, situation_of, walk
+from alma_lightning.policy.walking import Read, Reading, situation_of, walk

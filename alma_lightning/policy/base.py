@@ -22,6 +22,10 @@ class Situation(NamedTuple):
     allowed: Tensor  # those of them that it may buy next, under the prerequisites, the cap and `max_requests`
     requests: Tensor  # (rows,) how many it has made
 
+    @property
+    def paid(self) -> Tensor:
+        return self.bought | self.failed
+
 
 class Advice(NamedTuple):
     request: Tensor  # (rows, modalities) what to buy next. An empty request ends the route
@@ -43,8 +47,8 @@ class Policy:
 
     def beyond_the_order(self, situation: Situation) -> Tensor:
         """Of what was not ordered for these cases, what they would buy first (rows,); or NOTHING."""
-        allowed = self.prices.allowed(situation.bought, situation.failed)
-        untried = ~(situation.bought | situation.failed)
+        allowed = self.prices.allowed(situation.paid, torch.zeros_like(situation.failed))
+        untried = ~situation.paid
         request, _ = self.advise(situation._replace(untried=untried, allowed=allowed))
         allowed = allowed & ~situation.untried
         request = request & allowed

@@ -14,11 +14,11 @@ class BatchedPolicy(Policy):
     abstaining: float  # the price of going on when nothing is left
 
     def advise(self, situation: Situation) -> Advice:
-        bought, untried = situation.bought, situation.untried
+        paid, untried = situation.paid, situation.untried
         next_batch = self.batches.where(untried, self.batches.max()).amin(1, keepdim=True)
         request = untried & (self.batches == next_batch) & situation.allowed.any(1, keepdim=True)
-        request &= self.prices.within_cap(bought | request)[:, None]
-        price = self.prices.total(bought | request) - self.prices.total(bought) + self.prices.negligible
+        request &= self.prices.within_cap(paid | request)[:, None]
+        price = self.prices.total(paid | request) - self.prices.total(paid) + self.prices.negligible
         return Advice(request, price.where(request.any(1), self.abstaining).log())
 
     @property

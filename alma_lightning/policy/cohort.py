@@ -84,6 +84,17 @@ class Cohort:
 
         return replace(self, believe=believe)
 
+    def replaying(self) -> Self:
+        """Keep each answer, for walks that take the very same routes again."""
+        kept: dict[bytes, Belief] = {}
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            if (key := rows.numpy().tobytes() + bought.numpy().tobytes()) not in kept:
+                kept[key] = self.believe(rows, bought)
+            return kept[key]
+
+        return replace(self, believe=believe)
+
     def tabulated(self, modalities: int) -> Self:
         """Work out all beliefs now, for a search that asks about every subset of a few modalities."""
         subsets = subsets_of(torch.arange(1, 2**modalities), modalities)

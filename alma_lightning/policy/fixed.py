@@ -21,7 +21,7 @@ class FixedPolicy(Policy):
             # What lies outside it is bought only to make up for a failure, or for nothing at all.
             allowed = allowed & (situation.failed.any(1, keepdim=True) | ~situation.bought.any(1, keepdim=True))
         request = first_of(allowed[:, self.order])[:, self.order.argsort()]
-        price = (self.prices.marginal(situation.bought) * request).sum(1) + self.prices.negligible
+        price = (self.prices.marginal(situation.paid) * request).sum(1) + self.prices.negligible
         offset = price.where(request.any(1), self.abstaining).log()
         if self.panel is None:
             return Advice(request, offset)

@@ -52,8 +52,8 @@ class LearntPolicy(Policy):
 def prices_of_items(prices: Prices, menu: Tensor | None, situation: Situation) -> Tensor:
     """(rows, items) Infinite for what a case may not ask for."""
     if menu is None:
-        return (prices.marginal(situation.bought) + prices.negligible).masked_fill(~situation.allowed, math.inf)
-    added = prices.of_requests(menu, situation.bought, situation.untried) + prices.negligible
+        return (prices.marginal(situation.paid) + prices.negligible).masked_fill(~situation.allowed, math.inf)
+    added = prices.of_requests(menu, situation.paid, situation.untried) + prices.negligible
     return added.where(situation.allowed.any(1, keepdim=True), math.inf)
 
 

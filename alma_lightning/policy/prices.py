@@ -16,7 +16,7 @@ _ROUNDING = 1e-9
 
 
 class Prices:
-    """`bought` and `failed` are masks (rows, modalities)."""
+    """`bought` and its like are masks (rows, modalities). A test that was run is `paid` for, even if it failed."""
 
     def __init__(
         self, modalities: Sequence[Modality], max_cost: float | None = None, max_requests: int | None = None
@@ -72,13 +72,13 @@ class Prices:
         too_dear = self.total(bought)[:, None] + added > self.max_cost + _ROUNDING
         return added.masked_fill(too_dear | (untried.double() @ items == 0), math.inf)
 
-    def allowed(self, bought: Tensor, failed: Tensor, requests: Tensor | None = None) -> Tensor:
+    def allowed(self, paid: Tensor, unordered: Tensor, requests: Tensor | None = None) -> Tensor:
         """What each row may buy next (rows, modalities), after so many `requests` (rows,)."""
-        allowed = untried = ~(bought | failed)
+        allowed = untried = ~(paid | unordered)
         if self.max_requests and requests is not None:
             allowed = allowed & (requests < self.max_requests)[:, None]
         if self.max_cost < math.inf:
-            allowed = allowed & (self.total(bought)[:, None] + self.marginal(bought) <= self.max_cost + _ROUNDING)
+            allowed = allowed & (self.total(paid)[:, None] + self.marginal(paid) <= self.max_cost + _ROUNDING)
         if self._any_needed:
             allowed = allowed & (untried.double() @ self._needs == 0)
         if self.any_given:
@@ -100,6 +100,12 @@ class Prices:
         while not torch.equal(more := modalities | (modalities.double() @ self._needs.T > 0), modalities):
             modalities = more
         return modalities
+
+    def orderable(self, ordered: Tensor) -> Tensor:
+        """Those of these (rows, modalities) whose prerequisites were ordered too."""
+        while not torch.equal(fewer := ordered & ((~ordered).double() @ self._needs == 0), ordered):
+            ordered = fewer
+        return ordered
 
     def in_turn(self, modalities: Tensor) -> list[int]:
         """These (modalities,), in the order in which a case that always takes the first one allowed would buy them."""

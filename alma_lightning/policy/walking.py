@@ -74,7 +74,7 @@ def walk(
         routes.beliefs.put(here, belief)
         routes.scores[here] = scores = scoring.floored_scores(belief.probabilities)
         routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
-        routes.stage[here], routes.spent[here] = newest[rows], policy.prices.total(bought)
+        routes.stage[here] = newest[rows]
         if cohort.strange is not None:
             routes.set_aside[here] = (cohort.strange[rows] & bought).any(1)
         steps_taken[rows] += 1
@@ -102,28 +102,22 @@ def walk(
         served = rows[~requests[rows].any(1)]
         if len(buyers := served[newest[served] != NOTHING]):
             take_a_step(buyers)
+        latest = (steps_taken[served] - 1).clamp_min(0), served
+        routes.spent[latest] = policy.prices.total(routes.bought[served] | routes.failed[served])
         if len(going_on := served[routes.awaiting[served] == NOTHING]):
             look_ahead(going_on)
     return routes.take(slice(None), steps=slice(int(steps_taken.max().clamp_min(1)) if len(cohort) else 1))
 
 
-def first_modality(policy: Policy, classes: int, widths: list[int]) -> int:
-    """What every case reads first, unless it is limited."""
-    features = [torch.zeros(1, width) for width in widths]
-    one_case = Cohort(NotImplemented, torch.tensor([0]), torch.tensor([0]), classes, features)
-    waiting = walk(one_case, policy, NotImplemented, read=lambda rows, _: torch.full_like(rows, Reading.ABSENT))
-    return int(waiting.awaiting)
-
-
 def situation_of(prices: Prices, cohort: Cohort, routes: Routes, rows: Tensor, probabilities: Tensor) -> Situation:
     """What is known of these rows, as far as their routes have come."""
     bought, failed, requests = routes.bought[rows], routes.failed[rows], routes.requests[rows]
-    ruled_out = failed if cohort.available is None else failed | ~cohort.available[rows]
+    paid, unordered = bought | failed, torch.zeros_like(failed) if cohort.available is None else ~cohort.available[rows]
 
     def measured(modality: int) -> Tensor:
         return cohort.features[modality][rows].where(bought[:, [modality]], 0)
 
-    untried, allowed = ~(bought | ruled_out), prices.allowed(bought, ruled_out, requests)
+    untried, allowed = ~(paid | unordered), prices.allowed(paid, unordered, requests)
     return Situation(probabilities, measured, bought, failed, untried, allowed, requests)
 
 

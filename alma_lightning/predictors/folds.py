@@ -91,7 +91,8 @@ class FoldLearner:
         logits = functional_call(estimator.net, progress["average"], inputs.mT)
         estimator.train()
         # At its best temperature, since one is fitted afterwards.
-        self.validation_loss = loss = min(cross_entropy(logits / heat, labels).item() for heat in (1, 1.3, 1.7))
+        losses = (cross_entropy(logits / heat, labels, reduction="none") for heat in (1, 1.3, 1.7))
+        self.validation_loss = loss = min(own.mean().item() for own in losses)  # CUDA's own mean is not deterministic
         require(math.isfinite(loss), f"The loss of {type(estimator).__name__} turned to NaN. Lower its learning_rate.")
         progress["epoch"] += 1
         progress["stale"] = 0 if loss < progress["lowest"] else progress["stale"] + 1

@@ -33,12 +33,16 @@ class Tally:
         self._to_measure = torch.zeros(len(model.names), dtype=torch.long)
         self._bills = torch.zeros(len(model.names), dtype=torch.float64)
 
-    def add(self, decided: Decided) -> None:
-        self._kinds.update(decided.table.value_counts(_TALLIED).to_dict())
+    def add(self, decisions: pd.DataFrame) -> None:
+        self._kinds.update(decisions.value_counts(_TALLIED).to_dict())
+
+    def add_requests(self, decided: Decided) -> None:
         under_way = decided.routes.awaited & decided.measured.pending
         to_measure = decided.routes.awaited & ~under_way
         self._to_measure += to_measure.sum(0)
-        self._bills += self.model.prices.itemised(decided.routes.bought | under_way, to_measure).sum(0)
+        self._bills += self.model.prices.itemised(
+            decided.routes.bought | decided.routes.failed | under_way, to_measure
+        ).sum(0)
 
     def lines(self) -> Iterator[str]:
         answered, waiting, abstained = (self._count(decision=each) for each in ("answer", "acquire", "abstain"))

@@ -2,7 +2,7 @@
 
 from alma_lightning.errors import plain
 from alma_lightning.judging.metrics import Check, Metrics, Monitor, Table
-from alma_lightning.report.words import money, share
+from alma_lightning.report.words import misses, money, share
 
 
 def ranks(table: Table) -> str:
@@ -26,6 +26,7 @@ def novelty(metrics: Metrics) -> str:
 def monitoring(monitor: Monitor) -> list[str]:
     counts = f"{monitor.cases:,} later case{'s' * (monitor.cases != 1)}: {monitor.known:,} with a known outcome, "
     counts += f"{monitor.unfinished:,} unfinished, {monitor.failed:,} with a failed measurement."
+    counts = f"{counts} {misses(monitor.classes)}".strip()
     if not monitor.tests:
         return [counts, "This model promises nothing, so there is nothing to check."]
     if not monitor.known:
@@ -34,6 +35,11 @@ def monitoring(monitor: Monitor) -> list[str]:
     doubtful = [test for test in monitor.tests if not test.holds]
     figures = "; ".join(map(_checked, (alarming or doubtful or monitor.tests)[:5]))
     failure = "errors cost more than they did" if monitor.tests[0].price else "the promise has failed"
+    if alarming and not any(test.promised for test in alarming):
+        remedy = (
+            "The promise is an average that allows that. Fit again with `guarantee: balanced`, or label more of them."
+        )
+        return [counts, f"ALARM: a class is mostly missed. {figures}. {remedy}"]
     if alarming:
         return [counts, f"ALARM: {failure}. {figures}. Fit again on recent cases."]
     if doubtful:

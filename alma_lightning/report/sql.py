@@ -2,7 +2,10 @@
 
 import re
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
+
+import torch
 
 from alma_lightning.errors import require
 from alma_lightning.files.cells import NO_VALUE
@@ -19,7 +22,7 @@ class _WayOut(NamedTuple):
     decision: str
     label: str = ""
     next_modality: str = ""
-    promised_if_usual: tuple[str, ...] | None = None  # in the cells of these modalities
+    promised: bool = False  # unless its order is odd
 
 
 def as_sql(model: FittedModel) -> str:
@@ -33,6 +36,7 @@ class _Query:
         self._model, self._layout, self._guarantee = model, model.layout, model.calibrated.guarantee
         self._cells = {each.modality.name: Cells(each, model.layout) for each in model.encoders}
         self._given = model.prices.in_turn(model.prices.given)
+        self._read: set[str] = set()  # the modalities that some way out has measured
         self._ways_out: dict[_WayOut, int] = {}
         self._names_in_orders = {_squeezed(name).lower() for name in model.names}
         distinct = len(self._names_in_orders) == len(model.names) or not model.layout.within_orders
@@ -40,10 +44,8 @@ class _Query:
 
     def select(self, charts: list[Fork | End]) -> Lines:
         found = {"id": [column(self._layout.id_column or "id")], "way_out": self._by_stratum(charts)}
-        read = {name for way in self._ways_out for name in way.promised_if_usual or ()}
-        found |= {self._flag(name): _as_number(self._doubted(name)) for name in self._model.names if name in read}
         if self._layout.within_orders:
-            found["odd_order"] = _as_number(self._odd_order(read))
+            found["odd_order"] = _as_number(self._odd_order(self._read))
         worded = {name: self._wording(name) for name in ("decision", "label", "next_modality")}
         outer = _listed({"id": ["id"]} | worded | {"promised": self._by_way_out(self._promised)})
         inner = ["SELECT", *_listed(found), f"FROM {self._source()}"]
@@ -65,47 +67,57 @@ class _Query:
 
     def _by_stratum(self, charts: list[Fork | End]) -> Lines:
         strata, given = self._model.calibrated.strata or [], [self._model.names[each] for each in self._given]
-        own = [self._below(chart, tuple(given), promising=True) for chart in charts[:-1]]
-        other = self._below(charts[-1], tuple(given), promising=not strata)
+        own = [self._below(chart, promising=True) for chart in charts[:-1]]
+        other = self._below(charts[-1], promising=not strata)
         tests = [is_category(text_in(str(self._layout.strata)), name, strata) for name in strata]
-        waiting = [(self._waits_for(name), self._leave(_WayOut("acquire", next_modality=name))) for name in given]
+        waiting = [
+            (self._unless_failed(name, test), self._leave(way))
+            for name in given
+            for test, way in (
+                (self._cells[name].unmeasured(), _WayOut("acquire", next_modality=name)),
+                (self._cells[name].doubted(), _WayOut("abstain")),
+            )
+        ]
         failed = [(self._cells[name].failed(), self._leave(_WayOut("abstain"))) for name in given]
         return _case([*waiting, *failed, *zip(tests, own, strict=True)], other)
 
-    def _below(self, chart: Fork | End, bought: tuple[str, ...], promising: bool) -> Lines:
+    def _below(self, chart: Fork | End, promising: bool) -> Lines:
         if isinstance(chart, End):
             promised = promising and self._guarantee.promises and not (self._guarantee.about_answers and chart.rank > 0)
             decision = "answer" if chart.label else "abstain"
-            return self._leave(_WayOut(decision, chart.label, chart.further, bought if promised else None))
+            return self._leave(_WayOut(decision, chart.label, chart.further, promised))
         tests = []
+        self._read.update(chart.measure)
         for name in chart.measure:
             is_prerequisite = name != chart.modality
             for test, way in (
                 (self._cells[name].failed(), _WayOut("abstain")),
                 (self._cells[name].unmeasured(), _WayOut("acquire", next_modality=name)),
+                (self._cells[name].doubted(), _WayOut("abstain")),
             ):
                 tests.append((self._if_ordered(name, test) if is_prerequisite else test, self._leave(way)))
-        no, yes = (self._below(own, (*bought, *chart.measure), promising) for own in (chart.no, chart.yes))
+        no, yes = (self._below(own, promising) for own in (chart.no, chart.yes))
         asked = chart.question and self._cells[chart.modality].says_yes(chart.question, bool(chart.if_empty))
         return _case([*tests, (asked or self._ordered(chart.modality), yes)], no)
 
     def _leave(self, way: _WayOut) -> Lines:
         return [str(self._ways_out.setdefault(way, len(self._ways_out) + 1))]
 
-    def _waits_for(self, name: str) -> str:
+    def _unless_failed(self, name: str, test: str) -> str:
         """A failed measurement is not waited for, whatever its other cells hold."""
-        unmeasured, failed = self._cells[name].unmeasured(), self._cells[name].failed()
-        return unmeasured if failed == NEVER else f"{unmeasured} AND NOT {failed}"
+        failed = self._cells[name].failed()
+        return test if NEVER in (failed, test) else f"{test} AND NOT {failed}"
 
     def _ordered(self, name: str) -> str:
-        return f"REPLACE({column(_ORDER)}, {_between_bars(name)}, '') <> {column(_ORDER)}"
+        """With all that it comes after."""
+        prices, order = self._model.prices, column(_ORDER)
+        needed = prices.with_prerequisites(torch.tensor([[each == name for each in self._model.names]]))[0]
+        names = dict.fromkeys([name, *compress(self._model.names, needed & ~prices.given)])
+        return " AND ".join(f"REPLACE({order}, {_between_bars(each)}, '') <> {order}" for each in names)
 
     def _if_ordered(self, name: str, test: str) -> str:
         limited = self._layout.within_orders and self._model.names.index(name) not in self._given
         return f"{self._ordered(name)} AND {test}" if limited and test != NEVER else test
-
-    def _doubted(self, name: str) -> str:
-        return self._if_ordered(name, self._cells[name].doubted())
 
     def _odd_order(self, read: set[str]) -> str:
         """It names something unknown or added later, lacks a test that all had, or is empty beside results."""
@@ -122,17 +134,13 @@ class _Query:
             [f"REPLACE({unknown}, '|', '') <> ''", f"REPLACE({named}, '|', '') = '' AND {measured}", *lacking]
         )
 
-    def _flag(self, name: str) -> str:
-        return f"doubted_{self._model.names.index(name) + 1}"
-
     def _wording(self, part: str) -> Lines:
         return self._by_way_out(lambda way: literal(getattr(way, part)))
 
     def _promised(self, way: _WayOut) -> str:
-        if way.promised_if_usual is None:
-            return "'no'"
-        flags = [*map(self._flag, way.promised_if_usual), *["odd_order"] * self._layout.within_orders]
-        return f"CASE WHEN {' + '.join(flags) or 0} = 0 THEN 'yes' ELSE 'no' END"
+        if way.promised and self._layout.within_orders:
+            return "CASE WHEN odd_order = 0 THEN 'yes' ELSE 'no' END"
+        return "'yes'" if way.promised else "'no'"
 
     def _by_way_out(self, result_of: Callable[[_WayOut], str]) -> Lines:
         ways: dict[str, list[str]] = {}

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from alma_lightning.errors import plain
-from alma_lightning.files.atomic import replacing, write_text
+from alma_lightning.files.atomic import ANYONE, replacing, write_text
 from alma_lightning.report.drawing import BLACK, BLUE, GREEN, GREY, ORANGE, RED, data_url, fill, styled
 
 
@@ -25,7 +25,7 @@ def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], 
         for kind, (draw, rows) in drawn.items():
             name = re.sub(r"[^a-z0-9]+", "-", method.lower())[:40].strip("-")
             path = folder / "figures" / f"{number}-{name}-{kind}.png"
-            with styled(), replacing(path) as draft:
+            with styled(), replacing(path, ANYONE) as draft:
                 draw(rows).savefig(draft, dpi=100)
             figures[kind] = data_url(path.read_bytes(), "png")
         recall = _means(tables["recall"], method, "class", "stage")
@@ -119,6 +119,6 @@ def _traces(cases: pd.DataFrame) -> Figure:
         panel.bar(places + 0.2, path.epistemic, 0.4, color=BLUE, edgecolor=GREY, label="EU")
         names = [f"{plain(s['stage'])}\n{s['size']:,} labels\nset of {s['set_size']}" for s in path.to_dict("records")]
         panel.set_xticks(places, names, fontsize=8)
-        panel.set_title(f"Case {plain(path.id[0])[:30]}")
+        panel.set_title(f"A case that ends at {plain(path.stage.iloc[-1])[:30]}")
     panel.legend()
     return figure

@@ -10,6 +10,7 @@ def summarise(metrics: Metrics) -> str:
     if metrics.test.rows:
         lines += [
             ("", words.evidence(metrics)),
+            ("Missed", words.test_misses(metrics)),
             ("Answers", _answers(metrics)),
             ("Ranks", metrics.ranks and findings.ranks(metrics.ranks)),
             ("Bill", words.bill(metrics)),
@@ -21,7 +22,7 @@ def summarise(metrics: Metrics) -> str:
     elif expected := metrics.forecast.expected:
         rows = f"{metrics.forecast.validation_rows:,} tuning rows"
         found = f"{words.share(expected['answered'])} get one class and {words.share(expected['error'])} are missed"
-        lines.append(("Forecast", f"Of {rows}, {found}. `alma validate` tests it on rows that set nothing."))
+        lines.append(("Forecast", f"Of {rows}, {found}. `alma validate` tests it on held-out rows."))
     lines += [
         ("Novel", findings.novelty(metrics)),
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),
@@ -29,6 +30,7 @@ def summarise(metrics: Metrics) -> str:
         ("Columns", words.columns(metrics)),
         ("Results", metrics.data.get("results")),
         ("Labels", words.labelling(metrics)),
+        ("Privacy", metrics.kept_rows and f"{metrics.kept_rows} It is as private as the table."),
         ("Device", metrics.device and f"Trained on {plain(metrics.device)}."),
         *(("Warning", caution) for caution in words.cautions(metrics)),
     ]

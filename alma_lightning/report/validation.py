@@ -5,7 +5,7 @@ import re
 from datetime import date
 from statistics import fmean
 
-from alma_lightning.errors import plain, quote, some
+from alma_lightning.errors import plain, some
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.judging.validation import Figure, Validation
 from alma_lightning.report import verdict, words
@@ -24,6 +24,7 @@ def findings(validation: Validation, first: Metrics) -> dict[str, str]:
     return {
         "Fits": validation.design + (f" These could not be tested: {refused}." if refused else ""),
         "Promise": _evidence(validation, first),
+        "Missed": f"{words.misses(validation.misses)} That counts the test cases of every fit.",
         "Bill": f"{money(cost.mean)} a case{cost_interval}, with {_share(validation.figures['answered'])} answered.",
         "Verdict": verdict.headline(validation.savings) + claims if validation.savings else "",
     }
@@ -36,7 +37,8 @@ def summarise(validation: Validation, first: Metrics) -> str:
 def quotation(validation: Validation, first: Metrics) -> str:
     """What the protocol says of it."""
     found = findings(validation, first)
-    return f"{found['Fits']} {found['Promise']} The mean bill is {found['Bill']} {verdict.headline(validation.savings)}"
+    evidence = f"{found['Fits']} {found['Promise']} {words.misses(validation.misses)}"
+    return f"{evidence} The mean bill is {found['Bill']} {verdict.headline(validation.savings)}"
 
 
 def with_quotation(protocol: str, job: str, quoted: str) -> str:
@@ -55,9 +57,9 @@ def render(validation: Validation, first: Metrics) -> str:
 def _evidence(validation: Validation, first: Metrics) -> str:
     if first.guarantee.about_answers:
         seen = f"On average, {_share(validation.figures['error_among_answered'])} of the answers were wrong."
-    elif validation.classes:
-        worst = sorted(validation.classes.items(), key=lambda each: each[1].mean)[:_MOST_CLASSES_NAMED]
-        listed = ", ".join(f"{_share(own)} of {quote(name)}" for name, own in worst)
+    elif validation.guaranteed:
+        worst = sorted(validation.guaranteed.items(), key=lambda each: each[1].mean)[:_MOST_CLASSES_NAMED]
+        listed = ", ".join(f"{_share(own)} of {name}" for name, own in worst)
         seen = f"On average, the final set held the class for {listed}."
     else:
         seen = f"On average, the final set held the class for {_share(validation.figures['coverage'])} of cases."

@@ -6,12 +6,12 @@ from typing import Any
 
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import plain, quote, some
-from alma_lightning.files.taxa import UNNAMED
-from alma_lightning.judging.metrics import Interval, Metrics, Totals
+from alma_lightning.judging.metrics import Interval, Metrics, Table, Totals
 from alma_lightning.planning.panels import MOST_MODALITIES_FOR_ALL_PANELS
 
-_MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for `classwise`
+_MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for a guarantee
 _MOST_CLASSES_NAMED = 4
+_MOST_MISSES_NAMED = 12
 _MOST_REQUESTS_NAMED = 7
 _FAR_WORSE = 2  # times alpha
 _BY_CHANCE = 0.01
@@ -63,10 +63,10 @@ def evidence(metrics: Metrics) -> str:
         seen = f"{share(test.error_among_answered)} of the test answers were wrong"
         seen += f" (95% interval {span(test.error_interval)})."
     elif guarantee.by_class:
-        tested = sorted((each for each in metrics.classes if each.rows), key=lambda each: each.coverage)
+        tested = sorted((each for each in metrics.parts if each.rows), key=lambda each: each.coverage)
         seen = f"It held for {', '.join(map(_held_in_class, tested[:_MOST_CLASSES_NAMED]))}"
         rest = len(tested) - _MOST_CLASSES_NAMED
-        seen += f", and for no fewer in the other {rest:,} classes." if rest > 0 else "."
+        seen += f", and for no fewer in the other {rest:,}." if rest > 0 else "."
     else:
         seen = f"It held for {share(test.coverage)} of {test.rows:,} test cases"
         if test.groups < test.rows:
@@ -77,12 +77,31 @@ def evidence(metrics: Metrics) -> str:
     return f"{seen} {judgement(metrics.falls_short)}"
 
 
+def worst_first(classes: Table) -> Table:
+    """By their `missed` among their `rows`, of which a few say little."""
+    return sorted((each for each in classes if each["rows"]), key=lambda each: -each["missed"] / (each["rows"] + 3))
+
+
+def misses(classes: Table) -> str:
+    tested = worst_first(classes)
+    named, rest = tested[:_MOST_MISSES_NAMED], tested[_MOST_MISSES_NAMED:]
+    listed = [f"{each['missed']:,} of {each['rows']:,} {quote(each['name'])}" for each in named]
+    if rest:
+        missed, rows = (sum(each[name] for each in rest) for name in ("missed", "rows"))
+        listed.append(f"{missed:,} of {rows:,} in {len(rest):,} other classes")
+    return f"The final set missed {', '.join(listed)}." if listed else ""
+
+
+def test_misses(metrics: Metrics) -> str:
+    return misses(list(map(vars, metrics.classes)))
+
+
 def judgement(falls_short: bool) -> str:
     return "That falls short, by more than test noise." if falls_short else "That is in line with the promise."
 
 
 def _held_in_class(own: Totals) -> str:
-    return f"{share(own.coverage)} of {own.rows:,} {quote(own.name)} ({span(own.coverage_interval)})"
+    return f"{share(own.coverage)} of {own.rows:,} cases of {own.name} ({span(own.coverage_interval)})"
 
 
 def everything(metrics: Metrics) -> str:
@@ -125,7 +144,12 @@ def cautions(metrics: Metrics) -> Iterator[str]:
     if not guarantee.calibrates:
         return
     yield from _poor_steps(metrics)
-    yield from _scarce_classes(metrics) if guarantee.by_class else _neglected_classes(metrics)
+    yield from _neglected_classes(metrics)
+    yield from guarantee.cautions(forecast.class_groups, forecast.class_groups != forecast.calibration_rows)
+    for each in metrics.subgroups:
+        whose = f"cases of {each['part']}" if each["part"] else "cases"
+        found = f"Where {quote(each['column'])} {each['where']}, {each['missed']:,} of {each['rows']:,} {whose}"
+        yield f"{found} were missed. The promise is an average over subgroups. `strata` keeps it within each."
     if (groups := forecast.calibration_groups) < rows_needed(metrics.terms.alpha):
         yield f"The calibration rows come from only {groups} groups. The promise may not hold for other groups."
     answered = metrics.test.answered if metrics.test.rows else (forecast.expected or {}).get("answered")
@@ -206,30 +230,13 @@ def _poor_steps(metrics: Metrics) -> Iterator[str]:
         answers = round(stage.answered * metrics.test.rows)
         if stage.wrong and bdtrc(stage.wrong - 1, answers, far_worse) < _BY_CHANCE:
             found = f"Of {answers:,} answers given after {quote(stage.name)}, {stage.wrong:,} were wrong"
-            least = max(0.9, 1 - (1 - (terms.min_probability or 0)) / 2)
+            least = max(0.9, 1 - (1 - metrics.guarantee.least_probability) / 2)
             remedy = f"To stop such guesses, set `min_probability: {least:g}`."
             yield f"{found} ({stage.wrong / answers:.0%}). The promise is an average over all steps. {remedy}"
-
-
-def _scarce_classes(metrics: Metrics) -> Iterator[str]:
-    terms, forecast = metrics.terms, metrics.forecast
-    named = {name: count for name, count in forecast.class_groups.items() if not terms.is_unnamed(name)}
-    needs = {name: rows_needed(terms.alpha_of(name)) for name in named}
-    scarce = [f"{quote(name)} has {count}" for name, count in named.items() if count < needs[name]]
-    if scarce:
-        unit = "rows" if forecast.class_groups == forecast.calibration_rows else "groups"
-        needed = f"{'up to ' if terms.class_alphas else ''}{rows_needed(terms.alpha)} calibration {unit}"
-        listed = ", ".join(scarce[:10]) + (f", and {len(scarce) - 10:,} more fall short" if scarce[10:] else "")
-        yield (
-            f"Each class needs {needed}, but {listed}. Such a class is in every set and blocks every other answer. "
-            "Label more of it, merge it with another, or raise alpha."
-        )
 
 
 def _neglected_classes(metrics: Metrics) -> Iterator[str]:
     if (poor := metrics.badly_covered) and metrics.class_count <= _MOST_CLASSES_TO_PROTECT:
         listed = ", ".join(f"{quote(each.name)} {share(each.coverage)}" for each in poor[:5])
-        yield f"Some classes are badly covered: {listed}. Use `guarantee: classwise` to protect each class."
-    rows = metrics.forecast.calibration_rows
-    if lacking := some(name for name in rows if not rows[name] and not name.endswith(UNNAMED)):
-        yield f"No calibration row is of class {lacking}, so the promise says little about such cases."
+        remedy = "Label more of them." if metrics.guarantee.by_class else "Use `guarantee: balanced` to protect them."
+        yield f"Some classes are badly covered: {listed}. {remedy}"

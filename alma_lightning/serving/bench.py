@@ -80,7 +80,8 @@ def _step(step: Step) -> dict[str, Any]:
 def _prices(service: Service, steps: list[Step]) -> list[tuple[str, str]]:
     """Of each modality that the case waits for."""
     names = service.model.names
-    bought, awaited = ([step.modality for step in steps if step.status == status] for status in ("bought", "awaited"))
-    masks = (torch.tensor([[name in own for name in names]]) for own in (bought, awaited))
+    awaited = [step.modality for step in steps if step.status == "awaited"]
+    paid = [step.modality for step in steps if step.status != "awaited"]
+    masks = (torch.tensor([[name in own for name in names]]) for own in (paid, awaited))
     prices = dict(zip(names, service.model.prices.itemised(*masks)[0].tolist(), strict=True))
     return [(name, money(prices[name])) for name in awaited]

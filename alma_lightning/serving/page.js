@@ -9,6 +9,7 @@ const WHY_NOT = {
   epistemic: "The model knows too few cases like it.",
   missing: "A measurement that it needed is missing.",
   novel: "It is unlike any case that the model has seen.",
+  implausible: "One of its results is outside all that the model has seen. Check the value and its unit.",
 };
 const STATES = { holds: ["The promise holds", "good"], alarm: ["Alarm", "caution"], unknown: ["Not known yet", ""] };
 const byId = (id) => document.getElementById(id);

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from alma_lightning import drift
 from alma_lightning.errors import InputError, quote, require, some, suggest
-from alma_lightning.files.atomic import replacing
+from alma_lightning.files.atomic import OWNER_ONLY, replacing
 from alma_lightning.files.cells import NO_RESULT, positions
 from alma_lightning.files.log import Cells, Columns, Entry, Log
 from alma_lightning.files.numbers import unambiguous
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.inference.deciding import Decider
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.profiles import without_promise
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.report.words import promise
 from alma_lightning.serving.monitoring import LogMonitor, encoded
@@ -43,8 +45,11 @@ class Service:
         self, ids: list[str], received: list[tuple[Cells, dict[str, str]]], may_forget: bool = False
     ) -> list[dict[str, Any]]:
         with self.lock:
-            decided = self.decider().decide_at_once(self.table_of(ids, [cells for cells, _ in received]))
-            decisions, entries = _records(decided.table), []
+            decider = self.decider()
+            decider.watch = self.model.drift_watch() if len(ids) >= drift.FEWEST_ROWS else None
+            decided = decider.decide_at_once(self.table_of(ids, [cells for cells, _ in received]))
+            decisions = _records(without_promise(decided.table, decider.watch.finding() if decider.watch else ""))
+            entries = []
             for row, (decision, packed) in enumerate(zip(decisions, encoded(decided), strict=True)):
                 cells, faults = received[row]
                 decision["note"] = " ".join(filter(None, [*faults.values(), decision["note"]]))
@@ -123,7 +128,7 @@ class Service:
             with self.lock:
                 file.parent.parent.mkdir(0o700, exist_ok=True)
                 if not file.exists():
-                    with replacing(file) as draft:
+                    with replacing(file, OWNER_ONLY) as draft:
                         draft.write_bytes(content)
         except InputError as error:  # it is no fault of the cell
             raise OSError(str(error)) from error

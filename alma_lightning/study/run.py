@@ -22,6 +22,7 @@ from alma_lightning.files.sheets import write_table
 from alma_lightning.report.study import write_page
 from alma_lightning.study.cell import run_cell
 from alma_lightning.study.plan import Study
+from alma_lightning.training.fairness import require_named_groups
 
 
 def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Path, turn: slice) -> bool:
@@ -29,6 +30,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
     require(not data.cross, "A study compares methods on held-out rows. Give `calibration` a share, such as 0.2.")
     seed, data.initial_labels = config["seed_everything"], None
     seed_everything(seed, verbose=False)
+    require_named_groups(data.read_cases())
     data.setup("fit")
     _, store = study.cascade(study.methods[0]).plan.build(data.cases, torch.device("cpu"))
     labels, notes = int(store.labelled.sum()), data.cases.notes
@@ -51,7 +53,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
                 tqdm.write(f"The cell ({cell}) crashed. {type(error).__name__}: {error}", sys.stderr)
                 sound = False
             else:
-                write_text(file, json.dumps(tables))
+                write_text(file, json.dumps(tables), data.cases.mode)
                 shutil.rmtree(scratch, ignore_errors=True)
     with writing(folder), FileLock(folder / "cells" / "gather.lock"):
         done = [json.loads(file.read_text("utf-8")) for file in files.values() if file.exists()]
@@ -60,7 +62,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
             names = ("stages", "cascades", "recall", "uncertainty")
             frames = {name: pd.DataFrame([row for own in done for row in own.get(name, [])]) for name in names}
             for name, frame in frames.items():
-                write_table(folder / f"{name}.csv", [frame])
+                write_table(folder / f"{name}.csv", [frame], data.cases.mode)
             text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)
             write_page(folder, frames, notes + [f"This cell is not done: {cell}." for cell in missing[:20]], text)
     print(f"{len(done)} of {len(cells)} cells are done." + (f" The page is {folder / 'study.html'}" if done else ""))

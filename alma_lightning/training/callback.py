@@ -10,6 +10,7 @@ from alma_lightning.errors import InputError, warn
 from alma_lightning.report.summary import summarise
 from alma_lightning.training.conflicts import write_conflicts
 from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first_rank
+from alma_lightning.training.fairness import require_named_groups
 from alma_lightning.training.folder import CONFLICTS, FINAL, METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
 from alma_lightning.training.module import JobModule
@@ -45,7 +46,8 @@ class JobCallback(Callback):
     def finish(self, job: Job) -> None:
         job.calibrate()
         if self.draws_pages:
-            on_first_rank(job.trainer, lambda: write_conflicts(job.model, job.folder.path / CONFLICTS))
+            conflicts = job.model, job.folder.path / CONFLICTS, job.module.record.mode
+            on_first_rank(job.trainer, lambda: write_conflicts(*conflicts))
             on_first_rank(job.trainer, lambda: self._report(job.module, job.folder.path / FINAL))
         on_first_rank(job.trainer, job.folder.drop_resume_points)
 
@@ -61,6 +63,7 @@ class JobCallback(Callback):
         on_first_rank(trainer, self._folder.claim)
         self.read_sheets(data, self._folder.path)
         if stage == "fit":
+            require_named_groups(data.read_cases())
             data.follow_orders(pl_module.plan.within_orders)
             self.before_building(trainer, pl_module, data, self._folder.path)
             self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True

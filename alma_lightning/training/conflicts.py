@@ -12,13 +12,13 @@ from alma_lightning.predictors.reference import ReferencePredictor
 from alma_lightning.references.conflicts import find_conflicts
 
 
-def write_conflicts(model: FittedModel, file: Path) -> None:
+def write_conflicts(model: FittedModel, file: Path, mode: int) -> None:
     if not isinstance(predictor := model.predictor, ReferencePredictor):
         return
     searched = [place for place, index in enumerate(predictor.indexes()) if index.nearly_equal]
     tables = [table for place in searched if len(table := _conflicts(model, predictor, place))]
     if tables:
-        write_table(file, tables)
+        write_table(file, tables, mode)
         ids = pd.concat(tables).id.unique()
         counted = f"{len(ids):,} references equal, or nearly equal," if len(ids) > 1 else "1 reference is close to"
         found = f"{counted} one with another name: {some(ids, 3)}."

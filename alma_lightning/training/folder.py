@@ -7,6 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from alma_lightning.checkpoint.rows import ROWS
 from alma_lightning.errors import InputError, warn
 from alma_lightning.files.atomic import write_text, writing
 from alma_lightning.judging.metrics import Metrics
@@ -52,12 +53,12 @@ class Folder:
     def make_room(self, resumed_from: Path | None, config: str) -> None:
         """For a job that starts, or that goes on from this checkpoint."""
         if resumed_from is None:
-            self.set_aside(FINAL, LAST, METRICS, REPORT, PROTOCOL, CONFLICTS)
+            self.set_aside(FINAL, ROWS, LAST, METRICS, REPORT, PROTOCOL, CONFLICTS)
             self.drop_resume_points()
         else:
             source = resumed_from.resolve()
             same_job = source.parent == self.path.resolve() and source.name != FINAL
-            self.set_aside(FINAL, METRICS, REPORT, PROTOCOL, *([] if same_job else [LAST]), keep=True)
+            self.set_aside(FINAL, ROWS, METRICS, REPORT, PROTOCOL, *([] if same_job else [LAST]), keep=True)
         if config:
             self._keep_config(config)
 

@@ -4,6 +4,7 @@ A job is consistent between epochs, and is saved only there.
 """
 
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from itertools import cycle
 from pathlib import Path
@@ -15,16 +16,16 @@ from tqdm.auto import tqdm
 from alma_lightning import seeds, upstream
 from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
-from alma_lightning.errors import require
+from alma_lightning.errors import quote, require
 from alma_lightning.estimators.names import describe_estimator
-from alma_lightning.guarantees import Guarantee
+from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.judging.evaluation import scalars
 from alma_lightning.planning.calibrating import calibrate, choose_plan
 from alma_lightning.policy import Policy
 from alma_lightning.training import tasks
-from alma_lightning.training.caveats import biased_calibration, discarded_tuning
 from alma_lightning.training.distributed import on_first_rank, share_gradients
+from alma_lightning.training.fairness import check_complete_rows
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
 from alma_lightning.training.module import JobModule
@@ -85,8 +86,9 @@ class Job:
         """Bring the model and the cases together, now that any checkpoint is loaded."""
         model = self.model
         if self.resumed:
+            self.module.record.require_rows()
             same = _trained_parts(model) == _trained_parts(self._asked_for)
-            require(same, "The checkpoint has other modalities or estimators. Fit without it.")
+            require(same, "The checkpoint has other modalities or estimators, or another `order`. Fit without it.")
             cross = model.layout.cross  # under `auto`, a job keeps what it began with
             alike = model.layout.within_orders == self._asked_for.layout.within_orders
             alike &= self.data.cross in (None, cross)
@@ -101,14 +103,15 @@ class Job:
             self.store = FeatureStore(cases, model.encoders)
         else:
             require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")
-        self.module.record.split = self.data.describe_split()
+        self.module.record.split, self.module.record.mode = self.data.describe_split(), self.store.cases.mode
 
     def start(self, rounds: int, config: str, shown: bool) -> bool:
         """Returns whether there is something to train. If not, the job was saved between two rounds."""
         for encoder in self.model.encoders:
             if not encoder.trainable:
                 self.store.features_of(encoder)  # a bad cell stops the job before anything is written
-        self.store.cases.notes += biased_calibration(self.store)
+        is_binding = guarantee_for(self.model.terms).promises and not self.data.has_own_split
+        self.store.cases.notes += check_complete_rows(self.store, is_binding)
         source = Path(str(self.trainer.ckpt_path)) if self.resumed else None
         on_first_rank(self.trainer, lambda: self.folder.make_room(source, config))
         self.model.calibration = self.model.held_out = None
@@ -177,10 +180,10 @@ class Job:
         model.keep_references(store.training_data())
         calibrate(model, *plan, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
-        caveats = [*store.cases.notes, *discarded_tuning(store)]
+        caveats = [*store.cases.notes, *_discarded_tuning(model)]
         self.module.record.history |= {"device": device_name(self.trainer), "caveats": caveats}
         self.module.record.history["trained_on"] = self._digest()
-        self.module.evaluate(store)
+        self.module.evaluate(store, is_the_fit=True)
         self.log(scalars(self.module.metrics))
         self.save(FINAL)
         self.close()
@@ -254,6 +257,13 @@ class Job:
         self.module.train_next(learner)
         share_gradients(self.trainer, learner)
         self.trainer.strategy.setup_optimizers(self.trainer)
+
+
+def _discarded_tuning(model: FittedModel) -> Iterator[str]:
+    for encoder in model.encoders:
+        if encoder.fitted.get("tuned") is False:
+            found = f"Training did not improve {quote(encoder.modality.name)} on the validation rows"
+            yield f"{found}, so it keeps its first weights. Try a lower `learning_rate`, or set `training: frozen`."
 
 
 def _trained_parts(model: FittedModel) -> tuple[str, dict[str, Any], dict[str, Any]]:

@@ -12,7 +12,8 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import InputError, require
 from alma_lightning.estimators.base import Epochs
-from alma_lightning.inference.model import FittedModel
+from alma_lightning.files.atomic import OWNER_ONLY
+from alma_lightning.inference.model import NO_ROWS, FittedModel
 from alma_lightning.judging.evaluation import scalars, validation_figures
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.modalities import Learner
@@ -29,8 +30,13 @@ class Record:
     """What a job has done, as plain data."""
 
     history: dict[str, Any] = field(default_factory=lambda: {"rounds": []})
-    split: dict[str, Any] = field(default_factory=dict)  # which rows went where
+    split: dict[str, Any] = field(default_factory=dict)  # which rows went where. None if their file is missing
     ledger: dict[str, dict[str, Any]] = field(default_factory=dict)  # the labels that were bought
+    defaults: dict[str, Any] = field(default_factory=dict)  # that it began under, where they are not today's
+    mode: int = OWNER_ONLY  # for a file that holds any of its cases
+
+    def require_rows(self) -> None:
+        require(self.split is not None, NO_ROWS)
 
 
 class JobModule(LeanModule):
@@ -61,8 +67,8 @@ class JobModule(LeanModule):
     def train_next(self, learner: Learner | None) -> None:
         self._learner = [] if learner is None else [learner]
 
-    def evaluate(self, store: FeatureStore) -> None:
-        self.results = replace(metrics_on_test(self.require_fitted(), store), **self.record.history)
+    def evaluate(self, store: FeatureStore, is_the_fit: bool = False) -> None:
+        self.results = replace(metrics_on_test(self.require_fitted(), store, is_the_fit), **self.record.history)
         self.metrics = self.results.as_json()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -113,6 +119,7 @@ class JobModule(LeanModule):
 
     def test_step(self, batch: Any, batch_index: int) -> None:
         model = self.require_fitted()
+        self.record.require_rows()
         data = source_of_job(self.trainer)
         data.follow_orders(model.layout.within_orders)
         cases = data.restore_split(self.record.split, model.classes, Split.TEST, novel=bool(model.terms.novelty))

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,11 +17,15 @@ from alma_lightning.judging.evaluation import evaluate
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.judging.monitor import monitor
 from alma_lightning.judging.savings import savings
-from alma_lightning.policy import Cohort, Reading
+from alma_lightning.judging.subgroups import shortfalls
+from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.training.features import FeatureStore
 
+_MOST_CALIBRATION_ROWS = 10_000
 
-def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
+
+def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -> Metrics:
     cases, rows, monitored = store.cases, store.held_out(Split.TEST), None
     require_same_units(cases.layout.units or {}, model.layout.units)
     later = (cases.later & ~cases.unseen).nonzero()[:, 0]
@@ -36,21 +39,29 @@ def metrics_on_test(model: FittedModel, store: FeatureStore) -> Metrics:
         places = places[rows[places].argsort()][torch.randperm(len(places), generator=seeds.generator("later"))]
         rows, cohort, routes, end = rows[places], cohort.take(places), routes.take(places), end.take(places)
 
-    def case_at(place: int) -> tuple[str, pd.DataFrame]:
-        return cases.ids.iloc[int(rows[place])], cases.table.iloc[[int(rows[place])]]
-
-    metrics = evaluate(model, cohort, routes, end, store.present[rows], case_at)
+    metrics = evaluate(model, cohort, routes, end, store.present[rows])
+    judged = [(rows, cohort.labels, end.covered), *([_calibration_misses(model)] if is_the_fit else [])]
+    metrics.subgroups = shortfalls(cases, metrics.guarantee, *map(torch.cat, zip(*judged, strict=True)))
     lacking = ~store.present if store.ordered is None else ~store.present & store.ordered
     if not lacking[rows].any():
         # Calibration rows that have set no threshold can judge too, unless the question is about later cases.
         are_spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)
-        judged = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if are_spare else rows
-        metrics.savings = savings(model, store.training_data(), _cohort(model, store, judged))
+        compared = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if are_spare else rows
+        metrics.savings = savings(model, store.training_data(), _cohort(model, store, compared))
     metrics.monitor, metrics.notes, metrics.data = monitored, cases.notes, _data(store)
     metrics.columns = {name: words for each in model.encoders for name, words in each.describe_columns().items()}
     if cases.unseen.any():
         metrics.unseen = _unseen(model, store, cases.unseen.nonzero()[:, 0])
     return metrics
+
+
+def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:
+    """The calibration rows' positions, labels and coverage. The test rows alone have few of any subgroup."""
+    own, positions = model.calibrated, model.require_rows().calibration.positions
+    rows = HeldOutCohorts.of(model, model.layout.strata).calibration.first(_MOST_CALIBRATION_ROWS)
+    assert positions is not None
+    end = own.guarantee.outcome(walk(rows, own.policy, own.guarantee, own.thresholds), own.thresholds)
+    return positions[: len(rows)], rows.labels, end.covered
 
 
 def _cohort(model: FittedModel, store: FeatureStore, rows: Tensor) -> Cohort:

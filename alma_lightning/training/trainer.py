@@ -16,6 +16,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 from alma_lightning import upstream
 from alma_lightning.cases import Source
 from alma_lightning.checkpoint import storage
+from alma_lightning.checkpoint.rows import rows_file
 from alma_lightning.errors import require, warn
 from alma_lightning.training.distributed import BackboneSync
 
@@ -40,6 +41,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
     def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return storage.load(Path(path))
+
+    def remove_checkpoint(self, path: str | Path) -> None:
+        super().remove_checkpoint(path)
+        rows_file(Path(path)).unlink(missing_ok=True)
 
 
 def require_honoured_callbacks(trainer: Trainer) -> None:

@@ -109,6 +109,10 @@ class DnaEncoder(Encoder):
         frequencies = _frequencies(count_kmers(reads, self.options.k, self.fitted["kmers"].numpy()))
         return frequencies.sub_(self.fitted["mean"]).div_(self.fitted["spread"]).nan_to_num_().clamp_(-10, 10)
 
+    def watched_features(self) -> Tensor:
+        """A read is its taxon, so a tray of one population looks like no mix of classes. `novelty` judges reads."""
+        return torch.arange(0)
+
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         is_short = _clear_letters(self._reads(cells.iloc[:, 0])) < self.fitted["fewest_letters"]
         return {_TOO_SHORT.format(quote(self.modality.columns[0])): is_short}

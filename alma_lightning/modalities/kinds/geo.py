@@ -76,6 +76,10 @@ class GeoEncoder(TableEncoder):
     def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
         return self(cells), {}
 
+    def watched_features(self) -> Tensor:
+        """A new place is no drift."""
+        return torch.arange(0)
+
     def column_of(self, feature: int) -> str:
         widths = dict.fromkeys(self.fitted["axes"], 2 * len(_WAVES) + 1)
         widths |= dict.fromkeys(self.fitted["points"], 2 * (2 * len(_WAVES) + 1))

@@ -17,7 +17,7 @@ from alma_lightning import world
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require, require_positive, warn
 from alma_lightning.files import pictures
-from alma_lightning.files.atomic import replacing
+from alma_lightning.files.atomic import mode_like, replacing
 from alma_lightning.files.cells import NO_VALUE, is_among, strings
 from alma_lightning.modalities import hub
 from alma_lightning.modalities.augmentation import AUGMENTATIONS
@@ -106,7 +106,7 @@ class ImageEncoder(Encoder):
             shards.places[list(faults)] = -1
             present &= torch.from_numpy(shards.places >= 0).view(-1, views).any(1)
             listed = pd.DataFrame({"id": ids.iloc[list(faults)].to_numpy(), "fault": list(faults.values())})
-            write_table(file := shards.folder / "unreadable.csv", [listed])
+            write_table(file := shards.folder / "unreadable.csv", [listed], cases.mode)
             for case, fault in listed.head(10).itertuples(index=False):
                 warn(f"Case {quote(case)} goes on without {_lost(modality)}: {fault}.")
             cases.notes.append(f"{len(faults):,} images could not be read. They are listed in {file}.")
@@ -187,19 +187,17 @@ class ImageEncoder(Encoder):
     def forward(self, cells: pd.DataFrame) -> Tensor:
         embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
         seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
-        doubts: pictures.Doubts = {}
         for first in range(0, len(files), _READING_BATCH):
             packed = {}
             for slot, file in files[first : first + _READING_BATCH]:
                 try:
-                    packed[slot] = pictures.pack(file, self.options.size, doubts)
+                    packed[slot] = pictures.pack(file, self.options.size)
                 except InputError as error:
                     row = cells.index[slot // self.views]
                     warn(f"Row {row}: {error}. The case goes on without {_lost(self.modality)}.")
             if packed:
                 embeddings[list(packed)] = self.embed(pictures.stack(map(pictures.unpack, packed.values())))
                 seen[list(packed)] = True
-        pictures.warn_of(doubts)
         return self._side_by_side(embeddings, seen).masked_fill_(~seen.view(-1, self.views).any(1, True), math.nan)
 
     def encode_cases(self, cases: Cases) -> Tensor:
@@ -220,7 +218,7 @@ class ImageEncoder(Encoder):
         embeddings = world.summed(embeddings, self.device)
         features = self._side_by_side(embeddings, torch.from_numpy(shards.places >= 0))
         if not self.trainable and world.rank() == 0:
-            with replacing(kept) as draft:
+            with replacing(kept, mode_like(*shards.folder.glob("*.tar"))) as draft:
                 np.save(draft, features.numpy())
         return features
 

@@ -1,7 +1,6 @@
 """Numbers, dates and categories."""
 
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import Cases
-from alma_lightning.errors import quote, require, require_choice, some, suggest, warn
+from alma_lightning.errors import quote, require, require_choice, suggest, warn
 from alma_lightning.files.cells import plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
 from alma_lightning.files.problems import Problems, rows_named
@@ -103,6 +102,11 @@ class TableEncoder(Encoder):
     def column_of(self, feature: int) -> str:
         return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
 
+    def watched_features(self) -> Tensor:
+        """Dates move on by themselves."""
+        is_steady = [own["kind"] != "date" for own in self.fitted["columns"].values() for _ in range(own["width"])]
+        return torch.tensor(is_steady).nonzero()[:, 0]
+
     def describe_columns(self) -> dict[str, str]:
         return {name: describe(fitted) for name, fitted in self.fitted["columns"].items()}
 
@@ -135,12 +139,6 @@ class TableEncoder(Encoder):
             name: _scores(amounts[name], own) if name in amounts else one_hot(cells[name], own)
             for name, own in columns.items()
         }
-        if self.options.encoding == "rank":  # the second row of a column of numbers flags its empty cells
-            gaps = {name: blocks[name][1] for name in amounts if columns[name]["width"] == 1}
-            if (empty := np.array(list(gaps.values()))).any():
-                names, row = some(compress(gaps, map(any, empty))), cells.index[empty.any(0)][0]
-                found = f"Column {names} has empty cells, from row {row}, and had none in training."
-                warn(f"{found} They count as typical.")
         kept = [blocks[name][: own["width"]] for name, own in columns.items()]
         return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
 
@@ -182,13 +180,7 @@ def fit_categories(column: pd.Series) -> dict[str, Any]:
 
 def one_hot(column: pd.Series, fitted: dict[str, Any]) -> np.ndarray:
     """(width, cases). An empty cell and an unseen category are all zeros."""
-    places = positions(column, fitted["names"])
-    if fitted["whole"] and (places < 0).any():
-        others = text(column[places < 0])
-        if len(unseen := others[_filled(others)]):
-            where = f"Column {quote(column.name)}, row {unseen.index[0]}"  # not the value, which may be a patient's
-            warn(f"{where} has a value that training never saw. Any such value counts as empty.")
-    return places == np.arange(fitted["width"])[:, None]
+    return positions(column, fitted["names"]) == np.arange(fitted["width"])[:, None]
 
 
 def _filled(names: pd.Series) -> pd.Series:

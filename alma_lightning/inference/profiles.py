@@ -1,0 +1,88 @@
+"""What each modality looked like in the calibration rows, and whether an input has drifted from that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+from torch import Tensor
+
+from alma_lightning import drift
+from alma_lightning.conformal.routes import Outcome, Routes
+from alma_lightning.errors import quote, some
+from alma_lightning.modalities import Encoder
+
+_MOST_CELLS = 64  # of one class each
+_DEEPEST = 3  # purchases after a modality. Longer routes count alike
+_OTHER = -1  # the classes that have too few rows for a cell of their own
+
+
+class Profile(NamedTuple):
+    """No row is in two cells, and no cell has fewer than ten, so it gives away no case."""
+
+    features: Tensor  # (features,) the places of those that are watched
+    counts: Tensor  # (cells, features, bins)
+    groups: Tensor  # (cells,)
+    classes: Tensor  # (classes,) which have a cell of their own. A batch of another class would look like no mixture
+
+
+def profiles_of(
+    encoders: Sequence[Encoder], features: Sequence[Tensor], routes: Routes, end: Outcome, classes: int
+) -> list[Profile | None]:
+    """From rows that have walked until they stopped. A cell has those of one stratum and class that went as far."""
+    profiles: list[Profile | None] = []
+    for modality, encoder in enumerate(encoders):
+        rows, watched = routes.bought[:, modality].nonzero()[:, 0], encoder.watched_features()
+        later = (routes.bought.sum(1) - routes.bought_up_to(modality).sum(1)).clamp_max(_DEEPEST)
+        kinds = torch.stack([routes.labels, later.where(end.answered, _DEEPEST + 1), routes.strata], 1)[rows]
+        cells = _cells(kinds) if len(rows) and len(watched) else []
+        if not (named := [int(kinds[cell[0], 0]) for cell in cells if kinds[cell[0], 0] != _OTHER]):
+            profiles.append(None)
+            continue
+        counts = torch.stack([drift.histogram(features[modality][rows[cell]][:, watched]) for cell in cells]).short()
+        groups = torch.tensor([len(routes.groups[rows[cell]].unique()) for cell in cells])
+        profiles.append(Profile(watched, counts, groups, torch.isin(torch.arange(classes), torch.tensor(named))))
+    return profiles
+
+
+def _cells(kinds: Tensor) -> list[Tensor]:
+    """Each cell's rows. The classes in `kinds` (rows, 3) that get no cell become `_OTHER`, in place."""
+    _, cell, sizes = kinds.unique(dim=0, return_inverse=True, return_counts=True)
+    place = sizes.argsort(descending=True, stable=True).argsort()
+    kinds[((sizes < drift.FEWEST_ROWS) | (place >= _MOST_CELLS))[cell], 0] = _OTHER
+    _, cell, sizes = kinds.unique(dim=0, return_inverse=True, return_counts=True)
+    return [(cell == number).nonzero()[:, 0] for number in (sizes >= drift.FEWEST_ROWS).nonzero()[:, 0]]
+
+
+class DriftWatch:
+    """Counts an input chunk by chunk, to judge the whole of it once."""
+
+    def __init__(self, encoders: Sequence[Encoder], profiles: Sequence[Profile | None]) -> None:
+        self._encoders = encoders
+        self._profiles = {modality: own for modality, own in enumerate(profiles) if own}
+        self._counts = {modality: torch.zeros(own.counts.shape[1:]).long() for modality, own in self._profiles.items()}
+        self._groups = dict.fromkeys(self._profiles, 0)
+
+    def add(self, features: Sequence[Tensor], routes: Routes, end: Outcome) -> None:
+        likeliest = routes.beliefs_at(end).likeliest
+        for modality, profile in self._profiles.items():
+            rows = routes.bought[:, modality] & profile.classes[likeliest]
+            self._counts[modality] += drift.histogram(features[modality][rows][:, profile.features])
+            self._groups[modality] += len(routes.groups[rows].unique())
+
+    def finding(self) -> str:
+        """A sentence that names the columns that have drifted, if any has."""
+        found = []
+        for modality, profile in self._profiles.items():
+            unlike = drift.unlike_features(self._counts[modality], self._groups[modality], *profile[1:3])
+            encoder = self._encoders[modality]
+            if columns := dict.fromkeys(map(encoder.column_of, profile.features[unlike].tolist())):
+                found.append(f"{quote(encoder.modality.name)} (column {some(columns, 3)})")
+        return f"These cases have drifted from the calibration rows in {' and '.join(found[:3])}." if found else ""
+
+
+def without_promise(decisions: pd.DataFrame, finding: str) -> pd.DataFrame:
+    """The decisions of an input that has drifted, if there is such a `finding`."""
+    if not finding:
+        return decisions
+    return decisions.assign(promised="no", note=(f"{finding} " + decisions.note).str.rstrip())
