@@ -22,6 +22,4 @@ data:
       - {name: barcode, cost: 40, kind: dna, columns: [dna_barcode], k: 5}
 model:
   alpha: 0.05
-  guarantee: cascade
-  order: adaptive
   joint: true

@@ -8,4 +8,3 @@ data:
     path: mimic-iv-demo
 model:
   alpha: 0.5
-  guarantee: cascade

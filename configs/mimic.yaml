@@ -13,4 +13,3 @@ data:
     calibration: 0.15
 model:
   alpha: 0.2
-  guarantee: classwise

@@ -21,6 +21,5 @@ data:
       - {name: T3, cost: 11.41, columns: [T3]}
       - {name: TBG, cost: 15, columns: [TBG]}
 model:
-  order: adaptive
   within_orders: true
   alpha: 0.02

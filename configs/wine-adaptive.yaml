@@ -4,6 +4,3 @@ trainer:
   default_root_dir: runs/wine
 data:
   class_path: WineDataModule
-model:
-  order: adaptive
-  alpha: 0.05

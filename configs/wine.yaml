@@ -7,9 +7,12 @@ data:
   class_path: WineDataModule
   init_args:
     initial_labels: 30
+    calibration: 39
 model:
   alpha: 0.05
+  order: listed
   guarantee: cascade
+  min_probability: 0
   estimator:
     class_path: DeepEnsemble
     init_args: {hidden: [100, 20]}

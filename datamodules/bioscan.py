@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from alma_lightning.cases import Cases, Split
+from alma_lightning.cases import Cases, Sizes, Split
 from alma_lightning.errors import require, require_choice, require_positive, some
 from alma_lightning.files.headers import select_columns
 from alma_lightning.files.sql import database
@@ -105,9 +105,9 @@ class BioscanDataModule(TableDataModule):
     def _unseen(self, table: pd.DataFrame) -> np.ndarray:
         return (table["split"] == _UNSEEN).to_numpy() & (self.label == "species")
 
-    def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
         if self.split != "official":
-            return super()._draw(cases, lots, usable)
+            return super()._draw(cases, lots, usable, sizes)
         official = cases.table["split"].to_numpy()
         held = np.where(lots % 2, Split.CALIBRATION, Split.VALIDATION)
         return np.select([official == "train", official == "val"], [Split.TRAIN, held], Split.TEST).astype(np.int8)

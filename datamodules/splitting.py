@@ -83,7 +83,10 @@ class SplittingDataModule(LightningDataModule):
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
         lots = keys_of(self._group_names, self._seed)
         held_back = self.held_back
-        split = held_back.split(lots, fair, self.sizes) if held_back else self._draw(source, lots, fair)
+        sizes = self.sizes
+        if self.cross is None and sum(counts_of(sizes, int(fair.sum()))) >= fair.sum() > 0:  # only cross can work
+            sizes = Sizes(sizes.test, 0, 0)
+        split = held_back.split(lots, fair, sizes) if held_back else self._draw(source, lots, fair, sizes)
         drawn_at_random = held_back.tested is None if held_back else not self.has_own_split
         if every_class and drawn_at_random:
             split = with_every_class(split, lots, source.labels.numpy())
@@ -160,10 +163,10 @@ class SplittingDataModule(LightningDataModule):
         elif changed := changed_columns(saved["cells"], saved["keys"].numpy(), source, keys_of(source.ids), self.group):
             self.cases.notes.append(f"Some rows have other values in {some(changed)} than at the fit. {remedy}")
 
-    def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray) -> np.ndarray:
+    def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
         if self.split_column:
             return given_split(cases.table, self.split_column, lots)
-        return deal(lots, usable, self.sizes)
+        return deal(lots, usable, sizes)
 
     def _notes(self, cases: Cases) -> list[str]:
         return []
@@ -205,9 +208,13 @@ class SplittingDataModule(LightningDataModule):
         return seeds.derive(self.read_cases().labels[:rows].numpy().tobytes().hex())
 
 
+def counts_of(sizes: Sizes, rows: int) -> list[int]:
+    return [round(size * rows) if size < 1 else int(size) for size in sizes]
+
+
 def deal(lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
     """Deal whole groups, in the order of their lots, until each held-out split has its rows. Both are (rows,)."""
-    counts = [round(size * usable.sum()) if size < 1 else int(size) for size in sizes]
+    counts = counts_of(sizes, int(usable.sum()))
     found = f"Only {usable.sum():,} rows have a label and every modality, and {sum(counts):,} are to be held out."
     remedy = "Label and measure more rows in full, or lower `validation`, `calibration` and `test`."
     remedy += " If cases got only some tests, set `within_orders`." * bool(usable.mean() < 0.5)

@@ -4,6 +4,7 @@ import contextlib
 import io
 import subprocess
 import sys
+from inspect import signature
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ EVERY_KIND = pytest.param("every-kind", marks=with_stored_classifier)
 QUICK = {"members": 3, "hidden": [16], "epochs": 30, "learning_rate": 0.02}
 # The quickest kind of job, for the tests of whatever does not depend on it. tests/defaults has the defaults' own.
 PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0}
+DEFAULTS = {name: signature(Cascade).parameters[name].default for name in PLAIN}
 
 
 def specimens(rows=400, seed=0):
@@ -130,8 +132,18 @@ def program(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
 
 
+def comparable(now, then):
+    """Less what a release got wrong: it answered despite a cell that fails the range checks, and a failure was free."""
+    failed = now.note.fillna("").str.contains("failed")
+    assert (now.cost[failed] >= then.cost[failed]).all()
+    doubted = now.note.fillna("").str.contains("^(?:.* )?Column|far shorter")
+    assert (now.decision[doubted] == "abstain").all() and doubted.mean() < 0.2
+    return now[~doubted], then.assign(cost=then.cost.mask(failed, now.cost))[~doubted]
+
+
 def decides_alike(now, then, tolerance=1e-4):
     """As a release did. It promised more: unfinished and novel cases, and those with values unlike any in training."""
+    now, then = comparable(now, then)
     kept = [name for name in then if name != "promised"]
     if "probability" in then:  # of a coarser answer, it gave the set's or the likeliest species', and not the taxon's
         is_coarser = (now.decision == "answer") & (now.label != now["set"])

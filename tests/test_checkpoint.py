@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -55,6 +56,7 @@ def test_a_class_path_in_a_checkpoint_imports_nothing(run, monkeypatch):
     checkpoint = torch.load(run / "alma.ckpt", weights_only=True)
     checkpoint["hyper_parameters"] = {"estimator": {"class_path": "trap.Trap"}, "_instantiator": "trap.Trap"}
     torch.save(checkpoint, "settings.ckpt")
+    shutil.copy(run / "alma.rows", "settings.rows")
     succeeds("test", "--config", config(), "--ckpt_path", "settings.ckpt")
     checkpoint["alma"]["model"]["estimators"][0]["name"] = "trap.Trap"
     torch.save(checkpoint, "name.ckpt")
@@ -99,13 +101,13 @@ def test_an_export_decides_alike_and_holds_no_rows_or_ids():
     job = config(table, controller={"rounds": 1}, initial_labels=40, validation=61, calibration=83)
     succeeds("fit", "--config", job)
     assert not succeeds("export", "--ckpt_path", "out/alma.ckpt", "--output", "shared.ckpt").err
-    for name, private in {"out/alma.ckpt": True, "shared.ckpt": False}.items():
+    for name, private in {"out/alma.rows": True, "out/alma.ckpt": False, "shared.ckpt": False}.items():
         sizes = {size for tensor in tensors_in(torch.load(name)) for size in tensor.shape}
         assert (b"patient0" in Path(name).read_bytes(), bool(sizes & {61, 83, 400})) == (private, private)
     new = specimens(200, 1)
     assert load("shared.ckpt").decide(new).equals(load("out/alma.ckpt").decide(new))
     assert Cascade.load_from_checkpoint("shared.ckpt").decide(new).equals(load("shared.ckpt").decide(new))
-    with pytest.warns(UserWarning, match="look unlike"):
+    with pytest.warns(UserWarning, match="have drifted"):
         load("shared.ckpt").decide(new.assign(length=new.length + 2))
     new.to_csv("later.csv", index=False)
     assert (

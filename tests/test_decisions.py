@@ -35,7 +35,7 @@ def test_measuring_what_is_asked_ends_where_full_rows_end(model):
         for name, own in waiting.groupby("next_modality"):
             cases.loc[own.index, COLUMNS[name]] = NEW.loc[own.index, COLUMNS[name]]
         asked += 1
-    assert asked and decided.equals(model.decide(NEW))
+    assert asked and decided.equals(model.decide(NEW, read_all=False))
 
 
 def test_acquire_functions_get_only_the_rows_that_need_them(model):
@@ -45,7 +45,7 @@ def test_acquire_functions_get_only_the_rows_that_need_them(model):
         return lambda rows: seen.setdefault(name, NEW.loc[rows.index, COLUMNS[name]]).iloc[::-1]
 
     decided = model.decide(CHEAP, acquire={name: measure(name) for name in ("scale", "lab")})
-    assert decided.equals(model.decide(NEW))
+    assert decided.equals(model.decide(NEW, read_all=False))
     assert sorted(seen["lab"].index) == list(decided.index[decided.stage == "lab"])
     with pytest.raises(InputError, match="must return a row for each"):
         model.decide(CHEAP, acquire={"scale": lambda rows: [1.0], "lab": lambda rows: [1.0]})
@@ -54,14 +54,14 @@ def test_acquire_functions_get_only_the_rows_that_need_them(model):
 def test_a_stage_runs_only_on_the_rows_that_reach_it(model, monkeypatch):
     masks, believe = [], model.fitted.predictor.believe
     monkeypatch.setattr(model.fitted.predictor, "believe", lambda *own: masks.append(own[1]) or believe(*own))
-    decided = model.decide(NEW)
+    decided = model.decide(NEW, read_all=False)
     assert torch.cat(masks)[:, 2].sum() == (decided.stage == "lab").sum() < 200
 
 
-def test_unneeded_cells_never_change_a_decision(model):
-    decided, spoilt = model.decide(NEW), NEW.astype({"gene_a": object})
+def test_unread_cells_never_change_a_decision(model):
+    decided, spoilt = model.decide(NEW, read_all=False), NEW.astype({"gene_a": object})
     spoilt.loc[decided.stage != "lab", "gene_a"] = "not even a number"
-    assert model.decide(spoilt).equals(decided)
+    assert model.decide(spoilt, read_all=False).equals(decided)
 
 
 def test_row_order_and_batch_size_never_change_a_decision(model, monkeypatch):
@@ -74,7 +74,7 @@ def test_row_order_and_batch_size_never_change_a_decision(model, monkeypatch):
 def test_a_case_goes_on_without_a_failed_modality(model):
     model.recalibrate(economise=False)
     decided = model.decide(NEW.assign(weight="Failed"))
-    assert set(zip(decided.cost, decided.promised, strict=True)) == {(1, "yes"), (11, "no")}
+    assert set(zip(decided.cost, decided.promised, strict=True)) == {(1, "yes"), (14, "no")}
     assert (decided.label == NEW.kind)[(decided.stage == "lab") & (decided.decision == "answer")].mean() > 0.85
     nothing = lambda rows: pd.DataFrame(np.nan, rows.index, ["weight", "gene_a", "gene_b"])  # noqa: E731
     stuck = model.decide(CHEAP, acquire={"scale": nothing, "lab": nothing})
@@ -102,7 +102,7 @@ def test_an_unseen_category_and_an_empty_cell_do_not_stop_a_prediction(model):
 def test_unlike_cases_bring_a_warning(model, recwarn):
     model.decide(NEW)
     assert not recwarn.list
-    with pytest.warns(AlmaWarning, match="look unlike the calibration rows"):
+    with pytest.warns(AlmaWarning, match="drifted from the calibration rows"):
         model.decide(NEW.assign(length=NEW.length + 2))
 
 
@@ -191,7 +191,7 @@ def test_a_functions_rows_find_their_cases(model, by):
             "position": backwards[::-1].drop(columns="specimen").reset_index(drop=True),
         }[by]
 
-    assert model.decide(CHEAP, acquire={"scale": measure, "lab": measure}).equals(model.decide(NEW))
+    assert model.decide(CHEAP, acquire={"scale": measure, "lab": measure}).equals(model.decide(NEW, read_all=False))
 
 
 def test_all_bad_cells_are_named_at_once_and_nothing_more_is_bought(model):

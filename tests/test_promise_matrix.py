@@ -29,6 +29,9 @@ def awkward(kind, rows, seed):
         table = table.loc[table.index.repeat(1 + table.tray % 9)][:rows].assign(specimen=table.specimen.to_numpy())
     elif kind == "rare classes":
         table["kind"] = table.kind.mask(table.tray % 150 == 0, "wasp").mask(table.tray % 200 == 1, "moth")
+    elif kind == "long tail":  # of 40 classes, which look like the common ones
+        rare = table.kind + (np.random.default_rng(seed).zipf(1.3, rows) % 13).astype(str)
+        table["kind"] = table.kind.mask(table.tray % 5 == 0, rare)
     elif kind == "ties":
         table = table.round()
     elif seed == 0:  # partly measured, at random
@@ -46,7 +49,11 @@ def encoded(model, table):
 def fitted(name, kind):
     shares = JOBS[name]["data"].get("init_args", {})
     shares = {key: shares[key] for key in ("validation", "calibration") if shares.get(key, 1) < 1}
-    settings = JOBS[name].get("model", {}) | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}}
+    settings = (
+        {"order": None}
+        | JOBS[name].get("model", {})
+        | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}}
+    )
     settings["alpha"] = max(settings.get("alpha", 0), 0.05)  # these rows are too few to certify less
     succeeds(
         "fit", "--config", config(awkward(kind, 1800 if kind == "groups" else 700, 0), settings, group="tray", **shares)
@@ -54,39 +61,59 @@ def fitted(name, kind):
     return Cascade.load_from_checkpoint("out/alma.ckpt")
 
 
-def keeps_the_promise(model, table, laxity=1):
-    """`laxity` calibrates at a multiple of the alpha that is promised."""
+def keeps_the_promise(model, table, laxity=1, held_to=None):
+    """`laxity` calibrates at a multiple of the alpha that is promised. `held_to` is another guarantee to judge by."""
+    table = table[table.kind.isin(model.classes)]
     policy, guarantee, alpha = model.calibrated.policy, model.calibrated.guarantee, model.terms.alpha
     tuning = walk(Cohort.of(model.predictor, model.held_out.tuning, tuning=True), policy, guarantee)
     pool = walk(encoded(model, table), policy, guarantee)
+    judged, allowed = held_to or guarantee, []
     groups, count, misses = pool.groups.unique(), len(model.held_out.calibration.groups.unique()), []
     for _ in range(DRAWS):
         drawn = torch.isin(pool.groups, groups[torch.randperm(len(groups))[:count]])
         end = guarantee.outcome(pool, guarantee.under(alpha=laxity * alpha).calibrate(pool.take(drawn), tuning))
-        if model.terms.guarantee == "classwise":
+        if judged.terms.guarantee == "balanced":  # a pool that drew too few rows gets the alpha that those certify
+            parts = judged.parts(pool.labels)
+            weights, stated = pool.weights_within(parts), slice(len(judged.pool_groups) - 1)
+            rows = parts.bincount(weights * ~drawn)
+            misses.append((parts.bincount(weights * ~drawn * ~end.covered) / rows.clamp_min(1e-9))[stated])
+            allowed.append((1 / (parts.bincount(weights * drawn) + 1)).clamp_min(alpha)[stated])
+        elif model.terms.guarantee == "classwise":
             weights = pool.weights_in_class * ~drawn
             misses.append(pool.labels.bincount(weights * ~end.covered) / pool.labels.bincount(weights).clamp_min(1e-9))
         else:
             weights = pool.weights * (end.answered if model.terms.guarantee == "answers" else ~drawn)
             misses.append((weights * ~end.covered).sum() / weights.sum().clamp_min(1e-9))
     misses = torch.stack(misses)
+    alpha = torch.stack(allowed).mean(0) if allowed else alpha
     if model.terms.guarantee == "answers":
         delta = model.terms.delta
         return (misses > alpha).double().mean() <= delta + 3 * (delta * (1 - delta) / DRAWS) ** 0.5
     return (misses.mean(0) <= alpha + 3 * misses.std(0) / DRAWS**0.5).all()
 
 
-@pytest.mark.parametrize("kind", ["groups", "rare classes", "ties", "partly measured"])
+@pytest.mark.parametrize("kind", ["groups", "rare classes", "long tail", "ties", "partly measured"])
 @pytest.mark.parametrize("name", JOBS)
 @pytest.mark.slow
 def test_the_promise_holds(name, kind):
     cascade, table = fitted(name, kind), awkward(kind, 3000, 1)
-    for guarantee in ("cascade", "classwise", "answers"):
+    for guarantee in ("balanced", "cascade", "classwise", "answers"):
         assert keeps_the_promise(cascade.recalibrate(guarantee=guarantee).fitted, table), guarantee
 
 
-@pytest.mark.parametrize(("guarantee", "laxity"), [("cascade", 1.25), ("classwise", 2), ("answers", 2), ("stage", 1)])
+@pytest.mark.parametrize(
+    ("guarantee", "laxity"), [("balanced", 2), ("cascade", 1.25), ("classwise", 2), ("answers", 2), ("stage", 1)]
+)
 @pytest.mark.slow
 def test_the_check_notices_a_promise_that_is_broken(guarantee, laxity):
     model = fitted("wine", "partly measured").recalibrate(guarantee=guarantee, alpha=0.1).fitted
     assert not keeps_the_promise(model, awkward("partly measured", 3000, 1), laxity)
+
+
+@pytest.mark.parametrize("kind", ["long tail", "rare classes"])
+@pytest.mark.slow
+def test_cascade_does_not_keep_what_balanced_promises(kind):
+    cascade, table = fitted("wine-adaptive", kind), awkward(kind, 3000, 1)
+    balanced = cascade.recalibrate(guarantee="balanced", min_probability="auto").fitted.calibrated.guarantee
+    assert keeps_the_promise(cascade.fitted, table)
+    assert not keeps_the_promise(cascade.recalibrate(guarantee="cascade").fitted, table, held_to=balanced)

@@ -54,7 +54,7 @@ def backwards(reads):
 
 
 def barcodes(table, modalities=(DNA,), folder="out", **model):
-    data = TableDataModule(table, "species", modalities, id="specimen", ranks=RANKS)
+    data = TableDataModule(table, "species", modalities, id="specimen", ranks=RANKS, calibration=0.2)
     return fit(data, folder, **{"estimator": "NearestReference"} | model)
 
 
@@ -85,12 +85,14 @@ def test_reads_as_sequencers_give_them_and_a_species_of_one_specimen():
     spelled = [
         new.read,
         backwards(new.read),
-        new.read.str[-200:],
+        new.read.str[-220:],
         "NN--" + new.read.str.lower().str.slice_replace(50, 54, "-RY-"),
     ]
     for reads in spelled:
         decided = model.decide(new.assign(read=reads))
         assert decided.label.tolist() == new.species.tolist() and set(decided["rank"]) == {"species"}
+    short = model.decide(new.assign(read=new.read.str[-200:]))
+    assert set(zip(short.label, short.lineage, short.reason, strict=True)) == {("", "", "implausible")}
 
 
 def test_other_estimators_read_either_strand_alike():
@@ -156,7 +158,7 @@ def test_novelty_on_tables_bounds_its_false_alarms_and_keeps_the_sets():
     far = model.decide(new.head(50).assign(length=6, gene_a=9, gene_b=9)).query("stage == 'lab'")
     assert len(far) and set(far.reason) == {"novel"} and set(far.label) == {""}
     assert model.recalibrate(novelty=None).decide(new)["set"].equals(flagged["set"])
-    assert "still holds" in succeeds("export", "--ckpt_path", "out/alma.ckpt", "--output", "shared.ckpt").err
+    assert "holds their features" in succeeds("export", "--ckpt_path", "out/alma.ckpt", "--output", "shared.ckpt").err
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ _MOST_USUAL_ROWS = 5000
 _FEWEST_ROWS_OF_A_ROUTINE = 100  # fewer may all have had a test by chance
 # Under `calibration: cross`, the rows that set the thresholds have chosen the policy too, and flatter it.
 _SHARE_OF_ALPHA_UNDER_CROSS = 5 / 6
+_MISSES_DODGED = 2  # of one class. Among a few hard cases, some plan always refers a couple by luck
 
 
 class HeldOutCohorts(NamedTuple):
@@ -78,7 +79,9 @@ class HeldOutCohorts(NamedTuple):
 
         @cache
         def lowered(alpha: float, part: int) -> float:
-            return min(reachable(self.share_of_alpha * alpha, guarantee.count(routes.groups[parts == part])), alpha)
+            count = guarantee.count(routes.groups[parts == part])
+            wanted = min(self.share_of_alpha * alpha, alpha - guarantee.by_class * _MISSES_DODGED / (count + 1))
+            return min(reachable(wanted, count), alpha)
 
         if not guarantee.by_class:
             return guarantee.under(alpha=lowered(terms.alpha, 0))

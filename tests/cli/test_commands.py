@@ -180,8 +180,8 @@ def test_calibrate_forecasts_with_the_certified_thresholds():
     succeeds("fit", "--config", config(specimens(3000), {"economise": False}, validation=900, calibration=500))
     terms = ["--guarantee", "answers", "--alpha", 0.02]
     out = succeeds("calibrate", "--ckpt_path", "out/alma.ckpt", *terms, "--output", "new.ckpt").out
-    split = torch.load("new.ckpt")["alma"]["record"]["split"]["split"]
-    decided = load("new.ckpt").decide(specimens(3000)[split.numpy() == Split.VALIDATION])
+    split = torch.load("new.rows")["record"]["split"]["split"]
+    decided = load("new.ckpt").decide(specimens(3000)[split.numpy() == Split.VALIDATION], read_all=False)
     assert f"about {(decided.decision == 'answer').mean():.0%} are answered, at {decided.cost.mean():.2f} a case" in out
 
 

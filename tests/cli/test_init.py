@@ -24,7 +24,7 @@ def test_ids_leaks_and_prices_are_marked_and_one_edit_makes_a_protocol():
     table = sheet().replace({"kind": {"bee": NASTY}})
     Path("lab data.csv").write_text("Export;2026\n\n" + table.to_csv(index=False, sep=";", decimal=","))
     out = succeeds("init", "lab data.csv", "--label", "Kind").out
-    assert '"treated": likely a leak' in out and '"specimen": likely an id' in out and "That is enough" in out
+    assert '"treated": likely a leak' in out and '"specimen": likely an id' in out and "Each has enough" in out
     draft = Path("lab data.yaml").read_text()
     source = yaml.safe_load(draft)["data"]["init_args"]
     assert source["id"] == "specimen" and "numbers 0, 1, 2, 3; if they are codes" in draft
@@ -79,7 +79,7 @@ def test_kinds_and_too_few_rows():
         lon=random.normal(size=60),
     )
     table.to_csv("few.csv", index=False)
-    assert "About 51 rows will calibrate" in succeeds("init", "few.csv", "--label", "kind").out
+    assert "Up to 51 rows can calibrate" in succeeds("init", "few.csv", "--label", "kind").out
     table[:15].to_csv("fewer.csv", index=False)
     assert "TOO FEW: label 8 more" in succeeds("init", "fewer.csv", "--label", "kind").out
     modalities = yaml.safe_load(Path("few.yaml").read_text())["data"]["init_args"]["modalities"]

@@ -98,7 +98,7 @@ def test_answers_fails_in_at_most_delta_of_the_splits(tied, repeated):
 
 
 def test_the_control_for_answers_fails_about_half_the_time():
-    policy, guarantee = ListedPolicy.plain(Prices(MODALITIES), 3), guarantee_for(Terms(0.05))
+    policy, guarantee = ListedPolicy.plain(Prices(MODALITIES), 3), guarantee_for(Terms(0.05, "cascade"))
     ends = ends_of(policy, guarantee, sample(10_000), (sample(300) for _ in range(60)))
     assert np.mean([(end.answered & ~end.covered).sum() / end.answered.sum() > 0.05 for end in ends]) > 0.25
 
@@ -155,7 +155,7 @@ def test_with_a_long_tail_the_error_is_spent_on_answers():
         return Cohort(lambda own, _: Belief(chances[own], *chances[own, :2].T), labels, torch.arange(rows), 40)
 
     tuning, test = long_tail(1000), long_tail(4000)
-    policy, guarantee = chosen(tuning, Prices(MODALITIES[:1]), 0.05)
+    policy, guarantee = chosen(tuning, Prices(MODALITIES[:1]), 0.05, "cascade")
     ends = ends_of(policy, guarantee, test, (long_tail(300) for _ in range(60)))
     assert 0.94 < covered(ends) < 0.96 and np.mean([end.answered.double().mean() for end in ends]) > 0.55
     (narrow,) = ends_of(policy, replace(guarantee, widening=0), test, [long_tail(3000)])

@@ -105,7 +105,7 @@ def test_frozen_features_are_computed_once_and_bad_files_are_named(table, frozen
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     result = succeeds("predict", "--ckpt_path", "../out/alma.ckpt", "--input", "../specimens.csv", "--output", "d.csv")
-    assert "Row 5: " in result.err and pd.read_csv("d.csv").cost[3:5].tolist() == [10, 10]
+    assert "Row 5: " in result.err and pd.read_csv("d.csv").cost[3:5].tolist() == [11, 11]
 
 
 def test_a_backbone_learns_from_scratch_and_resumes_mid_training(table, monkeypatch):

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import yaml
 
-from alma_lightning import TableDataModule
+from alma_lightning import InputError, TableDataModule
 from alma_lightning.files.related import NO_COPY, copies
 from tests.support import fit, succeeds
 
@@ -65,10 +65,10 @@ def test_real_copies_and_real_coincidences(real):
     assert measured.duplicated().sum() > 50 and (copies(measured, thyroid["class"].to_numpy()) == NO_COPY).all()
 
 
-def test_a_group_that_is_not_named_or_mostly_empty_is_warned_of():
+def test_a_group_that_is_not_named_or_mostly_empty_is_noticed():
     table = patients(100, visits=4, jitter=1)
-    assert 'Rows share values of "patient_nbr"' in " ".join(cases_of(table).notes)
-    assert not cases_of(table, group="patient_nbr").notes and not cases_of(patients(400)).notes
+    assert cases_of(table).likely_groups == ["patient_nbr"] and not cases_of(table, group=False).likely_groups
+    assert not cases_of(table, group="patient_nbr").notes and not cases_of(patients(400)).likely_groups
     table["patient_nbr"] = table.patient_nbr.where(table.index % 4 == 0)
     assert "empty in 300 of 400 rows" in " ".join(cases_of(table, group="patient_nbr").notes)
 
@@ -87,5 +87,8 @@ def test_complete_rows_that_are_unlike_the_rest_in_any_way(steered_by, named):
     tested = table[steered_by].rank(pct=True) > 0.5 if steered_by else table.index % 2 == 0
     table.loc[~tested & (table.index % 5 > 0), "f"] = np.nan
     modalities = [{"name": name, "cost": 1, "columns": [name]} for name in "abf"]
-    notes = fit(TableDataModule(table, "sick", modalities)).metrics["notes"]
+    if named:
+        with pytest.raises(InputError, match=f"{named}.*`within_orders: true`.*`split_column`"):
+            fit(TableDataModule(table, "sick", modalities))
+    notes = fit(TableDataModule(table, "sick", modalities), guarantee="stage").metrics["notes"]
     assert [named in note for note in notes] == [True] * bool(named)

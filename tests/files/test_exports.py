@@ -3,6 +3,7 @@
 import json
 import warnings
 from pathlib import Path
+from zipfile import ZipFile
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from PIL import Image
 
 from alma_lightning import AlmaWarning, InputError, Modality
 from alma_lightning.files import pictures
+from alma_lightning.files.cells import text
 from alma_lightning.files.columns import column_type
 from alma_lightning.files.labels import check_labels
 from alma_lightning.files.tables import read_table
@@ -49,6 +51,34 @@ def test_errors_and_formulas_without_a_value_are_named_where_they_are_read():
     assert table.glucose.tolist() == ["", "", "", "90"] and 'cell "B2", "B3": an error' in said
 
 
+def test_a_merged_cell_of_an_ods_file_fills_its_range():
+    def row(*cells):
+        return f"<table:table-row>{''.join(cells)}</table:table-row>"
+
+    def cell(value, span=""):
+        return f'<table:table-cell office:value-type="string" {span}><text:p>{value}</text:p></table:table-cell>'
+
+    covered = "<table:covered-table-cell/>"
+    rows = [
+        row(cell("id"), cell("site"), cell("left"), cell("right")),
+        row(cell("a"), cell("north", 'table:number-rows-spanned="2"'), cell("x"), cell("y")),
+        row(cell("b"), covered, cell("both", 'table:number-columns-spanned="2"'), covered),
+    ]
+    spaces = " ".join(
+        f'xmlns:{own}="urn:oasis:names:tc:opendocument:xmlns:{own}:1.0"' for own in ("office", "table", "text")
+    )
+    sheet = f'<office:spreadsheet><table:table table:name="S">{"".join(rows)}</table:table></office:spreadsheet>'
+    with ZipFile("merged.ods", "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest/>")
+        file.writestr(
+            "content.xml",
+            f"<office:document-content {spaces}><office:body>{sheet}</office:body></office:document-content>",
+        )
+    table, said = read("merged.ods", ["id", "site", "left", "right"])
+    assert table.to_numpy().tolist() == [["a", "north", "x", "y"], ["b", "north", "both", "both"]] and not said
+
+
 def test_comments_are_no_cases_in_qiime_metadata_alone():
     Path("meta.tsv").write_text("id\tsite\n#q2:types\tcategorical\n#S9\tskin\nS1\tgut\n")
     table, said = read("meta.tsv")
@@ -63,9 +93,16 @@ def test_a_first_row_of_dashes_is_named():
     assert table.id.tolist() == ["P1", "P2"] and "row 2 holds only dashes" in said
 
 
-def test_a_redcap_form_that_nobody_opened_is_named():
+def test_a_redcap_form_that_nobody_opened_is_empty():
     Path("form.csv").write_text("id,age,sign___1,sign___2,exam_complete\n1,50,0,0,2\n2,60,0,0,0\n3,70,1,0,0\n")
-    assert 'row 3: no box is ticked and "exam_complete" is 0' in read("form.csv", ["id", "sign___*"])[1]
+    table, said = read("form.csv", ["id", "sign___*"])
+    assert 'row 3: no box is ticked and "exam_complete" is 0' in said and text(table.sign___1).tolist() == [
+        "0",
+        "",
+        "1",
+    ]
+    Path("opened.csv").write_text("id,sign___1,pulse,exam_complete\n1,0,70,0\n2,0,,0\n")
+    assert text(read("opened.csv", ["id", "sign___*"])[0].sign___1).tolist() == ["0", ""]
     assert not read("form.csv", ["id", "age"])[1]
 
 
@@ -91,16 +128,16 @@ def test_a_sign_after_a_word_counts_and_a_hyphen_does_not():
     assert (plus - minus).norm() > 1 and torch.equal(minus, typeset) and torch.equal(hyphen, space)
 
 
-def test_images_that_may_be_misread_are_named():
+def test_images_that_may_be_misread_are_refused():
     Image.fromarray(np.full((8, 8), 4095, np.uint16)).save("twelve.png")
     Image.fromarray(np.full((8, 8), 60_000, np.uint16)).save("sixteen.png")
     Image.new("L", (8, 8)).save("pages.tiff", save_all=True, append_images=[Image.new("L", (8, 8), 200)])
-    doubts = {}
-    for name in ("twelve.png", "sixteen.png", "pages.tiff"):
-        pictures.pack(Path(name), 8, doubts)
-    with pytest.warns(AlmaWarning) as caught:
-        pictures.warn_of(doubts)
-    assert [str(each.message).split()[:2] for each in caught] == [["twelve.png", "uses"], ["pages.tiff", "has"]]
+    Image.new("L", (8, 8), 90).save("preview.tiff", save_all=True, append_images=[Image.new("L", (2, 2), 200)])
+    for name, cause in {"twelve.png": "at most 14 of its 16 bits", "pages.tiff": "several pages"}.items():
+        with pytest.raises(InputError, match=cause):
+            pictures.pack(Path(name), 8)
+    shades = [pictures.unpack(pictures.pack(Path(name), 8)).mean() for name in ("sixteen.png", "preview.tiff")]
+    assert shades == pytest.approx([60_000 / 257, 90], abs=1)
 
 
 def test_fit_says_that_na_is_a_class_and_its_remedy_works():

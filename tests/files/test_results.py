@@ -130,7 +130,7 @@ def test_init_finds_the_columns_of_an_export(one_file):
     draft = Path("cases.yaml").read_text()
     source = yaml.safe_load(draft)["data"]["init_args"]
     assert source["results"] == SETTINGS | {"path": "cases.csv" if one_file else "lab.csv", "hours": [-24, 24]}
-    assert source["date"] == "taken" and source["calibration"] == "cross"
+    assert source["date"] == "taken"
     assert [each["name"] for each in source["modalities"]] == ["length", "colour", "weight", "gene_a", "gene_b"]
     Path("cases.yaml").write_text(draft.replace("cost: PRICE", "cost: 2"))
     assert "1,200 of the 2,400 results" in succeeds("fit", "--config", "cases.yaml", "--trainer.max_epochs", 2).out

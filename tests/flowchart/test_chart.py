@@ -61,7 +61,7 @@ class Drawing(HTMLParser):
 
 
 def runs_as_drawn(model, cases, given=()):
-    drawing, decided = Drawing(Path("out/protocol.html").read_text()), model.decide(cases)
+    drawing, decided = Drawing(Path("out/protocol.html").read_text()), model.decide(cases, read_all=False)
     by_hand = [drawing.follow(case, given) for case in cases.to_dict("records")]
     assert by_hand == list(zip(decided.label, decided.bought, strict=True))
     return decided

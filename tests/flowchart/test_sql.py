@@ -3,6 +3,7 @@
 import os
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
@@ -122,7 +123,7 @@ def test_the_select_decides_as_the_model_does(job, database):
     @given(st.integers(0, 2**32))
     def agrees(seed):
         cases = awkward_patients(seed, model)
-        decided = model.decide(cases)[COLUMNS]
+        decided = replace(model.decider(), read_all=False).decide(cases)[COLUMNS]  # a query judges no drift
         assert selected(database, query, cases) == sorted(decided.itertuples(index=False, name=None))
         seen.update(decided[COLUMNS[1:]].to_numpy().ravel())
 

@@ -36,7 +36,7 @@ def job(tmp_path_factory):
 
 
 def monitored(job, table, *options):
-    decided = load(job / "alma.ckpt").decide(table)
+    decided = load(job / "alma.ckpt").decide(table, read_all=False)
     for modality in MODALITIES:
         table.loc[~decided.bought.str.contains(modality["name"]), modality["columns"]] = np.nan
     table.to_csv("later.csv", index=False)
@@ -75,7 +75,7 @@ def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
     out, metrics, _ = monitored(job, specimens(2000, 1).assign(length=lambda table: (table.length * 1.2).round(2)))
     assert (
         "ALARM" in out
-        and 'Column "length" of "look" has drifted' in out
+        and 'drifted from the calibration rows in "look" (column "length")' in out
         and "ALARM" in Path("out/report.html").read_text()
     )
     assert metrics["monitor"]["alarm"] and metrics["monitor"]["status"] == "alarm"
@@ -142,12 +142,16 @@ def test_known_ids_with_other_values(job):
 
 def test_the_cost_of_errors_is_watched_and_the_fits_caveats_are_kept():
     terms = {"guarantee": "none", "error_costs": {"1": 300, "NA": 100, "bee": 100}}
-    succeeds("fit", "--config", config(specimens(3000).assign(tray=lambda own: own.index // 10), terms))
-    job, later = Path("out").absolute(), specimens(2000, 1)
+    succeeds(
+        "fit",
+        "--config",
+        config(specimens(3000).assign(tray=lambda own: own.specimen.where(own.index < 9)), terms, group="tray"),
+    )
+    job, later = Path("out").absolute(), specimens(2000, 1).assign(tray="")
     assert "no sign that errors cost more" in succeeds(*command_for(job, later), "--fail_on_alarm").out
-    assert "no `group` is named" in Path("tested/protocol.html").read_text()
+    assert "is empty in 2,991 of 3,000 rows" in Path("tested/protocol.html").read_text()
     later.loc[:399, "kind"] = "1"
     out = succeeds(*command_for(job, later)).out
-    decided = load(job / "alma.ckpt").decide(later)
+    decided = load(job / "alma.ckpt").decide(later, read_all=False)
     lost = (later.kind.map(terms["error_costs"]) * (decided.label != later.kind)).mean()
     assert "ALARM: errors cost more" in out and f"lost {lost:.2f} each" in out

@@ -40,7 +40,7 @@ def predict(job, cases, *more, run=succeeds):
 
 
 def test_ordinary_cases_are_promised(model):
-    decided = model.decide(specimens(3000, 2))
+    decided = model.decide(specimens(3000, 2), read_all=False)
     assert (decided.promised == "yes").mean() > 0.995 and (decided.note == "").equals(decided.promised == "yes")
 
 
@@ -56,16 +56,21 @@ def test_ordinary_cases_are_promised(model):
         ({"colour": "pink"}, "look", 'Column "colour" has a value that training never saw.'),
     ],
 )
-def test_a_doubtful_cell_counts_for_the_cases_that_bought_it(model, cells, modality, note):
-    decided = decide(model, NEW.assign(**cells))
-    bought = decided.bought.str.contains(modality)
-    assert bought.any() and set(zip(decided.promised[bought], decided.note[bought], strict=True)) == {("no", note)}
-    assert set(decided.promised[~bought]) <= {"yes"}
+@pytest.mark.parametrize("read_all", [True, False])
+def test_a_doubtful_cell_takes_the_answer_from_the_cases_that_read_it(model, cells, modality, note, read_all):
+    cases = NEW.astype(dict.fromkeys(cells, object))
+    cases.loc[:19, list(cells)] = list(cells.values())
+    decided = model.decide(cases, read_all=read_all)
+    read = (cases.index < 20) & (read_all | decided.bought.str.contains(modality))
+    assert read.any() and decided.note[read].str.startswith(note).all() and decided.probability[read].isna().all()
+    found = decided[read][["decision", "label", "reason", "promised", "next_modality"]].drop_duplicates()
+    assert found.to_numpy().tolist() == [["abstain", "", "implausible", "no", ""]]
+    assert set(decided["set"][read].str.count(r"\|")) == {2} and set(decided.promised[~read]) == {"yes"}
 
 
 def test_a_gap_that_training_had_is_no_doubt():
     gappy = specimens(600).assign(gene_b=lambda table: table.gene_b.mask(table.index % 5 == 0))
-    assert set(decide(fit(source(gappy)), NEW.assign(gene_b=np.nan)).promised) == {"yes"}
+    assert set(decide(fit(source(gappy)), NEW.assign(gene_b=NEW.gene_b.mask(NEW.index % 5 == 0))).promised) == {"yes"}
 
 
 def test_a_modalitys_own_empty_is_a_value_elsewhere(model):

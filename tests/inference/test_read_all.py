@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from tests.support import refusal, specimens, succeeds
+from tests.support import specimens, succeeds
 
 
 def predict(checkpoint, *options):
@@ -14,11 +14,12 @@ def test_a_result_that_speaks_against_the_answer_widens_the_set_and_nothing_else
     cases = specimens(1500, 1)
     cases.loc[:99, ["weight", "gene_a", "gene_b"]] = None
     cases.to_csv("new.csv", index=False)
-    (said, plain), (told, wide) = predict(run / "alma.ckpt"), predict(run / "alma.ckpt", "--read_all")
+    (said, plain), (told, wide) = predict(run / "alma.ckpt", "--read_all", "false"), predict(run / "alma.ckpt")
+    assert predict(run / "alma.ckpt", "--read_all")[1].equals(wide)
     unread = (plain.bought != "look|scale|lab") & (cases.index >= 100)
-    assert f"{unread.sum():,} finished cases have results that were not read" in said
+    assert f"{unread.sum():,} cases have results" in told and "--read_all false" in told and "have results" not in said
     changed = plain["set"] != wide["set"]
-    assert changed.any() and not (changed & ~unread).any() and f"widen {changed.sum()} sets" in told
+    assert changed.any() and not (changed & ~unread).any() and f"in {changed.sum()} these speak" in told
     assert all(
         set(own.split("|")) <= set(wider.split("|")) for own, wider in zip(plain["set"], wide["set"], strict=True)
     )
@@ -30,8 +31,11 @@ def test_a_result_that_speaks_against_the_answer_widens_the_set_and_nothing_else
     assert wrong_now < 0.7 * wrong_before
 
 
-def test_certified_answers_refuse_it(run):
-    specimens(5).to_csv("new.csv", index=False)
-    succeeds("calibrate", "--ckpt_path", run / "alma.ckpt", "--guarantee", "answers", "--output", "a.ckpt")
-    options = ["--input", "new.csv", "--output", "out.csv", "--read_all"]
-    assert "certified its answers" in refusal("predict", "--ckpt_path", "a.ckpt", *options)
+def test_a_certified_answer_that_they_speak_against_stands_without_a_promise(run):
+    specimens(1500, 1).to_csv("new.csv", index=False)
+    terms = ["--guarantee", "answers", "--alpha", 0.2]
+    succeeds("calibrate", "--ckpt_path", run / "alma.ckpt", *terms, "--output", "a.ckpt")
+    (_, plain), (_, read) = predict("a.ckpt", "--read_all", "false"), predict("a.ckpt")
+    against = read.note.str.contains("speak for")
+    assert against.any() and read[["label", "set"]].equals(plain[["label", "set"]])
+    assert set(plain.promised) == {"yes"} and (read.promised == "no").equals(against)

@@ -126,6 +126,8 @@ def test_coverage_over_200_splits_and_a_control_that_tunes_on_calibration_rows()
 def test_noise_does_not_beat_the_one_modality_that_tells():
     table = forked(400).assign(side=lambda table: table.kind, left=np.random.default_rng(1).normal(size=400))
     model = adaptive(table, FORKED)
+    assert set(model.decide(table).bought) == {"side"}
+    model = adaptive(table, FORKED, abstention_cost=100)
     assert model.metrics["chosen"]["modalities"] == ["side"] and "A fixed panel is as good" in summarise(model.results)
 
 
@@ -139,7 +141,8 @@ def test_given_after_fees_a_cap_and_failures():
     assert decided.bought.map(prices).equals(decided.cost.astype("int64")) and decided.bought.nunique() > 1
     failed = model.decide(new.assign(weight="failed"))
     assert set(failed.bought) <= {"look", "look|lab"} and (failed.promised[failed.bought == "look|lab"] == "no").all()
-    assert set(failed.cost) == {1, 13}
+    assert set(failed.cost) == {1, 6, 16}  # the test that failed is paid for
+    assert model.recalibrate(max_cost=15).decide(new.assign(weight="failed")).cost.max() == 6
     assert model.recalibrate(max_cost=10).decide(new).cost.max() <= 6
 
 

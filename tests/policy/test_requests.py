@@ -1,7 +1,5 @@
 """`max_requests`, and `explain`."""
 
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -55,7 +53,7 @@ def test_a_case_comes_back_no_more_often_than_allowed(folder, limit):
     model, new = Cascade.load_from_checkpoint(folder / "alma.ckpt"), patients(4000, 1)
     decided, visits = at_the_bench(model if limit == 2 else model.recalibrate(max_requests=limit), new)
     assert visits.max() == limit if limit else visits.max() > 2
-    assert decided.equals(model.decide(new)) and (decided.decision == "answer").mean() > 0.9
+    assert decided.equals(model.decide(new, read_all=False)) and (decided.decision == "answer").mean() > 0.9
     assert np.mean([status in own for status, own in zip(new.status, decided["set"], strict=True)]) > 0.935
 
 
@@ -95,7 +93,7 @@ def test_a_limit_that_cannot_be_kept_gets_one_line(message, model):
 def test_explain_tells_what_decide_did(settings):
     fit(source(specimens(600)), **settings)
     model, cases = load("out/alma.ckpt"), specimens(30, 1)
-    for (_, case), decided in zip(cases.iterrows(), model.decide(cases).itertuples(), strict=True):
+    for (_, case), decided in zip(cases.iterrows(), model.decide(cases, read_all=False).itertuples(), strict=True):
         steps = model.explain(case)
         last = steps.iloc[-1]
         assert ("|".join(steps.modality), "|".join(last["set"]), last.cost) == (
@@ -108,7 +106,6 @@ def test_explain_tells_what_decide_did(settings):
         assert results and all(cell == case[name] or float(cell) == case[name] for name, cell in results.items())
         start = pd.Series(last.probabilities) - pd.DataFrame(list(steps.change)).sum()
         assert start.to_numpy() == pytest.approx(1 / 3, abs=0.12)
-    assert "What they changed" in Path("out/report.html").read_text()
 
 
 def test_explain_names_what_failed_and_what_is_awaited(model):

@@ -39,7 +39,7 @@ def over_splits(model, strata=None):
     pool.strata = torch.tensor((table.site == "south").to_numpy()).long()
     routes, covered = walk(pool, policy, guarantee), []
     for _ in range(100):
-        held_out = HeldOutCohorts(pool.first(0), pool.take(torch.randperm(len(pool))[:400]), strata)
+        held_out = HeldOutCohorts(pool.first(0), pool.take(torch.randperm(len(pool))[:400]), strata, None, 1)
         covered.append(guarantee.outcome(routes, held_out.thresholds(policy, guarantee)).covered)
     return table.assign(covered=torch.stack(covered).double().mean(0))
 
@@ -77,7 +77,7 @@ def test_priced_errors_shift_the_answers_and_every_case_gets_one(order):
     new, model = specimens(3000, 1), fit(TableDataModule(specimens(1500), "kind", MODALITIES), order=order)
 
     def total(prices):
-        decided = model.recalibrate(guarantee="none", error_costs=prices).decide(new)
+        decided = model.recalibrate(guarantee="none", error_costs=prices).decide(new, read_all=False)
         assert set(decided.decision) == {"answer"} and set(decided.promised) == {"no"}
         return (decided.cost + new.kind.map(dear) * (decided.label != new.kind)).mean(), (
             decided.label[new.kind == "bee"] != "bee"
@@ -124,7 +124,7 @@ def test_calibrate_changes_them_all(checkpoint):
 @pytest.mark.parametrize(
     ("model", "data", "words"),
     [
-        ({"alpha": ALPHAS}, {}, "needs `guarantee: classwise`"),
+        ({"alpha": ALPHAS}, {}, "needs `guarantee: balanced` or `classwise`"),
         ({"guarantee": "none"}, {}, "Price errors under `error_costs`"),
         ({"guarantee": "none", "error_costs": ALPHAS, "mean_cost": 5}, {}, "Remove one of them"),
         ({"mean_cost": 5, "alpha": 0.1}, {}, "Remove `alpha` or `mean_cost`"),

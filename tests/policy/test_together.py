@@ -1,5 +1,7 @@
 """Settings that are each sound, and once went wrong together. Generated data, but for the heart's."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -67,10 +69,13 @@ def test_the_limit_on_memory_counts_the_network():
         trainer().fit(Cascade(), datamodule=data)
 
 
-def test_an_export_says_when_it_holds_validation_rows():
+def test_an_export_says_when_it_holds_rows():
     fit(source(specimens()), estimator="EvidentialKNN", order="adaptive")
     said = succeeds("export", "--ckpt_path", "out/alma.ckpt", "--output", "shared.ckpt")
-    assert "validation rows are among them" in said.err and "no held-out rows" not in said.out
+    assert (
+        "holds their features and labels" in said.err
+        and Path("shared.ckpt").stat().st_mode == Path("specimens.csv").stat().st_mode
+    )
 
 
 def test_a_study_takes_nearest_references(tmp_path):

@@ -61,4 +61,4 @@ def test_a_panel_is_one_step_and_stops_at_the_first_modality_that_is_lacking():
     readings[1, 0], readings[2, 0], readings[3, 2] = Reading.ABSENT, Reading.FAILED, Reading.ABSENT
     routes, _ = walked(EVERYTHING, read=lambda rows, asked: readings[rows, asked])
     assert routes.purchases.tolist() == [[2, 0, 1], [2, -1, -1], [2, 1, -1], [-1, -1, -1]]
-    assert routes.awaiting.tolist() == [-1, 0, -1, 2] and routes.spent[0].tolist() == [13, 7, 12, 0]
+    assert routes.awaiting.tolist() == [-1, 0, -1, 2] and routes.spent[0].tolist() == [13, 7, 13, 0]

@@ -82,7 +82,7 @@ def test_an_order_that_lacks_what_every_record_had_gets_no_promise(order):
     table = records(800).assign(screen=patients(800, 0).screen)
     succeeds("fit", "--config", job_on(table, ORDERS | {"order": order}))
     model, cases = load("out/alma.ckpt"), new(40).assign(ordered=["screen|assay", "assay"] * 20)
-    decided = model.decide(cases)
+    decided = model.decide(cases, read_all=False)
     assert decided.promised.tolist() == ["yes", "no"] * 20
     assert decided.note[1::2].str.contains('Its order lacks "screen"').all()
     if order == "flowchart":
@@ -119,7 +119,7 @@ def test_the_order_must_be_given_and_known(job):
 def test_names_as_people_write_them():
     orders = read_orders(pd.Series(["tsh; T3|T4", "T3, +TSH", "none", None]), ["TSH", "T3|T4", "T3"])
     assert orders.named.astype(int).tolist() == [[1, 1, 0], [1, 0, 1], [0, 0, 0], [0, 0, 0]]
-    assert orders.added.tolist() == [False, True, False, False]
+    assert orders.added.any(1).tolist() == [False, True, False, False]
 
 
 def test_the_monitor_takes_later_cases_that_have_only_what_was_asked_for(job):
@@ -135,12 +135,12 @@ def test_the_monitor_takes_later_cases_that_have_only_what_was_asked_for(job):
     assert metrics["test"]["mean_cost"] == pytest.approx(decided.cost[done].mean())
 
 
-def test_settings_that_cannot_go_with_it_and_the_warning_without_it():
+def test_settings_that_cannot_go_with_it_and_the_refusal_without_it():
     assert "Add `order: adaptive`" in refusal("fit", "--config", job_on(records(400), {"within_orders": True}))
     assert "cannot go with `within_orders`" in refusal(
         "fit", "--config", job_on(records(400), ORDERS | {"novelty": 0.1})
     )
-    assert "set `within_orders`" in succeeds("fit", "--config", job_on(records(), {})).out
+    assert "Set `within_orders: true`" in refusal("fit", "--config", job_on(records(), {}))
 
 
 @pytest.mark.parametrize("estimator", ["NearestReference", "RandomForest"])

@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from alma_lightning import load
+from alma_lightning import Cascade, load
 from alma_lightning.beliefs import Belief
 from alma_lightning.cases import Split
 from alma_lightning.errors import InputError
@@ -151,7 +151,7 @@ def test_update_adds_species_that_come_back_and_never_calibrate(fitted):
     found = decided("added.fa", model="grown.ckpt").drop(index=1)
     assert found.label.tolist() == added.species.drop(1).tolist() and found.nearest.equals(found.id)
     assert found.lineage[2] == "F5 (1.00); G22 (1.00); G22 s66 (1.00)"
-    before, after = load(MODEL), load("grown.ckpt")
+    before, after = (Cascade.load_from_checkpoint(own).fitted for own in (MODEL, "grown.ckpt"))
     assert after.held_out.calibration.labels.equal(before.held_out.calibration.labels)
     assert after.classes[:60] == before.classes and after.fingerprint != before.fingerprint
     again = ["update", "--ckpt_path", "grown.ckpt", "--output", "again.ckpt", "--input"]
@@ -187,7 +187,7 @@ def test_update_keeps_groups_in_one_split_and_prices_a_new_species():
     said = succeeds("update", "--ckpt_path", "out/alma.ckpt", "--input", "added.csv", "--output", "grown.ckpt")
     assert "References added: 2." in said.out and 'The groups of "s1-5" calibrate' in said.err
     assert load("grown.ckpt").terms.error_costs == costs | {"G2 s6": 70}
-    splits = [torch.load(own)["alma"]["record"]["split"]["split"] for own in ("out/alma.ckpt", "grown.ckpt")]
+    splits = [torch.load(own)["record"]["split"]["split"] for own in ("out/alma.rows", "grown.rows")]
     assert [int((own == Split.TEST).sum()) for own in splits] == [12, 0]
 
 

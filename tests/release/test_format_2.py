@@ -18,7 +18,7 @@ MODELS = [EVERY_KIND, *sorted({file.parent.name for file in FORMAT_2.glob("*/alm
 
 def decides_as_the_release(model):
     decided = pd.read_parquet("decisions.parquet")
-    now = model.decide(pd.read_parquet("cases.parquet"))
+    now = model.decide(pd.read_parquet("cases.parquet"), read_all=False)
     decides_alike(now, decided)
 
 
@@ -35,7 +35,7 @@ def test_a_checkpoint_decides_as_it_did(name):
 def test_a_checkpoint_can_be_calibrated_again(name):
     shutil.copytree(FORMAT_2 / name, ".", dirs_exist_ok=True)
     cascade = Cascade.load_from_checkpoint("alma.ckpt").recalibrate(guarantee="cascade", alpha=0.2)
-    assert cascade.decide(pd.read_parquet("cases.parquet")).decision.eq("answer").any()
+    assert cascade.decide(pd.read_parquet("cases.parquet"), read_all=False).decision.eq("answer").any()
 
 
 def test_a_job_killed_in_mid_round_ends_as_the_unbroken_one_did():
@@ -45,7 +45,7 @@ def test_a_job_killed_in_mid_round_ends_as_the_unbroken_one_did():
     assert "Going on from" in succeeds("fit", "--config", "job.yaml").out
     assert [each["labels"] for each in json.loads(Path("out/metrics.json").read_text())["rounds"]] == [40, 60]
     # The policy is learnt anew, which another processor's rounding can tip for a few cases.
-    now = load("out/alma.ckpt").decide(pd.read_parquet("cases.parquet"))
+    now = load("out/alma.ckpt").decide(pd.read_parquet("cases.parquet"), read_all=False)
     assert (now.label == pd.read_parquet("decisions.parquet").label).mean() >= 0.85
 
 

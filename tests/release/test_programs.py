@@ -69,6 +69,7 @@ def test_an_estimator_is_a_lightning_module_that_begins_and_predicts(name):
 def test_a_cascades_methods():
     specimens().to_csv("specimens.csv", index=False)
     model, data, new = create("Cascade"), create("TableDataModule"), specimens(9, 1)
+    model.plan.order, data.cross = "listed", False  # `stage` needs the order that was the default
     trainer(callbacks=[create("ALMAController")]).fit(model, datamodule=data)
     assert {"test", "stages", "classes", "rounds", "stopped", "terms", "frontier"} <= set(model.metrics)
     assert len(data.cases.table) == 400

@@ -12,9 +12,10 @@ from PIL import Image
 
 from alma_lightning import Cascade, DeepEnsemble, TableDataModule
 from alma_lightning.estimators.network import Network
-from tests.support import ROOT, succeeds
+from tests.support import ROOT, comparable, succeeds
 
 FORMAT_1 = ROOT / "tests" / "format-1"
+UNREAD = ("--read_all", "false")
 MODELS = ["every-estimator", "default-ensemble", "inherited-defaults", "own-estimator", "photo-place-dna"]
 
 
@@ -24,9 +25,9 @@ def unpack(name):
 
 def decides_as_the_release(checkpoint, rows=slice(None), tolerance=1e-4):
     options = ["--import", "own_estimators"] if Path("own_estimators.py").exists() else []
-    succeeds("predict", "--ckpt_path", checkpoint, "--input", "cases.csv", "--output", "now.csv", *options)
-    then, now = pd.read_csv("decisions.csv"), pd.read_csv("now.csv")
-    pd.testing.assert_frame_equal(now.iloc[rows, : then.shape[1]], then.iloc[rows], atol=tolerance)
+    succeeds("predict", "--ckpt_path", checkpoint, "--input", "cases.csv", "--output", "now.csv", *options, *UNREAD)
+    now, then = comparable(pd.read_csv("now.csv", dtype={"note": str})[rows], pd.read_csv("decisions.csv")[rows])
+    pd.testing.assert_frame_equal(now.iloc[:, : then.shape[1]], then, atol=tolerance, check_dtype=False)
 
 
 @pytest.fixture(params=MODELS)
@@ -41,7 +42,7 @@ def test_a_checkpoint_gives_its_decisions_and_can_be_recalibrated():
     decides_as_the_release("alma.ckpt")
     succeeds("calibrate", "--ckpt_path", "alma.ckpt", "--alpha", 0.3, "--output", "looser.ckpt")
     succeeds("predict", "--ckpt_path", "looser.ckpt", "--input", "cases.csv", "--output", "looser.csv")
-    assert pd.read_csv("looser.csv").cost.sum() < pd.read_csv("decisions.csv").cost.sum()
+    assert pd.read_csv("looser.csv").cost.sum() < pd.read_csv("now.csv").cost.sum()
 
 
 def test_an_estimator_saved_alone_believes_as_it_did():

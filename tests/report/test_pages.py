@@ -47,10 +47,9 @@ def test_the_report_answers_its_questions_in_order():
             "2. What does it cost",
             "3. More labels",
             "4. What would",
-            "5. What happened",
         )
     ]
-    assert places == sorted(places) and NASTY in text and "case <b>0" in text
+    assert places == sorted(places) and NASTY in text and "<b>0" not in text
     assert f"It held for {test['coverage']:.1%} of 60 test cases" in text
 
 

@@ -16,7 +16,7 @@ from alma_lightning import AlmaWarning, Cascade, DeepEnsemble, InputError, Table
 from alma_lightning.cases import Split
 from alma_lightning.training import job as jobs
 from tests import own_parts
-from tests.support import MODALITIES, QUICK, config, fit, refusal, source, specimens, succeeds, trainer
+from tests.support import DEFAULTS, MODALITIES, QUICK, config, fit, refusal, source, specimens, succeeds, trainer
 
 
 def frame(**settings):
@@ -42,7 +42,7 @@ def test_a_plain_trainer_fits_a_dataframe_as_its_file_and_validates_tests_and_pr
     model, data, plain = quick(), frame(), Trainer(accelerator="cpu")
     plain.fit(model, datamodule=data)
     decided = model.decide(specimens())
-    assert decided.equals(fit(source(specimens())).decide(specimens()))
+    assert decided.equals(fit(source(specimens(), calibration="auto"), **DEFAULTS).decide(specimens()))
     assert plain.validate(model, datamodule=data)[0]["val_accuracy"] == pytest.approx(
         model.metrics["rounds"][0]["accuracy"][-1]
     )
@@ -53,7 +53,9 @@ def test_a_plain_trainer_fits_a_dataframe_as_its_file_and_validates_tests_and_pr
     assert plain.predict(model, DataLoader([specimens()], batch_size=None))[0].equals(decided)
 
 
-@pytest.mark.parametrize("settings", [{}, {"order": "adaptive"}, {"estimator": "RandomForest"}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"order": "listed"}, {"estimator": "RandomForest", "order": "listed"}], ids=str
+)
 def test_losses_and_rates_reach_the_logger_and_the_best_checkpoint_decides(settings):
     saver = ModelCheckpoint("kept", monitor="val_loss", save_last=True)
     model = Cascade(**{"estimator": DeepEnsemble(**QUICK)} | settings)

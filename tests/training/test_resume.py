@@ -11,7 +11,7 @@ from lightning.pytorch import Callback
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from alma_lightning import DUQ, ALMAController, Cascade, DeepEnsemble, InputError, LaplaceNetwork
-from tests.support import QUICK, config, fit, program, refusal, source, specimens, succeeds, trainer
+from tests.support import PLAIN, QUICK, config, fit, program, refusal, source, specimens, succeeds, trainer
 
 NEW = specimens(200, 1)
 SMALL = {"hidden": [8], "epochs": 30}
@@ -55,6 +55,7 @@ def test_killed_again_and_again_it_ends_with_the_unbroken_runs_decisions():
     assert resumed.decide(NEW).equals(unbroken.decide(NEW)) and resumed.metrics == unbroken.metrics
     assert sorted(file.name for file in Path("broken").glob("[!.]*")) == [
         "alma.ckpt",
+        "alma.rows",
         "metrics.json",
         "protocol.html",
         "report.html",
@@ -77,7 +78,7 @@ def test_slurms_signal_in_the_middle_of_a_step(monkeypatch):
 
 
 def test_a_trainers_own_limit_leaves_a_job_that_resumes():
-    model = Cascade(estimator=DeepEnsemble(**QUICK))
+    model = Cascade(estimator=DeepEnsemble(**QUICK), **PLAIN)
     with pytest.warns(UserWarning, match="stopped the job early"):
         trainer(callbacks=[ALMAController()], max_steps=45).fit(model, source(specimens()))
     with pytest.raises(InputError, match="not calibrated"):

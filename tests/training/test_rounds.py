@@ -91,7 +91,7 @@ def test_a_function_is_asked_once_per_pool_case_and_charged_for_what_they_lack()
 def test_each_stage_trains_on_all_rows_that_have_its_modalities():
     table = specimens(600)
     table.loc[table.length > 6, ["gene_a", "gene_b"]] = np.nan
-    model = fit(source(table), estimator="EvidentialKNN", economise=False)
+    model = fit(source(table), estimator="EvidentialKNN", guarantee="stage")
     first, _, last = (len(estimator.points) for estimator in model.fitted.predictor.estimators)
     assert first - last == (table.length > 6).sum()
     assert "look unlike the rest" in model.metrics["notes"][0]
