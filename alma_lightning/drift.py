@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 FEWEST_ROWS = 10
-_FALSE_ALARMS = 0.01  # of one modality, at most
+_FALSE_ALARMS = 0.01  # of one modality, roughly
 SMALLEST_GAP = 0.15  # with many rows, differences too small to matter become significant
 # Features are on a scale of about 1. No level is a round number, at which rounding would part equal values.
 _LOWEST_LEVEL, _STEP, _LEVELS = -2.99, 0.125, 49
@@ -27,9 +27,14 @@ def histogram(features: Tensor) -> Tensor:
 
 
 def unlike_features(
-    counts: Tensor, groups: float, cells: Tensor, cell_groups: Tensor, smallest_gap: float = SMALLEST_GAP
+    counts: Tensor,
+    groups: float,
+    cells: Tensor,
+    cell_groups: Tensor,
+    smallest_gap: float = SMALLEST_GAP,
+    by_chance: float = _FALSE_ALARMS,
 ) -> list[int]:
-    """The most unlike first, by a Kolmogorov-Smirnov test against the nearest mixture, corrected for their number.
+    """Those whose distribution lies far from the nearest mixture's at some level, beyond noise. The farthest first.
 
     `counts` (width, bins) come from so many independent `groups`, and the `cells` (cells, width, bins) from theirs.
     """
@@ -37,10 +42,12 @@ def unlike_features(
         return []
     observed, usual = _distributions(counts), _distributions(cells)
     weights = _nearest_mixture(observed.flatten(), usual.flatten(1))
-    gap = (observed - torch.tensordot(weights, usual, 1)).abs().amax(1)
-    noise = 1 / groups + (weights.square() / cell_groups).sum().item()
-    critical = math.sqrt(math.log(2 * len(counts) / _FALSE_ALARMS) * noise / 2)
-    return gap.argsort(descending=True, stable=True)[: int((gap > max(critical, smallest_gap)).sum())].tolist()
+    expected = torch.tensordot(weights, usual, 1)
+    gaps, between = (observed - expected).abs(), (observed + expected) / 2
+    variance = between * (1 - between) * (1 / groups + (weights.square() / cell_groups).sum())
+    is_clear = gaps.square() > 2 * math.log(len(counts) / by_chance) * variance
+    gap = gaps.where(is_clear, 0).amax(1)
+    return gap.argsort(descending=True, stable=True)[: int((gap > smallest_gap).sum())].tolist()
 
 
 def _distributions(counts: Tensor) -> Tensor:

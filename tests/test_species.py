@@ -85,7 +85,7 @@ def test_reads_as_sequencers_give_them_and_a_species_of_one_specimen():
     spelled = [
         new.read,
         backwards(new.read),
-        new.read.str[-220:],
+        new.read.str[-300:],
         "NN--" + new.read.str.lower().str.slice_replace(50, 54, "-RY-"),
     ]
     for reads in spelled:

@@ -281,11 +281,11 @@ def test_a_language_model_that_could_fetch_a_backbone_asks_for_trust():
     assert '"timm_backbone"' in refused(checkpoint)
 
 
-def test_a_savers_state_names_no_file_to_overwrite(checkpoint, run):
+def test_a_savers_state_names_no_file_to_overwrite(checkpoint, job):
     (saver,) = (state for key, state in checkpoint["callbacks"].items() if key.startswith("ModelCheckpoint"))
     saver["best_model_path"] = "out/checkpoints/../../touched"
     torch.save(checkpoint, "crafted.ckpt")
-    shutil.copy(run / "alma.rows", ".")
+    shutil.copy(job / "out" / "alma.rows", ".")
     succeeds("fit", "--config", "job.yaml", "--ckpt_path", "crafted.ckpt")
     assert Path("out/alma.ckpt").exists() and not Path("touched").exists()
 

@@ -9,7 +9,7 @@ import torch
 
 from alma_lightning.errors import require
 from alma_lightning.files.cells import NO_VALUE
-from alma_lightning.files.orders import ORDERED
+from alma_lightning.files.orders import ADDED, ORDERED
 from alma_lightning.inference.chart import End, Fork, charts_of
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.report.sql_cells import NEVER, Cells, any_of, column, is_category, literal, text_in
@@ -113,7 +113,10 @@ class _Query:
         prices, order = self._model.prices, column(_ORDER)
         needed = prices.with_prerequisites(torch.tensor([[each == name for each in self._model.names]]))[0]
         names = dict.fromkeys([name, *compress(self._model.names, needed & ~prices.given)])
-        return " AND ".join(f"REPLACE({order}, {_between_bars(each)}, '') <> {order}" for each in names)
+        without = (
+            f"REPLACE(REPLACE({order}, {_between_bars(own)}, ''), {_between_bars(ADDED + own)}, '')" for own in names
+        )
+        return " AND ".join(f"{own} <> {order}" for own in without)
 
     def _if_ordered(self, name: str, test: str) -> str:
         limited = self._layout.within_orders and self._model.names.index(name) not in self._given

@@ -10,7 +10,7 @@ from alma_lightning.errors import quote, require, some
 from alma_lightning.files.problems import source_of
 from alma_lightning.training.features import FeatureStore
 
-_BY_CHANCE = 0.001
+_BY_CHANCE = 1e-4
 # Between the complete rows and all, as a share of the rows. A few odd rows that lack a test bias nothing.
 _HARMLESS_IN_A_COLUMN, _HARMLESS_IN_THE_MIX = 0.05, 0.02
 _FEWEST_ROWS_A_CLASS = 10
@@ -61,7 +61,7 @@ def _differences(store: FeatureStore) -> list[str]:
             theirs, usual = (drift.histogram(features[rows]) for rows in (has & lacking, complete))
             groups = [len(cases.groups[rows].unique()) for rows in (has & lacking, complete)]
             gap = max(drift.SMALLEST_GAP, _HARMLESS_IN_A_COLUMN / lost)
-            unlike = drift.unlike_features(theirs, groups[0], usual[None], torch.tensor(groups[1:]), gap)
+            unlike = drift.unlike_features(theirs, groups[0], usual[None], torch.tensor(groups[1:]), gap, _BY_CHANCE)
             columns += dict.fromkeys(map(encoder.column_of, watched[unlike].tolist()))
     mixes = [f"the label {quote(cases.layout.label)}"] * _mixes_differ(counts)
     return [f"column {some(columns)}"] * bool(columns) + mixes

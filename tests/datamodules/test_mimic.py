@@ -196,4 +196,4 @@ def test_a_bad_source_gets_one_line_without_patient_values_and_leaves_no_cache(h
 
 def test_the_recommended_config_runs_on_the_demo(hosp):
     out = succeeds("fit", "--config", "mimic", "--data.path", ".", "--data.cache", "cache").out
-    assert "Each class needs 4 calibration groups" in out
+    assert "at least 80% of " in out and "pool" in out

@@ -121,7 +121,7 @@ def test_the_drawing_decides_as_the_model_does(terms):
     assert set(decided.bought) <= {"look", "look|scale", "look|scale|lab"} and (decided.decision == "answer").any()
     assert decided.cost.max() <= terms.get("max_cost", 14) and decided.cost.mean() <= 1.15 * terms.get("mean_cost", 14)
     assert (decided.probability[decided.label != ""] >= terms.get("min_probability", 0)).all()
-    assert model.decide(specimens(400, 1)).equals(decided)
+    assert model.decide(specimens(400, 1), read_all=False).equals(decided)
 
 
 def test_other_terms_cut_the_same_tree():
@@ -216,3 +216,10 @@ def test_the_promise_holds_over_many_splits_and_fails_without_calibration():
             )
             model.fitted.calibrated.thresholds.fill_(-1e9)
     assert np.mean(kept) > 0.9 - 3 * np.std(kept) / 20**0.5 > np.mean(control)
+
+
+def test_results_on_hand_that_a_chart_cannot_weigh_take_the_promise_away():
+    decided = fit(source(specimens()), order="flowchart", alpha=0.2).decide(specimens(200, 1))
+    has_more = decided.bought.str.count(r"\|") < 2
+    assert has_more.any() and decided.note.str.contains("cannot weigh").equals(has_more)
+    assert (decided.promised == "no").equals(has_more)

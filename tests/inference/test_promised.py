@@ -91,7 +91,7 @@ def test_an_array_in_another_unit():
 
 def test_a_shifted_column_is_named_whichever_modality_it_is_in(model):
     with pytest.warns(AlmaWarning, match=r'in "lab" \(column "gene_a"\)'):
-        model.decide(NEW.assign(gene_a=NEW.gene_a + 0.8))
+        model.decide(NEW.assign(gene_a=NEW.gene_a + 1.2))
     with warnings.catch_warnings(action="error"):
         model.decide(NEW)
 

@@ -92,7 +92,7 @@ def test_an_order_that_lacks_what_every_record_had_gets_no_promise(order):
 
 def test_an_open_case_names_a_further_test_which_no_promise_covers(job):
     model, cases = load(job / "alma.ckpt"), new(200).assign(ordered="Screen ")
-    decided = model.decide(cases)
+    decided = model.decide(cases, read_all=False)
     still_open = decided.decision == "abstain"
     assert still_open.any() and decided.next_modality[still_open].isin(["assay", "scan"]).all()
     assert (
