@@ -62,7 +62,7 @@ def coverages(cascade, decided, labels):
 
 
 def ordinary_batches(cases, decided, labels, seed):
-    """Random ones, each class alone, and the cases that were still open after each step."""
+    """Random ones, each class alone, the cases that were still open after each step, and those that needed a test."""
     random, steps = np.random.default_rng(seed), decided.bought.str.count(r"\|")
     yield "all", cases
     for size in (size for size in _BATCH_SIZES if size < len(cases) for _ in range(_BATCHES)):
@@ -71,6 +71,8 @@ def ordinary_batches(cases, decided, labels, seed):
         yield "one class", cases[(labels == label).numpy()]
     for step in range(steps.max()):
         yield "open", cases[(steps > step) | (decided.decision != "answer")]
+    for name in decided.bought.str.split("|").explode().unique():
+        yield "one test", cases[[name in own.split("|") for own in decided.bought]]
 
 
 def has_drifted(cascade, cases):

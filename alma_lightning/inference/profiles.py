@@ -1,6 +1,7 @@
 """What each modality looked like in the calibration rows, and whether an input has drifted from that."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import pandas as pd
@@ -18,7 +19,7 @@ _OTHER = -1  # the classes that have too few rows for a cell of their own
 
 
 class Profile(NamedTuple):
-    """No row is in two cells, and no cell has fewer than ten, so it gives away no case."""
+    """A cell has ten rows at least, and so has the difference of two, so it gives away no case."""
 
     features: Tensor  # (features,) the places of those that are watched
     counts: Tensor  # (cells, features, bins)
@@ -29,7 +30,7 @@ class Profile(NamedTuple):
 def profiles_of(
     encoders: Sequence[Encoder], features: Sequence[Tensor], routes: Routes, end: Outcome, classes: int
 ) -> list[Profile | None]:
-    """From rows that have walked until they stopped. A cell has those of one stratum and class that went as far."""
+    """From rows that have walked until they stopped. A cell has those of one stratum and class that went on so far."""
     profiles: list[Profile | None] = []
     for modality, encoder in enumerate(encoders):
         rows, watched = routes.bought[:, modality].nonzero()[:, 0], encoder.watched_features()
@@ -39,7 +40,8 @@ def profiles_of(
         if not (named := [int(kinds[cell[0], 0]) for cell in cells if kinds[cell[0], 0] != _OTHER]):
             profiles.append(None)
             continue
-        counts = torch.stack([drift.histogram(features[modality][rows[cell]][:, watched]) for cell in cells]).short()
+        cells = _with_those_that_went_further(cells, kinds)
+        counts = torch.stack([drift.histogram(features[modality][rows[cell]][:, watched]) for cell in cells]).int()
         groups = torch.tensor([len(routes.groups[rows[cell]].unique()) for cell in cells])
         profiles.append(Profile(watched, counts, groups, torch.isin(torch.arange(classes), torch.tensor(named))))
     return profiles
@@ -52,6 +54,13 @@ def _cells(kinds: Tensor) -> list[Tensor]:
     kinds[((sizes < drift.FEWEST_ROWS) | (place >= _MOST_CELLS))[cell], 0] = _OTHER
     _, cell, sizes = kinds.unique(dim=0, return_inverse=True, return_counts=True)
     return [(cell == number).nonzero()[:, 0] for number in (sizes >= drift.FEWEST_ROWS).nonzero()[:, 0]]
+
+
+def _with_those_that_went_further(cells: list[Tensor], kinds: Tensor) -> list[Tensor]:
+    """Open cases may come alone. Easy ones may not, or a column that shifted towards easy values would pass."""
+    label, later, stratum = torch.stack([kinds[cell[0]] for cell in cells]).T
+    follows = (label == label[:, None]) & (stratum == stratum[:, None]) & (later >= later[:, None])
+    return [torch.cat(list(compress(cells, own))) for own in follows.tolist()]
 
 
 class DriftWatch:

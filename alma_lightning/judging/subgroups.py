@@ -46,7 +46,7 @@ def shortfalls(cases: Cases, guarantee: Guarantee, rows: Tensor, labels: Tensor,
 
 def _columns_known_at_the_start(cases: Cases) -> list[str]:
     """A test's own result parts the missed from the found by design, and says nothing new."""
-    free = [each for each in cases.modalities if each.given or not each.cost] or cases.modalities[:1]
+    free = [each for each in cases.modalities if each.given or not each.cost]
     facts = [name for each in free if len(each.columns) <= _MOST_COLUMNS for name in each.columns]
     return [name for name in dict.fromkeys(facts) if name in cases.column_types]
 

@@ -148,7 +148,9 @@ def cautions(metrics: Metrics) -> Iterator[str]:
     yield from guarantee.cautions(forecast.class_groups, forecast.class_groups != forecast.calibration_rows)
     for each in metrics.subgroups:
         whose = f"cases of {each['part']}" if each["part"] else "cases"
-        found = f"Where {quote(each['column'])} {each['where']}, {each['missed']:,} of {each['rows']:,} {whose}"
+        found = (
+            f"Where {quote(each['column'])} {each['where']}, {each['missed']:,} of {each['rows']:,} held-out {whose}"
+        )
         yield f"{found} were missed. The promise is an average over subgroups. `strata` keeps it within each."
     if (groups := forecast.calibration_groups) < rows_needed(metrics.terms.alpha):
         yield f"The calibration rows come from only {groups} groups. The promise may not hold for other groups."

@@ -71,6 +71,11 @@ def test_an_input_that_has_drifted_is_not_promised_in_any_chunk(clinic, model, m
     assert {each["promised"] for each in Service(model, clinic / "drift.sqlite").decide(request)} == {"no"}
 
 
+def test_a_shift_towards_easy_values_is_drift(model):
+    with pytest.warns(AlmaWarning, match='column "marker"'):
+        assert set(model.decide(NEW.assign(marker=NEW.marker - 0.7)).promised) == {"no"}
+
+
 @pytest.mark.filterwarnings("error")
 def test_another_mix_of_classes_or_the_open_cases_alone_are_no_drift(model):
     decided, sicker = model.decide(NEW, read_all=False), patients(3000, 2, prevalence=0.9)

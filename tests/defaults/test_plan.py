@@ -129,7 +129,7 @@ def test_the_table_of_alphas_is_what_calibrate_gives(clinic):
 def test_the_report_names_a_subgroup_that_falls_short(clinic):
     first, *_ = json.loads((clinic / "out/metrics.json").read_text())["subgroups"]
     assert (first["part"], first["column"], first["where"][:8]) == ('"sick"', "age", "is below")
-    assert f"{first['missed']} of {first['rows']} cases of" in (clinic / "out/report.html").read_text()
+    assert f"{first['missed']} of {first['rows']} held-out cases of" in (clinic / "out/report.html").read_text()
 
 
 def test_no_subgroup_is_named_where_none_falls_short():
