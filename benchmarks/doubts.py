@@ -60,4 +60,4 @@ if __name__ == "__main__":
         source = make()
         shares = [share_doubted(source, seed) for seed in range(100, 100 + SPLITS)]
         rows.append([name, f"{np.mean(shares):.2%}", f"{max(shares):.2%}"])
-    table("Held-out rows without a promise", ["data", "mean", "worst split"], rows)
+    table("Held-out rows that fail the range checks", ["data", "mean", "worst split"], rows)

@@ -25,7 +25,7 @@ DEVICES = [("gpu", "32-true"), ("gpu", "bf16-mixed"), ("cpu", "32-true")]
 def decided_otherwise(model, store):
     """The test cases whose answer or bill changes when a CPU reads and encodes them anew."""
     end, _ = on_test(model, store)
-    again = model.cpu().decide(store.cases.table.iloc[store.held_out(Split.TEST).numpy()])
+    again = model.cpu().decide(store.cases.table.iloc[store.held_out(Split.TEST).numpy()], read_all=False)
     labels = np.array(model.fitted.classes)[end.sets.byte().argmax(1)]
     answered = end.answered.numpy()
     differs = (again.decision == "answer") != answered

@@ -42,7 +42,7 @@ def as_recorded(cases):
 def coverage_of_new_patients(seed, count=1500, **model):
     records = TableDataModule(as_recorded(patients(count, seed)), "status", MODALITIES, id="id", test=0)
     new = patients(3000, 1000 + seed)
-    sets = fit(records, seed, **model)[0].decide(new)["set"]
+    sets = fit(records, seed, **model)[0].decide(new, read_all=False)["set"]
     return np.mean([status in own for status, own in zip(new.status, sets, strict=True)])
 
 

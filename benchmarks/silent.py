@@ -32,7 +32,7 @@ def families(seed, draws=20):
 def thyroid(seed):
     model, store = fit(data.thyroid(test=0.3), seed)
     sick = store.cases.table.iloc[store.cases.rows(Split.TEST).numpy()].query("`class` != '3'")
-    cleared = [(model.decide(cases).label == "3").mean() for cases in (sick, sick.assign(TSH="failed"))]
+    cleared = [(model.decide(cases, read_all=False).label == "3").mean() for cases in (sick, sick.assign(TSH="failed"))]
     end, _ = on_test(model, store, guarantee="answers", alpha=0.02)
     expected = untested_metrics(model.fitted).forecast.expected
     return [*cleared, expected["answered"], end.answered.double().mean(), expected["mean_cost"], end.cost.mean()]

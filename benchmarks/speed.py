@@ -1,4 +1,4 @@
-"""Everyday work, beside release 1.1.0 on the same checkpoints and files; and `fit` with 30 modalities."""
+"""Everyday work, beside release 1.2.0 on the same checkpoints and files; and `fit` with 30 modalities."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ from benchmarks.common import measured, table
 from benchmarks.data import ROOT, SCRATCH
 from benchmarks.jobs import USUAL, alma, generated, job
 
-RELEASE = "2f75667"
+RELEASE = "08ed7e6"
 DECIDING = """
 import sys, time, timeit, pandas, alma_lightning
 model, cases = alma_lightning.load("thyroid/alma.ckpt"), pandas.read_csv(sys.argv[1])
@@ -28,7 +28,7 @@ print(best(lambda: list(map(model.decide, rows))) / len(rows), best(lambda: mode
 
 def as_released():
     """Within the block, child processes import the release."""
-    if not (folder := SCRATCH / "release").exists():
+    if not (folder := SCRATCH / RELEASE).exists():
         folder.mkdir()
         archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
         subprocess.run(["tar", "x"], cwd=folder, input=archive, check=True)
@@ -46,7 +46,7 @@ def beside_the_release(title, names, figures):
         now.append(figures(f"now{turn}"))
     lowest = zip(names, pd.DataFrame(now).min(), pd.DataFrame(before).min(), strict=True)
     rows = [[name, f"{own:.2f}", f"{old:.2f}", f"{own / old:.2f}"] for name, own, old in lowest]
-    table(title, ["work", "now", "release 1.1.0", "ratio"], rows)
+    table(title, ["work", "now", "release 1.2.0", "ratio"], rows)
 
 
 def fit_as_released(name, source, **model):
@@ -82,8 +82,9 @@ def predicting():
     generated(**USUAL | {"rows": 1_000_000}).to_csv("million.csv", index=False)
     command = "predict", "--ckpt_path", usual_job(), "--input", "million.csv", "--output"
     beside_the_release("A million generated rows", ["s", "GiB"], lambda name: alma(*command, f"{name}.csv")[:2])
-    decided = (pd.read_csv(f"{name}0.csv", usecols=["decision", "set", "bought"]) for name in ("before", "now"))
-    print(f"Decisions that differ: {len(pd.DataFrame.compare(*decided))}")
+    seconds = alma(*command, "unread0.csv", "--read_all", "false")[0]
+    decided = (pd.read_csv(f"{name}0.csv", usecols=["decision", "set", "bought"]) for name in ("before", "unread"))
+    print(f"With results on hand unread: {seconds:.1f} s, and {len(pd.DataFrame.compare(*decided))} decisions differ")
 
 
 def drafting():
