@@ -18,6 +18,7 @@ from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.orders import ORDERED, read_orders
 from alma_lightning.files.problems import CellError, Problems, source_of
 from alma_lightning.modalities import Encoder
+from alma_lightning.modalities.doubts import is_gap
 from alma_lightning.policy import Prices, Reading
 
 Acquire = Mapping[str, Callable[[pd.DataFrame], Any]]
@@ -43,14 +44,14 @@ class Measurements:
         self.pending = torch.zeros_like(self._readings, dtype=torch.bool)  # among the results that were asked for
         self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
 
-    def read(self, rows: Tensor, modalities: Tensor) -> Tensor:
-        """Each row's Reading of the modality that it asks for."""
+    def read(self, rows: Tensor, modalities: Tensor, asked: bool = True) -> Tensor:
+        """Each row's Reading of one modality. A panel that was not `asked` for may be on hand in part."""
         unread = self._readings[rows, modalities] == _UNREAD
         for modality in modalities[unread].unique().tolist():
             own = rows[unread & (modalities == modality)]
             self._readings[own, modality] = Reading.ABSENT  # after a bad cell, the other rows go on to find theirs
             with self.problems.noting():
-                self._readings[own, modality] = self._encode(modality, self.table, own, own)
+                self._readings[own, modality] = self._encode(modality, self.table, own, own, asked)
         readings = self._readings[rows, modalities]
         if not self.acquire:
             return readings
@@ -99,7 +100,7 @@ class Measurements:
             found.append(~(empty | failed))
         return torch.from_numpy(np.stack(found, 1))
 
-    def _encode(self, modality: int, table: pd.DataFrame, places: Tensor, rows: Tensor) -> Tensor:
+    def _encode(self, modality: int, table: pd.DataFrame, places: Tensor, rows: Tensor, asked: bool = True) -> Tensor:
         """Encode the cells at these `places` of the table as the features of these `rows`. Returns their Readings."""
         encoder = self.encoders[modality]
         columns = encoder.modality.columns
@@ -112,7 +113,9 @@ class Measurements:
         if empty.any() and (pending := empty & ~failed & _pending(cells)).any():
             self.pending[rows[pending], modality] = True
             self._note(f"The result of {quote(encoder.modality.name)} is pending.", rows[pending])
-        if present.any():
+        if not asked:
+            cells = cells.reindex(columns=columns)
+        elif present.any():
             for name in (name for name in columns if name not in place_of):
                 expand(table, name, f"modality {quote(encoder.modality.name)}")
         if self.keep_going:
@@ -124,8 +127,9 @@ class Measurements:
             self.features[modality].numpy()[own.numpy()] = encoded = features.numpy()
             failed[present] = np.isnan(encoded[:, 0])
             for words, doubted in doubts.items():
-                self._note(words, own[doubted])
-                self.doubted[own[doubted]] = True
+                if asked or not is_gap(words):
+                    self._note(words, own[doubted])
+                    self.doubted[own[doubted]] = True
         return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
 
     def _unreadable(self, encoder: Encoder, cells: pd.DataFrame, present: np.ndarray, rows: Tensor) -> np.ndarray:

@@ -30,8 +30,8 @@ def second_opinions(
 
     One is the class that the guarantee would answer. Unless errors are priced, the other is the likeliest.
     """
-    known = routes.bought.clone()
-    known[unread] = measured.read(*unread.nonzero().T) == Reading.PRESENT
+    known, (cases, modalities) = routes.bought.clone(), unread.nonzero().T
+    known[unread] = measured.read(cases, modalities, asked=False) == Reading.PRESENT
     rows = (known != routes.bought).any(1).nonzero()[:, 0]
     ordered = None if cohort.available is None else cohort.available | known
     belief = predictor.believer(cohort.features, None, ordered)(rows, known[rows])

@@ -18,6 +18,10 @@ _SPANS_BEYOND = 1  # times the distance from the least training value to the gre
 _LOG_SPANS_BELOW, _TIMES_BELOW = 0.2, (1.5, 4)
 
 
+def is_gap(words: str) -> bool:
+    return words.endswith(GAP.split("{}")[1])
+
+
 def seen_range(values: np.ndarray) -> list[float]:
     """The least and the greatest of these values, which may be NaN. Without two that differ, there is no telling."""
     known = values[~np.isnan(values)]

@@ -22,7 +22,8 @@ class _WayOut(NamedTuple):
     decision: str
     label: str = ""
     next_modality: str = ""
-    promised: bool = False  # unless its order is odd
+    promised: bool = False  # unless its order is odd, or it has results that it did not ask for
+    unasked: tuple[int, ...] = ()  # the modalities off its path
 
 
 def as_sql(model: FittedModel) -> str:
@@ -46,6 +47,9 @@ class _Query:
         found = {"id": [column(self._layout.id_column or "id")], "way_out": self._by_stratum(charts)}
         if self._layout.within_orders:
             found["odd_order"] = _as_number(self._odd_order(self._read))
+        for place in sorted({place for way in self._ways_out for place in way.unasked}):
+            cells = self._cells[self._model.names[place]]
+            found[f"on_hand_{place}"] = _as_number(f"NOT ({any_of([cells.unmeasured(), cells.failed()])})")
         worded = {name: self._wording(name) for name in ("decision", "label", "next_modality")}
         outer = _listed({"id": ["id"]} | worded | {"promised": self._by_way_out(self._promised)})
         inner = ["SELECT", *_listed(found), f"FROM {self._source()}"]
@@ -67,8 +71,8 @@ class _Query:
 
     def _by_stratum(self, charts: list[Fork | End]) -> Lines:
         strata, given = self._model.calibrated.strata or [], [self._model.names[each] for each in self._given]
-        own = [self._below(chart, promising=True) for chart in charts[:-1]]
-        other = self._below(charts[-1], promising=not strata)
+        own = [self._below(chart, True, given) for chart in charts[:-1]]
+        other = self._below(charts[-1], not strata, given)
         tests = [is_category(text_in(str(self._layout.strata)), name, strata) for name in strata]
         waiting = [
             (self._unless_failed(name, test), self._leave(way))
@@ -81,11 +85,12 @@ class _Query:
         failed = [(self._cells[name].failed(), self._leave(_WayOut("abstain"))) for name in given]
         return _case([*waiting, *failed, *zip(tests, own, strict=True)], other)
 
-    def _below(self, chart: Fork | End, promising: bool) -> Lines:
+    def _below(self, chart: Fork | End, promising: bool, asked_for: list[str]) -> Lines:
         if isinstance(chart, End):
             promised = promising and self._guarantee.promises and not (self._guarantee.about_answers and chart.rank > 0)
             decision = "answer" if chart.label else "abstain"
-            return self._leave(_WayOut(decision, chart.label, chart.further, promised))
+            unasked = tuple(place for place, name in enumerate(self._model.names) if promised and name not in asked_for)
+            return self._leave(_WayOut(decision, chart.label, chart.further, promised, unasked))
         tests = []
         self._read.update(chart.measure)
         for name in chart.measure:
@@ -96,7 +101,7 @@ class _Query:
                 (self._cells[name].doubted(), _WayOut("abstain")),
             ):
                 tests.append((self._if_ordered(name, test) if is_prerequisite else test, self._leave(way)))
-        no, yes = (self._below(own, promising) for own in (chart.no, chart.yes))
+        no, yes = (self._below(own, promising, [*asked_for, *chart.measure]) for own in (chart.no, chart.yes))
         asked = chart.question and self._cells[chart.modality].says_yes(chart.question, bool(chart.if_empty))
         return _case([*tests, (asked or self._ordered(chart.modality), yes)], no)
 
@@ -141,8 +146,9 @@ class _Query:
         return self._by_way_out(lambda way: literal(getattr(way, part)))
 
     def _promised(self, way: _WayOut) -> str:
-        if way.promised and self._layout.within_orders:
-            return "CASE WHEN odd_order = 0 THEN 'yes' ELSE 'no' END"
+        faults = ["odd_order"] * self._layout.within_orders + [f"on_hand_{place}" for place in way.unasked]
+        if way.promised and faults:
+            return f"CASE WHEN {' + '.join(faults)} = 0 THEN 'yes' ELSE 'no' END"
         return "'yes'" if way.promised else "'no'"
 
     def _by_way_out(self, result_of: Callable[[_WayOut], str]) -> Lines:

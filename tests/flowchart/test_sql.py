@@ -79,6 +79,19 @@ def awkward_patients(seed, model, count=300):
     return table.assign(ordered=table.ordered.replace("", "scan"))
 
 
+def unread(model, cases):
+    return replace(model.decider(), read_all=False).decide(cases)  # a query judges no drift
+
+
+def mostly_as_asked(model, cases):
+    """Two cases in three lose the results that they did not ask for."""
+    bought = unread(model, cases).bought
+    for each in MODALITIES[1:]:
+        unasked = ~bought.str.contains(each["name"], regex=False) & (cases.index % 3 > 0)
+        cases[each["columns"]] = cases[each["columns"]].mask(unasked, axis=0)
+    return cases
+
+
 def connection(database):
     if database == "postgresql":
         if "ALMA_POSTGRES" not in os.environ:
@@ -122,8 +135,8 @@ def test_the_select_decides_as_the_model_does(job, database):
     @settings(max_examples=6)
     @given(st.integers(0, 2**32))
     def agrees(seed):
-        cases = awkward_patients(seed, model)
-        decided = replace(model.decider(), read_all=False).decide(cases)[COLUMNS]  # a query judges no drift
+        cases = mostly_as_asked(model, awkward_patients(seed, model))
+        decided = unread(model, cases)[COLUMNS].assign(promised=model.decider().decide(cases).promised)
         assert selected(database, query, cases) == sorted(decided.itertuples(index=False, name=None))
         seen.update(decided[COLUMNS[1:]].to_numpy().ravel())
 
@@ -141,7 +154,8 @@ def test_every_training_row_takes_one_branch(job):
 
 def test_an_order_that_predict_would_refuse_gets_no_promise(job):
     model, query = job
-    cases = patients(50, np.random.default_rng(1)).assign(ordered=["scan|asay", ""] * 25)
+    cases = mostly_as_asked(model, patients(50, np.random.default_rng(1)).assign(ordered="scan"))
+    cases = cases.assign(ordered=np.where(cases[SCAN].isna() | (cases.index % 2 > 0), "scan|asay", ""))
     promised = {row[-1] for row in selected("sqlite", query, cases)}
     assert ("yes" in promised) == (model.terms.guarantee != "none" and not model.layout.within_orders)
 

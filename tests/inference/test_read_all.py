@@ -2,6 +2,7 @@
 
 import pandas as pd
 
+from alma_lightning import load
 from tests.support import specimens, succeeds
 
 
@@ -29,6 +30,14 @@ def test_a_result_that_speaks_against_the_answer_widens_the_set_and_nothing_else
         ((each.decision == "answer") & (each.label != cases.kind)).sum() for each in (plain, wide)
     )
     assert wrong_now < 0.7 * wrong_before
+
+
+def test_part_of_a_panel_takes_the_answer_only_from_a_case_that_asked_for_it(run):
+    model, cases = load(run / "alma.ckpt"), specimens(300, 1)
+    asked = model.decide(cases, read_all=False).bought.str.contains("lab")
+    partly = model.decide(cases.assign(gene_b=None))
+    assert asked.any() and (partly.reason == "implausible").equals(asked) and set(partly.promised[~asked]) == {"yes"}
+    assert model.decide(cases[~asked].drop(columns="gene_b")).label.equals(partly.label[~asked])
 
 
 def test_a_certified_answer_that_they_speak_against_stands_without_a_promise(run):
