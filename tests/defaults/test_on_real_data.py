@@ -26,7 +26,7 @@ def test_a_drafted_config_finds_the_people_with_diabetes_in_the_next_survey(real
     before.to_csv("adults.csv", index=False)
     succeeds("init", "adults.csv", "--label", "status", "--prices", real.folder() / "diabetes" / "prices.csv")
     said = succeeds("fit", "--config", "adults.yaml").out
-    assert re.search(r'Where "RIDAGEYR" is below \d+, \d+ of \d+ cases of "diabetes"', said)
+    assert re.search(r'Where "RIDAGEYR" is below \d+, \d+ of \d+ held-out cases of "diabetes"', said)
     model = load("runs/adults/alma.ckpt")
     decided = model.decide(later, read_all=False)
     assert missed(decided, later, "diabetes") < 0.1 and (decided.promised == "yes").mean() > 0.98

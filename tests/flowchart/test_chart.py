@@ -211,9 +211,8 @@ def test_the_promise_holds_over_many_splits_and_fails_without_calibration():
             specimens(2000, 100 + seed),
         )
         for coverages in (kept, control):
-            coverages.append(
-                np.mean([kind in own.split("|") for kind, own in zip(new.kind, model.decide(new)["set"], strict=True)])
-            )
+            sets = model.decide(new, read_all=False)["set"]
+            coverages.append(np.mean([kind in own.split("|") for kind, own in zip(new.kind, sets, strict=True)]))
             model.fitted.calibrated.thresholds.fill_(-1e9)
     assert np.mean(kept) > 0.9 - 3 * np.std(kept) / 20**0.5 > np.mean(control)
 

@@ -18,7 +18,8 @@ from tests.support import config, fit, refusal, source, specimens, succeeds, tra
 @pytest.mark.parametrize("guarantee", ["classwise", "answers"])
 @pytest.mark.slow
 def test_a_budget_that_a_looser_alpha_affords_is_met(real, guarantee):
-    model = fit(real.heart(), order="adaptive", estimator="DeepEnsemble").recalibrate(guarantee=guarantee, mean_cost=60)
+    model = fit(real.heart(calibration=0.2), order="adaptive", estimator="DeepEnsemble")
+    model.recalibrate(guarantee=guarantee, mean_cost=60)
     guarantee, held_out = model.fitted.calibrated.guarantee, HeldOutCohorts.of(model.fitted, None)
     routes = walk(held_out.tuning, model.fitted.calibrated.policy, guarantee)
     assert guarantee.foresee(routes, guarantee.terms.alpha, len(held_out.calibration)).cost.mean() <= 60

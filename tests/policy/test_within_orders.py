@@ -70,10 +70,11 @@ def test_the_advice_on_a_test_rests_on_the_cases_that_it_was_ordered_for(job):
 @pytest.mark.slow
 def test_under_any_terms_a_case_buys_only_its_order(job, terms):
     model, cases = Cascade.load_from_checkpoint(job / "alma.ckpt").recalibrate(**terms), new()
-    decided = model.decide(cases)
+    decided = model.decide(cases, read_all=False)
     for bought, ordered, cost in zip(decided.bought.str.split("|"), cases.ordered, decided.cost, strict=True):
         assert set(bought) <= {"chart", *ordered.split("|")} and cost == sum(map(PRICES.get, bought))
-    assert decided.equals(model.decide(as_recorded(cases))) and (decided.decision == "answer").mean() > 0.6
+    assert decided.equals(model.decide(as_recorded(cases), read_all=False))
+    assert (decided.decision == "answer").mean() > 0.6
     assert np.mean([own in each for own, each in zip(cases.status, decided["set"], strict=True)]) > 0.85
 
 
@@ -87,6 +88,7 @@ def test_an_order_that_lacks_what_every_record_had_gets_no_promise(order):
     assert decided.note[1::2].str.contains('Its order lacks "screen"').all()
     if order == "flowchart":
         succeeds("export", "--ckpt_path", "out/alma.ckpt", "--format", "sql", "--output", "chart.sql")
+        cases = cases.assign(**{name: cases[name].where(decided.bought.str.contains(name)) for name in PRICES})
         assert duckdb.sql(Path("chart.sql").read_text()).df().promised.tolist() == ["yes", "no"] * 20
 
 
