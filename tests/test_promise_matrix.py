@@ -116,4 +116,5 @@ def test_cascade_does_not_keep_what_balanced_promises(kind):
     cascade, table = fitted("wine-adaptive", kind), awkward(kind, 3000, 1)
     balanced = cascade.recalibrate(guarantee="balanced", min_probability="auto").fitted.calibrated.guarantee
     assert keeps_the_promise(cascade.fitted, table)
-    assert not keeps_the_promise(cascade.recalibrate(guarantee="cascade").fitted, table, held_to=balanced)
+    average = cascade.recalibrate(guarantee="cascade", min_probability=0).fitted
+    assert not keeps_the_promise(average, table, held_to=balanced)

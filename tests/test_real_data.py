@@ -84,6 +84,6 @@ def test_thyroid_without_tsh_loses_answers_and_gains_no_errors(real):
     data = real.thyroid(test=0.3)
     model = fit(data, estimator="DeepEnsemble")
     sick = data.cases.table.iloc[data.cases.rows(Split.TEST).numpy()].query("`class` != '3'")
-    measured, failed = model.decide(sick), model.decide(sick.assign(TSH="failed"))
+    measured, failed = (model.decide(cases, read_all=False) for cases in (sick, sick.assign(TSH="failed")))
     assert (failed.label == "3").sum() <= (measured.label == "3").sum() + 0.08 * len(sick)
     assert (failed.promised == "no").equals(measured.bought.str.contains("TSH"))
