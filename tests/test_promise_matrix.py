@@ -46,7 +46,7 @@ def encoded(model, table):
     return Cohort.of(model.predictor, CompleteRows(features, labels, torch.tensor(table.tray.to_numpy())))
 
 
-def fitted(name, kind):
+def fitted(name, kind, rows=700):
     shares = JOBS[name]["data"].get("init_args", {})
     shares = {key: shares[key] for key in ("validation", "calibration") if shares.get(key, 1) < 1}
     settings = (
@@ -56,7 +56,9 @@ def fitted(name, kind):
     )
     settings["alpha"] = max(settings.get("alpha", 0), 0.05)  # these rows are too few to certify less
     succeeds(
-        "fit", "--config", config(awkward(kind, 1800 if kind == "groups" else 700, 0), settings, group="tray", **shares)
+        "fit",
+        "--config",
+        config(awkward(kind, 1800 if kind == "groups" else rows, 0), settings, group="tray", **shares),
     )
     return Cascade.load_from_checkpoint("out/alma.ckpt")
 
@@ -113,8 +115,8 @@ def test_the_check_notices_a_promise_that_is_broken(guarantee, laxity):
 @pytest.mark.parametrize("kind", ["long tail", "rare classes"])
 @pytest.mark.slow
 def test_cascade_does_not_keep_what_balanced_promises(kind):
-    cascade, table = fitted("wine-adaptive", kind), awkward(kind, 3000, 1)
+    cascade, table = fitted("wine-adaptive", kind, rows=2400), awkward(kind, 6000, 1)
     balanced = cascade.recalibrate(guarantee="balanced", min_probability="auto").fitted.calibrated.guarantee
-    assert keeps_the_promise(cascade.fitted, table)
+    assert len(balanced.stated_parts()) > 3 and keeps_the_promise(cascade.fitted, table)
     average = cascade.recalibrate(guarantee="cascade", min_probability=0).fitted
     assert not keeps_the_promise(average, table, held_to=balanced)
