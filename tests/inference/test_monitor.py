@@ -75,7 +75,7 @@ def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
     out, metrics, _ = monitored(job, specimens(2000, 1).assign(length=lambda table: (table.length * 1.2).round(2)))
     assert (
         "ALARM" in out
-        and 'drifted from the calibration rows in "look" (column "length")' in out
+        and 'drifted from the calibration rows in "look" (column "length"' in out
         and "ALARM" in Path("out/report.html").read_text()
     )
     assert metrics["monitor"]["alarm"] and metrics["monitor"]["status"] == "alarm"

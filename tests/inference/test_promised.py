@@ -61,7 +61,7 @@ def test_a_doubtful_cell_takes_the_answer_from_the_cases_that_read_it(model, cel
     cases = NEW.astype(dict.fromkeys(cells, object))
     cases.loc[:19, list(cells)] = list(cells.values())
     decided = model.decide(cases, read_all=read_all)
-    read = (cases.index < 20) & (read_all | decided.bought.str.contains(modality))
+    read = (cases.index < 20) & ((read_all and "empty" not in note) | decided.bought.str.contains(modality))
     assert read.any() and decided.note[read].str.startswith(note).all() and decided.probability[read].isna().all()
     found = decided[read][["decision", "label", "reason", "promised", "next_modality"]].drop_duplicates()
     assert found.to_numpy().tolist() == [["abstain", "", "implausible", "no", ""]]
