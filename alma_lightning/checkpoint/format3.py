@@ -6,7 +6,7 @@ import torch
 
 from alma_lightning.files.atomic import OWNER_ONLY
 
-_DEFAULTS = {"model.order": "listed", "model.guarantee": "cascade", "model.min_probability": None}
+DEFAULTS = {"model.order": "listed", "model.guarantee": "cascade", "model.min_probability": None}
 _NEVER_DRIFT = ("geo", "dna")
 
 
@@ -14,7 +14,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     saved = checkpoint["alma"] = checkpoint["alma"] | {"format": 4}
     model = saved["model"]
     saved["record"]["mode"] = OWNER_ONLY  # who may read its table is not known
-    saved["record"]["defaults"] = _DEFAULTS
+    saved["record"]["defaults"] = DEFAULTS
     model["keeps_rows"] = True  # until its estimators are asked
     model["trained"] = model["held_out"] and _trained(model)
     if not (calibrated := model["calibrated"]):

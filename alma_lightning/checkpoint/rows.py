@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 # What stands in the model's file in place of each. A split of None is one that lies elsewhere.
-_PRIVATE: dict[str, dict[str, Any]] = {
+PRIVATE: dict[str, dict[str, Any]] = {
     "model": {"held_out": None, "held_out_strata": {}, "trained": None},
     "record": {"split": None, "ledger": {}},
 }
@@ -17,9 +17,9 @@ def rows_file(checkpoint: Path) -> Path:
 
 def parted(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's own part without its cases, and those."""
-    rows = {part: {name: saved[part][name] for name in names} for part, names in _PRIVATE.items()}
-    return joined(saved, _PRIVATE), rows
+    rows = {part: {name: saved[part][name] for name in names} for part, names in PRIVATE.items()}
+    return joined(saved, PRIVATE), rows
 
 
 def joined(saved: dict[str, Any], rows: dict[str, Any]) -> dict[str, Any]:
-    return saved | {part: saved[part] | rows[part] for part in _PRIVATE}
+    return saved | {part: saved[part] | rows[part] for part in PRIVATE}

@@ -7,7 +7,7 @@ import pandas as pd
 from jsonargparse import Namespace
 
 from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared
-from alma_lightning.errors import require, warn
+from alma_lightning.errors import require
 from alma_lightning.files.atomic import mode_like
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.headers import expand
@@ -58,8 +58,7 @@ def predict(arguments: list[str]) -> None:
     def judged() -> Iterator[pd.DataFrame]:
         """Drift is judged once, on the whole input, so no decision is written before the last is made."""
         with spooled(decided(), given.output.parent) as tables:
-            if finding := watch.finding():
-                warn(f"{finding} None is promised. Check the units and the source.")
+            finding = watch.finding_with_warning()
             for table in tables:
                 tally.add(table := without_promise(table, finding))
                 yield table

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning import requeue
 from alma_lightning.cascade import Cascade
-from alma_lightning.checkpoint import storage
+from alma_lightning.checkpoint import format3, storage
 from alma_lightning.cli.options import add_import_option, add_trust_option, parser_settings, prepared, settle_paths
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
@@ -27,7 +27,6 @@ from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.trainer import as_source
 
 _FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits")
-_CHANGED_DEFAULTS = ("model.order", "model.guarantee", "model.min_probability")  # a checkpoint may set no others
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
@@ -115,11 +114,11 @@ class _CLI(LightningCLI):
         return folder / LAST if _job(earlier) == _job(self.saved) else None
 
     def defaults_of_the_job(self) -> dict[str, Any]:
-        """Those under which the job that may be resumed began, where they are not today's."""
+        """Those under which the job that may be resumed began, where they are not today's. It may set no others."""
         with suppress(InputError):
             file = Path(self.config.ckpt_path or Path(self.trainer.default_root_dir, LAST))
             record = storage.load_without_rows(file)["alma"]["record"]
-            return {name: own for name, own in record.get("defaults", {}).items() if name in _CHANGED_DEFAULTS}
+            return {name: own for name, own in record.get("defaults", {}).items() if name in format3.DEFAULTS}
         return {}
 
 

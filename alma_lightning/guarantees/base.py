@@ -121,6 +121,11 @@ class Guarantee:
         return self.terms.economise and self.allows_any_route
 
     @property
+    def refers_last(self) -> bool:
+        """A user who has put no price on a referral has not said that it is cheap. The paper buys everything first."""
+        return self.calibrates and not self.terms.abstention_cost
+
+    @property
     def least_probability(self) -> float:
         """Of an answer. Covering a rare class would otherwise make many of its answers false."""
         terms = self.terms
@@ -233,11 +238,8 @@ class Guarantee:
         return torch.stack(bills).mean(0)
 
     def refers_too_soon(self, routes: Routes, longer: Routes) -> bool:
-        """Would going on, as along the `longer` routes, settle more than a few of these routes' referrals?
-
-        A user who has put no price on a referral has not said that it is cheap, and the paper buys everything first.
-        """
-        if self.terms.abstention_cost or not self.calibrates:
+        """Would going on, as along the `longer` routes, settle more than a few of these routes' referrals?"""
+        if not self.refers_last:
             return False
         referred, left = (sum(int((~end.answered).sum()) for end in self.rehearsals(own)) for own in (routes, longer))
         return referred - left > _HARDLY_EVER * referred

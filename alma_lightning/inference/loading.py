@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from alma_lightning.checkpoint import storage
+from alma_lightning.checkpoint.rows import PRIVATE
 from alma_lightning.inference.model import FittedModel
 
 _WEIGHTS_PREFIX = "fitted."  # where a Cascade keeps its model
@@ -36,8 +37,7 @@ def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     record |= {"split": {}, "ledger": {}}
     # A group is the hash of an id, and only tuning needs it.
     references = [[points, labels, groups * 0] for points, labels, groups in model.references if model.terms.novelty]
-    described: dict[str, Any] = model.describe() | {"held_out": None, "held_out_strata": {}, "trained": None}
-    described["references"] = references
+    described: dict[str, Any] = model.describe() | PRIVATE["model"] | {"references": references}
     described["predictor"] = {name: own for name, own in described["predictor"].items() if name != "ids"}
     weights = {name: own * 0 if _GROUPS.fullmatch(name) else own for name, own in checkpoint["state_dict"].items()}
     return {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from alma_lightning import drift
 from alma_lightning.cases import Layout
 from alma_lightning.checkpoint.storage import plain_data
-from alma_lightning.errors import InputError, quote, require, some, suggest, warn
+from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.estimators.names import describe_estimator, name_of, rebuild_estimator
 from alma_lightning.files.redcap import without_unopened_forms
 from alma_lightning.inference.calibrated import Calibrated
@@ -76,9 +76,7 @@ class FittedModel(nn.Module):
         decider = self.decider(acquire)
         decider.read_all, decider.watch = read_all, self.drift_watch() if len(cases) >= drift.FEWEST_ROWS else None
         decisions = decider.decide(without_unopened_forms(cases, decider.columns))
-        if finding := decider.watch.finding() if decider.watch else "":
-            warn(f"{finding} None is promised. Check the units and the source.")
-        return without_promise(decisions, finding)
+        return without_promise(decisions, decider.watch.finding_with_warning() if decider.watch else "")
 
     def explain(self, case: Case) -> pd.DataFrame:
         """A row for each modality that this one case asked for: its results, what they changed, and the set."""

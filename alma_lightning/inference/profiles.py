@@ -10,7 +10,7 @@ from torch import Tensor
 
 from alma_lightning import drift
 from alma_lightning.conformal.routes import Outcome, Routes
-from alma_lightning.errors import quote, some
+from alma_lightning.errors import quote, some, warn
 from alma_lightning.modalities import Encoder
 
 _MOST_CELLS = 64  # of one class each
@@ -88,6 +88,11 @@ class DriftWatch:
             if columns := dict.fromkeys(map(encoder.column_of, profile.features[unlike].tolist())):
                 found.append(f"{quote(encoder.modality.name)} (column {some(columns, 3)})")
         return f"These cases have drifted from the calibration rows in {' and '.join(found[:3])}." if found else ""
+
+    def finding_with_warning(self) -> str:
+        if finding := self.finding():
+            warn(f"{finding} None is promised. Check the units and the source.")
+        return finding
 
 
 def without_promise(decisions: pd.DataFrame, finding: str) -> pd.DataFrame:

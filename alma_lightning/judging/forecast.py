@@ -61,13 +61,15 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
         return forecast
     held_out = held_out._replace(tuning=tuning.replaying(), calibration=calibration.replaying())
     expected = _point(model, held_out, model.calibrated.guarantee, model.calibrated.thresholds)
+    if not model.calibrated.guarantee.calibrates:
+        return replace(forecast, frontier=[], expected=expected)
     frontier = [] if model.terms.class_alphas else [expected]
-    for alpha in set(_ALPHAS) - {each["alpha"] for each in frontier} if model.calibrated.guarantee.calibrates else ():
+    for alpha in set(_ALPHAS) - {each["alpha"] for each in frontier}:
         with suppress(InputError):  # `calibrate` would refuse it
             guarantee = retuned(model, held_out, model.terms.changed(alpha=alpha))
             frontier.append(_point(model, held_out, guarantee, thresholds_in_use(model, held_out, guarantee)))
     frontier.sort(key=lambda point: point["alpha"])
-    return replace(forecast, frontier=frontier if model.calibrated.guarantee.calibrates else [], expected=expected)
+    return replace(forecast, frontier=frontier, expected=expected)
 
 
 def _point(model: FittedModel, held_out: HeldOutCohorts, guarantee: Guarantee, thresholds: Tensor) -> dict[str, float]:

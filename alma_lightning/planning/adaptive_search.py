@@ -77,7 +77,7 @@ def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort)
     bills = [each.guarantee.bills(each.routes, error_price) for each in candidates]
     lowest = min(bills, key=lambda own: own.mean())
     winner = next(each for each, own in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, own))
-    if len(prices) <= _FEW and not (guarantee.terms.abstention_cost or prices.max_requests) and guarantee.calibrates:
+    if len(prices) <= _FEW and guarantee.refers_last and not prices.max_requests:
         winner = _without_idle_tests(winner, sample)
     return winner.policy, winner.with_sets()
 
@@ -97,8 +97,7 @@ def _refers_too_soon(tried: Candidate, rows: Cohort) -> bool:
         return False
     longer = walk(rows, replace(policy, panel=torch.ones_like(policy.panel)), guarantee)
     answers_all = guarantee.rehearse(tried.routes, guarantee.terms.alpha).answered.all()
-    unpriced = guarantee.calibrates and not guarantee.terms.abstention_cost
-    return guarantee.refers_too_soon(tried.routes, longer) or bool(unpriced and answers_all)
+    return guarantee.refers_too_soon(tried.routes, longer) or bool(guarantee.refers_last and answers_all)
 
 
 def _without_idle_tests(plan: Candidate, rows: Cohort) -> Candidate:

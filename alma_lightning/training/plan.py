@@ -87,10 +87,8 @@ class Plan:
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
         templates = self._template_of_each([modality.name for modality in cases.modalities])
-        order, kind = (
-            ORDERS[self.order_of(cases.modalities)],
-            self.predictor_class(cases.modalities, cases.layout.cross),
-        )
+        name = self.order_of(cases.modalities)
+        order, kind = ORDERS[name], self.predictor_class(cases.modalities, cases.layout.cross)
         guarantee = self._guarantee_of(cases)
         if not self.reorder:
             order.check(guarantee, cases.modalities)
@@ -113,7 +111,6 @@ class Plan:
             estimators = list(map(_untrained, islice(in_turn, count)))
             fitted = {"max_questions": self.max_questions or USUAL_QUESTIONS} if kind.asks_questions else {}
             predictor = kind(encoders, estimators, len(cases.classes), self.measure, fitted, self.within_orders)
-            name = self.order_of(cases.modalities)
             model = FittedModel(name, predictor, guarantee.terms, cases.layout, cases.taxonomy, self.joint)
         return model, store
 
