@@ -1,6 +1,7 @@
 """What a data module hands to the rest of ALMA."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, Self
@@ -12,6 +13,8 @@ from torch import Tensor
 from alma_lightning.files.atomic import OWNER_ONLY
 from alma_lightning.files.cells import blanked
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.parsed import Parsed
+from alma_lightning.files.table import Table
 from alma_lightning.modality import Modality
 from alma_lightning.taxonomy import Taxonomy
 
@@ -51,18 +54,19 @@ class Layout(NamedTuple):
     units: dict[str, list[str]] | None = None  # each of its tests, with its unit if it has one
     group: str | None = None  # the column that names a case's patient or tray
 
-    def blanked(self, table: pd.DataFrame) -> pd.DataFrame:
+    def blanked(self, table: Table) -> Table:
         if not (self.empty or self.empty_in):
             return table
-        columns = table.columns.difference([self.id_column or "id"])
-        return blanked(table, {name: self.empty + (self.empty_in or {}).get(name, []) for name in columns})
+        columns = table.cells.columns.difference([self.id_column or "id"])
+        marks = {name: self.empty + (self.empty_in or {}).get(name, []) for name in columns}
+        return table.holding(blanked(table.cells, marks))
 
 
 @dataclass
 class Cases:
     """A table as read, with each row's label and split."""
 
-    table: pd.DataFrame
+    written: Table
     layout: Layout
     ids: pd.Series
     modalities: list[Modality]
@@ -74,7 +78,7 @@ class Cases:
     unseen: Tensor  # (cases,) rows to test on whose class the model is not to know
     later: Tensor  # (cases,) in a test, the rows that the fit never had
     present: dict[str, Tensor]  # modality -> (cases,)
-    column_types: dict[str, ColumnType] = field(default_factory=dict)  # of the columns that have one
+    parsed: dict[str, Parsed]  # modality -> its cells, as its encoder takes them
     streams: dict[str, Any] = field(default_factory=dict)  # modality -> what its encoder reads files through
     notes: list[str] = field(default_factory=list)  # what a reader of the results must know about this data
     taxonomy: Taxonomy | None = None
@@ -87,11 +91,24 @@ class Cases:
 
     @classmethod
     def unsplit(
-        cls, table: pd.DataFrame, layout: Layout, ids: pd.Series, modalities: list[Modality], present: dict[str, Tensor]
+        cls, table: Table, layout: Layout, ids: pd.Series, modalities: list[Modality], parsed: dict[str, Parsed]
     ) -> Self:
         """Make cases that have no labels, groups or split yet."""
         nothing, nobody = torch.full([len(table)], UNLABELLED), torch.zeros(len(table), dtype=torch.bool)
-        return cls(table, layout, ids, modalities, [], nothing, nothing, nothing, nothing, nobody, nobody, present)
+        present = {name: torch.from_numpy(own.gaps.present) for name, own in parsed.items()}
+        return cls(
+            table, layout, ids, modalities, [], nothing, nothing, nothing, nothing, nobody, nobody, present, parsed
+        )
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The cells as they were written."""
+        return self.written.cells
+
+    @property
+    def column_types(self) -> dict[str, ColumnType]:
+        """Of the columns that have one."""
+        return {name: own for parsed in self.parsed.values() for name, own in parsed.types.items()}
 
     @property
     def id_column(self) -> str | None:
@@ -113,7 +130,10 @@ class Cases:
         return (fair if self.queried is None else fair & ~self.queried).nonzero()[:, 0]
 
     def cells(self, modality: Modality, rows: Tensor) -> pd.DataFrame:
-        return self.table[modality.columns].iloc[rows.numpy()]
+        return self.parsed[modality.name].cells.iloc[rows.numpy()]
+
+    def naming_bad_cells(self) -> AbstractContextManager[None]:
+        return self.written.naming_cases(self.id_column)
 
 
 class Source(Protocol):

@@ -14,6 +14,7 @@ from alma_lightning.errors import InputError
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
 from alma_lightning.estimators.plain import Rows
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import fit_encoder, rebuild_encoder
 from alma_lightning.own_classes import import_classes
@@ -60,9 +61,11 @@ def check_estimator(estimator: Estimator) -> None:
 def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> None:
     """Fit the modality's encoder on some rows of your table. Raises AssertionError, with the rule that it breaks."""
     own = Modality.of(modality)
-    present = own.encoder_class.present_in(table[own.columns])
+    parsed = own.encoder_class.read_to_fit(own, Table(table[own.columns]))
+    parsed.check(parsed.gaps.present)
+    present = torch.from_numpy(parsed.gaps.present)
     _holds("at least three rows of the table have the modality", present.sum() >= 3)
-    cases = Cases.unsplit(table, Layout(None, []), pd.Series(table.index), [own], {own.name: present})
+    cases = Cases.unsplit(Table(table), Layout(None, []), pd.Series(table.index), [own], {own.name: parsed})
     rows = present.nonzero()[:, 0]
     cells, before = cases.cells(own, rows[:50]), table[own.columns].astype("str")
     encoder = _keeps("it can be fitted", lambda: fit_encoder(own, cases, rows))

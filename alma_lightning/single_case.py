@@ -12,6 +12,7 @@ from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Source, Split
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.errors import InputError, quote, require, require_positive
+from alma_lightning.files.table import Table
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.labelling.oracles import Request
@@ -48,10 +49,13 @@ def trace_case(
     require(oracle or labeller.simulated, "trace_case needs an `oracle`, or data that hides labels.")
     labeller.apply(ledger)
 
+    written = store.cases.written
+    is_its_own = case.index[0] in written.cells.index and case.equals(written.cells.loc[case.index])
+    table = written.holding(case) if is_its_own else Table(case)
     rows, step, labels = [], 0, 0
     learnt_from = [0] * len(fitted.predictor.estimators)  # how many of the new labels
     while True:
-        walked, _ = fitted.decider().follow(case)
+        walked, _ = fitted.decider().follow(table)
         _require_measured(fitted, walked.routes, step)
         step = min(step, int(walked.end.step))  # with more labels, the route may end sooner
         stage, belief = int(walked.routes.stage[step]), walked.routes.beliefs.take((step, 0))

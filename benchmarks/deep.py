@@ -116,7 +116,9 @@ def watch(splits=range(10)):
 def left_out(splits=range(6)):
     """Split s leaves out the two classes s and s + 6. All their products stand against the test rows of the others."""
     source, found = data.fashion(), defaultdict(list)
-    products = source.read_columns(["id", source.label, *(name for each in source.modalities for name in each.columns)])
+    products = source.read_columns(
+        ["id", source.label, *(name for each in source.modalities for name in each.columns)]
+    ).cells
     classes = sorted(products[source.label].unique())
     for seed in splits:
         is_new = products[source.label].isin(classes[seed % 6 :: 6])

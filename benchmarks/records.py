@@ -83,7 +83,7 @@ def later():
     found = []
     for seed in SPLITS:
         source = data.thyroid_orders()
-        source.held_back = HeldBack(tested=(source.read_columns(["year"]).year > "1985").to_numpy())
+        source.held_back = HeldBack(tested=(source.read_columns(["year"])["year"] > "1985").to_numpy())
         found.append(figures(source, seed))
     table(
         "Fitted on 1984 and 1985, tested later",

@@ -10,6 +10,7 @@ import torch
 
 from alma_lightning import LaplaceNetwork, Rows, TableDataModule, load
 from alma_lightning.cases import Split
+from alma_lightning.files.table import Table
 from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.training.together import fit_together
 from benchmarks import data
@@ -48,7 +49,7 @@ def best_hit(model, cases):
     """The nearest reference's species, as vsearch gives one even where two fit alike."""
     decider = model.decider()
     decider.keep_going = True  # a read that is refused counts as wrong
-    return data.insects_table().set_index("processid").species.reindex(decider.decide(cases).nearest).to_numpy()
+    return data.insects_table().set_index("processid").species.reindex(decider.decide(Table(cases)).nearest).to_numpy()
 
 
 def with_errors(reads, rate, seed):

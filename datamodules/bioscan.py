@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from alma_lightning.cases import Cases, Sizes, Split
 from alma_lightning.errors import require, require_choice, require_positive, some
-from alma_lightning.files.headers import select_columns
+from alma_lightning.files.readers import require_file
 from alma_lightning.files.sql import database
-from alma_lightning.files.tables import require_file
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
 
 from .sql import viewing
@@ -74,7 +73,7 @@ class BioscanDataModule(TableDataModule):
     def has_own_split(self) -> bool:
         return self.split == "official" or super().has_own_split
 
-    def _read(self) -> pd.DataFrame:
+    def _read(self) -> Table:
         root = self.path / "bioscan5m" if (self.path / "bioscan5m").is_dir() else self.path
         require_file(root / METADATA)
         folder = (root / "images" / self.images).absolute()
@@ -99,10 +98,9 @@ class BioscanDataModule(TableDataModule):
             )
             table = db.sql(_SAMPLE.format(ranks="".join(f"{rank}, " for rank in finer))).df().astype("str")
         table["file"] = f"{folder}/" + table["file"]
-        table.attrs["source"] = str(root / METADATA)
-        return select_columns(table, list(table))
+        return Table.in_file(root / METADATA, table)
 
-    def _unseen(self, table: pd.DataFrame) -> np.ndarray:
+    def _unseen(self, table: Table) -> np.ndarray:
         return (table["split"] == _UNSEEN).to_numpy() & (self.label == "species")
 
     def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:

@@ -10,9 +10,9 @@ from torch import Tensor
 from alma_lightning.cases import UNLABELLED, Cases, Layout
 from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.cells import fold, positions, spellings, text
-from alma_lightning.files.columns import ColumnType
-from alma_lightning.files.headers import expand
-from alma_lightning.files.problems import Problems, naming_cases, source_of
+from alma_lightning.files.parsed import Parsed
+from alma_lightning.files.problems import Problems
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
@@ -26,19 +26,19 @@ def check_modalities(modalities: list[Modality]) -> None:
     require(names.is_unique, f"Two modalities are named {some(names[names.duplicated()])}. Rename one.")
 
 
-def resolve_columns(table: pd.DataFrame, modalities: list[Modality], roles: dict[str, str | None]) -> list[Modality]:
+def resolve_columns(table: Table, modalities: list[Modality], roles: dict[str, str | None]) -> list[Modality]:
     """The modalities with their patterns spelled out. A pattern never takes the label, the id or the group."""
     of_modalities = [(f"modality {quote(each.name)}", [*each.columns, *each.categorical]) for each in modalities]
     with Problems() as problems:
         for role, names in [*((role, [name]) for role, name in roles.items() if name), *of_modalities]:
             for name in names:
                 with problems.noting():
-                    expand(table, name, role)
+                    table.expand(name, role)
 
     taken = {name for role, name in roles.items() if role != "the strata"}
 
     def spelled_out(patterns: list[str]) -> list[str]:
-        found = [(pattern, name) for pattern in patterns for name in expand(table, pattern, "")]
+        found = [(pattern, name) for pattern in patterns for name in table.expand(pattern, "")]
         return list(dict.fromkeys(name for pattern, name in found if name == pattern or name not in taken))
 
     for modality in modalities:
@@ -51,33 +51,31 @@ def resolve_columns(table: pd.DataFrame, modalities: list[Modality], roles: dict
     ]
 
 
-def blanked_with_warning(table: pd.DataFrame, layout: Layout, label: str) -> pd.DataFrame:
+def blanked_with_warning(table: Table, layout: Layout, label: str) -> Table:
     blanked = layout.blanked(table)
     if len(lost := table[label][blanked[label].isna() & table[label].notna()]):
         warn(f"{len(lost):,} rows have no label, because {some(lost.unique())} is listed under `empty`.")
     return blanked
 
 
-def column_types(
-    table: pd.DataFrame, modalities: list[Modality], present: dict[str, Tensor], id_column: str | None
-) -> dict[str, ColumnType]:
-    types: dict[str, ColumnType] = {}
-    with naming_cases(table, id_column), Problems() as problems:
+def parse(table: Table, modalities: list[Modality], id_column: str | None, strictly: bool) -> dict[str, Parsed]:
+    parsed = {}
+    with table.naming_cases(id_column), Problems() as problems:
         for modality in modalities:
             with problems.noting():
-                cells = table[modality.columns][present[modality.name].numpy()]
-                types |= modality.encoder_class.column_types(modality, cells)
-    return types
+                own = parsed[modality.name] = modality.encoder_class.read_to_fit(modality, table)
+                own.check(own.gaps.present & strictly)
+    return parsed
 
 
-def classes(column: pd.Series, added: list[str]) -> tuple[list[str], Tensor]:
+def classes(column: pd.Series, added: list[str], source: str) -> tuple[list[str], Tensor]:
     """The class names and each row's place among them. Only an empty cell is no label: NA can be a class."""
     names = text(column)
     meant = spellings(names[names != ""])
     known = sorted(set(meant.values()))
     in_table = positions(pd.Series(added, dtype="str"), known) >= 0
     known += list(compress(added, ~in_table))
-    found = f"{source_of(column)} has {len(known):,} classes in {quote(column.name)}"
+    found = f"{source} has {len(known):,} classes in {quote(column.name)}"
     require(len(known) <= MOST_CLASSES, f"{found}, over the limit of {MOST_CLASSES:,}. Is that the label?")
     like_ids = len(known) > max(_MOST_CLASSES_OF_ONE_ROW, 0.95 * (names != "").sum())
     require(not like_ids, f"{found}, nearly one for each row. Is that the label?")
@@ -91,7 +89,7 @@ def classes(column: pd.Series, added: list[str]) -> tuple[list[str], Tensor]:
 
 
 def check_fit_to_train(cases: Cases) -> None:
-    source = source_of(cases.table)
+    source = cases.written.source
     for name, present in cases.present.items():
         require(present.any(), f"No row of {source} has {quote(name)}.")
     found = f"only the class {quote(cases.classes[0])}" if cases.classes else "no labels"

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.files.cells import NO_RESULT, distinct, fold, is_among, strings
-from alma_lightning.files.columns import read_values
 
 _BUCKETS = 256
 _MARKED_COLUMNS = 16
@@ -75,10 +74,10 @@ def _columns(cases: Cases, group: str | None) -> Iterator[tuple[str, np.ndarray,
 
 
 def _hashed(cases: Cases, name: str) -> tuple[np.ndarray, np.ndarray]:
-    column, own_type = cases.table[name], cases.column_types.get(name, {})
-    if own_type.get("kind") in ("number", "date"):
-        readable = column if column.dtype.kind in "fiu" else column.mask(is_among(strings(column), NO_RESULT))
-        values = read_values(readable, own_type).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
+    column = cases.table[name]
+    parsed = next((own for own in cases.parsed.values() if name in own.types), None)
+    if parsed and parsed.types[name]["kind"] in ("number", "date"):
+        values = parsed.cells[name].to_numpy(np.float64).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
         return ~np.isnan(values), pd.util.hash_array(values)
     cells = strings(column)
     spelled, which = distinct(cells)

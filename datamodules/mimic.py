@@ -5,13 +5,13 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
-import pandas as pd
 import yaml
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, require, require_positive, some
 from alma_lightning.files.atomic import mode_like, replacing
-from alma_lightning.files.tables import read_table
+from alma_lightning.files.readers import read_table
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
 from alma_lightning.seeds import digest
 
@@ -65,7 +65,7 @@ class MimicDataModule(TableDataModule):
         modalities = [Modality(n, cost, columns[n], encoding=encoding) for n, cost in zip(columns, costs, strict=True)]
         super().__init__(path, label="diagnosis", modalities=modalities, id="hadm_id", group="subject_id", **settings)
 
-    def _read(self) -> pd.DataFrame:
+    def _read(self) -> Table:
         sources = self._sources()
         stamps = [(str(file.absolute()), file.stat().st_size, file.stat().st_mtime_ns) for file in sources.values()]
         key = digest((_RECIPE_VERSION, self.recipe, stamps))

@@ -1,29 +1,29 @@
 """What was ordered for each row of a table that is fitted or tested."""
 
-import pandas as pd
 import torch
 from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
 from alma_lightning.files.orders import ORDERED, read_orders
-from alma_lightning.files.problems import naming_cases, rows_named, source_of
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.table import Table
 from alma_lightning.policy import Prices
 
 
-def orders_of(cases: Cases, stated: pd.DataFrame, later: Tensor) -> tuple[Tensor, list[str]]:
+def orders_of(cases: Cases, stated: Table, later: Tensor) -> tuple[Tensor, list[str]]:
     """What each case may buy (cases, modalities), and notes on that. `stated` has the column of orders, if any.
 
     A past record has all the results that it will ever get. A `later` one has only those that the model asked for.
     """
-    present, source = torch.stack(list(cases.present.values()), 1), source_of(cases.table)
+    present, source = torch.stack(list(cases.present.values()), 1), cases.written.source
     if ORDERED not in stated:
         found = f"{source} needs the column {quote(ORDERED)}: the modalities that were ordered, joined by |."
         require(
             not later.any(), f"{found} Later cases have only the results that were asked for, so those do not tell."
         )
         return Prices(cases.modalities).orderable(present), []
-    with naming_cases(cases.table, cases.id_column):
+    with cases.naming_bad_cells():
         named, added, blank = map(torch.from_numpy, read_orders(stated[ORDERED], list(cases.present)))
     given = torch.tensor([modality.given for modality in cases.modalities])
     unsaid = cases.table.index[(later & blank & (present & ~given).any(1)).numpy()]

@@ -7,20 +7,18 @@ from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED
 from alma_lightning.files.cells import positions, text
+from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 from alma_lightning.taxonomy import Taxonomy
 
 
 class Ranks:
-    def __init__(self, cells: pd.DataFrame, counted: np.ndarray, added_classes: list[str]) -> None:
-        """`cells` are the label's and the ranks'. Only the `counted` rows (rows,) are read."""
-        own = pd.DataFrame({rank: text(column).where(counted) for rank, column in cells.items()})
+    def __init__(self, table: Table, counted: np.ndarray, added_classes: list[str]) -> None:
+        """`table` has the label and the ranks. Only the `counted` rows (rows,) are read."""
+        own = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
         added = pd.DataFrame({own.columns[0]: added_classes}, range(-len(added_classes), 0), dtype="str")
-        both = pd.concat([own, added])
-        both.attrs = cells.attrs
-        self._taxa, self._rows = read_taxa(both), len(cells)
+        self._taxa, self._rows = read_taxa(table.holding(pd.concat([own, added]))), len(table)
         self.labels = self._taxa.names.iloc[: self._rows, 0]
-        self.labels.attrs = cells.attrs
 
     def taxonomy(self, classes: list[str]) -> tuple[Taxonomy, Tensor]:
         """With an unnamed class for each taxon that some row stops at. Also returns each such row's class (rows,)."""

@@ -17,7 +17,8 @@ from alma_lightning.cases import UNLABELLED, Cases, Sizes, Split
 from alma_lightning.errors import require, some, warn
 from alma_lightning.files.cells import positions, text
 from alma_lightning.files.orders import ORDERED
-from alma_lightning.files.problems import CellError, naming_cases, rows_named
+from alma_lightning.files.problems import CellError, rows_named
+from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import UNNAMED
 from alma_lightning.seeds import keys_of
 
@@ -66,7 +67,7 @@ class SplittingDataModule(LightningDataModule):
     def read_cases(self) -> Cases:
         raise NotImplementedError
 
-    def read_columns(self, names: list[str]) -> pd.DataFrame:
+    def read_columns(self, names: list[str]) -> Table:
         raise NotImplementedError
 
     def follow_orders(self, within_orders: bool) -> None:
@@ -165,7 +166,7 @@ class SplittingDataModule(LightningDataModule):
 
     def _draw(self, cases: Cases, lots: np.ndarray, usable: np.ndarray, sizes: Sizes) -> np.ndarray:
         if self.split_column:
-            return given_split(cases.table, self.split_column, lots)
+            return given_split(cases.written, self.split_column, lots)
         return deal(lots, usable, sizes)
 
     def _notes(self, cases: Cases) -> list[str]:
@@ -197,7 +198,8 @@ class SplittingDataModule(LightningDataModule):
             rows = np.flatnonzero((split == Split.TRAIN) & (source.labels != UNLABELLED).numpy())
             hide[rows[keys_of(source.ids.iloc[rows], self._seed + 1).argsort()[self.initial_labels :]]] = True
         labels, hidden = source.labels.where(~hide, UNLABELLED), source.labels.where(hide, UNLABELLED)
-        own = {"table": source.table.copy(deep=False), "present": dict(source.present)}  # an oracle may add to these
+        written = source.written.holding(source.table.copy(deep=False))  # an oracle may add to these three
+        own: dict[str, Any] = {"written": written, "present": dict(source.present), "parsed": dict(source.parsed)}
         self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
         self.cases.queried = torch.isin(torch.arange(len(split)), self._queried)
         self.cases.notes = source.notes + self._notes(self.cases)
@@ -238,11 +240,11 @@ def with_every_class(split: np.ndarray, lots: np.ndarray, labels: np.ndarray) ->
     return np.where(np.isin(lots, firsts), Split.TRAIN, split).astype(np.int8)
 
 
-def given_split(table: pd.DataFrame, column: str, lots: np.ndarray) -> np.ndarray:
+def given_split(table: Table, column: str, lots: np.ndarray) -> np.ndarray:
     """The user's own split. If it names no calibration rows, they are half of its validation groups."""
     names = text(table[column])
     split = names.str.lower().map(_SPELLINGS)
-    with naming_cases(table, None):
+    with table.naming_cases():
         if split.isna().any():
             problem = "is no split. Write train, validation, calibration or test."
             raise CellError(names, split.isna().to_numpy(), problem)

@@ -9,20 +9,21 @@ from warnings import catch_warnings
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch.trainer.states import TrainerFn
 
 from alma_lightning.cases import Cases, Layout, Sizes
 from alma_lightning.errors import require, require_positive
 from alma_lightning.files.atomic import OWNER_ONLY, mode_like
 from alma_lightning.files.cells import text
 from alma_lightning.files.fasta import Fastas
-from alma_lightning.files.headers import select_columns, unselected
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
+from alma_lightning.files.readers import read_frame, read_table
 from alma_lightning.files.related import copies, likely_group, named_as_an_id, named_groups
 from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.sequences import ID, is_fasta, read_references
-from alma_lightning.files.tables import read_frame, read_table
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
 from alma_lightning.seeds import keys_of
@@ -32,10 +33,10 @@ from .ranks import Ranks
 from .splitting import SplittingDataModule
 
 if TYPE_CHECKING:
-    Table: TypeAlias = str | Path | pd.DataFrame
+    CaseTable: TypeAlias = str | Path | pd.DataFrame
     LongTable: TypeAlias = Results | dict[str, Any] | None
 else:
-    Table, LongTable = str | Path, Results | None  # in a config
+    CaseTable, LongTable = str | Path, Results | None  # in a config
 
 
 class TableDataModule(SplittingDataModule):
@@ -74,7 +75,7 @@ class TableDataModule(SplittingDataModule):
 
     def __init__(
         self,
-        path: Table,
+        path: CaseTable,
         label: str,
         modalities: Sequence[Modality],
         id: str | None = None,
@@ -124,11 +125,11 @@ class TableDataModule(SplittingDataModule):
         require_positive(initial_labels=initial_labels)
         self._source: Cases | None = None
 
-    def read_columns(self, names: list[str]) -> pd.DataFrame:
+    def read_columns(self, names: list[str]) -> Table:
         """Those of these columns that the table has, whether or not the job uses them."""
-        return self._with_columns(self.read_cases().table, names)
+        return self._with_columns(self.read_cases().written, names)
 
-    def _read(self) -> pd.DataFrame:
+    def _read(self) -> Table:
         """Subclasses make their table here."""
         table = self._read_also([])
         if is_log(self.path):  # it holds the results and the reads themselves
@@ -141,21 +142,21 @@ class TableDataModule(SplittingDataModule):
             fasta.warn_of_unmatched()
         return table
 
-    def _read_also(self, others: list[str]) -> pd.DataFrame:
+    def _read_also(self, others: list[str]) -> Table:
         columns = [name for modality in self.modalities for name in modality.columns]
         wanted = list(dict.fromkeys(name for name in (*self._roles().values(), *columns, *others) if name))
         if self._frame is not None:
             return read_frame(self._frame, wanted)
         if is_log(self.path):
-            return select_columns(read_log(self.path, list(filter(None, self._roles().values()))), wanted)
+            return read_log(self.path, list(filter(None, self._roles().values()))).select(wanted)
         if is_fasta(self.path):
-            return select_columns(read_references(self.path, self.taxonomy, self.charset), wanted)
+            return read_references(self.path, self.taxonomy, self.charset).select(wanted)
         table = read_table(self.path, wanted, self.sheet, self.charset)
         if self.results and self.results.lie_in(self.path):  # where a case's rows differ, its id is named as repeated
-            return table.drop_duplicates([name for name in table if name not in others])
+            return table.holding(table.cells.drop_duplicates([name for name in table if name not in others]))
         return table
 
-    def _with_results(self, table: pd.DataFrame, settings: Results) -> pd.DataFrame:
+    def _with_results(self, table: Table, settings: Results) -> Table:
         filled_by_fasta = fasta_columns(self.modalities).values() if self.fasta else ()
         columns = [name for modality in self.modalities for name in modality.columns if name not in filled_by_fasta]
         with open_results(
@@ -167,12 +168,12 @@ class TableDataModule(SplittingDataModule):
         self._units = results.units
         return table
 
-    def _with_columns(self, table: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    def _with_columns(self, table: Table, names: list[str]) -> Table:
         has_own_reader = type(self)._read is not TableDataModule._read  # noqa: SLF001
-        if not has_own_reader and set(names) - set(table.columns):
+        if not has_own_reader and set(names) - set(table):
             with catch_warnings(action="ignore"):  # the first reading gave them
                 table = self._read_also(names)
-        return select_columns(table, names)
+        return table.select(names)
 
     def _relate(self, cases: Cases) -> None:
         """Give each row its group, and note what speaks against these groups."""
@@ -188,11 +189,12 @@ class TableDataModule(SplittingDataModule):
         if self.group:
             cases.notes += groups.note_on_gaps(cases.table[self.group])
         elif not self._is_ungrouped:
-            others = [name for name in (*cases.table, *unselected(cases.table)) if name not in self._roles().values()]
-            suspects = self._with_columns(cases.table, list(dict.fromkeys(filter(named_as_an_id, others))))
-            cases.likely_groups = [str(name) for name, cells in suspects.items() if likely_group(cells)]
+            roles = self._roles().values()
+            others = [name for name in (*cases.table, *cases.written.others) if name not in roles]
+            suspects = self._with_columns(cases.written, list(dict.fromkeys(filter(named_as_an_id, others))))
+            cases.likely_groups = [str(name) for name, cells in suspects.cells.items() if likely_group(cells)]
 
-    def _unseen(self, table: pd.DataFrame) -> np.ndarray:
+    def _unseen(self, table: Table) -> np.ndarray:
         """(rows,) to test on, whose classes the model is not to know."""
         return np.zeros(len(table), bool)
 
@@ -215,14 +217,14 @@ class TableDataModule(SplittingDataModule):
             column.iloc[list(labels)] = list(labels.values())
             table[self.label] = text(source.table[self.label]).where(lambda own: own != "", column)
             self.added_classes = classes
-            self._source = self._checked(table)
+            self._source = self._checked(source.written.holding(table))
 
     def read_cases(self) -> Cases:
         if self._source is None:
             self._source = self._checked(self._read())
         return self._source
 
-    def _checked(self, table: pd.DataFrame) -> Cases:
+    def _checked(self, table: Table) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
         layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=bool(self.cross), date=self.date)
@@ -231,21 +233,22 @@ class TableDataModule(SplittingDataModule):
             settings = {name: own for name, own in vars(self.results).items() if name != "path"}
             layout = layout._replace(results=settings, units=self._units)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
-        ranks = Ranks(table[[self.label, *self.ranks]], ~unseen, self.added_classes) if self.ranks else None
+        ranks = Ranks(table.only([self.label, *self.ranks]), ~unseen, self.added_classes) if self.ranks else None
         named = ranks.labels if ranks else table[self.label]
-        present = {each.name: each.encoder_class.present_in(table[each.columns]) for each in modalities}
+        # A model that is only put to use reads the cells as its own fit did, and not as this table suggests.
+        is_to_fit = not (self.trainer and self.trainer.state.fn in (TrainerFn.TESTING, TrainerFn.PREDICTING))
         with Problems() as problems:
             with problems.noting():
                 ids = read_ids(table, self.id)
             with problems.noting():
-                classes, labels = checks.classes(named.mask(unseen), self.added_classes)
+                classes, labels = checks.classes(named.mask(unseen), self.added_classes, table.source)
             with problems.noting():
-                types = checks.column_types(table, modalities, present, self.id)
-        cases = Cases.unsplit(table, layout, ids, modalities, present)
-        cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen), column_types=types)
+                parsed = checks.parse(table, modalities, self.id, strictly=is_to_fit)
+        cases = Cases.unsplit(table, layout, ids, modalities, parsed)
+        cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen))
         fastas = self.fasta.values() if isinstance(self.fasta, dict) else [self.fasta]
         results = self.results.path if self.results else None
-        sources = table.attrs.get("source"), self.path, self.taxonomy, results, *fastas
+        sources = table.source, self.path, self.taxonomy, results, *fastas
         cases.account, cases.mode = self._account, mode_like(*sources) if self._frame is None else OWNER_ONLY
         if ranks:
             cases.taxonomy, cases.coarse = ranks.taxonomy(classes)

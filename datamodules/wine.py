@@ -2,8 +2,7 @@
 
 from typing import Any, Literal
 
-import pandas as pd
-
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
 
 from .table import TableDataModule
@@ -43,8 +42,8 @@ class WineDataModule(TableDataModule):
         sizes: dict[str, Any] = {"validation": validation, "calibration": calibration, "test": test}
         super().__init__("wine", "cultivar", modalities, initial_labels=initial_labels, **sizes)
 
-    def _read(self) -> pd.DataFrame:
+    def _read(self) -> Table:
         from sklearn.datasets import load_wine  # slow to import
 
         wine = load_wine(as_frame=True)
-        return wine.data.assign(cultivar=wine.target_names[wine.target])
+        return Table(wine.data.assign(cultivar=wine.target_names[wine.target]))

@@ -16,8 +16,11 @@ import yaml
 from lightning.pytorch import Trainer, seed_everything
 from packaging.version import Version
 
-from alma_lightning import ALMAController, Cascade, DeepEnsemble, TableDataModule
+from alma_lightning import ALMAController, Cascade, DeepEnsemble, TableDataModule, files
+from alma_lightning.cases import Cases, Layout
 from alma_lightning.cli import main
+from alma_lightning.files.table import Table
+from alma_lightning.modalities.own import fit_encoder
 
 ROOT = Path(__file__).parent.parent
 CLASSES = ["1", "NA", "bee"]
@@ -153,3 +156,33 @@ def decides_alike(now, then, tolerance=1e-4):
     ordinary = (now.decision != "acquire") & (now.reason != "novel")
     withdrawn = now.promised != then.promised
     assert (now.promised[withdrawn] == "no").all() and (withdrawn & ordinary).sum() <= 0.1 * len(now)
+
+
+def encoder_of(table, modality):
+    """Fitted on all rows of the table that have the modality."""
+    parsed = modality.encoder_class.read_to_fit(modality, Table(table))
+    parsed.check(parsed.gaps.present)
+    cases = Cases.unsplit(Table(table), Layout(None, []), pd.Series(table.index), [modality], {modality.name: parsed})
+    return fit_encoder(modality, cases, cases.present[modality.name].nonzero()[:, 0])
+
+
+def encoded(encoder, table):
+    parsed = encoder.read(Table.of(table))
+    parsed.check(parsed.gaps.present)
+    return encoder(parsed.cells)
+
+
+def numbers(column, unit="", known_range=None):
+    return files.numbers.numbers(column, files.numbers.Notation(), unit, known_range).checked()
+
+
+def days(column, day_first=None):
+    return files.dates.days(column, day_first).checked()
+
+
+def column_type(column):
+    return files.columns.column_type(Table(column.to_frame("x")), "x")
+
+
+def read_values(column, own):
+    return files.columns.read_values(Table(column.to_frame("x")), "x", own).checked()

@@ -15,7 +15,7 @@ from alma_lightning import Cascade
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.walking import walk
 from alma_lightning.predictors.base import CompleteRows
-from tests.support import QUICK, ROOT, config, specimens, succeeds
+from tests.support import QUICK, ROOT, config, encoded, specimens, succeeds
 
 JOBS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}
 TESTED_APART = ("bioscan-species", "bioscan-joint")
@@ -40,8 +40,8 @@ def awkward(kind, rows, seed):
     return table
 
 
-def encoded(model, table):
-    features = [encoder(table[encoder.modality.columns]) for encoder in model.encoders]
+def cohort_of(model, table):
+    features = [encoded(encoder, table) for encoder in model.encoders]
     labels = torch.tensor(pd.Index(model.classes).get_indexer(table.kind))
     return Cohort.of(model.predictor, CompleteRows(features, labels, torch.tensor(table.tray.to_numpy())))
 
@@ -68,7 +68,7 @@ def keeps_the_promise(model, table, laxity=1, held_to=None):
     table = table[table.kind.isin(model.classes)]
     policy, guarantee, alpha = model.calibrated.policy, model.calibrated.guarantee, model.terms.alpha
     tuning = walk(Cohort.of(model.predictor, model.held_out.tuning, tuning=True), policy, guarantee)
-    pool = walk(encoded(model, table), policy, guarantee)
+    pool = walk(cohort_of(model, table), policy, guarantee)
     judged, allowed = held_to or guarantee, []
     groups, count, misses = pool.groups.unique(), len(model.held_out.calibration.groups.unique()), []
     for _ in range(DRAWS):

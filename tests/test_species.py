@@ -19,7 +19,7 @@ from alma_lightning.policy import Terms
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.references.reads import ReadIndex
 from tests.datamodules.test_images import PHOTO, paint
-from tests.support import MODALITIES, ROOT, config, fit, refusal, source, specimens, succeeds
+from tests.support import MODALITIES, ROOT, config, encoded, fit, refusal, source, specimens, succeeds
 
 DNA = {"name": "barcode", "cost": 40, "kind": "dna", "columns": ["read"]}
 PLACE = {"name": "place", "cost": 2, "kind": "geo", "columns": ["lat"]}
@@ -149,10 +149,10 @@ def test_novelty_on_tables_bounds_its_false_alarms_and_keeps_the_sets():
     tuning = Cohort.of(model.fitted.predictor, model.fitted.held_out.tuning)
     for seed in range(2, 22):
         table = specimens(99, seed)
-        features = [encoder(table[encoder.modality.columns]) for encoder in model.fitted.encoders]
+        features = [encoded(encoder, table) for encoder in model.fitted.encoders]
         rows = Cohort(None, torch.zeros(99).long(), torch.arange(99), 3, features)
         novelty = Novelty.fit(model.fitted.indexes(), tuning, rows, Terms(novelty=0.05), None)
-        whole = [encoder(new[encoder.modality.columns]) for encoder in model.fitted.encoders]
+        whole = [encoded(encoder, new) for encoder in model.fitted.encoders]
         shares.append(novelty.judge(model.fitted.indexes(), whole, torch.ones(4000, 3).bool(), None)[0].double().mean())
     assert 0.035 < np.mean(shares) < 0.065
     far = model.decide(new.head(50).assign(length=6, gene_a=9, gene_b=9)).query("stage == 'lab'")

@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 from jsonargparse import ArgumentParser, Namespace
 
 from alma_lightning.cli.options import parser_settings
@@ -19,10 +18,10 @@ from alma_lightning.drafts.taxa import finest_usable_rank, propose_references, r
 from alma_lightning.errors import plain, quote, require, require_choice, some
 from alma_lightning.files.atomic import write_text
 from alma_lightning.files.cells import text
-from alma_lightning.files.headers import expand, unselected
 from alma_lightning.files.labels import check_labels
+from alma_lightning.files.readers import read_chunks, read_table
 from alma_lightning.files.sequences import ID, SEQUENCE, is_fasta, read_references
-from alma_lightning.files.tables import read_chunks, read_table
+from alma_lightning.files.table import Table
 
 _OF_FASTA = {ID: Guess("id", "the id in each header"), SEQUENCE: Guess("input", "DNA", "dna")}
 
@@ -35,9 +34,9 @@ def init(arguments: list[str]) -> None:
     table, long = with_results(table, given.table, label, given.results, given.charset)
     labels, (finer, ranks) = text(table[label]), ranks_around(table, label)
     known = dict.fromkeys([*finer, *ranks], Guess("rank", "a rank")) | (_OF_FASTA if is_fasta(given.table) else {})
-    guesses = {name: known.get(name) or guess(column, labels) for name, column in table.items() if name != label}
-    roles = roles_of(table, guesses, long)
-    priced = read_prices(given.prices, table.drop(columns=label), given.charset) if given.prices else []
+    guesses = {name: known.get(name) or guess(table, name, labels) for name in table if name != label}
+    roles = roles_of(table.cells, guesses, long)
+    priced = read_prices(given.prices, table.only(list(guesses)), given.charset) if given.prices else []
     modalities = draft_modalities(guesses, priced)
     require(modalities, f"No column of {given.table} but {quote(label)} can be measured: all are empty, ids or leaks.")
     has_reads = any(guesses[column].kind == "dna" for each in modalities for column in each.columns)
@@ -48,7 +47,7 @@ def init(arguments: list[str]) -> None:
             modalities = [modalities[0]._replace(price=1)]
     else:
         check_labels(label, list(labels[labels != ""].unique()), int((labels != "").sum()), rare_classes=True)
-        proposal = propose(table, label, modalities, roles["group"])
+        proposal = propose(table.cells, label, modalities, roles["group"])
 
     def seen_from_the_config(path: Path) -> str:
         return str(path) if path.is_absolute() else os.path.relpath(path, output.parent)
@@ -86,19 +85,19 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _read_table(given: Namespace) -> tuple[pd.DataFrame, str]:
+def _read_table(given: Namespace) -> tuple[Table, str]:
     """The table and its label."""
     require(given.label, "Name the column of classes with --label.")
     require(not given.taxonomy, "--taxonomy goes with a FASTA file. A table has a column for each rank.")
     with warnings.catch_warnings(action="ignore"):  # the whole reading repeats them
         start = next(read_chunks(given.table, [given.label], given.sheet, given.charset))
-    label = expand(start, given.label, "the label")[0]
-    table = read_table(given.table, [label, *unselected(start)], given.sheet, given.charset)
+    label = start.expand(given.label, "the label")[0]
+    table = read_table(given.table, [label, *start.others], given.sheet, given.charset)
     require(len(table), f"{given.table} has a header and no rows.")
     return table, label
 
 
-def _read_references(given: Namespace) -> tuple[pd.DataFrame, str]:
+def _read_references(given: Namespace) -> tuple[Table, str]:
     table = read_references(given.table, given.taxonomy, given.charset)
     if not given.label:
         with warnings.catch_warnings(action="ignore"):  # of homonyms, which are named once the label is known

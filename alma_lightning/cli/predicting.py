@@ -10,11 +10,11 @@ from alma_lightning.cli.options import add_file_options, checkpoint_parser, prep
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import mode_like
 from alma_lightning.files.fasta import Fastas
-from alma_lightning.files.headers import expand
+from alma_lightning.files.readers import read_chunks, read_table
 from alma_lightning.files.results import Results, open_results, require_same_units
 from alma_lightning.files.sequences import is_fasta, read_reads, under_names
 from alma_lightning.files.sheets import spooled, write_table, write_tsv
-from alma_lightning.files.tables import read_chunks, read_table
+from alma_lightning.files.table import Table
 from alma_lightning.inference.lineages import FORMATS
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
@@ -50,7 +50,7 @@ def predict(arguments: list[str]) -> None:
         for chunk in _cases(given, model, decider.columns):
             chunk = fasta.fill(chunk) if fasta else chunk
             if not any(name in chunk for name in decider.columns):
-                expand(chunk, modalities[0].columns[0], "nor any other that the checkpoint knows")
+                chunk.expand(modalities[0].columns[0], "nor any other that the checkpoint knows")
             for part in decider.in_chunks(chunk):
                 tally.add_requests(part)
                 yield part.table
@@ -79,7 +79,7 @@ def predict(arguments: list[str]) -> None:
     print(f"The decisions are in {given.output}")
 
 
-def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[pd.DataFrame]:
+def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[Table]:
     """The input in chunks, each with its `--results`."""
     layout = model.layout
     if is_fasta(given.input):
@@ -97,7 +97,8 @@ def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator
     wanted = [*columns, *filter(None, [layout.date])]
     chunks = read_chunks(given.input, wanted, given.sheet, given.charset)
     if settings.lie_in(given.input):
-        chunks = iter([read_table(given.input, wanted, given.sheet, given.charset).drop_duplicates()])
+        whole = read_table(given.input, wanted, given.sheet, given.charset)
+        chunks = iter([whole.holding(whole.cells.drop_duplicates())])
     # A fit on the log of `alma serve` has not seen which columns are tests.
     tests = list(layout.units or (name for modality in model.modalities for name in modality.columns))
     with open_results(settings, tests, layout.id_column, layout.date, given.charset) as results:

@@ -18,7 +18,6 @@ from alma_lightning.cli.options import add_import_option, add_trust_option, pars
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import InputError, require
-from alma_lightning.files.problems import source_of
 from alma_lightning.modalities import Modality
 from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.report.findings import monitoring
@@ -167,4 +166,4 @@ def prepare(arguments: list[str]) -> None:
     for modality in data.modalities:
         modality.encoder_class.download(modality)
     cases = data.read_cases()
-    print("\n".join([f"{len(cases.ids):,} cases are ready, from {source_of(cases.table)}", *cases.notes]))
+    print("\n".join([f"{len(cases.ids):,} cases are ready, from {cases.written.source}", *cases.notes]))

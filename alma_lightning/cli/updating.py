@@ -16,11 +16,11 @@ from alma_lightning.checkpoint import storage
 from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared, require_new
 from alma_lightning.errors import require, some, warn
 from alma_lightning.files.fasta import Fastas
-from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.ids import read_ids
+from alma_lightning.files.readers import read_table
 from alma_lightning.files.related import named_groups
 from alma_lightning.files.sequences import is_fasta, read_references, under_names
-from alma_lightning.files.tables import read_table
+from alma_lightning.files.table import Table
 from alma_lightning.inference.loading import model_in, with_model
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.forecast import untested_metrics
@@ -42,7 +42,7 @@ def update(arguments: list[str]) -> None:
     specimens, ids = _new_specimens(given, model, split)
     groups = _groups_of(specimens, ids, model.layout.group, split)
     apart = _apart_from_calibration(ids, groups, split)
-    change = Update(model, specimens[apart], ids[apart], groups[apart])
+    change = Update(model, specimens.take(apart), ids[apart], groups[apart])
     change.apply()
     if model.layout.id_column:
         _count_as_training_rows(split, change.ids, change.groups)
@@ -57,13 +57,13 @@ def update(arguments: list[str]) -> None:
     print(f"The checkpoint is {given.output}")
 
 
-def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) -> tuple[pd.DataFrame, pd.Series]:
+def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) -> tuple[Table, pd.Series]:
     """The specimens that the model lacks, and their ids."""
     table, id_column = _read(given, model), model.layout.id_column
-    expand(table, model.layout.label, "the label")
+    table.expand(model.layout.label, "the label")
     if not id_column:
         return table, f"{given.input.name}:" + read_ids(table, None)
-    ids = read_ids(table, expand(table, id_column, "the id")[0])
+    ids = read_ids(table, table.expand(id_column, "the id")[0])
     # A test row has taught and calibrated nothing, so it may become a reference.
     keys = seeds.keys_of(ids)
     was_used = np.isin(keys, split["keys"][split["split"] <= Split.CALIBRATION])
@@ -71,16 +71,16 @@ def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) 
     is_known = was_used & ~was_in_the_pool
     if is_known.any():
         remedy = "To correct a reference, change it in the table and fit again."
-        renamed = some(relabelled(model, table[is_known], ids[is_known]))
+        renamed = some(relabelled(model, table.take(is_known), ids[is_known]))
         require(not renamed, f"{given.input} gives {renamed} another name than the model has. {remedy}")
         require(not is_known.all(), f"The model has every specimen of {given.input} already. {remedy}")
         warn(f"The model has {some(ids[is_known])} already, so they are left out.")
-    return table[~is_known], ids[~is_known]
+    return table.take(~is_known), ids[~is_known]
 
 
-def _groups_of(specimens: pd.DataFrame, ids: pd.Series, column: str | None, split: dict[str, Any]) -> Tensor:
+def _groups_of(specimens: Table, ids: pd.Series, column: str | None, split: dict[str, Any]) -> Tensor:
     """Each one's group (rows,). A specimen of the fit's table keeps the one that it had there."""
-    named = seeds.keys_of(named_groups(specimens, ids, column if column in specimens else None))
+    named = seeds.keys_of(named_groups(specimens.cells, ids, column if column in specimens else None))
     earlier = dict(zip(split["keys"].tolist(), split["groups"].tolist(), strict=True))
     return torch.tensor(list(map(earlier.get, seeds.keys_of(ids).tolist(), named.tolist())))
 
@@ -102,14 +102,14 @@ def _are_references(model: FittedModel, ids: pd.Series) -> np.ndarray:
     return np.array([name in known for name in ids], bool) | ("" in known)
 
 
-def _read(given: Namespace, model: FittedModel) -> pd.DataFrame:
+def _read(given: Namespace, model: FittedModel) -> Table:
     layout, markers = model.layout, fasta_columns(model.modalities)
     labels = model.taxonomy.ranks if model.taxonomy else [layout.label]
     wanted = [*model.decider().columns, *labels, *filter(None, [layout.group])]
     if is_fasta(given.input):
         require(not given.fasta, "--fasta goes with a table, and --input is FASTA itself. Give one of them.")
         references = read_references(given.input, given.taxonomy, given.charset)
-        return select_columns(under_names(references, layout.id_column, markers), wanted)
+        return under_names(references, layout.id_column, markers).select(wanted)
     require(not given.taxonomy, "--taxonomy goes with a FASTA file. A table has a column for each rank.")
     table = layout.blanked(read_table(given.input, wanted, given.sheet, given.charset))
     if given.fasta:

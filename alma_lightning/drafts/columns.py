@@ -13,6 +13,7 @@ from alma_lightning.files.columns import CATEGORY, column_type, describe, read_v
 from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.related import likely_group, named_as_an_id
+from alma_lightning.files.table import Table
 
 _SAMPLED_ROWS = 5000
 _FEWEST_ROWS_TO_JUDGE = 20
@@ -36,8 +37,8 @@ class Guess(NamedTuple):
     kind: str = "table"
 
 
-def guess(column: pd.Series, labels: pd.Series) -> Guess:
-    cells, name = text(column), str(column.name)
+def guess(table: Table, name: str, labels: pd.Series) -> Guess:
+    cells = text(column := table[name])
     is_empty = is_among(strings(cells), NO_RESULT)
     filled = cells[~is_empty]
     values = filled.nunique()
@@ -50,7 +51,7 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
         if sum(map(bool, map(pattern.fullmatch, spelled))) > _MOSTLY * len(spelled):
             return Guess("input", {"image": "image files", "array": "arrays", "dna": "DNA"}[kind] + gaps, kind)
     with warnings.catch_warnings(action="ignore"):
-        own_type = column_type(column)
+        own_type = column_type(table, name)
     named = named_as_an_id(name)
     wordy = own_type == CATEGORY and not named and sample.str.count(r"\s").mean() >= 2
     if wordy and values > len(filled) / 2:
@@ -66,7 +67,7 @@ def guess(column: pd.Series, labels: pd.Series) -> Guess:
     if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
     try:
-        numbers = None if own_type == CATEGORY else read_values(column.mask(is_empty), own_type)
+        numbers = None if own_type == CATEGORY else read_values(table, name, own_type).checked()
     except InputError as error:
         return Guess("input", f"{describe(own_type)}; MEND {error}")
     if (right := _accuracy_alone(cells, numbers, labels)) is not None:

@@ -9,10 +9,11 @@ import pandas as pd
 from alma_lightning.errors import quote, require, some
 from alma_lightning.files.cells import text
 from alma_lightning.files.columns import column_type
-from alma_lightning.files.headers import expand, select_columns
+from alma_lightning.files.headers import match
 from alma_lightning.files.numbers import numbers
-from alma_lightning.files.problems import CellError, naming_cases
-from alma_lightning.files.tables import read_table
+from alma_lightning.files.problems import CellError
+from alma_lightning.files.readers import read_table
+from alma_lightning.files.table import Table
 
 _PRICE, _COLUMNS, _NAME = ("price", "cost"), ("columns", "column"), ("modality", "test", "name")
 
@@ -23,7 +24,7 @@ class Priced(NamedTuple):
     price: float | None
 
 
-def read_prices(path: Path, table: pd.DataFrame, charset: str | None) -> list[Priced]:
+def read_prices(path: Path, table: Table, charset: str | None) -> list[Priced]:
     """Rows of one name make one modality. If they repeat one price, it is the whole test's; else they add up."""
     listed = read_table(path, [*_PRICE, *_COLUMNS, *_NAME, "price*", "cost*"], charset=charset)
     price = next((name for name in listed if name.casefold().startswith(_PRICE)), None)
@@ -31,8 +32,9 @@ def read_prices(path: Path, table: pd.DataFrame, charset: str | None) -> list[Pr
     needed = "a column `price`, and a column `columns` or `test` that names what is priced"
     require(price and columns, f"{path} needs {needed}.")
     names = text(listed[next((name for name in _NAME if name in listed), columns)])
-    with naming_cases(listed, None):
-        prices = pd.Series(numbers(listed[price], column_type(listed[price]).get("unit", "")), listed.index)
+    with listed.naming_cases():
+        unit = column_type(listed, str(price)).get("unit", "")
+        prices = pd.Series(numbers(listed[price], listed.notation, unit).checked(), listed.cells.index)
         if (prices < 0).any():
             raise CellError(listed[price], (prices < 0).to_numpy(), "is below 0. Correct it.")
     cells, found = text(listed[columns]), []
@@ -46,13 +48,9 @@ def read_prices(path: Path, table: pd.DataFrame, charset: str | None) -> list[Pr
     return found
 
 
-def _columns_named(cell: str, table: pd.DataFrame, where: str) -> list[str]:
-    whole = select_columns(table.head(0), [cell])
-    parts = [cell] if cell in whole else [part.strip() for part in re.split(r"[,;|+\n]", cell) if part.strip()]
-    spelled = pd.DataFrame([table.columns], columns=table.columns)
-    spelled.attrs = {"source": table.attrs["source"]}
-    found = []
+def _columns_named(cell: str, table: Table, where: str) -> list[str]:
+    header = list(table)
+    parts = [cell] if match(header, [cell]) else [part.strip() for part in re.split(r"[,;|+\n]", cell) if part.strip()]
     for part in parts:
-        selected = select_columns(spelled, [part])
-        found += [selected[name].iloc[0] for name in expand(selected, part, f"{where} prices {quote(part)}")]
-    return found
+        table.select([part]).expand(part, f"{where} prices {quote(part)}")
+    return [header[place] for part in parts for place in match(header, [part])]

@@ -5,14 +5,13 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-import pandas as pd
-
 from alma_lightning.drafts.columns import own_date
 from alma_lightning.errors import InputError, quote, require, some
 from alma_lightning.files.cells import text
 from alma_lightning.files.columns import column_type
+from alma_lightning.files.readers import read_chunks
 from alma_lightning.files.results import Results, open_results
-from alma_lightning.files.tables import read_chunks
+from alma_lightning.files.table import Table
 
 # The usual names of each, the likeliest first.
 _NAMES = {
@@ -36,21 +35,22 @@ class Long(NamedTuple):
 
 
 def with_results(
-    table: pd.DataFrame, path: Path, label: str, export: Path | None, charset: str | None
-) -> tuple[pd.DataFrame, Long | None]:
+    table: Table, path: Path, label: str, export: Path | None, charset: str | None
+) -> tuple[Table, Long | None]:
     """The cases with a column for each test, if there is an `export` of results or the table itself is one."""
     if export and export.resolve() != path.resolve():
         with warnings.catch_warnings(action="ignore"):  # the whole reading repeats them
             settings, id_column = _guess_results(export, next(read_chunks(export, ["*"], charset=charset)), table)
     elif own := _guess_own_results(path, table, label):
         settings, id_column = own, own.id
-        same_in_a_case = table.groupby(text(table[id_column])).nunique().max() <= 1
+        same_in_a_case = table.cells.groupby(text(table[id_column])).nunique().max() <= 1
         of_the_results = [settings.test, settings.value, settings.unit]
-        table = table[[name for name in table if same_in_a_case[name] and name not in of_the_results]].drop_duplicates()
+        of_the_cases = [name for name in table if same_in_a_case[name] and name not in of_the_results]
+        table = table.holding(table.cells[of_the_cases].drop_duplicates())
     else:
         require(not export, f"{path} has no id that repeats with several tests and one label. Go without --results.")
         return table, None
-    date = own_date(table.drop(columns=label))
+    date = own_date(table.cells.drop(columns=label))
     settings.hours = list(_HOURS) if date and settings.time else None
     with open_results(settings, ["*"], id_column, date, charset) as results:
         table, lines = results.fill(table), results.account()
@@ -62,7 +62,7 @@ def with_results(
     return table, Long(settings, id_column, date, results.units, lines)
 
 
-def _guess_results(path: Path, export: pd.DataFrame, cases: pd.DataFrame) -> tuple[Results, str]:
+def _guess_results(path: Path, export: Table, cases: Table) -> tuple[Results, str]:
     """The settings for this export, of which these are the first rows; and the column of ids in the cases' table."""
     roles = _roles(export)
     if lacking := [role for role in ("test", "value") if role not in roles]:
@@ -78,26 +78,26 @@ def _guess_results(path: Path, export: pd.DataFrame, cases: pd.DataFrame) -> tup
     return Results(path, best[0], **roles), best[1]  # type: ignore[arg-type]
 
 
-def _guess_own_results(path: Path, table: pd.DataFrame, label: str) -> Results | None:
+def _guess_own_results(path: Path, table: Table, label: str) -> Results | None:
     """If the table itself has a row for each result: some id repeats, with one label and several tests."""
-    roles = _roles(table.drop(columns=label))
+    roles = _roles(table.holding(table.cells.drop(columns=label)))
     if not {"test", "value"} <= roles.keys():
         return None
     for name in (name for name in table if name != label and name not in roles.values()):
-        of_cases = table.groupby(text(table[name]))
-        few_repeats = len(table.drop_duplicates([name, roles["test"]])) > len(table) / 4
+        of_cases = table.cells.groupby(text(table[name]))
+        few_repeats = len(table.cells.drop_duplicates([name, roles["test"]])) > len(table) / 4
         several_tests = of_cases[roles["test"]].nunique().mean() >= _FEWEST_RESULTS_A_CASE
         if few_repeats and several_tests and of_cases[label].nunique().max() == 1:
             return Results(path, name, **roles)  # type: ignore[arg-type]
     return None
 
 
-def _roles(table: pd.DataFrame) -> dict[str, str]:
+def _roles(table: Table) -> dict[str, str]:
     keys, roles = {name: re.sub(r"[\W_]", "", name.casefold()) for name in table}, {}
     for role, choices in _NAMES.items():
         found = [name for pattern in choices.split() for name, key in keys.items() if re.fullmatch(pattern, key)]
         with warnings.catch_warnings(action="ignore"):
-            found = [name for name in found if role != "time" or column_type(table[name])["kind"] == "date"]
+            found = [name for name in found if role != "time" or column_type(table, name)["kind"] == "date"]
         if found:
             roles[role] = found[0]
     return roles

@@ -9,7 +9,7 @@ import pandas as pd
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.drafts.prices import Priced
 from alma_lightning.errors import quote, some
-from alma_lightning.files.cells import empty_and_failed, spellings, text
+from alma_lightning.files.cells import gaps_in, spellings, text
 from alma_lightning.files.columns import results_among_marks
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import rows_named
@@ -57,8 +57,7 @@ def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: st
 
 
 def _has(cells: pd.DataFrame) -> np.ndarray:
-    empty, failed = empty_and_failed(cells, results_among_marks(cells, place=False))
-    return ~(empty | failed)
+    return gaps_in(cells, results_among_marks(cells, place=False)).present
 
 
 def _enough(sizes: pd.Series, what: str) -> list[str]:

@@ -5,7 +5,7 @@ import pandas as pd
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.drafts.rows import Proposal
 from alma_lightning.errors import quote, require, some
-from alma_lightning.files.problems import source_of
+from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 
 _FROM_THE_TOP = "domain superkingdom kingdom phylum subphylum class subclass order suborder superfamily family"
@@ -15,20 +15,20 @@ _NOVELTIES = (0.02, 0.05)
 _COMFORTABLE = 5  # times the fewest rows that work
 
 
-def ranks_in(table: pd.DataFrame) -> list[str]:
+def ranks_in(table: Table) -> list[str]:
     """The columns that are named after a rank, finest first."""
     return sorted((name for name in table if name.casefold() in _DEPTHS), key=lambda name: -_DEPTHS[name.casefold()])
 
 
-def finest_usable_rank(table: pd.DataFrame) -> str:
+def finest_usable_rank(table: Table) -> str:
     """The finest rank at which enough records calibrate, or else the one at which most do."""
-    names = read_taxa(table[ranks_in(table)]).names
+    names = read_taxa(table.only(ranks_in(table))).names
     usable = pd.Series({rank: _calibrating(own) for rank, own in names.items() if own.nunique() > 1}, dtype=int)
-    require(len(usable), f"The records of {source_of(table)} name no two taxa. Check their lineages.")
+    require(len(usable), f"The records of {table.source} name no two taxa. Check their lineages.")
     return str(usable.clip(upper=_COMFORTABLE * rows_needed(_NOVELTIES[-1])).idxmax())
 
 
-def ranks_around(table: pd.DataFrame, label: str) -> tuple[list[str], list[str]]:
+def ranks_around(table: Table, label: str) -> tuple[list[str], list[str]]:
     """The finer and the coarser ranks, if the label is one. The words class and order alone make no taxonomy."""
     ranks = ranks_in(table)
     if label not in ranks or len(ranks) < 2 or {rank.casefold() for rank in ranks} <= {"class", "order", "domain"}:
@@ -37,8 +37,8 @@ def ranks_around(table: pd.DataFrame, label: str) -> tuple[list[str], list[str]]
     return ranks[:place], ranks[place + 1 :]
 
 
-def propose_references(table: pd.DataFrame, label: str, ranks: list[str]) -> Proposal:
-    names = read_taxa(table[[label, *ranks]]).names[label]
+def propose_references(table: Table, label: str, ranks: list[str]) -> Proposal:
+    names = read_taxa(table.only([label, *ranks])).names[label]
     sizes, calibrating = names.value_counts(), _calibrating(names)
     novelty = next((each for each in _NOVELTIES if calibrating >= _COMFORTABLE * rows_needed(each)), _NOVELTIES[-1])
     found = f"{sizes.sum():,} of {len(table):,} specimens name their {quote(label)}, of which there are {len(sizes):,}."

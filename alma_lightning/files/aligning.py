@@ -4,7 +4,7 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, require, some
 from alma_lightning.files.cells import text
-from alma_lightning.files.headers import select_columns
+from alma_lightning.files.table import Table
 
 
 def align(given: pd.DataFrame, asked: pd.DataFrame, id_column: str | None, function: str) -> pd.DataFrame:
@@ -35,7 +35,7 @@ def align(given: pd.DataFrame, asked: pd.DataFrame, id_column: str | None, funct
 
 
 def _ids(table: pd.DataFrame, id_column: str | None) -> pd.Index | None:
-    selected = select_columns(table, [id_column] if id_column else [])
+    selected = Table(table).select([id_column] if id_column else [])
     return pd.Index(text(selected[id_column])) if id_column in selected else None
 
 

@@ -4,6 +4,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -94,15 +95,23 @@ def plain_matrix(cells: pd.DataFrame) -> np.ndarray | None:
     return None
 
 
-def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tuple[np.ndarray, np.ndarray]:
-    """Per row: is the measurement still to be made, with all cells empty or one pending? And is it marked as failed?
+class Gaps(NamedTuple):
+    """Which rows (rows,) lack a measurement, and why."""
 
-    `results` has, for each column, the marks that are real results there.
-    """
-    empty, failed = np.ones(len(cells), bool), np.zeros(len(cells), bool)
-    pending = failed.copy()
+    empty: np.ndarray  # it is still to be made: all its cells are empty, or one is pending
+    pending: np.ndarray
+    failed: np.ndarray
+
+    @property
+    def present(self) -> np.ndarray:
+        return ~(self.empty | self.failed)
+
+
+def gaps_in(cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
+    """`results` has, for each column, the marks that are real results there."""
+    empty, (pending, failed) = np.ones(len(cells), bool), np.zeros((2, len(cells)), bool)
     if (numbers := plain_matrix(cells)) is not None:
-        return np.isnan(numbers).all(1), failed
+        return Gaps(np.isnan(numbers).all(1), pending, failed)
     for name, column in cells.items():
         if is_numeric_dtype(column):
             empty &= pd.isna(column.array)
@@ -111,13 +120,13 @@ def empty_and_failed(cells: pd.DataFrame, results: dict[str, list[str]]) -> tupl
         if empty.any():
             empty &= is_among(own, [mark for mark in NO_VALUE if mark not in meant])
         if FAILED not in meant:
-            failed |= says(own, FAILED)
+            failed |= _says(own, FAILED)
         if PENDING not in meant:
-            pending |= says(own, PENDING)
-    return empty | pending, failed
+            pending |= _says(own, PENDING)
+    return Gaps(empty | pending, pending & ~failed, failed)
 
 
-def says(cells: pa.Array, word: str) -> np.ndarray:
+def _says(cells: pa.Array, word: str) -> np.ndarray:
     """Few cells start as the word does, and changing the case of all takes longer than reading them as numbers."""
     suspect = pc.or_(pc.starts_with(cells, word[0]), pc.starts_with(cells, word[0].upper()))
     return is_among(cells, [word]) if pc.any(suspect).as_py() else np.zeros(len(cells), bool)

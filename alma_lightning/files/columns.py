@@ -14,8 +14,10 @@ from alma_lightning.errors import quote, warn
 from alma_lightning.files.cells import FAILED, NO_RESULT, PENDING, distinct, is_among, strings
 from alma_lightning.files.dates import days, looks_like_date, proven_orders
 from alma_lightning.files.numbers import amount, numbers, plain_numbers
+from alma_lightning.files.problems import Values
+from alma_lightning.files.table import Table
 
-# `kind` is number, date or category. A number may have a `unit`, and a date has `day_first`.
+# `kind` is number, date or category. A number may have a `unit` and a usual `range`, and a date has `day_first`.
 ColumnType = dict[str, Any]
 CATEGORY: ColumnType = {"kind": "category"}
 _DIGITS_OF_A_MONTH = 2  # or of an hour, which is padded as a matter of course
@@ -23,17 +25,18 @@ _MOST_CODES = 9  # more distinct numbers than this are measurements, however man
 _MOST_LABELS_WITH_A_SUFFIX = 20  # such as 1st and 2nd; more are numbers in mixed units
 
 
-def column_type(column: pd.Series) -> ColumnType:
+def column_type(table: Table, name: str) -> ColumnType:
     """By what most cells hold. The others are not excused: `read_values` will name them."""
+    column = table[name]
     if is_bool_dtype(column):
         return CATEGORY
     if is_numeric_dtype(column):
         return {"kind": "number", "unit": ""}
     if is_timedelta64_dtype(column):
         return {"kind": "number", "unit": "days"}
-    if _holds_codes(cells := strings(column), column.name):
+    if _holds_codes(cells := strings(column), name):
         return CATEGORY
-    if plain_numbers(cells, column.attrs.get("decimal")) is not None:
+    if plain_numbers(cells, table.notation_of(name).decimal) is not None:
         return {"kind": "number", "unit": ""}
     spelled, which = distinct(cells.filter(~is_among(cells, NO_RESULT)))
     counts = np.bincount(which, minlength=len(spelled))
@@ -59,7 +62,7 @@ def column_type(column: pd.Series) -> ColumnType:
             return {"kind": "number", "unit": units.most_common(1)[0][0] if units else ""}
     if sum(bare) > len(spelled) / 2:
         warn(
-            f"Column {quote(column.name)} has numbers among its words, and is read as categories. If the words mean "
+            f"Column {quote(name)} has numbers among its words, and is read as categories. If the words mean "
             "that there is no value, list them under `empty`. If this is right, list the column under `categorical`."
         )
     return CATEGORY
@@ -81,13 +84,14 @@ def _holds_codes(cells: pa.Array, name: str) -> bool:
     return not padded
 
 
-def read_values(column: pd.Series, own: ColumnType, known_range: Sequence[float] | None = None) -> np.ndarray:
+def read_values(table: Table, name: str, own: ColumnType) -> Values:
     """A column of numbers or dates as float64, NaN where it is empty."""
+    column, notation = table[name], table.notation_of(name)
     if own["kind"] == "date":
-        return days(column, own["day_first"])
+        return days(column, own["day_first"], notation.independent)
     if is_timedelta64_dtype(column) and own.get("unit") == "days":
-        return (column / pd.Timedelta(days=1)).to_numpy()
-    return numbers(column, own.get("unit", ""), known_range)
+        return Values(column, (column / pd.Timedelta(days=1)).to_numpy(), {})
+    return numbers(column, notation, own.get("unit", ""), own.get("range"))
 
 
 def describe(own: ColumnType) -> str:

@@ -9,8 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from alma_lightning.files.cells import NO_VALUE, distinct, strings
-from alma_lightning.files.problems import Problems
+from alma_lightning.files.cells import NO_RESULT, distinct, strings
+from alma_lightning.files.problems import Values, by_problem
 
 _TIME = r"(?P<time>[ T,]+\d.*)?"
 _YEAR_FIRST = re.compile(rf"(?P<year>\d{{4}})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?){_TIME}")
@@ -30,6 +30,8 @@ _WITH_A_CLOCK = (
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _FIRST_SHORT_YEAR = 1930  # as Excel has it: 29 is 2029, and 30 is 1930
 _DAY_SECONDS = 86_400
+_TWO_ORDERS = "may have its day or its month first. Write dates as 2024-12-31."
+_NO_DATE = "is not a date. Write dates as 2024-12-31. If it means that there is none, list it under `empty`."
 
 
 def looks_like_date(cell: str) -> bool:
@@ -50,28 +52,24 @@ class Calendar:
     def days(self, column: pd.Series) -> np.ndarray:
         if len(orders := proven_orders(distinct(_parted(strings(column))[0])[0])) == 1:
             (self.day_first,) = orders
-        return days(column, self.day_first)
+        return days(column, self.day_first).checked()
 
 
-def days(column: pd.Series, usually_day_first: bool | None = None) -> np.ndarray:
-    """NaN where there is no date. A range stands for its middle."""
+def days(column: pd.Series, usually_day_first: bool | None = None, independent: bool = False) -> Values:
+    """NaN where there is no date. A range stands for its middle. `independent` cells prove nothing about each other."""
     dates, seconds = _parted(strings(column))
     spelled, which = distinct(dates)
-    orders = proven_orders(spelled)
-    values, ambiguous, unreadable = np.full(len(spelled), np.nan), *np.zeros((2, len(spelled)), bool)
+    orders = set() if independent else proven_orders(spelled)
+    values, faults = np.full(len(spelled), np.nan), np.full(len(spelled), "", object)
     for place, cell in enumerate(spelled):
-        if cell.lower() in NO_VALUE:
+        if cell.lower() in NO_RESULT:
             continue
         try:
             values[place] = _days(cell, orders, usually_day_first)
-            ambiguous[place] = math.isnan(values[place])
+            faults[place] = _TWO_ORDERS if math.isnan(values[place]) else ""
         except ValueError:
-            unreadable[place] = True
-    with Problems() as problems:
-        problems.check(column, ambiguous[which], "may have its day or its month first. Write dates as 2024-12-31.")
-        remedy = "Write dates as 2024-12-31. If it means that there is none, list it under `empty`."
-        problems.check(column, unreadable[which], f"is not a date. {remedy}")
-    return values[which] + seconds / _DAY_SECONDS
+            faults[place] = _NO_DATE
+    return Values(column, values[which] + seconds / _DAY_SECONDS, by_problem(faults, which))
 
 
 def _parted(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:

@@ -19,6 +19,7 @@ from alma_lightning.files.headers import HEADER_WITHIN, find_header
 from alma_lightning.files.numbers import UNSURE
 from alma_lightning.files.problems import Problems, rows_named
 from alma_lightning.files.records import Records
+from alma_lightning.files.table import Table
 
 CHUNK_CELLS = 1_000_000
 BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
@@ -42,7 +43,7 @@ def open_text(path: Path, charset: str | None, newline: str | None = None) -> It
         ) from error
 
 
-def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> Iterator[pd.DataFrame]:
+def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> Iterator[Table]:
     """Chunks of text cells, indexed by spreadsheet row."""
     with open_text(path, charset, newline="") as file:
         sample = file.read(_SAMPLED_LETTERS)
@@ -66,8 +67,7 @@ def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> It
     above = headers[separator].position
     rows = _Rows(Records(lines(), separator, has_stray_quotes), above)
     for chunk in rows.chunks():
-        chunk.attrs["decimal"] = UNSURE if separator == ";" else None
-        yield chunk
+        yield Table.in_file(path, chunk, decimal=UNSURE if separator == ";" else None)
     rows.report(path)
 
 

@@ -5,12 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from alma_lightning.errors import quote, require, some, suggest, warn
 from alma_lightning.files.cells import text
-from alma_lightning.files.headers import expand
 from alma_lightning.files.sequences import read_records
+from alma_lightning.files.table import Table
 
 
 class Fastas:
@@ -34,7 +32,7 @@ class Fastas:
             remedy = f"Put one of {some(markers)} in each header, or give a file for each modality."
             require(not nameless, f"{paths} does not say which marker these are: {nameless}. {remedy}")
 
-    def fill(self, table: pd.DataFrame) -> pd.DataFrame:
+    def fill(self, table: Table) -> Table:
         for file in self._files:
             table = file.fill(table)
         return table
@@ -69,13 +67,13 @@ class Fasta:
                     reads.setdefault(name, set()).add(sequence)
         self._seen: set[str] = set()
 
-    def fill(self, table: pd.DataFrame) -> pd.DataFrame:
+    def fill(self, table: Table) -> Table:
         """The table with each case's sequence in its column. A cell that is already filled stays."""
-        column, ids = self.column, text(table[expand(table, self.id_column, "the id")[0]])
+        column, ids = self.column, text(table.column(self.id_column, "the id"))
         self._seen.update(ids)
         reads = ids.map(self._read).astype("str")
         own = text(table[column]) if column in table else reads
-        return table.assign(**{column: own.mask(own == "", reads)})
+        return table.holding(table.cells.assign(**{column: own.mask(own == "", reads)}))
 
     def warn_of_unmatched(self) -> None:
         unmatched = [header for header, names in self._unmatched.items() if self._seen.isdisjoint(names)]

@@ -12,6 +12,7 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.numbers import unambiguous
+from alma_lightning.files.table import Table
 
 FORMAT = 1
 _APPLICATION = 0x414C4D41  # "ALMA"
@@ -214,10 +215,8 @@ class Log:
         return next(iter(self._db.execute(query, parameters).fetchone() or [None]))
 
 
-def read_log(path: Path, also: Sequence[str]) -> pd.DataFrame:
-    """Its cases as a table. Those of the columns `also` that it lacks are empty."""
+def read_log(path: Path, also: Sequence[str]) -> Table:
+    """Its cases. Those of the columns `also` that it lacks are empty."""
     with closing(Log(path)) as log:
-        table = pd.concat(log.cases())
-    table = table.assign(**{name: "" for name in also if name not in table})
-    table.attrs["source"] = str(path)
-    return table
+        cells = pd.concat(log.cases())
+    return Table.in_file(path, cells.assign(**{name: "" for name in also if name not in cells}), independent=True)

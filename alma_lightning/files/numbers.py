@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from alma_lightning.errors import quote
-from alma_lightning.files.cells import NO_VALUE, distinct, is_among, strings
-from alma_lightning.files.problems import Problems
+from alma_lightning.files.cells import NO_RESULT, distinct, is_among, strings
+from alma_lightning.files.problems import Values, by_problem
 
 UNSURE = "?"  # as a file's decimal mark: nothing proves one, and its semicolons hint at a comma
 
@@ -35,6 +35,13 @@ _NOT_A_NUMBER = (
     "is not a number. Correct or empty the cell; or, before fitting, list the word under `empty` if it means that "
     "there is no value, or the column under `categorical`."
 )
+
+
+class Notation(NamedTuple):
+    """How a file writes its cells."""
+
+    decimal: str | None = None  # its mark, if that is known
+    independent: bool = False  # did its rows come one by one? Then none is evidence of how another is meant
 
 
 class Amount(NamedTuple):
@@ -73,20 +80,26 @@ def proven_marks(amounts: Iterable[Amount | None]) -> set[str]:
     return {mark for each in amounts if each and len(each.readings) == 1 for mark in each.readings}
 
 
-def numbers(column: pd.Series, unit: str = "", known_range: Sequence[float] | None = None) -> np.ndarray:
-    """The values, NaN where there is none. `unit` and `known_range` are what training saw in this column."""
-    with Problems() as problems:
-        if is_numeric_dtype(column) and unit != "%":
-            values = column.to_numpy(np.float64, na_value=np.nan)
-        else:
-            cells, file_mark = strings(column), column.attrs.get("decimal")
-            plain = plain_numbers(cells, file_mark) if unit != "%" else None
-            if plain is None or _may_hide_thousands(plain, file_mark, known_range):
-                values = _read_one_by_one(column, cells, unit, known_range, problems)
-            else:
-                values = plain
-        problems.check(column, np.isinf(values), "is not finite. Correct or empty the cell.")
-    return values
+def numbers(
+    column: pd.Series, notation: Notation, unit: str = "", known_range: Sequence[float] | None = None
+) -> Values:
+    """NaN where there is none. `unit` and `known_range` are what training saw in this column."""
+    faults: dict[str, np.ndarray] = {}
+    if is_numeric_dtype(column) and unit != "%":
+        values = column.to_numpy(np.float64, na_value=np.nan)
+    else:
+        cells = strings(column.map(_as_a_program_means_it) if column.dtype == object else column)
+        plain = None if unit == "%" or notation.independent else plain_numbers(cells, notation.decimal)
+        if plain is None or _may_hide_thousands(plain, notation.decimal, known_range):
+            plain, faults = _read_one_by_one(cells, notation, unit, known_range)
+        values = plain
+    if np.isinf(values).any():
+        faults["is not finite. Correct or empty the cell."] = np.isinf(values)
+    return Values(column, values, faults)
+
+
+def _as_a_program_means_it(cell: object) -> object:
+    return unambiguous(str(cell)) if isinstance(cell, float) else cell
 
 
 def plain_numbers(cells: pa.Array, file_mark: str | None) -> np.ndarray | None:
@@ -98,7 +111,7 @@ def plain_numbers(cells: pa.Array, file_mark: str | None) -> np.ndarray | None:
     with suppress(pa.ArrowInvalid):
         return cells.cast(pa.float64()).to_numpy()
     with suppress(pa.ArrowInvalid):
-        return pc.if_else(is_among(cells, NO_VALUE), None, cells).cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return pc.if_else(is_among(cells, NO_RESULT), None, cells).cast(pa.float64()).to_numpy(zero_copy_only=False)
     return None
 
 
@@ -117,18 +130,19 @@ def _may_hide_thousands(values: np.ndarray, file_mark: str | None, known_range: 
 
 
 def _read_one_by_one(
-    column: pd.Series, cells: pa.Array, unit: str, known_range: Sequence[float] | None, problems: Problems
-) -> np.ndarray:
+    cells: pa.Array, notation: Notation, unit: str, known_range: Sequence[float] | None
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     spelled, which = distinct(cells)
     amounts = list(map(amount, spelled))
-    marks, file_mark = proven_marks(amounts), column.attrs.get("decimal")
-    if not marks and file_mark is None and _whole_hundreds_beside_thousands(amounts):
+    evidence = [] if notation.independent else amounts
+    marks, file_mark = proven_marks(evidence), notation.decimal
+    if not marks and file_mark is None and _whole_hundreds_beside_thousands(evidence):
         file_mark = UNSURE
     values, faults = np.full(len(spelled), np.nan), np.full(len(spelled), "", object)
     for place, (cell, own) in enumerate(zip(spelled, amounts, strict=True)):
         if own is None:
             values[place] = math.inf if cell.lower().lstrip("+-") in ("inf", "infinity") else math.nan
-            faults[place] = "" if cell.lower() in NO_VALUE or values[place] == math.inf else _NOT_A_NUMBER
+            faults[place] = "" if cell.lower() in NO_RESULT or values[place] == math.inf else _NOT_A_NUMBER
         elif own.unit.casefold() != unit.casefold() and (own.unit or unit == "%"):  # a bare 0.12 may be 12%
             expected = f"is not in {quote(unit)}, the column's unit" if unit else "has a unit, and the column has none"
             faults[place] = f"{expected}. Write all of its cells in one unit and one way."
@@ -140,9 +154,7 @@ def _read_one_by_one(
             faults[place] = "has a comma that may mark decimals or thousands. Use a decimal point, or drop the comma."
         else:
             faults[place] = "may have a thousands point. Drop it if so; if it is a decimal point, add a closing 0."
-    for fault in dict.fromkeys(faults[faults != ""]):
-        problems.check(column, (faults == fault)[which], fault)
-    return values[which]
+    return values[which], by_problem(faults, which)
 
 
 def _whole_hundreds_beside_thousands(amounts: list[Amount | None]) -> bool:

@@ -12,17 +12,17 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from alma_lightning.errors import InputError, require
-from alma_lightning.files.cells import text
+from alma_lightning.files.cells import NO_VALUE, text
+from alma_lightning.files.table import File
 
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
 _SENT_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")  # some others are read by running a program
 _FOURTEEN_BITS = 2**14
 
 
-def paths(cells: pd.Series) -> list[Path]:
-    """Cells name files relative to the table that holds them."""
-    folder = Path(cells.attrs.get("source", "table")).parent
-    return [folder / name.replace("\\", "/") for name in text(cells)]
+def in_cells(column: pd.Series, folder: Path) -> np.ndarray:
+    """(rows,) each cell's file, or None."""
+    return np.array([None if name.lower() in NO_VALUE else File(folder, name).path for name in text(column)], object)
 
 
 def pack(path: Path, size: int) -> bytes:

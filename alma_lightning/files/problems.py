@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
 from alma_lightning.errors import InputError, quote
+from alma_lightning.files.cells import text
 
 _MOST_PROBLEMS = 10
 _MOST_VALUES = 8
@@ -21,8 +22,8 @@ class BadCells(NamedTuple):
     values: list[object]  # distinct
     problem: str  # said of the first value, with its remedy
 
-    def describe(self, case: str = "") -> str:
-        said = f"row {self.rows[0]}{case}, column {quote(self.column)}: {quote(self.values[0])} {self.problem}"
+    def describe(self, case: str = "", kind: str = "column") -> str:
+        said = f"row {self.rows[0]}{case}, {kind} {quote(self.column)}: {quote(self.values[0])} {self.problem}"
         if len(self.rows) == 1:
             return said
         others = ", ".join(map(quote, self.values[1:_MOST_VALUES])) + ("..." if self.values[_MOST_VALUES:] else "")
@@ -31,15 +32,15 @@ class BadCells(NamedTuple):
 
 
 class CellError(InputError):
-    """Bad cells. `naming_cases` adds the file and the case."""
+    """Bad cells. `Table.naming_cases` adds the file and the case."""
 
     def __init__(self, column: pd.Series, bad: np.ndarray, problem: str) -> None:
-        cells = column[bad]
+        cells = text(column[bad]) if column.dtype == object else column[bad]
         self.found = [BadCells(str(column.name), list(cells.index), list(cells.drop_duplicates()), problem)]
         super().__init__()
 
     def __str__(self) -> str:
-        return _joined([each.describe() for each in self.found])
+        return joined([each.describe() for each in self.found])
 
 
 class Problems:
@@ -58,7 +59,7 @@ class Problems:
         if isinstance(first, CellError) and all(isinstance(error, CellError) for error in others):
             first.found += [each for error in others for each in error.found]  # type: ignore[attr-defined]
             raise first
-        raise InputError(_joined(list(dict.fromkeys(map(str, self.errors)))))
+        raise InputError(joined(list(dict.fromkeys(map(str, self.errors)))))
 
     @contextmanager
     def noting(self) -> Iterator[None]:
@@ -75,20 +76,23 @@ class Problems:
             self.errors.append(CellError(column, bad, problem))
 
 
-@contextmanager
-def naming_cases(table: pd.DataFrame, id_column: str | None) -> Iterator[None]:
-    try:
-        yield
-    except CellError as error:
-        said = []
-        for each in error.found:
-            case = f" (case {quote(table.loc[each.rows[:1], id_column].iloc[0])})" if id_column in table else ""
-            said.append(each.describe(case))
-        raise InputError(f"{source_of(table)}, {_joined(said)}") from error
+class Values(NamedTuple):
+    """A column as it was parsed."""
+
+    column: pd.Series  # as written
+    values: Any  # (rows,)
+    faults: dict[str, np.ndarray]  # each problem, with the cells (rows,) that have it
+
+    def checked(self) -> Any:
+        with Problems() as problems:
+            for problem, bad in self.faults.items():
+                problems.check(self.column, bad, problem)
+        return self.values
 
 
-def source_of(table: pd.DataFrame) -> str:
-    return table.attrs.get("source", "The table")
+def by_problem(problems: np.ndarray, which: np.ndarray | slice = slice(None)) -> dict[str, np.ndarray]:
+    """As `Values` has its faults. `problems` is "" for a sound cell, and `which` gives each row's place in it."""
+    return {problem: (problems == problem)[which] for problem in dict.fromkeys(problems[problems != ""])}
 
 
 def rows_named(rows: list[int] | pd.Index, most: int = 10) -> str:
@@ -97,6 +101,6 @@ def rows_named(rows: list[int] | pd.Index, most: int = 10) -> str:
     return f"row{'s' if len(rows) > 1 else ''} {', '.join(map(str, rows[:most]))}{rest}"
 
 
-def _joined(problems: list[str]) -> str:
+def joined(problems: list[str]) -> str:
     rest = f" There are {len(problems) - _MOST_PROBLEMS:,} more such problems." if problems[_MOST_PROBLEMS:] else ""
     return " Also: ".join(problems[:_MOST_PROBLEMS]) + rest

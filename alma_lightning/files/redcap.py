@@ -3,29 +3,30 @@
 from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 
 from alma_lightning.errors import quote, warn
 from alma_lightning.files.cells import is_among, strings
-from alma_lightning.files.headers import select_columns
-from alma_lightning.files.problems import rows_named, source_of
+from alma_lightning.files.headers import match
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.table import Table
 
 
-def without_unopened_forms(table: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
+def without_unopened_forms(table: Table, wanted: Sequence[str]) -> Table:
     """Empty such boxes. `table` has all its columns, and a form's come before its own `form_complete`."""
     boxes: list[int] = []
-    for place, name in enumerate(map(str, table.columns.tolist())):
+    cells, names = table.cells, list(map(str, table))
+    for place, name in enumerate(names):
         if "___" in name:
             boxes.append(place)
         elif name.lower().endswith("_complete") and boxes:
             blanks = {own: "0" if own in (*boxes, place) else "" for own in range(boxes[0], place + 1)}
-            untouched = np.all([is_among(strings(table.iloc[:, own]), [blank]) for own, blank in blanks.items()], 0)
-            if untouched.any() and len(select_columns(table.iloc[:0, boxes], wanted).columns):
-                where = f"{source_of(table)}, {rows_named(table.index[untouched])}"
+            untouched = np.all([is_among(strings(cells.iloc[:, own]), [blank]) for own, blank in blanks.items()], 0)
+            if untouched.any() and match([names[box] for box in boxes], wanted):
+                where = f"{table.source}, {rows_named(cells.index[untouched])}"
                 found = f"no box is ticked and {quote(name)} is 0, so the boxes count as empty."
                 warn(f'{where}: {found} If the answer is "none of these", mark the form as complete.')
-                table = table.copy()
+                cells = cells.copy()
                 for box in boxes:
-                    table.isetitem(box, table.iloc[:, box].mask(untouched))
+                    cells.isetitem(box, cells.iloc[:, box].mask(untouched))
             boxes = []
-    return table
+    return table.holding(cells)

@@ -6,7 +6,7 @@ The one reader of tables reads it in chunks, and DuckDB keeps them and finds eac
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import gettempdir
 from typing import Any
@@ -18,10 +18,12 @@ import pyarrow as pa
 from alma_lightning.errors import InputError, quote, require, some, suggest, warn
 from alma_lightning.files.cells import FAILED, NO_VALUE, PENDING, distinct, fold, is_among, strings
 from alma_lightning.files.dates import Calendar
-from alma_lightning.files.headers import expand, wanted_as
-from alma_lightning.files.problems import CellError, naming_cases, source_of
+from alma_lightning.files.headers import wanted_as
+from alma_lightning.files.numbers import Notation
+from alma_lightning.files.problems import CellError
+from alma_lightning.files.readers import read_chunks
 from alma_lightning.files.sql import database
-from alma_lightning.files.tables import read_chunks
+from alma_lightning.files.table import Table
 
 _MEGABYTES = 500
 _MOST_CELLS = 200_000_000
@@ -116,19 +118,20 @@ class ResultsTable:
         self._column_of: dict[str, str | None] = {}  # each test, as the file spells it
         self._unit_names: dict[str, tuple[int, str]] = {}
         self._counts: Counter[str] = Counter()
-        self._of_results, self._of_cases, self._decimal = Calendar(), Calendar(), None
+        self._of_results, self._of_cases = Calendar(), Calendar()
+        self._decimal: str | None = None
         self._sql.execute(_TABLE)
         self._sql.execute("CREATE TABLE known (id VARCHAR)")
         roles = {role: name for role in ("id", "test", "value", "unit", "time") if (name := getattr(settings, role))}
         for chunk in read_chunks(Path(settings.path), list(roles.values()), charset=charset):
             for role, name in roles.items():
-                expand(chunk, name, f"the results' {role}")
-            with naming_cases(chunk, settings.id):
+                chunk.expand(name, f"the results' {role}")
+            with chunk.naming_cases(settings.id):
                 self._insert(chunk)
         for name in (name for name in wanted if "*" not in name):
             self._tests.setdefault(name, len(self._tests))
 
-    def fill(self, table: pd.DataFrame) -> pd.DataFrame:
+    def fill(self, table: Table) -> Table:
         """Give these cases a column for each test. It is empty where a case has no such result."""
         size = f"{len(table):,} cases and {len(self._tests):,} tests pass the limit of {_MOST_CELLS:,} cells."
         require(
@@ -136,8 +139,8 @@ class ResultsTable:
         )
         in_both = [name for name in self._column_of.values() if name in table]
         twice = some(name for name in in_both if not is_among(strings(table[name]), NO_VALUE).all())
-        require(not twice, f"{source_of(table)} and {self._settings.path} both have {twice}. Keep each in one of them.")
-        with naming_cases(table, self._id):
+        require(not twice, f"{table.source} and {self._settings.path} both have {twice}. Keep each in one of them.")
+        with table.naming_cases(self._id):
             self._sql.register("cases", self._cases(table))
         self._sql.execute(_MATCHED)
         self._sql.execute("INSERT INTO known SELECT id FROM cases")
@@ -151,11 +154,12 @@ class ResultsTable:
             places = np.full(len(table), -1)
             places[cases[own]] = own
             columns[name] = pd.array(values.take(pa.array(places, mask=places < 0)).fill_null(""), "str")
-        own_cells = table.drop(columns=in_both)
-        found = pd.DataFrame({name: cells for name, cells in columns.items() if name not in own_cells}, table.index)
+        own_cells = table.cells.drop(columns=in_both)
+        found = pd.DataFrame(
+            {name: cells for name, cells in columns.items() if name not in own_cells}, table.cells.index
+        )
         filled = pd.concat([own_cells, found], axis=1)
-        filled.attrs = table.attrs | {"decimal": self._decimal or table.attrs.get("decimal")}
-        return filled
+        return replace(table, cells=filled, notation=Notation(self._decimal or table.notation.decimal))
 
     def account(self) -> list[str]:
         """Say what became of every row, once all the cases have been filled."""
@@ -177,14 +181,14 @@ class ResultsTable:
         for name in (name for name in self._tests if name not in self._column_of.values()):
             warn(f"{self._settings.path} has no result of {quote(name)}.{suggest(name, self._column_of)}")
 
-    def _insert(self, chunk: pd.DataFrame) -> None:
-        settings, self._decimal = self._settings, chunk.attrs.get("decimal")
+    def _insert(self, chunk: Table) -> None:
+        settings, self._decimal = self._settings, chunk.notation.decimal
         spelled, which = distinct(strings(chunk[settings.test]))
         tests = np.array(list(map(self._number_of_test, spelled)), np.int32)[which]
         empty = is_among(strings(chunk[settings.value]), set(NO_VALUE) - {"-"})  # a minus may be a result
         kept, first = (tests >= 0) & ~empty, self._counts["rows"]
         self._counts.update(rows=len(chunk), other=int((tests < 0).sum()), empty=int((empty & (tests >= 0)).sum()))
-        chunk, values = chunk[kept], strings(chunk[settings.value]).filter(kept)
+        chunk, values = chunk.take(kept), strings(chunk[settings.value]).filter(kept)
         units, times = np.full(len(chunk), -1), np.full(len(chunk), np.nan)
         if settings.unit:
             spelled, which = distinct(strings(chunk[settings.unit]))
@@ -205,10 +209,10 @@ class ResultsTable:
         key = _unit_key(name)
         return -1 if key in NO_VALUE else self._unit_names.setdefault(key, (len(self._unit_names), name))[0]
 
-    def _cases(self, table: pd.DataFrame) -> pa.Table:
-        ids, starts = strings(table[expand(table, self._id, "the id")[0]]), np.full(len(table), np.nan)
+    def _cases(self, table: Table) -> pa.Table:
+        ids, starts = strings(table.column(self._id, "the id")), np.full(len(table), np.nan)
         if self._settings.hours:
-            dates = table[expand(table, str(self._date), "the date")[0]]
+            dates = table.column(str(self._date), "the date")
             if np.isnan(starts := self._of_cases.days(dates)).any():
                 raise CellError(dates, np.isnan(starts), "is empty, and `hours` counts from it. Fill it in.")
         hours = np.clip(self._settings.hours or [np.nan] * 2, -1e7, 1e7)

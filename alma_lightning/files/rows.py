@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ from alma_lightning.files.cells import NO_RESULT
 from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.numbers import amount
 from alma_lightning.files.problems import rows_named
+from alma_lightning.files.table import Table
 
 _SUMMARY = re.compile(r"(?i)((grand )?totals?|sum(me)?|average|avg|mean|median|gesamt|mittelwert|moyenne)[.: ]*")
 _BESIDE_A_SUMMARY = re.compile(r"(?i)(min(imum)?|max(imum)?|count|n|sd|std|st\.? ?dev|standard deviation)[.: ]*")
@@ -25,22 +25,22 @@ _ROWS_COMPARED = 20
 _MOST_SUMMARY_ROWS = 10
 
 
-def without_other_rows(chunks: Iterator[pd.DataFrame], path: Path) -> Iterator[pd.DataFrame]:
+def without_other_rows(chunks: Iterator[Table]) -> Iterator[Table]:
     """`chunks` hold stripped text."""
     first = next(chunks)
-    commented = _is_qiime_metadata(first)
+    commented, source = _is_qiime_metadata(first.cells), first.source
 
-    def cases_in(chunk: pd.DataFrame) -> pd.DataFrame:
-        return _without_blanks_and_headers(_without_comments(chunk, path) if commented else chunk, path)
+    def cases_in(chunk: Table) -> pd.DataFrame:
+        return _without_blanks_and_headers(_without_comments(chunk.cells, source) if commented else chunk.cells, source)
 
-    current = _without_units(cases_in(first), path)
+    current = _without_units(cases_in(first), source)
     for following in map(cases_in, chunks):
         if len(following) <= _MOST_SUMMARY_ROWS:
             current = pd.concat([current, following])
         else:
-            yield current
+            yield first.holding(current)
             current = following
-    yield _without_summary(current, path)
+    yield first.holding(_without_summary(current, source))
 
 
 def _is_qiime_metadata(table: pd.DataFrame) -> bool:
@@ -51,10 +51,10 @@ def _is_qiime_metadata(table: pd.DataFrame) -> bool:
     return table.columns[0].lower() in _QIIME_IDS and starts.str.startswith("#").mean() < 0.5
 
 
-def _without_comments(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+def _without_comments(table: pd.DataFrame, source: str) -> pd.DataFrame:
     comments = table.index[table.iloc[:, 0].str.startswith("#")]
     if len(comments):
-        warn(f"{path}, {rows_named(comments)}: in QIIME's metadata, a row that starts with # is no case. Left out.")
+        warn(f"{source}, {rows_named(comments)}: in QIIME's metadata, a row that starts with # is no case. Left out.")
     return table.drop(index=comments)
 
 
@@ -67,11 +67,11 @@ def _rows_equal_to(table: pd.DataFrame, cells: list[str]) -> pd.Index:
     return table.index[equal]
 
 
-def _without_blanks_and_headers(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+def _without_blanks_and_headers(table: pd.DataFrame, source: str) -> pd.DataFrame:
     blank = _rows_equal_to(table, [""] * table.shape[1])
     headers = _rows_equal_to(table, [name.strip() for name in table.columns]).difference(blank)
     if len(headers):
-        warn(f"{path}, {rows_named(headers)}: the header once more is no case, and was left out.")
+        warn(f"{source}, {rows_named(headers)}: the header once more is no case, and was left out.")
     return table.drop(index=blank.union(headers)) if len(blank) or len(headers) else table
 
 
@@ -79,7 +79,7 @@ def _is_measured(cell: str) -> bool:
     return bool(amount(cell)) or looks_like_date(cell)
 
 
-def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+def _without_units(table: pd.DataFrame, source: str) -> pd.DataFrame:
     """A first row that has units, or only dashes, where the rows below have numbers."""
     if len(table) < 2:
         return table
@@ -91,12 +91,12 @@ def _without_units(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     only_dashes = all(cell in _DASHES for cell in first)
     if only_dashes or (above_numbers and mostly_units and not any(map(_is_measured, filled.values()))):
         content = "only dashes" if only_dashes else "units"
-        warn(f"{path}, row {table.index[0]} holds {content}, not a case, and was left out.")
+        warn(f"{source}, row {table.index[0]} holds {content}, not a case, and was left out.")
         return table.iloc[1:]
     return table
 
 
-def _without_summary(table: pd.DataFrame, path: Path) -> pd.DataFrame:
+def _without_summary(table: pd.DataFrame, source: str) -> pd.DataFrame:
     """Closing rows that start with a word such as Total, which no other row has in that column."""
     words: dict[int, str] = {}
     for row in table.index[:0:-1][:_MOST_SUMMARY_ROWS]:
@@ -108,5 +108,5 @@ def _without_summary(table: pd.DataFrame, path: Path) -> pd.DataFrame:
     if not any(map(_SUMMARY.fullmatch, words.values())):  # Max may be a name
         return table
     for row in sorted(words):
-        warn(f"{path}, row {row} sums up the others ({words[row]}). It is no case, and was left out.")
+        warn(f"{source}, row {row} sums up the others ({words[row]}). It is no case, and was left out.")
     return table.drop(index=list(words))

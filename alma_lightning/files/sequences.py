@@ -11,7 +11,8 @@ from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.delimited import BROKEN_GZIP, open_text
 from alma_lightning.files.lineages import read_taxonomy_file, split_header, table_of_lineages
 from alma_lightning.files.problems import rows_named
-from alma_lightning.files.tables import require_file
+from alma_lightning.files.readers import require_file
+from alma_lightning.files.table import Table
 
 ID, SEQUENCE = "id", "sequence"
 _ENDINGS = (".fa", ".fasta", ".fas", ".fna", ".ffn", ".fsa")
@@ -48,12 +49,12 @@ def read_records(path: Path, charset: str | None = None) -> Iterator[Record]:
         line += record.count("\n")
 
 
-def read_reads(path: Path, charset: str | None = None, keep_going: bool = False) -> pd.DataFrame:
+def read_reads(path: Path, charset: str | None = None, keep_going: bool = False) -> Table:
     """The columns `id` and `sequence`. With `keep_going`, bad ids are only warned of."""
-    return _table(path, charset, keep_going).drop(columns=_LINEAGE)
+    return Table.in_file(path, _table(path, charset, keep_going).drop(columns=_LINEAGE))
 
 
-def read_references(path: Path, taxonomy: Path | None = None, charset: str | None = None) -> pd.DataFrame:
+def read_references(path: Path, taxonomy: Path | None = None, charset: str | None = None) -> Table:
     """With a column for each rank too, from the headers or from a `taxonomy` file."""
     table = _table(path, charset, keep_going=False)
     lineages, remedy = table.pop(_LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
@@ -63,16 +64,14 @@ def read_references(path: Path, taxonomy: Path | None = None, charset: str | Non
         remedy = f"Add them to {taxonomy}, or remove them."
     lacking = table[ID][lineages == ""]
     require(not len(lacking), f"{path} has no lineage for {some(lacking)}. {remedy}")
-    table = table.join(table_of_lineages(lineages))
-    table.attrs["source"] = str(path)
-    return table
+    return Table.in_file(path, table.join(table_of_lineages(lineages)))
 
 
-def under_names(table: pd.DataFrame, id_column: str | None, markers: dict[str, str]) -> pd.DataFrame:
+def under_names(table: Table, id_column: str | None, markers: dict[str, str]) -> Table:
     """Name a FASTA file's columns as a model does. `markers` maps each of its DNA modalities to its column."""
-    found = f"{table.attrs['source']} is FASTA, and the model has {len(markers) or 'no'} modalities of kind dna."
+    found = f"{table.source} is FASTA, and the model has {len(markers) or 'no'} modalities of kind dna."
     require(len(markers) == 1, f"{found} Give a table of the cases{', and the reads with --fasta' * bool(markers)}.")
-    return table.rename(columns={ID: id_column or ID, SEQUENCE: next(iter(markers.values()))})
+    return table.holding(table.cells.rename(columns={ID: id_column or ID, SEQUENCE: next(iter(markers.values()))}))
 
 
 def _table(path: Path, charset: str | None, keep_going: bool) -> pd.DataFrame:
@@ -81,7 +80,6 @@ def _table(path: Path, charset: str | None, keep_going: bool) -> pd.DataFrame:
         name, lineage = split_header(record.header)
         rows[record.line] = f"{stem}:{number}" if name is None else name, record.sequence or _NO_LETTERS, lineage
     table = pd.DataFrame(list(rows.values()), list(rows), [ID, SEQUENCE, _LINEAGE], dtype="str")
-    table.attrs["source"] = str(path)
     if faults := " ".join(_faults_of_ids(table[ID])):
         require(keep_going, f"{path}: {faults} Give each record an id of its own.")
         warn(f"{path}: {faults} They are decided all the same, in the file's order.")

@@ -8,7 +8,8 @@ import pandas as pd
 
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.cells import NO_VALUE, spellings, text
-from alma_lightning.files.problems import rows_named, source_of
+from alma_lightning.files.problems import rows_named
+from alma_lightning.files.table import Table
 
 UNNAMED = " sp."  # after a taxon: the class of its specimens that match no named one
 _PREFIX = re.compile(r"^([a-z]{1,2}|D_\d+)__")
@@ -33,8 +34,9 @@ class Taxa(NamedTuple):
         return classes
 
 
-def read_taxa(cells: pd.DataFrame) -> Taxa:
-    """`cells` has a column for each rank, finest first."""
+def read_taxa(table: Table) -> Taxa:
+    """`table` has a column for each rank, finest first."""
+    cells = table.cells
     spelled = pd.DataFrame({rank: text(column) for rank, column in cells.items()})
     which = spelled.groupby(list(spelled), sort=False).ngroup().to_numpy()
     names = pd.DataFrame({rank: _names(own, is_label=rank == cells.columns[0]) for rank, own in spelled.items()})
@@ -43,7 +45,7 @@ def read_taxa(cells: pd.DataFrame) -> Taxa:
     _join_binomials(names)
     stated = names.notna()
     _fill_gaps(names)
-    _part_homonyms(names, source_of(cells))
+    _part_homonyms(names, table.source)
     as_spelled = [dict(zip(names[rank][own], spelled[rank][own], strict=True)) for rank, own in stated.items()]
     return Taxa(names.take(which).set_axis(cells.index), as_spelled)
 

@@ -14,14 +14,15 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import fold, text
-from alma_lightning.files.headers import HEADER_WITHIN, find_header, select_columns
+from alma_lightning.files.headers import HEADER_WITHIN, find_header, match
+from alma_lightning.files.table import Table
 
 _SHEET_FILE = re.compile(r"xl/worksheets/[^/]+\.xml")
 _ERROR_OR_BARE_FORMULA = re.compile(rb' t="e"|(</f>|<f [^>]*/>)(<v ?/>|<v></v>|</c>)')
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
-def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterator[pd.DataFrame]:
+def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterator[Table]:
     """The named sheet, or else the only one that holds such a table. Text cells, indexed by spreadsheet row."""
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -47,9 +48,8 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     _fill_merged_cells(rows, list(merged or []), above, path)
     table = pd.DataFrame(rows[above:], index=range(above + 1, len(rows) + 1), dtype=object).apply(text)
     table = table.iloc[1:].set_axis(list(table.iloc[0]), axis=1)
-    table.attrs["decimal"] = "."  # that is how its numbers have become text
     _warn_of_lost_cells(path, chosen, table, wanted)
-    yield table
+    yield Table.in_file(path, table, decimal=".")  # that is how its numbers have become text
 
 
 def _merged_in_ods(path: Path, sheet: str) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
@@ -88,8 +88,7 @@ def _warn_of_lost_cells(path: Path, sheet: str, table: pd.DataFrame, wanted: Seq
         content = b"".join(archive.read(name) for name in archive.namelist() if _SHEET_FILE.fullmatch(name))
     if not _ERROR_OR_BARE_FORMULA.search(content):
         return
-    places = pd.DataFrame([range(table.shape[1])], columns=table.columns)
-    read = set(select_columns(places, wanted).iloc[0])
+    read = match(list(table), wanted)
     lost = [name for name, row, column in _unreadable_cells(path, sheet) if row in table.index and column - 1 in read]
     if lost:
         found = f"{path}, cell {some(lost, 10)}: an error, or a formula with no stored value, counts as empty."

@@ -13,11 +13,11 @@ from alma_lightning.beliefs import places_for
 from alma_lightning.cases import UNLABELLED, Layout
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.errors import quote, some, warn
-from alma_lightning.files.headers import probably_renamed, select_columns
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.orders import ORDERED
-from alma_lightning.files.problems import naming_cases, rows_named, source_of
+from alma_lightning.files.problems import rows_named
 from alma_lightning.files.related import named_groups
+from alma_lightning.files.table import Table
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.explaining import Explainer, Step
 from alma_lightning.inference.lineages import Format, lineage_column
@@ -72,11 +72,11 @@ class Decider:
         self._decided = 0
         self._hinted: set[int] = set()
 
-    def decide(self, cases: pd.DataFrame) -> pd.DataFrame:
+    def decide(self, cases: Table) -> pd.DataFrame:
         tables = [decided.table for decided in self.in_chunks(cases)]
         return tables[0] if len(tables) == 1 else pd.concat(tables)
 
-    def in_chunks(self, cases: pd.DataFrame) -> Iterator[Decided]:
+    def in_chunks(self, cases: Table) -> Iterator[Decided]:
         """Decide on as many cases at a time as fit in memory."""
         numbers_a_row = sum(encoder.width + places_for(len(self.classes)) for encoder in self.encoders)
         size = max(_CHUNK_NUMBERS // numbers_a_row, 100)
@@ -84,27 +84,27 @@ class Decider:
             yield self.decide_at_once(cases)
             return
         for first in range(0, len(cases), size):
-            yield self.decide_at_once(cases.iloc[first : first + size])
+            yield self.decide_at_once(cases.take(slice(first, first + size)))
 
-    def explain(self, case: pd.DataFrame) -> list[Step]:
+    def explain(self, case: Table) -> list[Step]:
         explainer, cells = self.follow(case)
         return explainer.steps(0, cells)
 
     @torch.no_grad()
-    def follow(self, case: pd.DataFrame) -> tuple[Explainer, pd.DataFrame]:
+    def follow(self, case: Table) -> tuple[Explainer, pd.DataFrame]:
         """The case's walk, and its cells under the names that the model knows."""
         measured, modalities = self._measurements(case), [encoder.modality for encoder in self.encoders]
-        with naming_cases(measured.table, self.layout.id_column), measured.problems:
+        with measured.table.naming_cases(self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             routes, end = self.walk(cohort, measured.read)
         _withhold(routes, end, measured.doubted)
-        return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end), measured.table
+        return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end), measured.table.cells
 
     @torch.no_grad()
-    def beliefs(self, cases: pd.DataFrame, subset: Tensor) -> pd.DataFrame:
+    def beliefs(self, cases: Table, subset: Tensor) -> pd.DataFrame:
         """From this `subset` (modalities,) alone. A case that lacks any of it gets NaN."""
         measured, rows = self._measurements(cases), torch.arange(len(cases))
-        with naming_cases(measured.table, self.layout.id_column), measured.problems:
+        with measured.table.naming_cases(self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             readings = [measured.read(rows, torch.full_like(rows, each)) for each in subset.nonzero()[:, 0].tolist()]
         _warn_of_notes(measured)
@@ -112,13 +112,13 @@ class Decider:
         belief = cohort.take(rows[complete]).believe_all(subset)
         figures = torch.full((len(cases), len(self.classes) + 2), torch.nan, dtype=torch.float64)
         figures[complete] = torch.column_stack([belief.in_full(len(self.classes)), belief.aleatoric, belief.epistemic])
-        return pd.DataFrame(figures.numpy(), cases.index, [*self.classes, "aleatoric", "epistemic"])
+        return pd.DataFrame(figures.numpy(), cases.cells.index, [*self.classes, "aleatoric", "epistemic"])
 
     @torch.no_grad()
-    def encode(self, cases: pd.DataFrame) -> tuple[list[Tensor], Tensor]:
+    def encode(self, cases: Table) -> tuple[list[Tensor], Tensor]:
         """The features of all that these cases have, and which modalities (rows, modalities) those are."""
         measured, rows = self._measurements(cases), torch.arange(len(cases))
-        with naming_cases(measured.table, self.layout.id_column), measured.problems:
+        with measured.table.naming_cases(self.layout.id_column), measured.problems:
             readings = [measured.read(rows, torch.full_like(rows, each)) for each in range(len(self.names))]
         _warn_of_notes(measured)
         return measured.features, torch.stack(readings, 1) == Reading.PRESENT
@@ -166,15 +166,15 @@ class Decider:
             columns |= self.format.columns(self.taxonomy, end) | {"strand": strands}
         return columns
 
-    def _measurements(self, cases: pd.DataFrame) -> Measurements:
-        table = self.layout.blanked(select_columns(cases, self.columns))
+    def _measurements(self, cases: Table) -> Measurements:
+        table = self.layout.blanked(cases.select(self.columns))
         return Measurements(self.encoders, cases, table, self.layout, self.acquire, self.keep_going)
 
     def _cohort(self, measured: Measurements) -> Cohort:
         count, ordered = len(measured.table), measured.orders() if self.layout.within_orders else None
         groups = torch.arange(count)
         if self.watch and count and self.layout.group in measured.table:  # one group's cases are no sample of a batch
-            names = named_groups(measured.table, read_ids(measured.table, None), self.layout.group)
+            names = named_groups(measured.table.cells, read_ids(measured.table, None), self.layout.group)
             groups = torch.from_numpy(names.factorize()[0])
         rows = CompleteRows(measured.features, torch.full([count], UNLABELLED), groups, ordered=ordered)
         cohort = Cohort.of(self.predictor, rows)
@@ -182,9 +182,10 @@ class Decider:
         return cohort
 
     @torch.no_grad()
-    def decide_at_once(self, cases: pd.DataFrame) -> Decided:
+    def decide_at_once(self, cases: Table) -> Decided:
         measured = self._measurements(cases)
-        with naming_cases(table := measured.table, self.layout.id_column), measured.problems:
+        table = measured.table
+        with table.naming_cases(self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
             routes, end = self.walk(cohort, measured.read)
             if self.watch:
@@ -193,13 +194,13 @@ class Decider:
             end, unpromised, remarks = self._with_results_on_hand(measured, cohort, routes, end)
             _withhold(routes, end, measured.doubted)
         self._hint_at_renamed_columns(table, routes.awaited)
-        ids = table.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
+        ids = table.cells.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
         self._decided += len(table)
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
         unpromised = measured.notes | self._unusual_orders(cohort) | unpromised
         columns = output.columns(routes, end, unpromised, remarks, further.masked_fill(end.doubted, NOTHING))
         columns |= self._of_specimens(measured.features, routes, end)
-        decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.index, copy=False)
+        decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.cells.index, copy=False)
         return Decided(decisions, measured, cohort, routes)
 
     def _unusual_orders(self, cohort: Cohort) -> Notes:
@@ -236,21 +237,21 @@ class Decider:
             further[rows] = policy.beyond_the_order(situation_of(policy.prices, cohort, routes, rows, believed))
         return further
 
-    def _strata(self, table: pd.DataFrame) -> Tensor | None:
+    def _strata(self, table: Table) -> Tensor | None:
         strata = strata_in(table, self.layout.strata, self.calibrated.strata)
         if strata is not None and self.calibrated.strata and (others := strata == len(self.calibrated.strata)).any():
-            where = f"{source_of(table)}, {rows_named(table.index[others.numpy()])}"
+            where = f"{table.source}, {rows_named(table.cells.index[others.numpy()])}"
             known = f"{quote(self.layout.strata)} is none of {some(self.calibrated.strata, 10)}"
             warn(f"{where}: {known}. Such a case gets the strictest thresholds, and no promise.")
         return strata
 
-    def _hint_at_renamed_columns(self, table: pd.DataFrame, awaited: Tensor) -> None:
+    def _hint_at_renamed_columns(self, table: Table, awaited: Tensor) -> None:
         """Rather than have a measurement bought twice."""
         for modality in set(awaited.any(0).nonzero()[:, 0].tolist()) - self._hinted:
             self._hinted.add(modality)
             for name in self.encoders[modality].modality.columns:
-                if name not in table and (other := probably_renamed(table, name)):
-                    lacking = f"{source_of(table)} has no column {quote(name)}"
+                if name not in table and (other := table.probably_renamed(name)):
+                    lacking = f"{table.source} has no column {quote(name)}"
                     warn(f"{lacking}, but has {quote(other)}. If that is it, rename it.")
                     break
 
@@ -266,4 +267,4 @@ def _withhold(routes: Routes, end: NamedOutcome, doubted: Tensor) -> None:
 def _warn_of_notes(measured: Measurements) -> None:
     """Where the result has no column for them."""
     for words, rows in measured.notes.items():
-        warn(f"{source_of(measured.table)}, {rows_named(measured.table.index[rows.numpy()], 3)}: {words}")
+        warn(f"{measured.table.source}, {rows_named(measured.table.cells.index[rows.numpy()], 3)}: {words}")

@@ -1,4 +1,4 @@
-"""The cells of some new cases, read and encoded only when a case's route asks for them."""
+"""The cells of some new cases, parsed and encoded only when a case's route asks for them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from alma_lightning.cases import Layout
 from alma_lightning.errors import InputError, quote
 from alma_lightning.files.aligning import align
-from alma_lightning.files.cells import PENDING, says, strings
-from alma_lightning.files.headers import expand, select_columns
 from alma_lightning.files.orders import ORDERED, read_orders
-from alma_lightning.files.problems import CellError, Problems, source_of
+from alma_lightning.files.parsed import Parsed
+from alma_lightning.files.problems import CellError, Problems
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import Encoder
 from alma_lightning.modalities.doubts import is_gap
 from alma_lightning.policy import Prices, Reading
@@ -28,8 +27,8 @@ _UNREAD = -1
 @dataclass
 class Measurements:
     encoders: Sequence[Encoder]
-    cases: pd.DataFrame  # the user's table
-    table: pd.DataFrame  # its columns, under the names that the model knows
+    cases: Table  # the user's
+    table: Table  # its columns, under the names that the model knows
     layout: Layout
     acquire: Acquire
     keep_going: bool  # past a cell that cannot be read
@@ -42,6 +41,7 @@ class Measurements:
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
         self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
         self.pending = torch.zeros_like(self._readings, dtype=torch.bool)  # among the results that were asked for
+        self._as_parsed: dict[int, Parsed] = {}
         self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
 
     def read(self, rows: Tensor, modalities: Tensor, asked: bool = True) -> Tensor:
@@ -51,7 +51,9 @@ class Measurements:
             own = rows[unread & (modalities == modality)]
             self._readings[own, modality] = Reading.ABSENT  # after a bad cell, the other rows go on to find theirs
             with self.problems.noting():
-                self._readings[own, modality] = self._encode(modality, self.table, own, own, asked)
+                self._readings[own, modality] = self._encode(
+                    modality, self.table, self._parsed(modality), own, own, asked
+                )
         readings = self._readings[rows, modalities]
         if not self.acquire:
             return readings
@@ -70,7 +72,7 @@ class Measurements:
 
     def orders(self) -> Tensor:
         """What each case may buy (rows, modalities), under `within_orders`."""
-        column = self.table[expand(self.table, ORDERED, "the modalities that were ordered, joined by |")[0]]
+        column = self.table.column(ORDERED, "the modalities that were ordered, joined by |")
         modalities = [encoder.modality for encoder in self.encoders]
         unreadable = np.zeros(len(column), bool)
         try:
@@ -94,56 +96,47 @@ class Measurements:
 
     def on_hand(self, rows: Tensor) -> Tensor:
         """Which modalities (rows, modalities) these cases have results of. None of them is read yet."""
-        table, found = self.table.take(rows.numpy()), []
-        for encoder in self.encoders:
-            empty, failed = encoder.gaps(table[[name for name in encoder.modality.columns if name in table]])
-            found.append(~(empty | failed))
-        return torch.from_numpy(np.stack(found, 1))
+        present = [self._parsed(modality).gaps.present[rows.numpy()] for modality in range(len(self.encoders))]
+        return torch.from_numpy(np.stack(present, 1))
 
-    def _encode(self, modality: int, table: pd.DataFrame, places: Tensor, rows: Tensor, asked: bool = True) -> Tensor:
+    def _parsed(self, modality: int) -> Parsed:
+        if modality not in self._as_parsed:
+            self._as_parsed[modality] = self.encoders[modality].read(self.table)
+        return self._as_parsed[modality]
+
+    def _encode(
+        self, modality: int, table: Table, parsed: Parsed, places: Tensor, rows: Tensor, asked: bool = True
+    ) -> Tensor:
         """Encode the cells at these `places` of the table as the features of these `rows`. Returns their Readings."""
-        encoder = self.encoders[modality]
-        columns = encoder.modality.columns
-        place_of = {name: place for place, name in enumerate(table.columns.tolist())}
-        cells = table.take([place_of[name] for name in columns if name in place_of], axis=1)
-        if len(places) < len(table):
-            cells = cells.take(places.numpy())
-        empty, failed = encoder.gaps(cells)
-        present = ~empty & ~failed
-        if empty.any() and (pending := empty & ~failed & _pending(cells)).any():
+        encoder, own = self.encoders[modality], places.numpy()
+        name, columns = quote(encoder.modality.name), encoder.modality.columns
+        empty, pending, failed = (marked[own] for marked in parsed.gaps)
+        if pending.any():
             self.pending[rows[pending], modality] = True
-            self._note(f"The result of {quote(encoder.modality.name)} is pending.", rows[pending])
-        if not asked:
+            self._note(f"The result of {name} is pending.", rows[pending])
+        cells = parsed.cells
+        if cells.shape[1] < len(columns):
+            for column in columns if asked and parsed.gaps.present[own].any() else ():
+                table.expand(column, f"modality {name}")
             cells = cells.reindex(columns=columns)
-        elif present.any():
-            for name in (name for name in columns if name not in place_of):
-                expand(table, name, f"modality {quote(encoder.modality.name)}")
-        if self.keep_going:
-            empty |= self._unreadable(encoder, cells, present, rows)
-            present &= ~empty
-        if present.any():
-            filled, own = (cells, rows) if present.all() else (cells[present], rows[present])
-            features, doubts = encoder.features_and_doubts(filled)
-            self.features[modality].numpy()[own.numpy()] = encoded = features.numpy()
-            failed[present] = np.isnan(encoded[:, 0])
+        while (present := ~empty & ~failed).any():
+            filled = cells.take(own[present])
+            try:
+                parsed.check(own[present])
+                features, doubts = encoder(filled).numpy(), encoder.doubts(filled)
+            except CellError as error:  # an encoder may name only some bad cells at a time
+                unreadable = self._go_past(error, cells.index[own], rows)
+                if not (present & unreadable).any():
+                    raise
+                empty |= unreadable
+                continue
+            self.features[modality].numpy()[rows[present].numpy()], failed[present] = features, np.isnan(features[:, 0])
             for words, doubted in doubts.items():
                 if asked or not is_gap(words):
-                    self._note(words, own[doubted])
-                    self.doubted[own[doubted]] = True
+                    self._note(words, rows[present][doubted])
+                    self.doubted[rows[present][doubted]] = True
+            break
         return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
-
-    def _unreadable(self, encoder: Encoder, cells: pd.DataFrame, present: np.ndarray, rows: Tensor) -> np.ndarray:
-        """Find and note the cases that have a bad cell. An encoder may name only some of them at a time."""
-        unreadable = np.zeros(len(cells), bool)
-        while (left := present & ~unreadable).any():
-            try:
-                encoder(cells[left])
-                break
-            except CellError as error:
-                unreadable |= self._go_past(error, cells.index, rows)
-                if not (left & unreadable).any():
-                    raise
-        return unreadable
 
     def _go_past(self, error: CellError, index: pd.Index, rows: Tensor) -> np.ndarray:
         """Note and mark the bad ones among these `rows`, which have this `index`. Unless it keeps going, it stops."""
@@ -162,7 +155,7 @@ class Measurements:
 
     def _acquire(self, modality: int, rows: Tensor) -> None:
         name, columns = self.encoders[modality].modality.name, self.encoders[modality].modality.columns
-        asked = self.cases.take(rows.numpy())
+        asked = self.cases.cells.take(rows.numpy())
         values = self.acquire[name](asked)
         if isinstance(values, pd.Series):
             values = values.to_frame(columns[0])
@@ -172,14 +165,10 @@ class Measurements:
         except (ValueError, TypeError) as error:
             shape = f"a row for each of its {len(asked)} cases, with {len(columns)} columns"
             raise InputError(f"The function for {quote(name)} must return {shape}.") from error
-        measured = align(values, asked, self.layout.id_column, f"The function for {quote(name)}")
-        measured.attrs = {"source": source_of(self.cases)}
-        measured = self.layout.blanked(select_columns(measured, columns))
-        expand(measured, columns[0], f"from the function for {quote(name)}")
-        readings = self._encode(modality, measured, torch.arange(len(rows)), rows)
+        aligned = align(values, asked, self.layout.id_column, f"The function for {quote(name)}")
+        measured = self.layout.blanked(Table(aligned, self.cases.source, self.cases.folder).select(columns))
+        measured.expand(columns[0], f"from the function for {quote(name)}")
+        readings = self._encode(
+            modality, measured, self.encoders[modality].read(measured), torch.arange(len(rows)), rows
+        )
         self._readings[rows, modality] = readings.masked_fill(readings == Reading.ABSENT, Reading.FAILED)
-
-
-def _pending(cells: pd.DataFrame) -> np.ndarray:
-    words = [column for _, column in cells.items() if not is_numeric_dtype(column)]
-    return np.any([np.zeros(len(cells), bool), *(says(strings(column), PENDING) for column in words)], 0)

@@ -15,6 +15,7 @@ from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.estimators.names import describe_estimator, name_of, rebuild_estimator
 from alma_lightning.files.redcap import without_unopened_forms
+from alma_lightning.files.table import Table
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.explaining import Step
@@ -66,7 +67,9 @@ class FittedModel(nn.Module):
             if encoder.trainable:
                 encoder.add_head(len(self.classes))
 
-    def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None, read_all: bool = True) -> pd.DataFrame:
+    def decide(
+        self, cases: pd.DataFrame | Table, acquire: Acquire | None = None, read_all: bool = True
+    ) -> pd.DataFrame:
         """One decision for each row: answer, acquire or abstain.
 
         `acquire` maps a modality to a function. It gets the rows that need the modality and lack it, and returns
@@ -75,21 +78,21 @@ class FittedModel(nn.Module):
         """
         decider = self.decider(acquire)
         decider.read_all, decider.watch = read_all, self.drift_watch() if len(cases) >= drift.FEWEST_ROWS else None
-        decisions = decider.decide(without_unopened_forms(cases, decider.columns))
+        decisions = decider.decide(without_unopened_forms(Table.of(cases), decider.columns))
         return without_promise(decisions, decider.watch.finding_with_warning() if decider.watch else "")
 
     def explain(self, case: Case) -> pd.DataFrame:
         """A row for each modality that this one case asked for: its results, what they changed, and the set."""
         table = case if isinstance(case, pd.DataFrame) else pd.DataFrame([dict(case)])
         require(len(table) == 1, f"`explain` takes one case, not {len(table):,}. Give it one row.")
-        return pd.DataFrame(map(vars, self.decider().explain(table)), columns=list(vars(Step())))
+        return pd.DataFrame(map(vars, self.decider().explain(Table(table))), columns=list(vars(Step())))
 
     def beliefs(self, cases: pd.DataFrame, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
         """Each class's probability, `aleatoric` and `epistemic`, from just these modalities. None means all of them."""
         names = self.names if modalities is None else [modalities] if isinstance(modalities, str) else list(modalities)
         require(names, "`beliefs` needs at least one modality. Name some, or none for all.")
         self.require_known(names)
-        return self.decider().beliefs(cases, torch.tensor([name in names for name in self.names]))
+        return self.decider().beliefs(Table(cases), torch.tensor([name in names for name in self.names]))
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}

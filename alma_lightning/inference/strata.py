@@ -9,7 +9,7 @@ from torch import Tensor
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, positions, spellings, text
-from alma_lightning.files.headers import expand
+from alma_lightning.files.table import Table
 
 _MOST_STRATA = 100
 _MOST_VALUES_KEPT = 12  # of a column that is not the strata yet, so that `calibrate` can make it so
@@ -27,15 +27,15 @@ def strata_of(column: pd.Series, names: list[str]) -> Tensor:
     return torch.from_numpy(positions(column, names) % (len(names) + 1))
 
 
-def strata_in(table: pd.DataFrame, column: str | None, names: list[str] | None) -> Tensor | None:
+def strata_in(table: Table, column: str | None, names: list[str] | None) -> Tensor | None:
     """Of a table's rows, if the model has strata."""
-    return strata_of(table[expand(table, column, "the strata")[0]], names) if column and names else None
+    return strata_of(table.column(column, "the strata"), names) if column and names else None
 
 
 def possible_strata(cases: Cases, tuning: Tensor, calibration: Tensor) -> dict[str, dict[str, Any]]:
     """For each column of few values: its `names`, and the strata of the `tuning` and `calibration` rows."""
     found, chosen = {}, cases.layout.strata
-    tables = [each.columns for each in cases.modalities if each.columns[0] in cases.column_types]
+    tables = [each.columns for each in cases.modalities if cases.parsed[each.name].types]
     facts = [name for columns in tables if len(columns) <= _MOST_COLUMNS for name in columns]
     for name in dict.fromkeys([chosen, *facts] if chosen else facts):
         column = cases.table[name]

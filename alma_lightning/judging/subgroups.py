@@ -11,8 +11,7 @@ from torch import Tensor
 from alma_lightning.cases import Cases
 from alma_lightning.conformal.scores import first_of_each
 from alma_lightning.errors import quote
-from alma_lightning.files.cells import NO_RESULT, is_among, strings
-from alma_lightning.files.columns import ColumnType, read_values
+from alma_lightning.files.parsed import Parsed
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.inference.strata import strata_of, stratum_names
 from alma_lightning.judging.metrics import Table
@@ -29,11 +28,11 @@ def shortfalls(cases: Cases, guarantee: Guarantee, rows: Tensor, labels: Tensor,
     if not guarantee.promises or guarantee.about_answers or len(parts) > _MOST_PARTS or not len(rows):
         return []
     firsts = first_of_each(cases.groups[rows])
-    table, labels, missed = cases.table.iloc[rows[firsts].numpy()], labels[firsts], ~covered[firsts].numpy()
+    rows, labels, missed = rows[firsts], labels[firsts], ~covered[firsts].numpy()
     members = [torch.isin(labels, torch.tensor(part.classes)).numpy() for part in parts]
     tried = []
-    for name in _columns_known_at_the_start(cases):
-        for words, within in _subgroups(table[name], cases.column_types[name]):
+    for name, parsed in _columns_known_at_the_start(cases).items():
+        for words, within in _subgroups(cases.table[name].iloc[rows.numpy()], parsed, rows):
             for part, of_part in zip(parts, members, strict=True):
                 count, misses = int((within & of_part).sum()), int((within & of_part & missed).sum())
                 if count >= _FEWEST_ROWS:
@@ -44,19 +43,19 @@ def shortfalls(cases: Cases, guarantee: Guarantee, rows: Tensor, labels: Tensor,
     return pd.DataFrame(clear).drop_duplicates("column").head(_MOST_NAMED).to_dict("records")
 
 
-def _columns_known_at_the_start(cases: Cases) -> list[str]:
+def _columns_known_at_the_start(cases: Cases) -> dict[str, Parsed]:
     """A test's own result parts the missed from the found by design, and says nothing new."""
     free = [each for each in cases.modalities if each.given or not each.cost]
-    facts = [name for each in free if len(each.columns) <= _MOST_COLUMNS for name in each.columns]
-    return [name for name in dict.fromkeys(facts) if name in cases.column_types]
+    facts = [cases.parsed[each.name] for each in free if len(each.columns) <= _MOST_COLUMNS]
+    return {name: parsed for parsed in facts for name in parsed.types}
 
 
-def _subgroups(column: pd.Series, own_type: ColumnType) -> Iterator[tuple[str, np.ndarray]]:
+def _subgroups(column: pd.Series, parsed: Parsed, rows: Tensor) -> Iterator[tuple[str, np.ndarray]]:
     if column.nunique() <= _MOST_VALUES:
         places = strata_of(column, names := stratum_names(column)).numpy()
         yield from ((f"is {quote(name)}", places == place) for place, name in enumerate(names))
-    elif own_type["kind"] == "number" and "unit" in own_type:
-        values = read_values(column.mask(is_among(strings(column), NO_RESULT)), own_type)
+    elif "unit" in parsed.types[column.name]:
+        values = parsed.cells[column.name].to_numpy(float)[rows.numpy()]
         for tail in _TAILS:
             low, high = (float(f"{cut:.2g}") for cut in np.nanquantile(values, [tail, 1 - tail]))
             yield from ((f"is below {low:g}", values < low), (f"is above {high:g}", values > high))

@@ -55,7 +55,8 @@ class Labeller:
                 cells.iloc[list(measured[column])] = list(measured[column].values())
                 cases.table[column] = cells
             if measured.keys() & set(columns):
-                cases.present[name] = encoder.present_in(cases.table[columns])
+                cases.parsed[name] = encoder.read(cases.written)
+                cases.present[name] = torch.from_numpy(cases.parsed[name].gaps.present)
                 self.store.forget(name)
 
     def pool(self) -> Tensor:

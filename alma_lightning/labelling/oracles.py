@@ -12,6 +12,7 @@ from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.aligning import align
 from alma_lightning.files.cells import NO_VALUE, fold, positions, text
+from alma_lightning.files.table import Table
 
 NEW = r"(?i)^new\s*:\s*"  # before a class that a sheet adds on purpose
 _CANNOT_TELL = {"cant tell", "cannot tell", "can not tell", "dont know", "unknown", "unsure", "skip", "??", *NO_VALUE}
@@ -39,7 +40,7 @@ def ask_function(function: Callable[[pd.DataFrame], Any], cases: Cases, request:
     if not isinstance(table, pd.DataFrame):
         table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
     require("label" in table, "The oracle's table needs a column `label`.")
-    return cases.layout.blanked(align(table, asked, cases.id_column, "The oracle"))
+    return cases.layout.blanked(Table(align(table, asked, cases.id_column, "The oracle"))).cells
 
 
 def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> Reply:

@@ -15,8 +15,11 @@ from torch import Tensor, nn
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError
-from alma_lightning.files.cells import empty_and_failed
+from alma_lightning.files.cells import Gaps, gaps_in
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.parsed import Parsed
+from alma_lightning.files.problems import Values
+from alma_lightning.files.table import Table
 from alma_lightning.modalities.questions import Question
 from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
@@ -104,10 +107,6 @@ class Encoder(nn.Module):
         """Find the cases (cases,) whose cells are unlike any in training, under a sentence that says how."""
         return {}
 
-    def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
-        """A kind whose cells are slow to read can read them once for both."""
-        return self(cells), self.doubts(cells)
-
     def column_of(self, feature: int) -> str:
         """The column that a feature comes from."""
         return self.modality.columns[0]
@@ -132,12 +131,53 @@ class Encoder(nn.Module):
         """What can be asked of each feature."""
         raise NotImplementedError
 
-    # For a kind whose columns can be of several types.
+    # From cells as they were written to what `fit` and `forward` take.
 
     @classmethod
-    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
-        """Decided once, from all rows that have the modality, and kept in `cases.column_types`. Names bad cells."""
+    def read_to_fit(cls, modality: Modality, table: Table) -> Parsed:
+        """Decide what the columns hold, from all rows that have the modality, and read them so."""
+        table = table.only(modality.columns)
+        gaps = cls.gaps(table.cells, cls.results_among_marks(table.cells))
+        return cls._parsed(table, cls.column_types(modality, table.take(gaps.present)), gaps)
+
+    def read(self, table: Table) -> Parsed:
+        """Those of its columns that a later table has, read as the fit has stored."""
+        table = table.only(self.modality.columns)
+        return self._parsed(table, self.types, self.gaps(table.cells, self.fitted["results"]))
+
+    @classmethod
+    def _parsed(cls, table: Table, types: dict[str, ColumnType], gaps: Gaps) -> Parsed:
+        typed = cls.typed_columns(table, types)
+        cells = table.cells
+        if typed:
+            cells = pd.DataFrame(
+                {name: typed[name].values if name in typed else cells[name].array for name in table}, cells.index
+            )
+        return Parsed(cells, types, gaps, [own for own in typed.values() if own.faults])
+
+    @classmethod
+    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
+        """For a kind whose columns can be of several types."""
         return {}
+
+    @property
+    def types(self) -> dict[str, ColumnType]:
+        """Those that the fit has stored."""
+        return {}
+
+    @classmethod
+    def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
+        """Those columns that are not to stay as they were written."""
+        return {}
+
+    @classmethod
+    def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
+        """For each column, the marks of an empty or failed cell that are real results there, such as "-" beside "+"."""
+        return {}
+
+    @classmethod
+    def gaps(cls, cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
+        return gaps_in(cells, results)
 
     @classmethod
     def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
@@ -164,23 +204,6 @@ class Encoder(nn.Module):
         if not is_built_in and isinstance(cell, str) and (_PLACE.match(cell) or os.path.lexists(cell)):
             raise InputError("looks like the name of a file or an address. Send the measurement itself.")
         return cell
-
-    # Which rows are present.
-
-    @classmethod
-    def results_among_marks(cls, cells: pd.DataFrame) -> dict[str, list[str]]:
-        """For each column, the marks of an empty or failed cell that are real results there, such as "-" beside "+"."""
-        return {}
-
-    @classmethod
-    def present_in(cls, cells: pd.DataFrame) -> Tensor:
-        """(rows,) of a table that is about to be fitted."""
-        empty, failed = empty_and_failed(cells, cls.results_among_marks(cells))
-        return torch.from_numpy(~(empty | failed))
-
-    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        """Which new rows are empty, and which failed, with marks read as they were in training."""
-        return empty_and_failed(cells, self.fitted["results"])
 
     # For a kind whose cells name files that are too large for memory.
 

@@ -14,7 +14,10 @@ from alma_lightning import seeds
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import text
-from alma_lightning.files.problems import CellError, naming_cases
+from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.parsed import Parsed
+from alma_lightning.files.problems import CellError
+from alma_lightning.files.table import Table
 from alma_lightning.modalities.encoder import Encoder, Learner
 from alma_lightning.modalities.networks import own_network
 from alma_lightning.modalities.precision import plain_float32
@@ -70,8 +73,12 @@ class OwnEncoder(Encoder):
     def width(self) -> int:
         return len(self.fitted["own_centre"])
 
-    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        return self.reader.gaps(cells)
+    def read(self, table: Table) -> Parsed:
+        return self.reader.read(table)
+
+    @property
+    def types(self) -> dict[str, ColumnType]:
+        return self.reader.types
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         return self.reader.doubts(cells)
@@ -92,7 +99,7 @@ class OwnEncoder(Encoder):
         self.head = nn.Linear(self.width, classes)
 
     def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
-        with naming_cases(cases.table, cases.id_column):
+        with cases.naming_bad_cells():
             return HeadLearner(self, cases, rows, validation, labels, seed)
 
     @property
@@ -102,7 +109,7 @@ class OwnEncoder(Encoder):
     def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Any]:
         for first in range(0, len(batches), _BATCHES_READ_AT_ONCE):
             own = list(batches[first : first + _BATCHES_READ_AT_ONCE])
-            with naming_cases(cases.table, cases.id_column):
+            with cases.naming_bad_cells():
                 inputs = self.inputs(cases.cells(self.modality, torch.cat(own)))
             yield from (_take(inputs, places) for places in torch.arange(len(inputs)).split(list(map(len, own))))
 
@@ -114,7 +121,7 @@ class OwnEncoder(Encoder):
         return _standardised(outputs.cpu(), self.fitted["own_centre"], self.fitted["own_spread"])
 
     def settle(self, cases: Cases, rows: Tensor) -> None:
-        with naming_cases(cases.table, cases.id_column):
+        with cases.naming_bad_cells():
             self.measure(cases.cells(self.modality, rows[:: len(rows) // _MOST_SAMPLED_ROWS + 1]))
 
     def measure(self, cells: pd.DataFrame) -> None:

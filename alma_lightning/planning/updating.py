@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma_lightning.errors import InputError, quote, require, some
 from alma_lightning.files.cells import positions, spellings, text
-from alma_lightning.files.problems import source_of
+from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.planning.calibrating import recalibrate
@@ -20,11 +20,11 @@ from alma_lightning.taxonomy import Taxonomy
 class Update:
     """Making one changes nothing yet. `specimens` has the model's own columns, and may lack coarser ranks."""
 
-    def __init__(self, model: FittedModel, specimens: pd.DataFrame, ids: pd.Series, groups: Tensor) -> None:
+    def __init__(self, model: FittedModel, specimens: Table, ids: pd.Series, groups: Tensor) -> None:
         self.model, self.predictor = model, references_of(model)
         self.specimens, self.ids, self.groups = specimens, ids, groups
         self.classes, self.taxonomy, self.labels = _classes_with(model, specimens)
-        self.new_classes, source = self.classes[len(model.classes) :], source_of(specimens)
+        self.new_classes, source = self.classes[len(model.classes) :], specimens.source
         nameless = ids[(self.labels < 0).numpy()]
         require(not len(nameless), f"{source} has no {quote(model.layout.label)} for {some(nameless)}. Name them.")
         self.features, self.present = model.decider().encode(specimens)
@@ -67,7 +67,7 @@ def references_of(model: FittedModel) -> ReferencePredictor:
     return model.predictor
 
 
-def relabelled(model: FittedModel, specimens: pd.DataFrame, ids: pd.Series) -> list[str]:
+def relabelled(model: FittedModel, specimens: Table, ids: pd.Series) -> list[str]:
     """Those of these specimens that are references already, under another class."""
     predictor = references_of(model)
     known: dict[str, int] = {}
@@ -78,16 +78,15 @@ def relabelled(model: FittedModel, specimens: pd.DataFrame, ids: pd.Series) -> l
     return [name for name, own in given if known.get(name, own) != own and not model.terms.is_unnamed(classes[own])]
 
 
-def _classes_with(model: FittedModel, specimens: pd.DataFrame) -> tuple[list[str], Taxonomy | None, Tensor]:
+def _classes_with(model: FittedModel, specimens: Table) -> tuple[list[str], Taxonomy | None, Tensor]:
     """The model's classes and then the new ones, their taxonomy, and each specimen's class (rows,) or -1."""
     old = model.classes
     if not model.taxonomy:
         names = text(specimens[model.layout.label])
         classes, labels = _extended(old, old, names)
         return classes, None, torch.from_numpy(labels)
-    cells = pd.concat([model.taxonomy.as_cells(), specimens.reindex(columns=model.taxonomy.ranks).astype("str")])
-    cells.attrs = specimens.attrs
-    taxa = read_taxa(cells)
+    cells = pd.concat([model.taxonomy.as_cells(), specimens.cells.reindex(columns=model.taxonomy.ranks).astype("str")])
+    taxa = read_taxa(specimens.holding(cells))
     names = taxa.classes().fillna("")
     classes, labels = _extended(old, list(names.iloc[: len(old)]), names.iloc[len(old) :])
     places = np.concatenate([np.arange(len(old)), labels])

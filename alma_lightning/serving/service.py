@@ -15,8 +15,9 @@ from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.files.atomic import OWNER_ONLY, replacing
 from alma_lightning.files.cells import NO_RESULT, positions
 from alma_lightning.files.log import Cells, Columns, Entry, Log
-from alma_lightning.files.numbers import unambiguous
+from alma_lightning.files.numbers import Notation
 from alma_lightning.files.orders import ORDERED
+from alma_lightning.files.table import Table
 from alma_lightning.inference.deciding import Decider
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.profiles import without_promise
@@ -100,19 +101,13 @@ class Service:
         decider.keep_going = True
         return decider
 
-    def table_of(self, ids: list[str], cases: list[Cells]) -> pd.DataFrame:
+    def table_of(self, ids: list[str], cases: list[Cells]) -> Table:
         columns: dict[str, Any] = {self.columns.id: pd.array(ids, "str")}
         for name in self.columns.inputs:
             cells = [case.get(name) for case in cases]
-            if any(isinstance(cell, str) for cell in cells):
-                spelt = [cell if isinstance(cell, str) else unambiguous(as_text(cell)) for cell in cells]
-                columns[name] = pd.array(spelt, "str")
-            else:
-                columns[name] = np.array(cells, float)
-        table = pd.DataFrame(columns, range(1, len(ids) + 1))
-        if self.columns.files:
-            table.attrs["source"] = str(self.log.path)  # which the photos' names start from
-        return table
+            columns[name] = np.array(cells, object if any(isinstance(cell, str) for cell in cells) else float)
+        rows = pd.DataFrame(columns, range(1, len(ids) + 1))
+        return Table(rows, folder=self.log.path.parent, notation=Notation(independent=True))
 
     def _without(self, cells: Cells, bad: list[str]) -> Cells:
         """A modality goes as a whole, or the rest of its cells would be decided on."""

@@ -21,8 +21,7 @@ from alma_lightning.datamodules import TableDataModule
 from alma_lightning.datamodules.splitting import HeldBack
 from alma_lightning.errors import InputError, quote, require, warn
 from alma_lightning.files.columns import column_type, read_values
-from alma_lightning.files.headers import expand
-from alma_lightning.files.problems import naming_cases, rows_named
+from alma_lightning.files.problems import rows_named
 from alma_lightning.inference.strata import strata_of, stratum_names
 from alma_lightning.judging.metrics import Metrics, json_object
 from alma_lightning.judging.validation import Fit, Validation
@@ -94,10 +93,10 @@ def _at_random(data: TableDataModule, splits: int) -> tuple[str, list[_Part]]:
 def _by_column(data: TableDataModule, name: str) -> tuple[str, list[_Part]]:
     require(name != data.label, f"--by names the label, {quote(name)}. Name a site, a batch or a date.")
     table = data.read_columns([name])
-    column = table[expand(table, name, "--by")[0]]
-    if (own_type := column_type(column))["kind"] == "date":
-        with naming_cases(table, None):
-            return _by_period(column, read_values(column, own_type))
+    column = table.column(name, "--by")
+    if (own_type := column_type(table, column.name))["kind"] == "date":
+        with table.naming_cases():
+            return _by_period(column, read_values(table, column.name, own_type).checked())
     values = stratum_names(column)
     found = f"--by takes dates, or a column of 2 to {_MOST_VALUES} values, and {quote(name)} has {len(values):,}."
     require(2 <= len(values) <= _MOST_VALUES, f"{found} Name another, or add a coarser one.")

@@ -7,7 +7,6 @@ from torch import Tensor
 from alma_lightning import drift
 from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import quote, require, some
-from alma_lightning.files.problems import source_of
 from alma_lightning.training.features import FeatureStore
 
 _BY_CHANCE = 1e-4
@@ -17,9 +16,7 @@ _FEWEST_ROWS_A_CLASS = 10
 
 
 def require_named_groups(cases: Cases) -> None:
-    found = (
-        f"Rows of {source_of(cases.table)} share values of {some(cases.likely_groups)}, as one patient's rows would."
-    )
+    found = f"Rows of {cases.written.source} share values of {some(cases.likely_groups)}, as one patient's rows would."
     name = next(iter(cases.likely_groups), "")
     remedy = (
         f"Set `group: {name}`, or the guarantee fails for new patients. If the rows are unrelated, set `group: false`."

@@ -9,7 +9,6 @@ from torch import Tensor
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import AlmaWarning, quote, require
-from alma_lightning.files.problems import naming_cases, source_of
 from alma_lightning.guarantees import Census
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.inference.strata import possible_strata, strata_in, stratum_names
@@ -29,7 +28,9 @@ class FeatureStore:
         for encoder in encoders:
             missing = [name for name in encoder.modality.columns if name not in cases.table]
             known = not missing and encoder.modality.name in cases.present
-            require(known, f"{source_of(cases.table)} lacks {quote(encoder.modality.name)} as the checkpoint has it.")
+            require(known, f"{cases.written.source} lacks {quote(encoder.modality.name)} as the checkpoint has it.")
+            if cases.parsed[encoder.modality.name].types != encoder.types:
+                cases.parsed[encoder.modality.name] = encoder.read(cases.written)
 
     @property
     def features(self) -> list[Tensor]:
@@ -57,7 +58,8 @@ class FeatureStore:
         name, cases = encoder.modality.name, self.cases
         if name not in self._features:
             # Held-out rows with an unseen category are nothing to warn of: the promise is calibrated on them.
-            with naming_cases(cases.table, cases.id_column), catch_warnings(action="ignore", category=AlmaWarning):
+            with cases.naming_bad_cells(), catch_warnings(action="ignore", category=AlmaWarning):
+                cases.parsed[name].check(cases.present[name].numpy())
                 self._features[name] = encoder.encode_cases(cases)
         return self._features[name]
 
@@ -121,6 +123,6 @@ def census_of(cases: Cases, labels: Tensor) -> Census:
     trained = torch.stack([labels, cases.groups])[:, learnt].unique(dim=1)[0].bincount(minlength=len(cases.classes))
     rows, column = cases.calibrating(), cases.layout.strata
     names = stratum_names(cases.table[column]) if column else []
-    strata = strata_in(cases.table.iloc[rows.numpy()], column, names)
+    strata = strata_in(cases.written.take(rows.numpy()), column, names)
     groups = cases.groups[rows]
     return Census(trained, cases.labels[rows], groups, strata, len(names) or 1, groups if cases.layout.cross else None)

@@ -13,6 +13,7 @@ from alma_lightning.checkpoint import storage
 from alma_lightning.errors import InputError, require
 from alma_lightning.estimators.base import Epochs
 from alma_lightning.files.atomic import OWNER_ONLY
+from alma_lightning.files.table import Table
 from alma_lightning.inference.model import NO_ROWS, FittedModel
 from alma_lightning.judging.evaluation import scalars, validation_figures
 from alma_lightning.judging.metrics import Metrics
@@ -86,7 +87,7 @@ class JobModule(LeanModule):
         return self.val_dataloader()
 
     def predict_dataloader(self) -> Epochs:
-        return Epochs(lambda: [source_of_job(self.trainer).read_cases().table])
+        return Epochs(lambda: [source_of_job(self.trainer).read_cases().written])
 
     def batches(self) -> Iterable[Any]:
         """One epoch of the learner of the moment."""
@@ -129,8 +130,11 @@ class JobModule(LeanModule):
             self.evaluate(FeatureStore(cases, model.encoders))
         self.log_dict(scalars(self.metrics), batch_size=1, sync_dist=True)
 
-    def predict_step(self, batch: pd.DataFrame, batch_index: int) -> pd.DataFrame:
-        require(isinstance(batch, pd.DataFrame), "`predict` takes a data module, or a loader that yields DataFrames.")
+    def predict_step(self, batch: pd.DataFrame | Table, batch_index: int) -> pd.DataFrame:
+        require(
+            isinstance(batch, pd.DataFrame | Table),
+            "`predict` takes a data module, or a loader that yields DataFrames.",
+        )
         with torch.autocast(self.device.type, enabled=False):
             return self.require_fitted().decide(batch)
 

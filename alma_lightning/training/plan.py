@@ -16,7 +16,6 @@ from alma_lightning.estimators.ensemble import DeepEnsemble
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.files.labels import check_labels
-from alma_lightning.files.problems import naming_cases
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import require_rows_for_novelty
@@ -219,7 +218,7 @@ def _fit_encoders(cases: Cases, kind: type[Predictor]) -> list[Encoder]:
     for modality in cases.modalities:
         rows = ((cases.split == Split.TRAIN) & cases.present[modality.name]).nonzero()[:, 0]
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
-        with naming_cases(cases.table, cases.id_column):
+        with cases.naming_bad_cells():
             encoders.append(fit_encoder(modality, cases, rows))
             if kind.searches_references:
                 encoders[-1].serve_search(cases.cells(modality, rows))

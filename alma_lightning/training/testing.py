@@ -1,5 +1,6 @@
 """A calibrated model on a table's test rows, on its later cases, and on its rows of classes that it has not seen."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.files.cells import fold, text
 from alma_lightning.files.results import require_same_units
+from alma_lightning.files.table import Table
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.output import NamedOutcome
 from alma_lightning.inference.strata import strata_in
@@ -66,7 +68,7 @@ def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:
 
 def _cohort(model: FittedModel, store: FeatureStore, rows: Tensor) -> Cohort:
     cohort = Cohort.of(model.predictor, store.encoded(rows))
-    strata = strata_in(store.cases.table, model.layout.strata, model.calibrated.strata)
+    strata = strata_in(store.cases.written, model.layout.strata, model.calibrated.strata)
     cohort.strata = None if strata is None else strata[rows]
     return cohort
 
@@ -76,7 +78,7 @@ def _readings(store: FeatureStore, rows: Tensor) -> Tensor:
     present = store.present[rows]
     if present.all():
         return torch.full(present.shape, Reading.PRESENT)
-    empty = [torch.from_numpy(each.gaps(store.cases.cells(each.modality, rows))[0]) for each in store.encoders]
+    empty = [torch.from_numpy(store.cases.parsed[each.modality.name].gaps.empty)[rows] for each in store.encoders]
     return torch.where(present, Reading.PRESENT, torch.where(torch.stack(empty, 1), Reading.ABSENT, Reading.FAILED))
 
 
@@ -101,7 +103,7 @@ def _data(store: FeatureStore) -> dict[str, Any]:
     """Describe the table, for the protocol."""
     cases, priced = store.cases, ("name", "cost", "columns", "fees", "given", "after")
     return {
-        "source": str(cases.table.attrs.get("source", "a table in memory")).replace("\\", "/").rpartition("/")[2],
+        "source": Path(cases.written.source).name.replace(Table.source, "a table in memory"),
         "results": " ".join(cases.account),
         "label": cases.layout.label,
         "rows": len(cases.ids),

@@ -16,16 +16,15 @@ from PIL import Image
 from alma_lightning import AlmaWarning, InputError, Modality
 from alma_lightning.files import pictures
 from alma_lightning.files.cells import text
-from alma_lightning.files.columns import column_type
 from alma_lightning.files.labels import check_labels
-from alma_lightning.files.tables import read_table
+from alma_lightning.files.readers import read_table
 from alma_lightning.modalities.kinds.text import TextEncoder
-from tests.support import config, refusal, specimens, succeeds
+from tests.support import column_type, config, refusal, specimens, succeeds
 
 
 def read(name, wanted=("*",)):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        table = read_table(Path(name), list(wanted))
+        table = read_table(Path(name), list(wanted)).cells
     return table, " ".join(str(each.message) for each in caught if each.category is AlmaWarning)
 
 

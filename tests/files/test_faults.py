@@ -13,11 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alma_lightning import AlmaWarning, InputError, load
-from alma_lightning.files.columns import column_type, describe, read_values
-from alma_lightning.files.dates import days
-from alma_lightning.files.numbers import numbers
-from alma_lightning.files.tables import read_table
-from tests.support import config, refusal, specimens, succeeds
+from alma_lightning.files.columns import describe
+from alma_lightning.files.readers import read_table
+from tests.support import column_type, config, days, numbers, read_values, refusal, specimens, succeeds
 
 pytestmark = pytest.mark.filterwarnings("error::alma_lightning.AlmaWarning")
 WANTED = ["id", "weight", "note"]
@@ -25,7 +23,7 @@ WANTED = ["id", "weight", "note"]
 
 def read(content, **options):
     Path("t.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_table(Path("t.csv"), WANTED, **options)
+    return read_table(Path("t.csv"), WANTED, **options).cells
 
 
 def cells(*values):

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from alma_lightning import InputError
+from alma_lightning.files import columns
 from alma_lightning.files.cells import text
-from alma_lightning.files.columns import column_type, read_values
-from alma_lightning.files.dates import days
 from alma_lightning.files.fasta import Fasta
-from alma_lightning.files.numbers import numbers
+from alma_lightning.files.readers import read_table
 from alma_lightning.files.sheets import unguard, write_table
-from alma_lightning.files.tables import read_table
+from alma_lightning.files.table import Table
+from tests.support import column_type, days, numbers, read_values
 
 words = st.text("ab01 ,;\t\"'=+-@é\n|", min_size=1, max_size=8).map(lambda word: f"{word.strip()}x")
 
@@ -27,7 +27,7 @@ words = st.text("ab01 ,;\t\"'=+-@é\n|", min_size=1, max_size=8).map(lambda word
 def test_any_text_and_number_survives_any_separator(rows, separator):
     table = pd.DataFrame(rows, columns=["name", "value"])
     table.to_csv("t.csv", index=False, sep=separator, decimal="," if separator == ";" else ".", float_format="%.2f")
-    read = read_table(Path("t.csv"), ["name", "value"])
+    read = read_table(Path("t.csv"), ["name", "value"]).cells
     assert read.name.tolist() == table.name.tolist()
     np.testing.assert_allclose(numbers(read.value), table.value)
 
@@ -36,7 +36,7 @@ def test_any_text_and_number_survives_any_separator(rows, separator):
 def test_what_is_written_comes_back_and_is_never_a_formula(names, file):
     names = [name.lstrip("'") for name in names if not name.lstrip("'")[0].isspace()] or ["=x"]
     write_table(Path(file), [pd.DataFrame({"id": names}, dtype="str")])
-    read = read_table(Path(file), ["id"]).id
+    read = read_table(Path(file), ["id"]).cells.id
     assert unguard(read).tolist() == names
     assert not (".csv" in file and read.str.match("[=@]").any())
 
@@ -73,7 +73,7 @@ def test_a_broken_file_is_named(content, message):
 def test_fasta_records_find_their_cases():
     Path("r.fa").write_text(">a|COI|x\r\nacg\r\nTT\r\n\r\n>b some words\nGG\n>z\nA\n")
     fasta = Fasta(Path("r.fa"), None, "id", "dna")
-    assert fasta.fill(pd.DataFrame({"id": ["b", "c", "a"]})).dna.tolist() == ["GG", "", "ACGTT"]
+    assert fasta.fill(Table(pd.DataFrame({"id": ["b", "c", "a"]})))["dna"].tolist() == ["GG", "", "ACGTT"]
     with pytest.warns(UserWarning, match='"z"'):
         fasta.warn_of_unmatched()
 
@@ -81,14 +81,20 @@ def test_fasta_records_find_their_cases():
 @pytest.mark.parametrize("header", ["MN123456.1", "gb|MN123456.1|", "MN123456;size=42;", "MN123456.2 Apis mellifera"])
 def test_fasta_headers_as_databases_write_them(header):
     Path("r.fa").write_text(f">{header}\nACGT\n>MN1234567.1\nGG\n")
-    assert Fasta(Path("r.fa"), None, "id", "dna").fill(pd.DataFrame({"id": ["MN123456"]})).dna.tolist() == ["ACGT"]
+    assert Fasta(Path("r.fa"), None, "id", "dna").fill(Table(pd.DataFrame({"id": ["MN123456"]})))["dna"].tolist() == [
+        "ACGT"
+    ]
+
+
+def lengths_beside(other):
+    return columns.read_values(read_table(Path("t.csv"), ["length", other]), "length", {"kind": "number"}).checked()
 
 
 def test_another_column_never_multiplies_a_value_by_a_thousand():
     Path("t.csv").write_text('length,notes,weight\n5.012,"1,2",\n6.120,see above,\n7.100,lost,"0,5"\n')
-    assert numbers(read_table(Path("t.csv"), ["length", "notes"]).length).tolist() == [5.012, 6.12, 7.1]
+    assert lengths_beside("notes").tolist() == [5.012, 6.12, 7.1]
     with pytest.raises(InputError, match="thousands point"):
-        numbers(read_table(Path("t.csv"), ["length", "weight"]).length)
+        lengths_beside("weight")
 
 
 def test_only_what_could_run_is_guarded():
@@ -100,7 +106,7 @@ def test_only_what_could_run_is_guarded():
 
 def through_parquet(cells, kind):
     pq.write_table(pa.table({"x": pa.array(cells, kind)}), "t.parquet")
-    return read_table(Path("t.parquet"), ["x"]).x
+    return read_table(Path("t.parquet"), ["x"]).cells.x
 
 
 @pytest.mark.parametrize(("kind", "first"), [(pa.int64(), 2**62), (pa.uint64(), 2**63)])

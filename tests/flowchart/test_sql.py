@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from alma_lightning import TableDataModule, load
+from alma_lightning.files.table import Table
 from tests.support import fit, refusal, succeeds
 
 SCREEN, SECOND, DIP, CODE, ASSAY, SCAN, ID = 'T"SH %s', "select", "it's\n; --", "way_out", "größe ?", "$1 \\", "case id"
@@ -80,7 +81,7 @@ def awkward_patients(seed, model, count=300):
 
 
 def unread(model, cases):
-    return replace(model.decider(), read_all=False).decide(cases)  # a query judges no drift
+    return replace(model.decider(), read_all=False).decide(Table(cases))  # a query judges no drift
 
 
 def mostly_as_asked(model, cases):
@@ -136,7 +137,7 @@ def test_the_select_decides_as_the_model_does(job, database):
     @given(st.integers(0, 2**32))
     def agrees(seed):
         cases = mostly_as_asked(model, awkward_patients(seed, model))
-        decided = unread(model, cases)[COLUMNS].assign(promised=model.decider().decide(cases).promised)
+        decided = unread(model, cases)[COLUMNS].assign(promised=model.decider().decide(Table(cases)).promised)
         assert selected(database, query, cases) == sorted(decided.itertuples(index=False, name=None))
         seen.update(decided[COLUMNS[1:]].to_numpy().ravel())
 

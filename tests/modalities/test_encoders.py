@@ -1,5 +1,6 @@
 import struct
 import zlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +13,14 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from alma_lightning import InputError, Modality
 from alma_lightning.files import pictures
-from alma_lightning.modalities.kinds.dna import count_kmers, letters_of
+from alma_lightning.modalities.kinds.dna import DnaEncoder, count_kmers, letters_of
 from alma_lightning.predictors.imputer import fit_factors, impute
+from tests.support import encoded, encoder_of
 
 
 def encoder(table, kind="table", **settings):
     modality = Modality("m", 1, list(table), kind, **settings)
-    return modality.encoder_class.fit(modality, table)
+    return partial(encoded, encoder_of(table, modality))
 
 
 @pytest.mark.parametrize("encoding", ["rank", "standard"])
@@ -37,8 +39,8 @@ def test_no_seam_at_the_date_line_and_any_part_may_be_missing():
     table = pd.DataFrame(
         {"lat": [10, 10, 10, np.nan], "Longitude": [179.999, -179.999, 0, 5], "country": ["Fiji", "Fiji", "", "Peru"]}
     )
-    east, west, far, partial = encoder(table, "geo")(table)
-    assert (east - west).norm() < 0.01 < 1 < (east - far).norm() and partial.isfinite().all()
+    east, west, far, in_part = encoder(table, "geo")(table)
+    assert (east - west).norm() < 0.01 < 1 < (east - far).norm() and in_part.isfinite().all()
     with pytest.raises(InputError, match="is no latitude"):
         encoder(table, "geo")(table.assign(lat=91.0))
 
@@ -47,7 +49,7 @@ def test_no_seam_at_the_date_line_and_any_part_may_be_missing():
 def test_kmers_against_scikit_learn(k):
     random = np.random.default_rng(k)
     reads = ["".join(random.choice(list("ACGTACGTACGTN"), random.integers(0, 700))) for _ in range(700)]
-    kmers = encoder(pd.DataFrame({"s": reads}), "dna", k=k).fitted["kmers"].numpy()
+    kmers = DnaEncoder.fit(Modality("m", 1, ["s"], "dna", k=k), pd.DataFrame({"s": reads})).fitted["kmers"].numpy()
     names = [np.base_repr(code, 4).zfill(k).translate(str.maketrans("0123", "acgt")) for code in kmers]
     theirs = CountVectorizer(analyzer="char", ngram_range=(k, k), vocabulary=names).transform(reads).toarray()
     np.testing.assert_array_equal(count_kmers(letters_of(pd.Series(reads)), k, kmers), theirs)

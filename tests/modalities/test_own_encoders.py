@@ -10,10 +10,23 @@ import torch
 from torch import nn
 
 from alma_lightning import ALMAController, Encoder, InputError, Modality, TableDataModule, check_encoder, load
+from alma_lightning.files.table import Table
 from alma_lightning.own_classes import find_class
 from tests import own_parts
 from tests.datamodules.test_images import paint
-from tests.support import CLASSES, MODALITIES, ROOT, config, fit, program, refusal, specimens, succeeds
+from tests.support import (
+    CLASSES,
+    MODALITIES,
+    ROOT,
+    config,
+    encoded,
+    encoder_of,
+    fit,
+    program,
+    refusal,
+    specimens,
+    succeeds,
+)
 
 SIGNAL = {"name": "signal", "cost": 2, "kind": "array", "columns": ["signal"]}
 NOTE = {"name": "note", "cost": 2, "kind": "text", "columns": ["note"]}
@@ -116,7 +129,7 @@ def test_the_built_in_kinds_pass_the_public_check(modality):
 def test_arrays_in_every_spelling_give_the_same_features():
     values = np.array([[1.5, -2, 3e-3, 4], [0, 1, 2, 3]], np.float32)
     np.save("first.npy", values[0])
-    encoder = Modality(**SIGNAL).encoder_class.fit(Modality(**SIGNAL), pd.DataFrame({"signal": list(values)}))
+    encoder = encoder_of(pd.DataFrame({"signal": list(values)}), Modality(**SIGNAL))
     spellings = [
         "[1.5, -2, 0.003, 4]",
         str(values[0]),
@@ -126,7 +139,8 @@ def test_arrays_in_every_spelling_give_the_same_features():
         values[0].tolist(),
     ]
     spellings.append("[[1.5, -2], [0.003, 4]]")
-    assert torch.equal(encoder.network_inputs(pd.DataFrame({"signal": spellings})), torch.tensor(values[[0] * 7]))
+    cells = encoder.read(Table(pd.DataFrame({"signal": spellings}))).cells
+    assert torch.equal(encoder.network_inputs(cells), torch.tensor(values[[0] * 7]))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +218,9 @@ def test_several_photos_of_which_some_are_missing():
     source = data(table, photo | {"backbone": "test_resnet", "training": "scratch", "epochs": 4})
     model = fit(source)
     encoder = model.fitted.encoders[0]
-    torch.testing.assert_close(encoder(table[photo["columns"]]), encoder.encode_cases(source.cases), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        encoded(encoder, source.cases.written), encoder.encode_cases(source.cases), atol=1e-3, rtol=0
+    )
     assert accuracy(model) > 0.85
     assert model.decide(table.head(1).assign(dorsal=None, lateral=None)).decision[0] == "acquire"
 
@@ -216,8 +232,8 @@ def test_a_backbone_with_a_fixed_input_size(backbone):
         Modality("photo", 1, ["file"], "image", backbone=backbone, training="scratch"),
         pd.DataFrame({"file": ["a.png"]}),
     )
-    encoder = modality.encoder_class.fit(modality, cells)
-    assert encoder(cells).shape == (1, encoder.width)
+    encoder = encoder_of(cells, modality)
+    assert encoded(encoder, cells).shape == (1, encoder.width)
 
 
 @pytest.mark.parametrize(

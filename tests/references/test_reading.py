@@ -9,6 +9,7 @@ import pytest
 
 from alma_lightning import AlmaWarning, InputError, TableDataModule
 from alma_lightning.files.sequences import read_reads, read_references
+from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 from alma_lightning.modalities.kinds.dna import letters_of
 from alma_lightning.modalities.primers import Primers
@@ -37,14 +38,14 @@ LEFT, RIGHT = "GTGCCAGCAGCCGCGGTAA", "ATTAGATACCCTGGTAGTCC"
 )
 def test_each_databases_header(header, expected):
     Path("refs.fa.gz").write_bytes(gzip.compress(f"\ufeff\r\n>{header}\r\nacgt\r\nAC GT\r\n".encode()))
-    assert read_references(Path("refs.fa.gz")).to_dict("index") == {2: expected | {"sequence": "ACGTACGT"}}
+    assert read_references(Path("refs.fa.gz")).cells.to_dict("index") == {2: expected | {"sequence": "ACGTACGT"}}
 
 
 @pytest.mark.parametrize("top", ["", "Feature ID\tTaxon\tConfidence\n#q2:types\tcategorical\n\n"])
 def test_a_taxonomy_file_with_or_without_its_header(top):
     Path("refs.fasta").write_text(">007 a note\nACGT\n>8\nACGT\n")
     Path("taxa.tsv").write_text(f"{top}8\tD_0__Archaea\t1\n007\tD_0__Bacteria;D_1__Firm\t1\n9\tD_0__Other\n")
-    table = read_references(Path("refs.fasta"), Path("taxa.tsv")).drop(columns="sequence")
+    table = read_references(Path("refs.fasta"), Path("taxa.tsv")).cells.drop(columns="sequence")
     assert table.to_numpy().tolist() == [["007", "Bacteria", "Firm"], ["8", "Archaea", ""]]
 
 
@@ -66,7 +67,7 @@ def test_bad_records_are_named(content, words):
 
 def test_a_read_keeps_the_id_that_other_tools_give_it():
     Path("reads.fa").write_text(">Otu1;size=9; x\nAC\n>M01:7:1 1:N:0\nAC\n>seq1;sample3\nAC\n")
-    assert read_reads(Path("reads.fa")).id.tolist() == ["Otu1;size=9;", "M01:7:1", "seq1;sample3"]
+    assert read_reads(Path("reads.fa"))["id"].tolist() == ["Otu1;size=9;", "M01:7:1", "seq1;sample3"]
 
 
 def test_placeholders_are_empty_ranks_and_an_epithet_belongs_to_its_genus():
@@ -83,7 +84,7 @@ def test_placeholders_are_empty_ranks_and_an_epithet_belongs_to_its_genus():
     ]
     table = pd.DataFrame(rows, columns=["species", "genus", "family", "expected"])
     table.loc[6:7, "expected"] = "Alpha (family) sp."  # since a genus has that name too
-    taxa = read_taxa(table.drop(columns="expected"))
+    taxa = read_taxa(Table(table.drop(columns="expected")))
     assert taxa.classes().tolist() == table.expected.tolist()
     assert taxa.names.loc[2].tolist() == ["Aus_nigra", "Aus", "Alpha"] and taxa.spelled[0]["Aus alba"] == "s__alba"
 
@@ -91,7 +92,7 @@ def test_placeholders_are_empty_ranks_and_an_epithet_belongs_to_its_genus():
 def test_one_name_under_two_parents_is_two_taxa():
     table = pd.DataFrame({"species": ["Aus alba", "Aus alba", "Aus nigra"], "genus": "Aus", "family": list("FGG")})
     with pytest.warns(AlmaWarning, match='genus "Aus" has the family "F" in row 0 and "G" in row 1'):
-        names = read_taxa(table).names
+        names = read_taxa(Table(table)).names
     assert names.species.tolist() == ["Aus alba (F)", "Aus alba (G)", "Aus nigra"]
     assert names.genus.tolist() == ["Aus (F)", "Aus (G)", "Aus (G)"]
 

@@ -15,10 +15,19 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from alma_lightning import load
-from alma_lightning.files.numbers import numbers
 from alma_lightning.serving.requests import MOST_BYTES
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
-from tests.support import EVERY_KIND, MODALITIES, ROOT, config, refusal, specimens, succeeds, with_stored_classifier
+from tests.support import (
+    EVERY_KIND,
+    MODALITIES,
+    ROOT,
+    config,
+    numbers,
+    refusal,
+    specimens,
+    succeeds,
+    with_stored_classifier,
+)
 
 CASE = {"specimen": "7", "length": 6.0, "colour": "green"}
 STORED = [

@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from alma_lightning.errors import InputError, quote, require
-from alma_lightning.files.cells import NO_VALUE, text
-from alma_lightning.files.problems import Problems
+from alma_lightning.files.cells import NO_VALUE, Gaps
+from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.problems import Problems, Values, by_problem
+from alma_lightning.files.table import File, Table
 from alma_lightning.modalities.doubts import FAR_OUTSIDE, far_outside, seen_range
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modality import Modality
@@ -40,16 +42,17 @@ class ArrayEncoder(Encoder):
         return encoder
 
     @classmethod
-    def present_in(cls, cells: pd.DataFrame) -> Tensor:
-        return super().present_in(_without_hollow(cells))
+    def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
+        return {name: _parse_column(table[name], table.folder) for name in table}
+
+    @classmethod
+    def gaps(cls, cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
+        return super().gaps(_without_hollow(cells), results)
 
     @classmethod
     def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
         require(not _names_a_file(str(cell)), "names a file. Send the numbers themselves, as a list.")
         return super().received(cell, store)
-
-    def gaps(self, cells: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-        return super().gaps(_without_hollow(cells))
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         scores = (self._flat(cells) - self.fitted["centre"]) / self.fitted["spread"]
@@ -107,24 +110,33 @@ def _usual_shape(column: pd.Series) -> list[int]:
     with Problems() as problems:
         for place, cell in enumerate(sample):
             try:
-                if (values := _read_cell(cell, _folder(column))) is not None:
+                if (values := _read_cell(cell)) is not None:
                     shapes[values.shape] += 1
             except InputError as error:
-                problems.check(text(sample), np.arange(len(sample)) == place, str(error))
+                problems.check(sample, np.arange(len(sample)) == place, str(error))
     require(shapes, f"Column {quote(column.name)} holds no array in any training row. Fill it, or remove it.")
     return list(shapes.most_common(1)[0][0])
 
 
-def _folder(column: pd.Series) -> Path:
-    return Path(column.attrs.get("source", "table")).parent
+def _parse_column(column: pd.Series, folder: Path) -> Values:
+    """Each cell as an array, or None. A file is left to be opened when its numbers are needed."""
+    cells, faults = np.full(len(column), None), np.full(len(column), "", object)
+    for row, cell in enumerate(column):
+        try:
+            cells[row] = (
+                File(folder, cell.strip()) if isinstance(cell, str) and _names_a_file(cell) else _read_cell(cell)
+            )
+        except InputError as error:
+            faults[row] = str(error)
+    return Values(column, cells, by_problem(faults))
 
 
 def _read_column(column: pd.Series, shape: list[int], problems: Problems) -> np.ndarray:
-    block, folder = np.full((len(column), int(np.prod(shape))), np.nan, np.float32), _folder(column)
+    block = np.full((len(column), int(np.prod(shape))), np.nan, np.float32)
     faults = np.full(len(column), "", object)
     for row, cell in enumerate(column):
         try:
-            values = _read_cell(cell, folder)
+            values = _read_cell(cell)
         except InputError as error:
             faults[row] = str(error)
             continue
@@ -135,16 +147,18 @@ def _read_column(column: pd.Series, shape: list[int], problems: Problems) -> np.
         else:
             block[row] = values.ravel()
     faults[np.isinf(block).any(1)] = "has a number that is not finite. Correct or empty the cell."
-    for fault in dict.fromkeys(faults[faults != ""]):
-        problems.check(text(column), faults == fault, fault)
+    for problem, bad in by_problem(faults).items():
+        problems.check(column, bad, problem)
     return block
 
 
-def _read_cell(cell: Any, folder: Path) -> np.ndarray | None:
+def _read_cell(cell: Any) -> np.ndarray | None:
     """None for an empty one. The message of a refusal follows the cell's value."""
     try:
-        if isinstance(cell, str):
-            cell = _read_text(cell.strip(), folder)
+        if isinstance(cell, File):
+            cell = np.load(cell.path, mmap_mode="r", allow_pickle=False)
+        elif isinstance(cell, str):
+            cell = _read_text(cell.strip())
         elif isinstance(cell, np.ndarray) and cell.dtype == object:  # Parquet's list of lists
             cell = cell.tolist()
         if cell is None or (np.isscalar(cell) and pd.isna(cell)) or cell is pd.NA:
@@ -155,7 +169,7 @@ def _read_cell(cell: Any, folder: Path) -> np.ndarray | None:
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"does not exist in {folder.absolute()}. Correct or empty the cell.") from None
+        raise InputError(f"does not exist in {cell.folder.absolute()}. Correct or empty the cell.") from None
     except (OSError, ValueError, TypeError, EOFError):
         expected = "even list of numbers, such as [0.1, 0.2], nor a .npy file of one"
         raise InputError(f"is no {expected}. Correct it.") from None
@@ -166,11 +180,9 @@ def _names_a_file(cell: str) -> bool:
     return cell.strip().lower().endswith(".npy")
 
 
-def _read_text(cell: str, folder: Path) -> Any:
+def _read_text(cell: str) -> Any:
     if cell.lower() in NO_VALUE:
         return None
-    if _names_a_file(cell):
-        return np.load(folder / cell.replace("\\", "/"), mmap_mode="r", allow_pickle=False)
     if "..." in cell:
         raise InputError("was cut short when it was printed. Save the table as Parquet, or its arrays as lists.")
     if cell.startswith("[[") and "," in cell:

@@ -13,7 +13,8 @@ from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.cells import strings
 from alma_lightning.files.columns import ColumnType
-from alma_lightning.files.problems import CellError, source_of
+from alma_lightning.files.problems import CellError
+from alma_lightning.files.table import Table
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.primers import Cut, Primers
 from alma_lightning.modality import Modality
@@ -56,16 +57,17 @@ class DnaEncoder(Encoder):
     takes_fasta = True
 
     @classmethod
-    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
         """It has none, but names all its bad reads at once."""
-        reads = letters_of(cells.iloc[:, 0])
-        _require_length(cells.iloc[:, 0], reads, _shortest(reads))
+        reads = letters_of(column := table[modality.columns[0]])
+        _require_length(column, reads, _shortest(reads))
         return {}
 
     @classmethod
     def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
         if primers := modality.kind_options().primers:
-            _check_primers(Primers(primers), cases.cells(modality, rows).iloc[:, 0], cases.ids.iloc[rows.numpy()])
+            reads, ids = letters_of(cases.cells(modality, rows).iloc[:, 0]), cases.ids.iloc[rows.numpy()]
+            _check_primers(Primers(primers).cut(reads), ids, cases.written.source)
         return super().fit_cases(modality, cases, rows)
 
     @classmethod
@@ -145,14 +147,13 @@ def _amplicon_length(cut: Cut) -> int | None:
     return int(np.median(lengths)) if len(lengths) else None
 
 
-def _check_primers(primers: Primers, column: pd.Series, ids: pd.Series) -> None:
-    cut = primers.cut(letters_of(column))
+def _check_primers(cut: Cut, ids: pd.Series, source: str) -> None:
     remedy = "Write both from 5' to 3', without adapters. If the references are cut already, remove `primers`."
-    found = f"{source_of(column)}: the `primers` match none of the references, {some(ids, 3)}."
+    found = f"{source}: the `primers` match none of the references, {some(ids, 3)}."
     require(cut.ends.mean() > _BY_CHANCE, f"{found} {remedy}")
     usual = np.median(_clear_letters(cut.reads)[cut.ends > 0])
     if len(uncut := ids[(cut.ends == 0) & (_FAR_SHORTER * _clear_letters(cut.reads) > usual)]):
-        warn(f"{source_of(column)}: the `primers` mark no region in {some(uncut, 3)}, which stay uncut.")
+        warn(f"{source}: the `primers` mark no region in {some(uncut, 3)}, which stay uncut.")
 
 
 def _middle(read: bytes, length: int) -> bytes:

@@ -8,15 +8,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type
 from alma_lightning.files.numbers import numbers
-from alma_lightning.files.problems import CellError, Problems
+from alma_lightning.files.problems import Values
+from alma_lightning.files.table import Table
 from alma_lightning.modalities.encoder import NoOptions
 from alma_lightning.modalities.kinds.table import TableEncoder, fit_categories, one_hot
 from alma_lightning.modality import Modality
 
+_DEGREES, _POINT = {"kind": "number"}, {"kind": "point"}
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
 _AXES = {"latitude": (r"lat(itude)?", 90), "longitude": (r"lon(g|gitude)?|lng", 180)}
 _LATITUDE, _LONGITUDE = (rf"(?P<{axis}>[-+]?\d+(\.\d+)?)" for axis in _AXES)
@@ -33,48 +36,40 @@ class GeoEncoder(TableEncoder):
     holds_places = True
     takes_plausible = takes_questions = False
 
-    @staticmethod
-    def checked_type(column: pd.Series, categorical: bool) -> ColumnType:
-        filled = [cell for cell in distinct(strings(column))[0] if cell.lower() not in NO_VALUE]
-        if not categorical and sum(bool(_point(cell)) for cell in filled) > len(filled) / 2:
-            _points(column)
-            return {"kind": "point"}
-        if axis := _axis(str(column.name)):
-            _degrees(column, axis)
-            return {"kind": "number"}
-        amounts = filled and not categorical and column_type(column)["kind"] == "number"
-        remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
-        require(not amounts, f"Column {quote(column.name)} is no coordinate. {remedy}")
-        return CATEGORY
+    @classmethod
+    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
+        return {name: _type_of(table, name, name in modality.categorical) for name in table}
+
+    @property
+    def types(self) -> dict[str, ColumnType]:
+        kinds = {"axes": _DEGREES, "points": _POINT, "places": CATEGORY}
+        return {name: own for part, own in kinds.items() for name in self.fitted[part]}
 
     @classmethod
-    def fit(cls, modality: Modality, cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
-        types = types or cls.column_types(modality, cells)
-        axes = {name: _axis(name) for name in cells if types[name]["kind"] == "number"}
-        points = [name for name in cells if types[name]["kind"] == "point"]
+    def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
+        coordinates = [name for name in table if types[name] != CATEGORY]
+        return {name: _points(table[name]) if types[name] == _POINT else _degrees(table, name) for name in coordinates}
+
+    @classmethod
+    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
+        cells, types = cases.cells(modality, rows), cases.parsed[modality.name].types
+        axes = {name: _axis(name) for name in cells if types[name] == _DEGREES}
+        points = [name for name in cells if types[name] == _POINT]
         places = {name: fit_categories(cells[name]) for name in cells if types[name] == CATEGORY}
         coordinates = len(axes) + 2 * len(points)
         width = coordinates * (2 * len(_WAVES) + 1) + sum(place["width"] for place in places.values())
         return cls(modality, {"axes": axes, "points": points, "places": places, "width": width})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        blocks = []
-        with Problems() as problems:
-            for name, axis in self.fitted["axes"].items():
-                with problems.noting():
-                    blocks.append(_waves(_degrees(cells[name], axis)))
-            for name in self.fitted["points"]:
-                with problems.noting():
-                    blocks += map(_waves, _points(cells[name]))
+        blocks = [_waves(cells[name].to_numpy(float)) for name in self.fitted["axes"]]
+        for points in (cells[name].to_numpy(complex) for name in self.fitted["points"]):
+            blocks += [_waves(points.real), _waves(np.where(np.isnan(points), np.nan, points.imag))]
         blocks += [one_hot(cells[name], fitted) for name, fitted in self.fitted["places"].items()]
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         """Every place on the globe is one. Whether it is unlike any seen is a question for `novelty`."""
         return {}
-
-    def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
-        return self(cells), {}
 
     def watched_features(self) -> Tensor:
         """A new place is no drift."""
@@ -96,20 +91,31 @@ class GeoEncoder(TableEncoder):
         return {}
 
 
+def _type_of(table: Table, name: str, categorical: bool) -> ColumnType:
+    filled = [cell for cell in distinct(strings(table[name]))[0] if cell.lower() not in NO_VALUE]
+    if not categorical and sum(bool(_point(cell)) for cell in filled) > len(filled) / 2:
+        return _POINT
+    if _axis(name):
+        return _DEGREES
+    amounts = filled and not categorical and column_type(table, name)["kind"] == "number"
+    remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
+    require(not amounts, f"Column {quote(name)} is no coordinate. {remedy}")
+    return CATEGORY
+
+
 def _point(cell: str) -> tuple[float, float] | None:
     found = next((found for form in _POINTS if (found := form.fullmatch(cell))), None)
     return (float(found["latitude"]), float(found["longitude"])) if found else None
 
 
-def _points(column: pd.Series) -> np.ndarray:
-    """Latitudes and longitudes (2, cases)."""
+def _points(column: pd.Series) -> Values:
+    """As complex numbers: the latitude, and the longitude times i."""
     spelled, which = distinct(strings(column))
     degrees = np.array([_point(cell) or (np.nan, np.nan) for cell in spelled]).reshape(-1, 2)
     filled = np.array([cell.lower() not in (*NO_VALUE, "[]") for cell in spelled], bool)
     impossible = filled & ~(np.abs(degrees) <= [90, 180]).all(1)
-    if impossible.any():
-        raise CellError(column, impossible[which], "is no place. Give latitude and longitude, as in 48.09, 11.29.")
-    return degrees[which].T
+    problem = "is no place. Give latitude and longitude, as in 48.09, 11.29."
+    return Values(column, degrees.view(complex)[which, 0], {problem: impossible[which]} if impossible.any() else {})
 
 
 def _axis(name: str) -> str | None:
@@ -117,12 +123,11 @@ def _axis(name: str) -> str | None:
     return next((axis for axis, (word, _) in _AXES.items() if any(re.fullmatch(word, w) for w in words)), None)
 
 
-def _degrees(column: pd.Series, axis: str) -> np.ndarray:
-    limit = _AXES[axis][1]
-    degrees = numbers(column, "°", known_range=(-limit, limit))
-    impossible = np.abs(degrees) > limit
-    if impossible.any():
-        raise CellError(column, impossible, f"is no {axis}. Give decimal degrees from -{limit} to {limit}.")
+def _degrees(table: Table, name: str) -> Values:
+    limit = _AXES[axis := str(_axis(name))][1]
+    degrees = numbers(table[name], table.notation_of(name), "°", known_range=(-limit, limit))
+    if (impossible := np.abs(degrees.values) > limit).any():
+        degrees.faults[f"is no {axis}. Give decimal degrees from -{limit} to {limit}."] = impossible
     return degrees
 
 

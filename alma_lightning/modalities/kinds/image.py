@@ -18,7 +18,9 @@ from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require, require_positive, warn
 from alma_lightning.files import pictures
 from alma_lightning.files.atomic import mode_like, replacing
-from alma_lightning.files.cells import NO_VALUE, is_among, strings
+from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.problems import Values
+from alma_lightning.files.table import Table
 from alma_lightning.modalities import hub
 from alma_lightning.modalities.augmentation import AUGMENTATIONS
 from alma_lightning.modalities.backbone_learner import MOST_VALIDATION_CASES, BackboneLearner
@@ -89,6 +91,10 @@ class ImageEncoder(Encoder):
             hub.require_listed(fitted["design"]["config"])
 
     @classmethod
+    def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
+        return {name: Values(table[name], pictures.in_cells(table[name], table.folder), {}) for name in table}
+
+    @classmethod
     def download(cls, modality: Modality) -> None:
         cls.fit(modality, pd.DataFrame())
 
@@ -99,7 +105,7 @@ class ImageEncoder(Encoder):
         from alma_lightning.files.sheets import write_table
 
         views, present = len(modality.columns), cases.present[modality.name]
-        files = _files(cases.table[modality.columns], present)
+        files = _files(cases.parsed[modality.name].cells, present)
         ids, size = cases.ids.repeat(views), modality.kind_options().size
         shards, faults = write_shards(list(files.values()), torch.tensor(list(files)).long(), ids, size, cache, workers)
         if faults:
@@ -238,9 +244,8 @@ class ImageEncoder(Encoder):
 
 def _files(cells: pd.DataFrame, rows: Tensor | None = None) -> dict[int, Path]:
     """By row times the number of views, plus the view. Empty cells are left out, and so are all but the `rows`."""
-    filled = np.stack([~is_among(strings(column), NO_VALUE) for _, column in cells.items()], 1)
-    filled &= True if rows is None else rows.numpy()[:, None]
-    files = [file for row in zip(*(pictures.paths(column) for _, column in cells.items()), strict=True) for file in row]
+    filled = cells.notna().to_numpy() & (True if rows is None else rows.numpy()[:, None])
+    files = cells.to_numpy(object).ravel()
     return {slot: files[slot] for slot in np.flatnonzero(filled).tolist()}
 
 

@@ -12,7 +12,8 @@ from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require, require_choice, suggest, warn
 from alma_lightning.files.cells import plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
-from alma_lightning.files.problems import Problems, rows_named
+from alma_lightning.files.problems import Values, rows_named
+from alma_lightning.files.table import Table
 from alma_lightning.modalities.doubts import GAP, NO_CATEGORY, UNSEEN, doubts_about_numbers, seen_range
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.questions import EMPTY, Question, fit_steps, questions_about
@@ -43,29 +44,29 @@ class TableEncoder(Encoder):
         return results_among_marks(cells, place=cls.holds_places)
 
     @classmethod
-    def column_types(cls, modality: Modality, cells: pd.DataFrame) -> dict[str, ColumnType]:
-        types = {}
-        with Problems() as problems:
-            for name, column in cells.items():
-                with problems.noting():
-                    types[name] = cls.checked_type(column, name in modality.categorical)
-        return types
+    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
+        return {name: CATEGORY if name in modality.categorical else column_type(table, name) for name in table}
 
-    @staticmethod
-    def checked_type(column: pd.Series, categorical: bool) -> ColumnType:
-        """Tell the column's type, and name the cells that do not fit it."""
-        own = CATEGORY if categorical else column_type(column)
-        if own != CATEGORY:
-            read_values(column, own)
-        return own
+    @property
+    def types(self) -> dict[str, ColumnType]:
+        columns = self.fitted["columns"].items()
+        return {
+            name: own | {"range": (own["knots"][0], own["knots"][-1])} if "knots" in own else own
+            for name, own in columns
+        }
+
+    @classmethod
+    def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
+        amounts = {name: types[name] for name in table if types[name]["kind"] != "category"}
+        are_plain = all(own["kind"] == "number" and own.get("unit") != "%" for own in amounts.values())
+        if are_plain and (numbers := plain_matrix(table.cells)) is not None and not np.isinf(numbers).any():
+            return {}
+        return {name: read_values(table, name, own) for name, own in amounts.items()}
 
     @classmethod
     def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
-        return cls.fit(modality, cases.cells(modality, rows), cases.column_types)
-
-    @classmethod
-    def fit(cls, modality: Modality, cells: pd.DataFrame, types: dict[str, ColumnType] | None = None) -> Self:
-        types, encoding = types or cls.column_types(modality, cells), modality.kind_options().encoding
+        cells, types = cases.cells(modality, rows), cases.parsed[modality.name].types
+        encoding = modality.kind_options().encoding
         columns = {
             name: fit_categories(column) if types[name] == CATEGORY else _fit_scale(column, types[name], encoding)
             for name, column in cells.items()
@@ -73,28 +74,38 @@ class TableEncoder(Encoder):
         for name, limits in modality.plausible.items():
             own = _numeric_column(name, modality, types)
             columns[own]["plausible"] = limits
-            values = read_values(cells[own], types[own])
+            values = cells[own].to_numpy(float)
             if len(rows := cells.index[(values < limits[0]) | (values > limits[1])]):
                 remedy = "The model learns from them. Correct them, or list them under the modality's `empty`."
                 warn(f"Column {quote(own)} has values outside `plausible` in {rows_named(rows)}. {remedy}")
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        return self._features(cells, self._amounts(cells))
+        amounts, columns = self._amounts(cells), self.fitted["columns"]
+        blocks = {
+            name: _scores(amounts[name], own) if name in amounts else one_hot(cells[name], own)
+            for name, own in columns.items()
+        }
+        kept = [blocks[name][: own["width"]] for name, own in columns.items()]
+        return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
-        return self._doubts(cells, self._amounts(cells))
-
-    def features_and_doubts(self, cells: pd.DataFrame) -> tuple[Tensor, dict[str, np.ndarray]]:
-        amounts = self._amounts(cells)
-        return self._features(cells, amounts), self._doubts(cells, amounts)
+        columns, found = self.fitted["columns"], {}
+        if amounts := self._amounts(cells):
+            found = doubts_about_numbers(np.stack(list(amounts.values())), {name: columns[name] for name in amounts})
+        for name, own in columns.items():
+            if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
+                filled = _filled(text(cells[name])).to_numpy()
+                found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
+                found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
+        return found
 
     def serve_questions(self, cells: pd.DataFrame) -> None:
         for name, column in self.fitted["columns"].items():
             remedy = "Turn them into a number, such as an age, or leave the column out."
             require(column["kind"] != "date", f"A flowchart cannot ask about the dates in {quote(name)}. {remedy}")
             if column["kind"] == "number":
-                column.update(fit_steps(read_values(cells[name], column)))
+                column.update(fit_steps(cells[name].to_numpy(float)))
 
     def questions(self) -> list[list[Question]]:
         return [own for name, column in self.fitted["columns"].items() for own in questions_about(name, column)]
@@ -121,37 +132,9 @@ class TableEncoder(Encoder):
 
     def _amounts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         """The values (cases,) of each column of numbers or dates."""
-        amounts, plain, numbers = {}, {}, plain_matrix(cells)
-        if numbers is not None and not np.isinf(numbers).any():
-            plain = dict(zip(cells.columns.tolist(), numbers.T, strict=True))
-        with Problems() as problems:
-            for name, own in self.fitted["columns"].items():
-                if name in plain and own["kind"] == "number" and own.get("unit") != "%":
-                    amounts[name] = plain[name]
-                elif own["kind"] != "category":
-                    with problems.noting():
-                        amounts[name] = read_values(cells[name], own, known_range=(own["knots"][0], own["knots"][-1]))
-        return amounts
-
-    def _features(self, cells: pd.DataFrame, amounts: dict[str, np.ndarray]) -> Tensor:
-        columns = self.fitted["columns"]
-        blocks = {
-            name: _scores(amounts[name], own) if name in amounts else one_hot(cells[name], own)
-            for name, own in columns.items()
-        }
-        kept = [blocks[name][: own["width"]] for name, own in columns.items()]
-        return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
-
-    def _doubts(self, cells: pd.DataFrame, amounts: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        columns, found = self.fitted["columns"], {}
-        if amounts:
-            found = doubts_about_numbers(np.stack(list(amounts.values())), {name: columns[name] for name in amounts})
-        for name, own in columns.items():
-            if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
-                filled = _filled(text(cells[name])).to_numpy()
-                found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
-                found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
-        return found
+        names = [name for name, own in self.fitted["columns"].items() if own["kind"] != "category"]
+        amounts = cells if cells.columns.tolist() == names else cells[names]
+        return dict(zip(names, amounts.to_numpy(np.float64).T, strict=True))
 
 
 def _numeric_column(name: str, modality: Modality, types: dict[str, ColumnType]) -> str:
@@ -191,7 +174,7 @@ def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[s
     """A piecewise linear map from values to scores."""
     from scipy.special import ndtri  # slow to import, and predicting does without
 
-    values = read_values(column, own_type)
+    values = column.to_numpy(float)
     known = np.sort(values[~np.isnan(values)])
     if not len(known) or known[0] == known[-1]:
         knots, scores = np.zeros(1), np.zeros(1)

@@ -5,6 +5,7 @@ decided once (`columns.py`). Where two readings are possible, it asks.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
@@ -15,10 +16,10 @@ import pyarrow.parquet as pq
 from alma_lightning.errors import InputError, suggest
 from alma_lightning.files.cells import strings
 from alma_lightning.files.delimited import BROKEN_GZIP, CHUNK_CELLS, read_delimited
-from alma_lightning.files.headers import select_columns
-from alma_lightning.files.numbers import amount, plain_numbers, proven_marks
+from alma_lightning.files.numbers import Notation, amount, plain_numbers, proven_marks
 from alma_lightning.files.redcap import without_unopened_forms
 from alma_lightning.files.rows import without_other_rows
+from alma_lightning.files.table import Table
 from alma_lightning.files.workbooks import read_workbook
 
 EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
@@ -27,42 +28,37 @@ _SAMPLED_ROWS = 200  # that tell a file's decimal mark
 _LONG_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
 
 
-def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None) -> pd.DataFrame:
-    """The `wanted` columns (names or patterns such as `pix_*`) that the file has, indexed by spreadsheet row."""
+def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None) -> Table:
+    """The `wanted` columns (names or patterns such as `pix_*`) that the file has."""
     chunks = list(read_chunks(path, wanted, sheet, charset))
-    table = pd.concat(chunks)
-    table.attrs = chunks[0].attrs
-    return table
+    return chunks[0].holding(pd.concat([chunk.cells for chunk in chunks]))
 
 
-def read_frame(frame: pd.DataFrame, wanted: Sequence[str]) -> pd.DataFrame:
+def read_frame(frame: pd.DataFrame, wanted: Sequence[str]) -> Table:
     """As `read_table`, of a table in memory. A named index counts as a column."""
     named = [name for name in frame.index.names if name is not None and name not in frame]
-    table = (frame.reset_index(named) if named else frame).set_axis(range(1, len(frame) + 1))
-    table = without_unopened_forms(table, wanted)
-    coded = table.select_dtypes("category").columns
-    return select_columns(table.astype(dict.fromkeys(coded, "str")), wanted)
+    cells = (frame.reset_index(named) if named else frame).set_axis(range(1, len(frame) + 1))
+    cells = cells.astype(dict.fromkeys(cells.select_dtypes("category").columns, "str"))
+    return without_unopened_forms(Table(cells), wanted).select(wanted)
 
 
 def read_chunks(
     path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None
-) -> Iterator[pd.DataFrame]:
+) -> Iterator[Table]:
     """As `read_table`, a bounded number of cells at a time."""
     require_file(path)
     suffix, mark = path.suffix.lower(), None
     if suffix in (".parquet", ".pq"):
         chunks = _read_parquet(path)
     elif suffix in EXCEL:
-        chunks = without_other_rows(read_workbook(path, wanted, sheet), path)
+        chunks = without_other_rows(read_workbook(path, wanted, sheet))
     else:
-        chunks = without_other_rows(read_delimited(path, wanted, charset), path)
+        chunks = without_other_rows(read_delimited(path, wanted, charset))
     try:
         for chunk in chunks:
-            chunk.attrs["source"] = str(path)
-            chunk = select_columns(without_unopened_forms(chunk, wanted), wanted)
-            mark = mark or _decimal_mark(chunk)
-            chunk.attrs["decimal"] = mark or chunk.attrs.get("decimal")
-            yield chunk
+            chunk = without_unopened_forms(chunk, wanted).select(wanted)
+            mark = mark or _decimal_mark(chunk.cells)
+            yield replace(chunk, notation=Notation(mark or chunk.notation.decimal))
     except MemoryError as error:  # Arrow's is also an ArrowException, and says nothing against the file
         raise InputError(f"Memory ran out while reading {path}. Allow the job more, or use fewer rows.") from error
     except (*BROKEN_GZIP, pa.ArrowException) as error:
@@ -90,11 +86,11 @@ def _decimal_mark(table: pd.DataFrame) -> str | None:
     return next(iter(marks)) if len(marks) == 1 else None
 
 
-def _read_parquet(path: Path) -> Iterator[pd.DataFrame]:
+def _read_parquet(path: Path) -> Iterator[Table]:
     with pq.ParquetFile(path) as file:
         batches = file.iter_batches(max(CHUNK_CELLS // max(len(file.schema), 1), 1000))
         row = 1
         for batch in batches if file.metadata.num_rows else [file.read()]:
             chunk = batch.to_pandas(ignore_metadata=True, types_mapper=_LONG_INTEGERS.get)
-            yield chunk.set_axis(range(row, row + len(chunk)))
+            yield Table.in_file(path, chunk.set_axis(range(row, row + len(chunk))))
             row += len(chunk)
