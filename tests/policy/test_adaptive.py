@@ -18,7 +18,7 @@ from alma_lightning.report.summary import summarise
 from alma_lightning.training import job as jobs
 from tests.datamodules.test_images import SCRATCH, paint
 from tests.support import CLASSES, MODALITIES, QUICK, config, fit, program, refusal, source, specimens, succeeds
-from tests.test_promise_matrix import encoded
+from tests.test_promise_matrix import cohort_of
 from tests.training.test_resume import AtStep, Killed, die
 
 FORKED = [
@@ -106,7 +106,7 @@ def test_predict_measure_and_predict_again_ends_as_with_everything_at_hand(fork)
 
 def test_coverage_over_200_splits_and_a_control_that_tunes_on_calibration_rows():
     model = adaptive(specimens(600), MODALITIES, alpha=0.1).fitted
-    pool = encoded(model, specimens(4000, 1).assign(tray=range(4000))).tabulated(3)
+    pool = cohort_of(model, specimens(4000, 1).assign(tray=range(4000))).tabulated(3)
     guarantee, honest, peeking = model.calibrated.guarantee, [], []
     routes = walk(pool, model.calibrated.policy, guarantee)
     shifts = 2 * torch.randn(12, 3, dtype=torch.float64)  # as many policies, which differ in each modality's offset

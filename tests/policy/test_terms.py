@@ -11,7 +11,7 @@ from alma_lightning import AlmaWarning, Cascade, TableDataModule, load
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy.walking import walk
 from tests.support import MODALITIES, ROOT, config, fit, refusal, specimens, succeeds
-from tests.test_promise_matrix import encoded
+from tests.test_promise_matrix import cohort_of
 
 ALPHAS = {"1": 0.02, "NA": 0.3, "bee": 0.1}
 
@@ -35,7 +35,7 @@ def checkpoint(tmp_path_factory):
 def over_splits(model, strata=None):
     """The new rows' chance of being covered, over 100 draws of 400 calibration rows."""
     table, policy, guarantee = two_sites(12_000, 1), model.calibrated.policy, model.calibrated.guarantee
-    pool = encoded(model, table).remembering()
+    pool = cohort_of(model, table).remembering()
     pool.strata = torch.tensor((table.site == "south").to_numpy()).long()
     routes, covered = walk(pool, policy, guarantee), []
     for _ in range(100):
