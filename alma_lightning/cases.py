@@ -13,6 +13,7 @@ from torch import Tensor
 from alma_lightning.files.atomic import OWNER_ONLY
 from alma_lightning.files.cells import blanked
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.exports import OfTheCases
 from alma_lightning.files.parsed import Parsed
 from alma_lightning.files.table import Table
 from alma_lightning.modality import Modality
@@ -53,6 +54,12 @@ class Layout(NamedTuple):
     results: dict[str, Any] | None = None  # the settings of a table of results, less its path
     units: dict[str, list[str]] | None = None  # each of its tests, with its unit if it has one
     group: str | None = None  # the column that names a case's patient or tray
+    timezone: str | None = None  # of the times that name none
+    fluids: dict[str, list[str]] | None = None  # of the tests whose export names one
+
+    def for_results(self) -> OfTheCases:
+        empty = {"*": self.empty} | (self.empty_in or {})
+        return OfTheCases(self.id_column, self.label, self.date, self.timezone, {k: v for k, v in empty.items() if v})
 
     def blanked(self, table: Table) -> Table:
         if not (self.empty or self.empty_in):
@@ -155,6 +162,9 @@ class Source(Protocol):
 
     def follow_orders(self, within_orders: bool) -> None:
         """Say whether a case may buy only what was ordered for it, before the cases are split."""
+
+    def follow_model(self, layout: Layout) -> None:
+        """Read the cases by the rules of a model that is fitted already."""
 
     def amend(self, labels: dict[int, str], classes: list[str]) -> None:
         """Take labels, by row position, as if the table had them; and classes that no row of it has."""

@@ -43,7 +43,7 @@ def trace_case(
     whole = fitted.calibrated and model.record.split
     require(whole, "trace_case needs the alma.ckpt and the alma.rows that `fit` wrote, not an export.")
     require(not fitted.predictor.asks_questions, "A flowchart has no EU for trace_case to go by. Use `explain`.")
-    datamodule.follow_orders(fitted.layout.within_orders)
+    datamodule.follow_model(fitted.layout)
     store = FeatureStore(datamodule.restore_split(model.record.split, fitted.classes, Split.TRAIN), fitted.encoders)
     labeller = Labeller(fitted, store, oracle, None)
     require(oracle or labeller.simulated, "trace_case needs an `oracle`, or data that hides labels.")

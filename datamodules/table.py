@@ -15,15 +15,18 @@ from alma_lightning.cases import Cases, Layout, Sizes
 from alma_lightning.errors import require, require_positive
 from alma_lightning.files.atomic import OWNER_ONLY, mode_like
 from alma_lightning.files.cells import text
+from alma_lightning.files.dates import zone_named
+from alma_lightning.files.exports import Results
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.readers import read_frame, read_table
 from alma_lightning.files.related import copies, likely_group, named_as_an_id, named_groups
-from alma_lightning.files.results import Results, open_results, require_same_units
+from alma_lightning.files.results import open_results
 from alma_lightning.files.sequences import ID, is_fasta, read_references
 from alma_lightning.files.table import Table
+from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
 from alma_lightning.seeds import keys_of
@@ -69,6 +72,7 @@ class TableDataModule(SplittingDataModule):
         date: The column of a case's own date or time, from which the `hours` of its results count.
         results: A second table with one row for each result. Each test becomes a column.
         taxonomy: The lineages of a FASTA `path`, as QIIME 2 writes them. Null takes them from its headers.
+        timezone: That of the `date` and the results' times, where they name none, such as Europe/Berlin.
     """
 
     usual_calibration: float = 0.2  # where `auto` takes a split
@@ -96,6 +100,7 @@ class TableDataModule(SplittingDataModule):
         date: str | None = None,
         results: LongTable = None,
         taxonomy: str | Path | None = None,
+        timezone: str | None = None,
     ) -> None:
         super().__init__()
         self._frame: pd.DataFrame | None = path if isinstance(path, pd.DataFrame) else None
@@ -107,7 +112,8 @@ class TableDataModule(SplittingDataModule):
         require(is_fasta(self.path) or not taxonomy, "`taxonomy` goes with a FASTA `path`. A table has its `ranks`.")
         self.ranks, self.strata = [ranks] if isinstance(ranks, str) else list(ranks), strata
         self.date, self.results = date, Results(**results) if isinstance(results, dict) else results
-        self._units: dict[str, list[str]] | None = None  # once the results are read
+        self.timezone = timezone and zone_named(timezone).key
+        self._of_tests: dict[str, Any] = {}  # their units and fluids, once the results are read
         self._account: list[str] = []
         self.added_classes: list[str] = []  # that label sheets have brought
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
@@ -152,21 +158,29 @@ class TableDataModule(SplittingDataModule):
         if is_fasta(self.path):
             return read_references(self.path, self.taxonomy, self.charset).select(wanted)
         table = read_table(self.path, wanted, self.sheet, self.charset)
-        if self.results and self.results.lie_in(self.path):  # where a case's rows differ, its id is named as repeated
+        if self.results and self.results.lie_in(
+            self.path, self.sheet
+        ):  # where a case's rows differ, its id is named as repeated
             return table.holding(table.cells.drop_duplicates([name for name in table if name not in others]))
         return table
 
     def _with_results(self, table: Table, settings: Results) -> Table:
         filled_by_fasta = fasta_columns(self.modalities).values() if self.fasta else ()
         columns = [name for modality in self.modalities for name in modality.columns if name not in filled_by_fasta]
-        with open_results(
-            settings, [name for name in columns if name not in table], self.id, self.date, self.charset
-        ) as results:
+        tests, layout = [name for name in columns if name not in table], self._layout(self.modalities)
+        with open_results(settings, tests, layout.for_results(), self.charset) as results:
             table, self._account = results.fill(table), results.account()
+            require_same_fluids(results.entries.fluids)
             require_same_units(results.units)
             results.warn_of_absent_tests()
-        self._units = results.units
+        self._of_tests = {"units": results.units, "fluids": results.entries.fluids}
         return table
+
+    def _layout(self, modalities: list[Modality]) -> Layout:
+        empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
+        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=bool(self.cross), date=self.date)
+        results = {name: own for name, own in vars(self.results).items() if name != "path"} if self.results else None
+        return layout._replace(group=self.group, timezone=self.timezone, results=results, **self._of_tests)
 
     def _with_columns(self, table: Table, names: list[str]) -> Table:
         has_own_reader = type(self)._read is not TableDataModule._read  # noqa: SLF001
@@ -210,6 +224,16 @@ class TableDataModule(SplittingDataModule):
         """Lightning calls this on one rank, before the others read what it has written to the cache."""
         self.read_cases()
 
+    def follow_model(self, layout: Layout) -> None:
+        self.follow_orders(layout.within_orders)
+        if self.results and layout.results:
+            rules = replace(self.results, take=layout.results["take"]), self.timezone or layout.timezone
+            if rules != (self.results, self.timezone):
+                labels, (self.results, self.timezone) = self.read_cases().table[self.label], rules
+                with catch_warnings(action="ignore"):  # the first reading gave them
+                    table = self._read()
+                    self._source = self._checked(table.holding(table.cells.assign(**{self.label: labels})))
+
     def amend(self, labels: dict[int, str], classes: list[str]) -> None:
         source = self.read_cases()
         if labels or set(classes) - set(source.classes):
@@ -226,12 +250,7 @@ class TableDataModule(SplittingDataModule):
 
     def _checked(self, table: Table) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
-        empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
-        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=bool(self.cross), date=self.date)
-        layout = layout._replace(group=self.group)
-        if self.results:
-            settings = {name: own for name, own in vars(self.results).items() if name != "path"}
-            layout = layout._replace(results=settings, units=self._units)
+        layout = self._layout(modalities)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
         ranks = Ranks(table.only([self.label, *self.ranks]), ~unseen, self.added_classes) if self.ranks else None
         named = ranks.labels if ranks else table[self.label]

@@ -7,7 +7,7 @@ from docstring_parser import parse
 
 import alma_lightning as alma
 from alma_lightning.estimators.network import Network
-from alma_lightning.files.results import Results
+from alma_lightning.files.exports import Results
 
 PAGE = Path(__file__).with_name("settings.md")
 ESTIMATORS = ["DeepEnsemble", "LaplaceNetwork", "DUQ", "RandomForest", "EvidentialKNN", "ScikitClassifier"]

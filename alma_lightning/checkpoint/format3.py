@@ -15,6 +15,8 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     model = saved["model"]
     saved["record"]["mode"] = OWNER_ONLY  # who may read its table is not known
     saved["record"]["defaults"] = DEFAULTS
+    if results := model["layout"].get("results"):
+        results["take"] = "first"
     model["keeps_rows"] = True  # until its estimators are asked
     model["trained"] = model["held_out"] and _trained(model)
     if not (calibrated := model["calibrated"]):

@@ -7,7 +7,7 @@ from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
 
-from alma_lightning.cli.options import parser_settings
+from alma_lightning.cli.options import add_results_options, parser_settings
 from alma_lightning.drafts.columns import Guess, guess
 from alma_lightning.drafts.config import UNPRICED, draft_modalities, write_up
 from alma_lightning.drafts.prices import read_prices
@@ -31,7 +31,7 @@ def init(arguments: list[str]) -> None:
     output = given.output or Path(f"{given.table.name.partition('.')[0] or 'alma'}.yaml")
     require(not output.exists(), f"{output} exists already. Move it, or name another with --output.")
     table, label = _read_references(given) if is_fasta(given.table) else _read_table(given)
-    table, long = with_results(table, given.table, label, given.results, given.charset)
+    table, long = with_results(table, label, given)
     labels, (finer, ranks) = text(table[label]), ranks_around(table, label)
     known = dict.fromkeys([*finer, *ranks], Guess("rank", "a rank")) | (_OF_FASTA if is_fasta(given.table) else {})
     guesses = {name: known.get(name) or guess(table, name, labels) for name in table if name != label}
@@ -56,7 +56,14 @@ def init(arguments: list[str]) -> None:
         "path": seen_from_the_config(given.table),
         "taxonomy": given.taxonomy and seen_from_the_config(given.taxonomy),
     }
-    source |= {"label": label, "ranks": ranks, **roles, "sheet": given.sheet, "charset": given.charset}
+    source |= {
+        "label": label,
+        "ranks": ranks,
+        **roles,
+        "timezone": given.timezone,
+        "sheet": given.sheet,
+        "charset": given.charset,
+    }
     if long:
         source["results"] = vars(long.settings) | {"path": seen_from_the_config(Path(long.settings.path))}
     write_text(output, write_up(source, guesses, modalities, proposal, given.primers))
@@ -76,7 +83,7 @@ def _parser() -> ArgumentParser:
     label = "The column of classes. For FASTA it is a rank, and null takes the finest that can be calibrated."
     parser.add_argument("--label", type=str | None, help=label)
     parser.add_argument("--prices", type=Path | None, help="A price list, with the columns test, columns and price.")
-    parser.add_argument("--results", type=Path | None, help="A second table, with a row for each result.")
+    add_results_options(parser, "A second table, with a row for each result.")
     parser.add_argument("--taxonomy", type=Path | None, help="The lineages of a FASTA file, as QIIME 2 writes them.")
     parser.add_argument("--primers", nargs=2, type=str, help="The forward and the reverse primer of your reads.")
     parser.add_argument("--output", type=Path | None, help="The config to write. Null names it after the table.")

@@ -43,6 +43,12 @@ def add_file_options(parser: ArgumentParser) -> None:
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
 
 
+def add_results_options(parser: ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--results", type=Path | None, help=purpose)
+    parser.add_argument("--results_sheet", type=str | None, help="Their sheet in a workbook, or table in a database.")
+    parser.add_argument("--timezone", type=str | None, help="Of the times that name none, such as Europe/Berlin.")
+
+
 def require_new(file: Path) -> None:
     require(not file.exists(), f"{file} exists already. Name a new file.")
 

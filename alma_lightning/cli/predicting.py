@@ -6,15 +6,17 @@ from pathlib import Path
 import pandas as pd
 from jsonargparse import Namespace
 
-from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared
+from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import mode_like
+from alma_lightning.files.exports import Results
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.readers import read_chunks, read_table
-from alma_lightning.files.results import Results, open_results, require_same_units
+from alma_lightning.files.results import open_results
 from alma_lightning.files.sequences import is_fasta, read_reads, under_names
 from alma_lightning.files.sheets import spooled, write_table, write_tsv
 from alma_lightning.files.table import Table
+from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.inference.lineages import FORMATS
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
@@ -32,7 +34,7 @@ def predict(arguments: list[str]) -> None:
     parser.add_argument("--keep_going", action="store_true", help="Note a cell that cannot be read, and go on.")
     unread = "Let results that were not asked for widen a set. false leaves them unread, for a dry run."
     parser.add_argument("--read_all", type=bool, nargs="?", const=True, default=True, help=unread)
-    parser.add_argument("--results", type=Path | None, help="A table with a row for each result, laid out as at `fit`.")
+    add_results_options(parser, "A table with a row for each result, laid out as at `fit`.")
     given = parser.parse_args(prepared(arguments))
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
     read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *fastas) if path]
@@ -94,14 +96,17 @@ def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator
         return
     require(layout.results, "This model was not fitted with `results`, so it cannot tell their columns. Fit with them.")
     settings = Results(**(layout.results or {}) | {"path": given.results})
+    settings.sheet = given.results_sheet or settings.sheet
     wanted = [*columns, *filter(None, [layout.date])]
     chunks = read_chunks(given.input, wanted, given.sheet, given.charset)
-    if settings.lie_in(given.input):
+    if settings.lie_in(given.input, given.sheet):
         whole = read_table(given.input, wanted, given.sheet, given.charset)
         chunks = iter([whole.holding(whole.cells.drop_duplicates())])
     # A fit on the log of `alma serve` has not seen which columns are tests.
     tests = list(layout.units or (name for modality in model.modalities for name in modality.columns))
-    with open_results(settings, tests, layout.id_column, layout.date, given.charset) as results:
+    cases = layout._replace(timezone=given.timezone or layout.timezone).for_results()
+    with open_results(settings, tests, cases, given.charset, in_use=True) as results:
+        require_same_fluids(results.entries.fluids, layout.fluids)
         for chunk in chunks:
             filled = results.fill(chunk)
             require_same_units(results.units, layout.units)

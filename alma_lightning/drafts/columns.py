@@ -27,7 +27,7 @@ _KINDS = {  # what nearly all cells of such a column look like
     "dna": re.compile(r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}"),
 }
 _WHOLE = r"\d+(\.0+)?"
-_BIRTH = re.compile(r"(?i)birth|born|dob|geb")
+BIRTH = re.compile(r"(?i)birth|brth|born|dob|geb")
 _COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long|lng|longitude)")
 
 
@@ -84,7 +84,7 @@ def own_date(table: pd.DataFrame) -> str | None:
     """The first column of dates that every case has, unless it is a birthday."""
     for name, column in table.items():
         cells = text(column)
-        if all(map(looks_like_date, cells.head(200))) and (cells != "").all() and not _BIRTH.search(str(name)):
+        if all(map(looks_like_date, cells.head(200))) and (cells != "").all() and not BIRTH.search(str(name)):
             return str(name)
     return None
 

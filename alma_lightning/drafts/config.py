@@ -88,12 +88,15 @@ def _terms_of_a_reference(novelty: float) -> list[str]:
 
 
 def _setting(key: str, value: Any, guesses: dict[str, Guess]) -> str:
+    return f"    {key}: {_inline(value)}{_remark(guesses, value) if key in _ROLES else ''}"
+
+
+def _inline(value: Any) -> str:
     if isinstance(value, list):
-        return f"    {key}: [{', '.join(map(_yaml, value))}]"
+        return f"[{', '.join(map(_inline, value))}]"
     if isinstance(value, dict):
-        parts = (f"{name}: {_yaml(own) if isinstance(own, str) else own}" for name, own in value.items() if own)
-        return f"    {key}: {{{', '.join(parts)}}}"
-    return f"    {key}: {_yaml(value)}{_remark(guesses, value) if key in _ROLES else ''}"
+        return "{" + ", ".join(f"{name}: {_inline(own)}" for name, own in value.items() if own) + "}"
+    return _yaml(value) if isinstance(value, str) else str(value)
 
 
 def _unused(column: str, guesses: dict[str, Guess]) -> str:

@@ -16,6 +16,7 @@ from alma_lightning.files.dates import days, looks_like_date, proven_orders
 from alma_lightning.files.numbers import amount, numbers, plain_numbers
 from alma_lightning.files.problems import Values
 from alma_lightning.files.table import Table
+from alma_lightning.files.units import unit_key
 
 # `kind` is number, date or category. A number may have a `unit` and a usual `range`, and a date has `day_first`.
 ColumnType = dict[str, Any]
@@ -57,7 +58,7 @@ def column_type(table: Table, name: str) -> ColumnType:
             units[own.unit] += count
     bare = [own is not None and not own.unit for own in amounts]
     if most([own is not None for own in amounts]):
-        one_unit = len({unit.casefold() for unit in units if unit}) <= 1
+        one_unit = len({unit_key(unit) for unit in units if unit}) <= 1
         if one_unit or most(bare) or len(spelled) > _MOST_LABELS_WITH_A_SUFFIX:
             return {"kind": "number", "unit": units.most_common(1)[0][0] if units else ""}
     if sum(bare) > len(spelled) / 2:

@@ -2,13 +2,16 @@
 
 import math
 import re
+from collections.abc import Hashable
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from alma_lightning.errors import quote, require, suggest
 from alma_lightning.files.cells import NO_RESULT, distinct, strings
 from alma_lightning.files.problems import Values, by_problem
 
@@ -27,6 +30,12 @@ _RANGE = re.compile(r"(?P<start>\d{4}-\d\d-\d\d[^/]*)/(?P<end>\d\d[-\dT:.+Z]*)")
 _WITH_A_CLOCK = (
     r"^(?P<date>[^:]*\d)[ T,]+(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:\.\d+)?))?Z?$"
 )
+_ENDS_IN_A_ZONE = r"(?i):\d\d(\.\d+)? ?([ap]m ?)?(z|utc|gmt|[-+]\d\d?(:?\d\d)?)$"
+_HL7 = {
+    r"^(\d{4})(\d\d)(\d\d)$": r"\1-\2-\3",
+    r"^(\d{4})(\d\d)(\d\d)T?(\d\d)(\d\d)(\d\d(?:\.\d+)?(?:Z|[-+]\d{4})?)$": r"\1-\2-\3 \4:\5:\6",
+    r"^(\d{4})(\d\d)(\d\d)T?(\d\d)(\d\d(?:Z|[-+]\d{4})?)$": r"\1-\2-\3 \4:\5",
+}
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _FIRST_SHORT_YEAR = 1930  # as Excel has it: 29 is 2029, and 30 is 1930
 _DAY_SECONDS = 86_400
@@ -44,15 +53,45 @@ def proven_orders(cells: list[str]) -> set[bool]:
     return {part == "first" for each in found for part in ("first", "second") if int(each[part]) > 12}
 
 
+def from_hl7(cells: pa.Array) -> pa.Array:
+    """Spell 202511031200 as 2025-11-03 12:00. That is for a column which is known to hold times."""
+    if not pc.any(pc.ascii_is_decimal(pc.utf8_slice_codeunits(cells, 0, 8))).as_py():
+        return cells
+    for compact, usual in _HL7.items():
+        cells = pc.replace_substring_regex(cells, compact, usual)
+    return cells
+
+
 class Calendar:
-    """Reads one column in chunks. An order of day and month that one chunk has proven holds for the later ones."""
+    """Reads one column of times in chunks. An order of day and month that one chunk has proven holds for the rest."""
 
-    day_first: bool | None = None
+    def __init__(self, timezone: str | None) -> None:
+        """`timezone` is that of the times which name none. Without it, they count as UTC."""
+        self.timezone = zone_named(timezone) if timezone else None
+        self.day_first: bool | None = None
+        self.zoned: dict[bool, Hashable] = {}  # the first row with a zone, and the first without
 
-    def days(self, column: pd.Series) -> np.ndarray:
-        if len(orders := proven_orders(distinct(_parted(strings(column))[0])[0])) == 1:
+    def milliseconds(self, column: pd.Series) -> pa.Array:
+        """Since 1970, in UTC."""
+        cells = from_hl7(strings(column))
+        if len(orders := proven_orders(distinct(_parted(cells)[0])[0])) == 1:
             (self.day_first,) = orders
-        return days(column, self.day_first).checked()
+        found = days(pd.Series(pd.array(cells, "str")), self.day_first)._replace(column=column).checked()
+        times = pd.DatetimeIndex((found * 1000 * _DAY_SECONDS).round().astype("datetime64[ms]"))
+        has_zone = pc.match_substring_regex(cells, _ENDS_IN_A_ZONE).to_numpy(zero_copy_only=False)
+        for zoned in np.unique(has_zone[times.notna()]).tolist():
+            self.zoned.setdefault(zoned, column.index[times.notna() & (has_zone == zoned)][0])
+        if self.timezone:  # an hour that the clocks show twice counts as the later one
+            local = times.tz_localize(self.timezone, ambiguous=np.zeros(len(times), bool), nonexistent="shift_forward")
+            times = times.where(has_zone, local.tz_convert(None))
+        return pa.array(times).cast(pa.int64())
+
+
+def zone_named(name: str) -> ZoneInfo:
+    known = {zone.casefold(): zone for zone in available_timezones()}
+    hint = suggest(name, known.values()) or " Name one such as Europe/Berlin, or UTC."
+    require(name.casefold() in known, f"There is no timezone {quote(name)}.{hint}")
+    return ZoneInfo(known[name.casefold()])
 
 
 def days(column: pd.Series, usually_day_first: bool | None = None, independent: bool = False) -> Values:

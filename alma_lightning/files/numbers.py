@@ -16,6 +16,7 @@ from pandas.api.types import is_numeric_dtype
 from alma_lightning.errors import quote
 from alma_lightning.files.cells import NO_RESULT, distinct, is_among, strings
 from alma_lightning.files.problems import Values, by_problem
+from alma_lightning.files.units import unit_key
 
 UNSURE = "?"  # as a file's decimal mark: nothing proves one, and its semicolons hint at a comma
 
@@ -143,7 +144,7 @@ def _read_one_by_one(
         if own is None:
             values[place] = math.inf if cell.lower().lstrip("+-") in ("inf", "infinity") else math.nan
             faults[place] = "" if cell.lower() in NO_RESULT or values[place] == math.inf else _NOT_A_NUMBER
-        elif own.unit.casefold() != unit.casefold() and (own.unit or unit == "%"):  # a bare 0.12 may be 12%
+        elif unit_key(own.unit) != unit_key(unit) and (own.unit or unit == "%"):  # a bare 0.12 may be 12%
             expected = f"is not in {quote(unit)}, the column's unit" if unit else "has a unit, and the column has none"
             faults[place] = f"{expected}. Write all of its cells in one unit and one way."
         elif not own.ambiguous:

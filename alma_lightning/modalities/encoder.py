@@ -138,7 +138,9 @@ class Encoder(nn.Module):
         """Decide what the columns hold, from all rows that have the modality, and read them so."""
         table = table.only(modality.columns)
         gaps = cls.gaps(table.cells, cls.results_among_marks(table.cells))
-        return cls._parsed(table, cls.column_types(modality, table.take(gaps.present)), gaps)
+        return cls._parsed(
+            table, cls.column_types(modality, table if gaps.present.all() else table.take(gaps.present)), gaps
+        )
 
     def read(self, table: Table) -> Parsed:
         """Those of its columns that a later table has, read as the fit has stored."""
@@ -148,11 +150,8 @@ class Encoder(nn.Module):
     @classmethod
     def _parsed(cls, table: Table, types: dict[str, ColumnType], gaps: Gaps) -> Parsed:
         typed = cls.typed_columns(table, types)
-        cells = table.cells
-        if typed:
-            cells = pd.DataFrame(
-                {name: typed[name].values if name in typed else cells[name].array for name in table}, cells.index
-            )
+        columns = {name: typed[name].values if name in typed else table[name].array for name in table} if typed else {}
+        cells = pd.DataFrame(columns, table.cells.index, copy=False) if typed else table.cells
         return Parsed(cells, types, gaps, [own for own in typed.values() if own.faults])
 
     @classmethod

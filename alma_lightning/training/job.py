@@ -96,6 +96,7 @@ class Job:
             require(model.joint == self._asked_for.joint, "The checkpoint differs in `joint`. Fit without it.")
             model.reprice(self._asked_for.modalities, self._asked_for.terms)
             model.predictor.measure = self._asked_for.predictor.measure
+            self.data.follow_model(model.layout)
             cases = self.data.restore_split(self.module.record.split, model.classes, newcomers=Split.TRAIN)
             self.data.require_unchanged(self.module.record.split)
             cases.layout = cases.layout._replace(cross=cross)

@@ -122,7 +122,7 @@ class JobModule(LeanModule):
         model = self.require_fitted()
         self.record.require_rows()
         data = source_of_job(self.trainer)
-        data.follow_orders(model.layout.within_orders)
+        data.follow_model(model.layout)
         cases = data.restore_split(self.record.split, model.classes, Split.TEST, novel=bool(model.terms.novelty))
         testable = len(cases.rows(Split.TEST)) or cases.later.any()
         require(testable, "No row is fit to test on: the fit has used them all.")

@@ -10,8 +10,8 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.files.cells import fold, text
-from alma_lightning.files.results import require_same_units
 from alma_lightning.files.table import Table
+from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.output import NamedOutcome
 from alma_lightning.inference.strata import strata_in
@@ -29,7 +29,8 @@ _MOST_CALIBRATION_ROWS = 10_000
 
 def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -> Metrics:
     cases, rows, monitored = store.cases, store.held_out(Split.TEST), None
-    require_same_units(cases.layout.units or {}, model.layout.units)
+    require_same_units(cases.layout.units, model.layout.units)
+    require_same_fluids(cases.layout.fluids, model.layout.fluids)
     later = (cases.later & ~cases.unseen).nonzero()[:, 0]
     rows = torch.cat([later, rows[~cases.later[rows]]]) if len(later) else rows
     cohort, routes, end = _walk(model, store, rows)

@@ -31,7 +31,7 @@ def read(export=EXPORT, date="taken", **changes):
     Path("cases.csv").write_text("id,taken,y\na,2024-03-20 08:00,0\nb,2024-03-21 08:00,1\n")
     Path("lab.csv").write_text(export)
     modalities = [{"name": name, "cost": 1, "columns": [name]} for name in ("TSH", "T3")]
-    results = SETTINGS | {"hours": [-24, 24]} | changes
+    results = SETTINGS | {"hours": [-24, 24], "take": "first"} | changes
     return TableDataModule("cases.csv", "y", modalities, id="id", date=date, results=results).read_cases()
 
 
@@ -41,7 +41,7 @@ def test_the_first_result_within_the_hours_counts_and_every_other_is_counted():
     assert cases.table[["TSH", "T3"]].to_numpy().tolist() == [["1", "2"], ["", "<0.5"]]
     assert cases.account == [
         "3 of the 9 results in lab.csv are used. Of the others, 1 are of other tests, 1 have no value, "
-        "1 are of no known case, 1 lie outside the hours, 2 repeat a test."
+        "1 are of no known case, 1 lie outside the hours, 1 repeat a test, 1 were replaced."
     ]
 
 
@@ -81,7 +81,7 @@ def test_mimics_raw_labevents_give_the_pivot_made_by_hand(real, monkeypatch):
     firsts = timely.sort_values("storetime", kind="stable").drop_duplicates(["hadm_id", "itemid"])
     expected = firsts.pivot(index="hadm_id", columns="itemid", values="valuenum").reindex(stays.hadm_id)[items]
     results = {"id": "hadm_id", "test": "itemid", "value": "valuenum", "unit": "valueuom", "time": "storetime"}
-    results |= {"path": hosp / "labevents.csv.gz", "hours": [-24, 24]}
+    results |= {"path": hosp / "labevents.csv.gz", "hours": [-24, 24], "take": "first"}
     lab, roles = [{"name": "lab", "cost": 1, "columns": items}], {"id": "hadm_id", "date": "admittime"}
     data = TableDataModule(hosp / "admissions.csv.gz", "hospital_expire_flag", lab, results=results, **roles)
     found = data.read_cases().table[list(map(str, items))].replace("", None).astype(float)
@@ -129,7 +129,11 @@ def test_init_finds_the_columns_of_an_export(one_file):
     succeeds("init", "cases.csv", "--label", "kind", *([] if one_file else ["--results", "lab.csv"]))
     draft = Path("cases.yaml").read_text()
     source = yaml.safe_load(draft)["data"]["init_args"]
-    assert source["results"] == SETTINGS | {"path": "cases.csv" if one_file else "lab.csv", "hours": [-24, 24]}
+    assert source["results"] == SETTINGS | {
+        "path": "cases.csv" if one_file else "lab.csv",
+        "hours": [-24, 24],
+        "take": "latest",
+    }
     assert source["date"] == "taken"
     assert [each["name"] for each in source["modalities"]] == ["length", "colour", "weight", "gene_a", "gene_b"]
     Path("cases.yaml").write_text(draft.replace("cost: PRICE", "cost: 2"))
