@@ -4,6 +4,7 @@ If such rows lie on both sides of a split, the test rows are half known, and eve
 """
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -73,12 +74,15 @@ def _first_equal_rows(cells: pd.DataFrame) -> np.ndarray:
 
 def _equal_by_chance(unlike: pd.DataFrame) -> np.ndarray:
     """Of rows that all differ, which (rows,) could well have an equal? One with common values, or with a near miss."""
-    codes = [_codes(column) for _, column in unlike.items()]
+    codes = [_codes(column).astype(np.int32) for _, column in unlike.items()]
     log_chance = np.log(len(unlike)) + sum(np.log(np.bincount(own)[own] / len(own)) for own in codes)
+
+    def hashes() -> Iterator[np.ndarray]:
+        return (pd.util.hash_array(own + np.int64(place * len(own))) for place, own in enumerate(codes))
+
     # Columns are seldom independent. Where another row differs in one cell alone, the rest was no coincidence.
-    hashes = [pd.util.hash_array(own + place * len(own)) for place, own in enumerate(codes)]
-    whole = np.sum(hashes, 0)
-    near_misses = sum(pd.Index(whole - own).duplicated(keep=False) for own in hashes)
+    whole = sum(hashes())
+    near_misses = sum(pd.Index(whole - own).duplicated(keep=False) for own in hashes())
     return (log_chance > np.log(_CHANCE)) | (near_misses > 0)
 
 
