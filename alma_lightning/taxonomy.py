@@ -18,6 +18,7 @@ class Taxonomy(NamedTuple):
     names: list[list[str]]  # of each rank's taxa. The first rank's are the classes
     lineage: Tensor  # (classes, ranks) each class's taxa. An unnamed class has none in the first rank
     spelled: list[list[str]]  # the names as the reference spells them
+    written: list[list[str]] | None = None  # the lineage down to each, where the reference writes one
 
     @classmethod
     def of(cls, classes: list[str], taxa: Taxa, places: np.ndarray) -> "Taxonomy":
@@ -29,13 +30,21 @@ class Taxonomy(NamedTuple):
         lineage[:, 0] = _of_the_first_rank(classes)
         as_read = [list(lines.iloc[:, 0].fillna(pd.Series(classes))), *names[1:]]
         spelled = [[known.get(name, name) for name in own] for own, known in zip(as_read, taxa.spelled, strict=True)]
-        return cls(list(lines), names, lineage, spelled)
+        written = [[known.get(name, "") for name in own] for own, known in zip(as_read, taxa.written, strict=True)]
+        return cls(list(lines), names, lineage, spelled, written if any(taxa.written) else None)
 
     def as_cells(self) -> pd.DataFrame:
         """A row for each class, as a table would have it."""
         of_ranks = zip(self.ranks, self.spelled, self.lineage.T.numpy(), strict=True)
         cells = {rank: np.array([*names, ""], object)[taxa] for rank, names, taxa in of_ranks}
         return pd.DataFrame(cells, ["the model"] * len(self.lineage), dtype="str")
+
+    def lineages(self) -> list[str]:
+        """Each class's, as the reference writes it, or empty."""
+        if not self.written:
+            return [""] * len(self.lineage)
+        ranks, taxa = lowest_of(self.lineage, self.lineage != NO_TAXON)
+        return [self.written[rank][taxon] for rank, taxon in zip(ranks.tolist(), taxa.tolist(), strict=True)]
 
     def of_classes(self, classes: Tensor) -> Tensor:
         """(..., ranks) A class of -1 stands for all classes, and has the taxa that all share."""
@@ -48,8 +57,13 @@ class Taxonomy(NamedTuple):
         own[places] = np.arange(len(places))
         lineage = torch.cat([self.lineage, torch.full_like(self.lineage[:1], NO_TAXON)])[own[:-1]]
         lineage[:, 0] = _of_the_first_rank(classes)
-        spelled = [self.spelled[0][place] if place >= 0 else name for name, place in zip(classes, own, strict=False)]
-        return Taxonomy(self.ranks, [classes, *self.names[1:]], lineage, [spelled, *self.spelled[1:]])
+
+        def renumbered(words: list[list[str]], lacking: list[str]) -> list[list[str]]:
+            firsts = [words[0][place] if place >= 0 else other for other, place in zip(lacking, own, strict=False)]
+            return [firsts, *words[1:]]
+
+        written = self.written and renumbered(self.written, [""] * len(classes))
+        return Taxonomy(self.ranks, [classes, *self.names[1:]], lineage, renumbered(self.spelled, classes), written)
 
     def support(self, belief: Belief, taxa: Tensor) -> Tensor:
         """The probability (rows, ranks) of each of these taxa: that of all its classes."""

@@ -13,11 +13,13 @@ from alma_lightning.taxonomy import Taxonomy
 
 
 class Ranks:
-    def __init__(self, table: Table, counted: np.ndarray, added_classes: list[str]) -> None:
+    def __init__(self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added_classes: list[str]) -> None:
         """`table` has the label and the ranks. Only the `counted` rows (rows,) are read."""
         own = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
         added = pd.DataFrame({own.columns[0]: added_classes}, range(-len(added_classes), 0), dtype="str")
-        self._taxa, self._rows = read_taxa(table.holding(pd.concat([own, added]))), len(table)
+        both = pd.concat([own, added])
+        self._taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
+        self._rows = len(table)
         self.labels = self._taxa.names.iloc[: self._rows, 0]
 
     def taxonomy(self, classes: list[str]) -> tuple[Taxonomy, Tensor]:

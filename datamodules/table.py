@@ -19,6 +19,7 @@ from alma_lightning.files.dates import zone_named
 from alma_lightning.files.exports import Results
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.ids import read_ids
+from alma_lightning.files.lineages import LINEAGE
 from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.readers import read_frame, read_table
@@ -156,7 +157,7 @@ class TableDataModule(SplittingDataModule):
         if is_log(self.path):
             return read_log(self.path, list(filter(None, self._roles().values()))).select(wanted)
         if is_fasta(self.path):
-            return read_references(self.path, self.taxonomy, self.charset).select(wanted)
+            return read_references(self.path, self.taxonomy, self.charset, wanted).select([*wanted, LINEAGE])
         table = read_table(self.path, wanted, self.sheet, self.charset)
         if self.results and self.results.lie_in(
             self.path, self.sheet
@@ -252,7 +253,9 @@ class TableDataModule(SplittingDataModule):
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         layout = self._layout(modalities)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
-        ranks = Ranks(table.only([self.label, *self.ranks]), ~unseen, self.added_classes) if self.ranks else None
+        lineages = table[LINEAGE] if is_fasta(self.path) else None
+        taxa = table.only([self.label, *self.ranks])
+        ranks = Ranks(taxa, lineages, ~unseen, self.added_classes) if self.ranks else None
         named = ranks.labels if ranks else table[self.label]
         # A model that is only put to use reads the cells as its own fit did, and not as this table suggests.
         is_to_fit = not (self.trainer and self.trainer.state.fn in (TrainerFn.TESTING, TrainerFn.PREDICTING))

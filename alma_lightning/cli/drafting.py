@@ -14,7 +14,13 @@ from alma_lightning.drafts.prices import read_prices
 from alma_lightning.drafts.results import with_results
 from alma_lightning.drafts.roles import roles_of
 from alma_lightning.drafts.rows import propose
-from alma_lightning.drafts.taxa import finest_usable_rank, propose_references, ranks_around, ranks_in
+from alma_lightning.drafts.taxa import (
+    finest_usable_rank,
+    propose_references,
+    ranks_around,
+    ranks_in,
+    terms_to_leave_out,
+)
 from alma_lightning.errors import plain, quote, require, require_choice, some
 from alma_lightning.files.atomic import write_text
 from alma_lightning.files.cells import text
@@ -33,7 +39,8 @@ def init(arguments: list[str]) -> None:
     table, label = _read_references(given) if is_fasta(given.table) else _read_table(given)
     table, long = with_results(table, label, given)
     labels, (finer, ranks) = text(table[label]), ranks_around(table, label)
-    known = dict.fromkeys([*finer, *ranks], Guess("rank", "a rank")) | (_OF_FASTA if is_fasta(given.table) else {})
+    names = [*finer, *ranks, *terms_to_leave_out(table) * bool(finer or ranks or is_fasta(given.table))]
+    known = dict.fromkeys(names, Guess("rank", "a rank")) | (_OF_FASTA if is_fasta(given.table) else {})
     guesses = {name: known.get(name) or guess(table, name, labels) for name in table if name != label}
     roles = roles_of(table.cells, guesses, long)
     priced = read_prices(given.prices, table.only(list(guesses)), given.charset) if given.prices else []

@@ -17,6 +17,7 @@ from alma_lightning.cli.options import add_file_options, checkpoint_parser, prep
 from alma_lightning.errors import require, some, warn
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.ids import read_ids
+from alma_lightning.files.lineages import LINEAGE
 from alma_lightning.files.readers import read_table
 from alma_lightning.files.related import named_groups
 from alma_lightning.files.sequences import is_fasta, read_references, under_names
@@ -108,8 +109,8 @@ def _read(given: Namespace, model: FittedModel) -> Table:
     wanted = [*model.decider().columns, *labels, *filter(None, [layout.group])]
     if is_fasta(given.input):
         require(not given.fasta, "--fasta goes with a table, and --input is FASTA itself. Give one of them.")
-        references = read_references(given.input, given.taxonomy, given.charset)
-        return under_names(references, layout.id_column, markers).select(wanted)
+        references = read_references(given.input, given.taxonomy, given.charset, labels)
+        return under_names(references, layout.id_column, markers).select([*wanted, LINEAGE])
     require(not given.taxonomy, "--taxonomy goes with a FASTA file. A table has a column for each rank.")
     table = layout.blanked(read_table(given.input, wanted, given.sheet, given.charset))
     if given.fasta:

@@ -28,7 +28,7 @@ _KINDS = {  # what nearly all cells of such a column look like
 }
 _WHOLE = r"\d+(\.0+)?"
 BIRTH = re.compile(r"(?i)birth|brth|born|dob|geb")
-_COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_])?(lat|latitude|lon|long|lng|longitude)")
+_COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_]?)?(lat|latitude|lon|long|lng|longitude)")
 
 
 class Guess(NamedTuple):

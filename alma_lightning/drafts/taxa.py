@@ -1,22 +1,35 @@
 """A reference collection: its ranks, and the settings that naming specimens needs."""
 
+import re
+from pathlib import Path
+
 import pandas as pd
 
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.drafts.rows import Proposal
 from alma_lightning.errors import quote, require, some
+from alma_lightning.files.lineages import LINEAGE
+from alma_lightning.files.sequences import ID, SEQUENCE, is_fasta
 from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 
 _FROM_THE_TOP = "domain superkingdom kingdom phylum subphylum class subclass order suborder superfamily family"
-_FROM_THE_TOP += " subfamily tribe genus species subspecies"
+_FROM_THE_TOP += " subfamily tribe genus species scientificname subspecies"
 _DEPTHS = {rank: depth for depth, rank in enumerate([*_FROM_THE_TOP.split(), *(f"level_{n}" for n in range(1, 40))])}
+# Darwin Core's classes Taxon and Identification, and a lineage as a whole
+_TAXONOMIC_TERM = re.compile(
+    r"(?i)lineage|.*(epithet|nameusage(id)?|scientificname.*|vernacularname|genericname|higherclassification)"
+    r"|(verbatim|accepted)?taxon.*|(verbatim|previous)?identifi(cation|ed).*|dateidentified|nomenclatural.*|subgenus"
+    r"|(kingdom|phylum|class|order|family|(sub)?genus|species)key"
+)
 _NOVELTIES = (0.02, 0.05)
 _COMFORTABLE = 5  # times the fewest rows that work
 
 
 def ranks_in(table: Table) -> list[str]:
-    """The columns that are named after a rank, finest first."""
+    """The columns that are named after a rank, finest first. In a FASTA file, its lineages give the order."""
+    if is_fasta(Path(table.source)):
+        return [name for name in table if name not in (ID, SEQUENCE, LINEAGE)][::-1]
     return sorted((name for name in table if name.casefold() in _DEPTHS), key=lambda name: -_DEPTHS[name.casefold()])
 
 
@@ -26,6 +39,11 @@ def finest_usable_rank(table: Table) -> str:
     usable = pd.Series({rank: _calibrating(own) for rank, own in names.items() if own.nunique() > 1}, dtype=int)
     require(len(usable), f"The records of {table.source} name no two taxa. Check their lineages.")
     return str(usable.clip(upper=_COMFORTABLE * rows_needed(_NOVELTIES[-1])).idxmax())
+
+
+def terms_to_leave_out(table: Table) -> list[str]:
+    """The columns of a reference that say what a specimen is, and so can be no measurement of it."""
+    return [name for name in table if _TAXONOMIC_TERM.fullmatch(name)]
 
 
 def ranks_around(table: Table, label: str) -> tuple[list[str], list[str]]:

@@ -65,6 +65,7 @@ def is_among(cells: pa.Array, marks: Iterable[str]) -> np.ndarray:
 def fold(name: str) -> str:
     """What is left of a name when letter case, accents' encoding, spacing and a full stop are ignored."""
     name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    name = re.sub(r"^'+(?=[-+=@])", "", name)  # a spreadsheet's guard
     return re.sub(r"^(-?\d+)[.,]0+$|(?<=[^\W\d])\.$", r"\1", name)
 
 

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from alma_lightning.errors import InputError, quote, require, warn
+from alma_lightning.files.guards import unguarded
 from alma_lightning.files.headers import HEADER_WITHIN, find_header
 from alma_lightning.files.numbers import UNSURE
 from alma_lightning.files.problems import Problems, rows_named
@@ -76,7 +77,8 @@ class _Rows:
 
     def __init__(self, records: Records, above: int) -> None:
         self._records = records
-        self._header = [name.strip() for name in records.cells_of(next(islice(records, above, None)))]
+        names = [name.strip() for name in records.cells_of(next(islice(records, above, None)))]
+        self._header = unguarded(pa.array(names, pa.string())).to_pylist()
         records.width = len(self._header)
         self._short: dict[int, int] = {}  # each row's number of cells
         self._long: list[int] = []
@@ -138,7 +140,7 @@ class _Rows:
         lines = pa.array([row for row in rows.values() if isinstance(row, str)], pa.large_string())
         parsed = pa.array([cell for row in rows.values() if isinstance(row, list) for cell in row], pa.large_string())
         split = pc.split_pattern(lines, self._records.separator).flatten()
-        cells = pc.utf8_trim_whitespace(pa.concat_arrays([split, parsed]))
+        cells = unguarded(pc.utf8_trim_whitespace(pa.concat_arrays([split, parsed])))
         starts = width * np.argsort(~is_line, kind="stable").argsort()
         columns = {place: pd.array(cells.take(starts + place), "str") for place in range(width)}
         return pd.DataFrame(columns, pd.Index(list(rows), "int64")).set_axis(self._header, axis=1)

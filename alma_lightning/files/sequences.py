@@ -1,7 +1,7 @@
 """A FASTA file as a table: a row for each record, numbered by its header's line."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,14 +9,13 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.delimited import BROKEN_GZIP, open_text
-from alma_lightning.files.lineages import read_taxonomy_file, split_header, table_of_lineages
+from alma_lightning.files.lineages import LINEAGE, read_taxonomy_file, split_header, table_of_lineages
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.readers import require_file
 from alma_lightning.files.table import Table
 
 ID, SEQUENCE = "id", "sequence"
 _ENDINGS = (".fa", ".fasta", ".fas", ".fna", ".ffn", ".fsa")
-_LINEAGE = "lineage"
 _NO_LETTERS = "N"  # of an empty record. An empty cell would ask for the read to be measured
 
 
@@ -51,20 +50,23 @@ def read_records(path: Path, charset: str | None = None) -> Iterator[Record]:
 
 def read_reads(path: Path, charset: str | None = None, keep_going: bool = False) -> Table:
     """The columns `id` and `sequence`. With `keep_going`, bad ids are only warned of."""
-    return Table.in_file(path, _table(path, charset, keep_going).drop(columns=_LINEAGE))
+    return Table.in_file(path, _table(path, charset, keep_going).drop(columns=LINEAGE))
 
 
-def read_references(path: Path, taxonomy: Path | None = None, charset: str | None = None) -> Table:
-    """With a column for each rank too, from the headers or from a `taxonomy` file."""
+def read_references(
+    path: Path, taxonomy: Path | None = None, charset: str | None = None, ranks: Sequence[str] = ()
+) -> Table:
+    """With a column for each rank too, from the headers or from a `taxonomy` file. `ranks` are those in use."""
     table = _table(path, charset, keep_going=False)
-    lineages, remedy = table.pop(_LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
+    lineages, remedy = table.pop(LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
     if taxonomy:
         require_file(taxonomy)
         lineages = table[ID].map(read_taxonomy_file(taxonomy, charset)).fillna("")
         remedy = f"Add them to {taxonomy}, or remove them."
     lacking = table[ID][lineages == ""]
     require(not len(lacking), f"{path} has no lineage for {some(lacking)}. {remedy}")
-    return Table.in_file(path, table.join(table_of_lineages(lineages)))
+    taxa = table_of_lineages(lineages, None if taxonomy else table[ID], numbered="level_1" in ranks)
+    return Table.in_file(path, table.join(taxa))
 
 
 def under_names(table: Table, id_column: str | None, markers: dict[str, str]) -> Table:
@@ -79,7 +81,7 @@ def _table(path: Path, charset: str | None, keep_going: bool) -> pd.DataFrame:
     for number, record in enumerate(read_records(path, charset), 1):
         name, lineage = split_header(record.header)
         rows[record.line] = f"{stem}:{number}" if name is None else name, record.sequence or _NO_LETTERS, lineage
-    table = pd.DataFrame(list(rows.values()), list(rows), [ID, SEQUENCE, _LINEAGE], dtype="str")
+    table = pd.DataFrame(list(rows.values()), list(rows), [ID, SEQUENCE, LINEAGE], dtype="str")
     if faults := " ".join(_faults_of_ids(table[ID])):
         require(keep_going, f"{path}: {faults} Give each record an id of its own.")
         warn(f"{path}: {faults} They are decided all the same, in the file's order.")

@@ -1,13 +1,15 @@
 """Writing tables that people open in a spreadsheet, where text must never turn into a formula."""
 
+import csv
 import gzip
 import pickle
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import IO
 
 import pandas as pd
 import pyarrow as pa
@@ -20,10 +22,10 @@ from openpyxl.utils import get_column_letter
 
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import OWNER_ONLY, replacing
+from alma_lightning.files.guards import guarded
 
 EXCEL_ROWS = 1_048_575
-# A sign before a plain word or number ("-1", "+ve", "-1|0") can call nothing, and is left as it is.
-_FORMULA = r"(?s)\s*([=@]|[-+].*([^\w .+|-]|[^-+\d.|].*\|))"
+_PLAIN = {"index": False, "lineterminator": "\n"}
 
 
 @dataclass
@@ -45,11 +47,13 @@ def write_table(path: Path, chunks: Iterable[pd.DataFrame], mode: int = OWNER_ON
 
 
 def write_tsv(path: Path, chunks: Iterable[pd.DataFrame], has_header: bool, mode: int) -> None:
-    """For another program, which may want any ending."""
+    """For another program, which may want any ending, and knows no quotes and no guards."""
     is_text = not path.name.lower().endswith((".csv", ".csv.gz", ".xlsx", ".parquet", ".qza"))
     require(is_text, f"{path} would hold text with tabs. Name it .tsv or .txt.")
-    with replacing(path, mode) as draft:
-        _delimited(draft, chunks, "\t", has_header)
+    with replacing(path, mode) as draft, _opened(draft) as file:
+        for number, chunk in enumerate(chunks):
+            plain = chunk.replace(r"[\t\r\n]", " ", regex=True)
+            plain.to_csv(file, sep="\t", header=has_header and not number, quoting=csv.QUOTE_NONE, **_PLAIN)
 
 
 @contextmanager
@@ -64,44 +68,30 @@ def spooled(chunks: Iterable[pd.DataFrame], folder: Path) -> Iterator[Iterator[p
         yield (pickle.load(file) for _ in range(count))
 
 
-def unguard(cells: pd.Series) -> pd.Series:
-    """Take off the apostrophe that keeps a cell of a CSV file from being a formula."""
-    return cells.mask(cells.str.startswith("'") & cells.str[1:].str.match(_FORMULA), cells.str[1:])
+def _opened(path: Path) -> IO[str]:
+    opener = gzip.open if path.suffix.lower() == ".gz" else open
+    return opener(path, "wt", encoding="utf-8", newline="")
 
 
-def _written(column: pd.Series, separator: str) -> pa.Array:
-    """The cells as they stand in the file. In Arrow, since pandas takes longer to write decisions than to make them."""
-    values = pa.array(column.astype("str") if column.dtype.kind in "OMb" else column, from_pandas=True)
-    cells = pc.fill_null(values.cast(pa.string()), "")
-    cells = cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
-    if column.dtype.kind == "f":
-        return pc.if_else(pc.ascii_is_decimal(cells), pc.binary_join_element_wise(cells, ".0", ""), cells)
-    coded = cells.dictionary_encode()
-    special = pc.match_substring_regex(coded.dictionary, rf'^[^\pL\pN]|["\r\n{separator}]')
-    if column.dtype.kind in "iu" or not pc.any(special).as_py():
-        return cells
-    safe = [_safe(cell, separator) for cell in coded.dictionary.filter(special).to_pylist()]
-    return pc.replace_with_mask(coded.dictionary, special, pa.array(safe, pa.string())).take(coded.indices)
+def _delimited(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
+    with _opened(path) as file:
+        file.writelines(delimited_text(chunks, "\t" if ".tsv" in path.name.lower()[-7:] else ","))
 
 
-def _safe(cell: str, separator: str) -> str:
-    cell = "'" + cell if re.match(_FORMULA, cell) else cell
-    return '"' + cell.replace('"', '""') + '"' if set(cell) & {separator, '"', "\r", "\n"} else cell
-
-
-def _delimited(path: Path, chunks: Iterable[pd.DataFrame], separator: str = "", has_header: bool = True) -> None:
-    name = path.name.lower()
-    opener = gzip.open if name.endswith(".gz") else open
-    separator = separator or ("\t" if name.removesuffix(".gz").endswith(".tsv") else ",")
-    with opener(path, "wt", encoding="utf-8", newline="") as file:
-        file.writelines(delimited_text(chunks, separator, has_header))
-
-
-def delimited_text(chunks: Iterable[pd.DataFrame], separator: str, has_header: bool = True) -> Iterator[str]:
+def delimited_text(chunks: Iterable[pd.DataFrame], separator: str) -> Iterator[str]:
     for number, chunk in enumerate(chunks):
-        header = [separator.join(_safe(str(name), separator) for name in chunk)] if has_header and number == 0 else []
-        rows = pc.binary_join_element_wise(*(_written(own, separator) for _, own in chunk.items()), separator)
-        yield "\n".join([*header, *rows.to_pylist(), ""])
+        words = {
+            name: pd.array(guarded(_with_line_feeds(own)), "str")
+            for name, own in chunk.items()
+            if own.dtype.kind == "O"
+        }
+        header = not number and guarded(pa.array(map(str, chunk), pa.string())).to_pylist()
+        yield chunk.assign(**words).to_csv(sep=separator, header=header, **_PLAIN)
+
+
+def _with_line_feeds(column: pd.Series) -> pa.Array:
+    """Python's `csv` may leave a carriage return unquoted, where a spreadsheet would begin a row."""
+    return pc.replace_substring_regex(pa.array(column.astype("str")), "\r\n?", "\n")
 
 
 def _parquet(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
@@ -136,4 +126,6 @@ def _excel(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
 
     for row in [table.columns, *table.itertuples(index=False)]:
         sheet.append([cell(value) for value in row])
-    book.save(path)
+    with BytesIO() as content:  # openpyxl does not clean up after a full disk
+        book.save(content)
+        path.write_bytes(content.getbuffer())

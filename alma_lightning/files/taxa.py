@@ -8,6 +8,7 @@ import pandas as pd
 
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.cells import NO_VALUE, spellings, text
+from alma_lightning.files.lineages import cut_after
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.table import Table
 
@@ -17,11 +18,13 @@ _PLACEHOLDER = re.compile(  # "Aus sp. 3" is none
     r"(?i)(unidentified|unclassified|uncultured|incertae sedis)\b.*|unknown( (family|genus|species))?|unassigned"
     r"|(.* )?(spp?\.?|unidentified|unclassified|incertae sedis|metagenome)"
 )
+_OF_MIDORI = re.compile(r"(kingdom|phylum|class|order|family|genus)_.+_\d+|.+ sp\._\d+")  # where NCBI has no such rank
 
 
 class Taxa(NamedTuple):
     names: pd.DataFrame  # (rows, ranks) finest first, and NaN where a rank is empty
     spelled: list[dict[str, str]]  # for each rank, how the source spells each name
+    written: list[dict[str, str]]  # and the lineage that it writes down to that name, if it writes any
 
     def classes(self) -> pd.Series:
         """Each row's finest taxon. One that stops at a coarser rank gets that taxon's unnamed class."""
@@ -34,8 +37,8 @@ class Taxa(NamedTuple):
         return classes
 
 
-def read_taxa(table: Table) -> Taxa:
-    """`table` has a column for each rank, finest first."""
+def read_taxa(table: Table, lineages: pd.Series | None = None) -> Taxa:
+    """`table` has a column for each rank, finest first. `lineages` are its rows', as they were written."""
     cells = table.cells
     spelled = pd.DataFrame({rank: text(column) for rank, column in cells.items()})
     which = spelled.groupby(list(spelled), sort=False).ngroup().to_numpy()
@@ -47,7 +50,13 @@ def read_taxa(table: Table) -> Taxa:
     _fill_gaps(names)
     _part_homonyms(names, table.source)
     as_spelled = [dict(zip(names[rank][own], spelled[rank][own], strict=True)) for rank, own in stated.items()]
-    return Taxa(names.take(which).set_axis(cells.index), as_spelled)
+    whole = [""] * len(names) if lineages is None else lineages[firsts.to_numpy()].fillna("")
+    cuts = [list(cut_after(line, own[::-1]))[::-1] for line, own in zip(whole, spelled.to_numpy(), strict=True)]
+    written = [
+        {name: cut[place] for name, cut in zip(names[rank], cuts, strict=True) if cut[place]}
+        for place, rank in enumerate(names)
+    ]
+    return Taxa(names.take(which).set_axis(cells.index), as_spelled, written)
 
 
 def without_prefix(name: str) -> str:
@@ -63,12 +72,18 @@ def _names(cells: pd.Series, is_label: bool) -> pd.Series:
 
 
 def _is_placeholder(name: str) -> bool:
-    return name.lower() in NO_VALUE or bool(_PLACEHOLDER.fullmatch(name.replace("_", " ")))
+    return name.lower() in NO_VALUE or bool(
+        _PLACEHOLDER.fullmatch(name.replace("_", " ")) or _OF_MIDORI.fullmatch(name)
+    )
 
 
 def _join_binomials(names: pd.DataFrame) -> None:
     """An epithet belongs to its genus, and a binomial tells its genus."""
     columns = {str(rank).casefold(): rank for rank in names}
+    if "scientificname" in columns and "species" not in columns:  # Darwin Core's is a coarser name if need be
+        own = names[columns["scientificname"]]
+        first_word = own.str.replace(r"(?s) [(A-Z].*", "", regex=True)  # less its author
+        names[own.name] = own.mask(names.drop(columns=own.name).eq(first_word, axis=0).any(axis=1))
     if "genus" not in columns or names.columns[0] == columns["genus"]:
         return
     finer = columns.get("species", names.columns[0])
@@ -81,9 +96,18 @@ def _join_binomials(names: pd.DataFrame) -> None:
 
 
 def _fill_gaps(names: pd.DataFrame) -> None:
-    """A rank that a row leaves empty is taken from the other rows, if they agree."""
+    """A rank that a row leaves empty is taken from the other rows, if they agree in every rank."""
+    torn = {
+        rank: names.iloc[:, place + 1 :].groupby(names[rank].to_numpy()).transform("nunique").gt(1).any(axis=1)
+        for place, rank in enumerate(names.columns[:-1])
+    }
     for finer, coarser in sorted(combinations(names, 2), key=lambda pair: names.columns.get_loc(pair[1])):
-        parents = names[[finer, coarser]].dropna().drop_duplicates().drop_duplicates(finer, keep=False)
+        parents = (
+            names[[finer, coarser]][~torn[finer].to_numpy()]
+            .dropna()
+            .drop_duplicates()
+            .drop_duplicates(finer, keep=False)
+        )
         names[coarser] = names[coarser].fillna(names[finer].map(dict(parents.to_numpy())).astype("str"))
 
 

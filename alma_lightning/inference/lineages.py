@@ -15,6 +15,7 @@ class _Taxon(NamedTuple):
     rank: str
     name: str
     spelled: str  # as in the reference
+    written: str  # the lineage down to it, if the reference writes one
     probability: float
     is_answered: bool  # is it the answer, or above it?
 
@@ -35,26 +36,44 @@ def lineage_column(taxonomy: Taxonomy, end: NamedOutcome) -> Any:
 
 
 def _qiime2(taxonomy: Taxonomy, end: NamedOutcome) -> dict[str, Any]:
-    """An empty rank above the answer keeps its place, since QIIME 2 collapses tables by position."""
+    """As the reference writes it, if it does. Else an empty rank above keeps its place: QIIME 2 collapses by position."""
     ranks, taxa, confidence = taxonomy.ranks[::-1], [], []
     for lineage in _lineages(taxonomy, end):
         answered = [taxon for taxon in lineage if taxon.is_answered]
         names = {taxon.rank: taxon.spelled.replace(";", "_") for taxon in answered}
         reached = ranks[: ranks.index(answered[-1].rank) + 1] if answered else []
         levels = (f"{RANKS.get(rank.casefold(), rank)}__{names.get(rank, '')}" for rank in reached)
-        taxa.append("; ".join(levels) or "Unassigned")
+        taxa.append((answered and answered[-1].written) or "; ".join(levels) or "Unassigned")
         confidence.append(round(answered[-1].probability, 6) if answered else 0.0)
     return {"taxon": text_column(taxa), "confidence": confidence}
 
 
 def _sintax(taxonomy: Taxonomy, end: NamedOutcome) -> dict[str, Any]:
-    """The whole best guess, and the part of it that is the answer. SINTAX knows only the usual ranks."""
+    """The whole best guess, and the part of it that is the answer."""
     guesses, answers = [], []
-    for lineage in _lineages(taxonomy, end):
-        named = {f"{t.letter}:{re.sub('[,;]', '_', t.spelled)}": t for t in lineage if t.letter}
-        guesses.append(",".join(f"{name}({taxon.probability:.2f})" for name, taxon in named.items()))
-        answers.append(",".join(name for name, taxon in named.items() if taxon.is_answered))
+    for lineage in map(_by_letter, _lineages(taxonomy, end)):
+        answered = {letter: [taxon for taxon in own if taxon.is_answered] for letter, own in lineage.items()}
+        guesses.append(",".join(f"{_level(letter, own)}({own[-1].probability:.2f})" for letter, own in lineage.items()))
+        answers.append(",".join(_level(letter, own) for letter, own in answered.items() if own))
     return {"guess": text_column(guesses), "answer": text_column(answers)}
+
+
+def _by_letter(lineage: list[_Taxon]) -> dict[str, list[_Taxon]]:
+    """SINTAX knows only the usual ranks. Another takes a letter that is free at its place, or shares one so taken."""
+    letters, found = list(RANKS.values()), dict[str, list[_Taxon]]()
+    for place, taxon in enumerate(lineage):
+        above = next(reversed(found), None)
+        below = next((letters.index(each.letter) for each in lineage[place:] if each.letter), len(letters))
+        free = letters[letters.index(above) + 1 if above else 0 : below]
+        if letter := taxon.letter or next(iter(free), None):
+            found[letter] = [taxon]
+        elif above and not found[above][0].letter:
+            found[above].append(taxon)
+    return found
+
+
+def _level(letter: str, taxa: list[_Taxon]) -> str:
+    return f"{letter}:{re.sub('[,;]', '_', '-'.join(taxon.spelled for taxon in taxa))}"
 
 
 FORMATS = {
@@ -72,6 +91,7 @@ def _lineages(taxonomy: Taxonomy, end: NamedOutcome) -> Iterator[list[_Taxon]]:
                 taxonomy.ranks[rank],
                 taxonomy.names[rank][taxa[rank]],
                 without_prefix(taxonomy.spelled[rank][taxa[rank]]),
+                taxonomy.written[rank][taxa[rank]] if taxonomy.written else "",
                 support[rank],
                 0 <= answered <= rank,
             )

@@ -16,7 +16,7 @@ from alma_lightning.errors import InputError, quote, some, suggest
 from alma_lightning.files.cells import fold, text
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.readers import EXCEL, read_table
-from alma_lightning.files.sheets import Link, unguard, write_table
+from alma_lightning.files.sheets import Link, write_table
 from alma_lightning.labelling.oracles import NEW, Reply, Request, cannot_tell, read_classes
 
 ROUND, START = "round", "start"  # sheets of chosen cases, and of random ones, whose labels count as the table's
@@ -108,7 +108,7 @@ class Sheets:
 
     def _cells(self, file: Path) -> tuple[pd.Series, pd.Series]:
         table = read_table(file, ["id", "label"])
-        ids, names = (unguard(text(table.column(name, "a label sheet"))) for name in ("id", "label"))
+        ids, names = (text(table.column(name, "a label sheet")) for name in ("id", "label"))
         return ids, names
 
     def _read(self, file: Path) -> pd.DataFrame:

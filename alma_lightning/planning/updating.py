@@ -9,6 +9,7 @@ from torch import Tensor
 
 from alma_lightning.errors import InputError, quote, require, some
 from alma_lightning.files.cells import positions, spellings, text
+from alma_lightning.files.lineages import LINEAGE
 from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 from alma_lightning.inference.model import FittedModel
@@ -86,7 +87,8 @@ def _classes_with(model: FittedModel, specimens: Table) -> tuple[list[str], Taxo
         classes, labels = _extended(old, old, names)
         return classes, None, torch.from_numpy(labels)
     cells = pd.concat([model.taxonomy.as_cells(), specimens.cells.reindex(columns=model.taxonomy.ranks).astype("str")])
-    taxa = read_taxa(specimens.holding(cells))
+    written = specimens[LINEAGE] if model.taxonomy.written and LINEAGE in specimens else [""] * len(specimens)
+    taxa = read_taxa(specimens.holding(cells), pd.Series([*model.taxonomy.lineages(), *written]))
     names = taxa.classes().fillna("")
     classes, labels = _extended(old, list(names.iloc[: len(old)]), names.iloc[len(old) :])
     places = np.concatenate([np.arange(len(old)), labels])

@@ -13,7 +13,7 @@ from alma_lightning.files import columns
 from alma_lightning.files.cells import text
 from alma_lightning.files.fasta import Fasta
 from alma_lightning.files.readers import read_table
-from alma_lightning.files.sheets import unguard, write_table
+from alma_lightning.files.sheets import write_table
 from alma_lightning.files.table import Table
 from tests.support import column_type, days, numbers, read_values
 
@@ -32,13 +32,23 @@ def test_any_text_and_number_survives_any_separator(rows, separator):
     np.testing.assert_allclose(numbers(read.value), table.value)
 
 
-@given(st.lists(words, min_size=1, max_size=5), st.sampled_from(["t.csv", "t.tsv.gz", "t.xlsx", "t.parquet"]))
-def test_what_is_written_comes_back_and_is_never_a_formula(names, file):
-    names = [name.lstrip("'") for name in names if not name.lstrip("'")[0].isspace()] or ["=x"]
-    write_table(Path(file), [pd.DataFrame({"id": names}, dtype="str")])
-    read = read_table(Path(file), ["id"]).cells.id
-    assert unguard(read).tolist() == names
-    assert not (".csv" in file and read.str.match("[=@]").any())
+awkward = st.text("'=+-@/|A1b \"\t\n,;µ", min_size=1, max_size=6).map(str.strip).filter(bool)
+
+
+@given(
+    st.lists(st.tuples(words | awkward, st.floats(allow_infinity=False), st.integers(-(2**53), 2**53)), max_size=5),
+    st.sampled_from(["t.csv", "t.csv.gz", "t.xlsx", "t.parquet", "t.tsv"]),
+)
+def test_what_is_written_comes_back_and_is_never_a_formula(rows, file):
+    table = pd.DataFrame([("=x", 1.234, 0), *rows], columns=["-a/b", "share", "count"]).assign(id=lambda t: t.index)
+    write_table(Path(file), [table[:2], table[2:]])
+    read = read_table(Path(file), list(table))
+    assert text(read["-a/b"]).tolist() == table["-a/b"].tolist()
+    for name in ("share", "count"):
+        found = columns.read_values(read, name, {"kind": "number"}).checked()
+        np.testing.assert_allclose(found, table[name], rtol=1e-15)
+    if file == "t.csv":
+        assert not pd.read_csv(file, dtype="str").iloc[:, 0].str.match("[=@]").any()
 
 
 @pytest.mark.parametrize(
@@ -98,8 +108,8 @@ def test_another_column_never_multiplies_a_value_by_a_thousand():
 
 
 def test_only_what_could_run_is_guarded():
-    write_table(Path("t.csv"), [pd.DataFrame({"set": ["-1|0", "+ve", "-cmd|x", "+A(1)"]}, dtype="str")])
-    assert Path("t.csv").read_text().split() == ["set", "-1|0", "+ve", "'-cmd|x", "'+A(1)"]
+    write_table(Path("t.csv"), [pd.DataFrame({"set": ["-1|0", "+ve", "-cmd|x", "+A(1)", "-A1+B1"]}, dtype="str")])
+    assert Path("t.csv").read_text().split() == ["set", "-1|0", "+ve", "'-cmd|x", "'+A(1)", "'-A1+B1"]
     with pytest.raises(InputError, match="must end in"):
         write_table(Path("t.xls"), [])
 

@@ -32,20 +32,22 @@ LEFT, RIGHT = "GTGCCAGCAGCCGCGGTAA", "ATTAGATACCCTGGTAGTCC"
         ("RS_1 d__Bacteria; p__Firm; s__", {"id": "RS_1", "domain": "Bacteria", "phylum": "Firm", "species": ""}),
         ("Bacteria;Firm;", {"id": "refs:1", "kingdom": "Bacteria", "phylum": "Firm"}),
         ("k__Bacteria;p__Firm;", {"id": "refs:1", "kingdom": "Bacteria", "phylum": "Firm"}),
-        ("AB1.1.900 Bacteria;Firm X", {"id": "AB1.1.900", "kingdom": "Bacteria", "phylum": "Firm X"}),
+        ("AB1.1.900 Bacteria;Firm X", {"id": "AB1.1.900", "kingdom": "Bacteria", "species": "Firm X"}),
         ("AB1 Aus alba", {"id": "AB1", "genus": "Aus", "species": "alba"}),
     ],
 )
 def test_each_databases_header(header, expected):
     Path("refs.fa.gz").write_bytes(gzip.compress(f"\ufeff\r\n>{header}\r\nacgt\r\nAC GT\r\n".encode()))
-    assert read_references(Path("refs.fa.gz")).cells.to_dict("index") == {2: expected | {"sequence": "ACGTACGT"}}
+    assert read_references(Path("refs.fa.gz")).cells.drop(columns="lineage").to_dict("index") == {
+        2: expected | {"sequence": "ACGTACGT"}
+    }
 
 
 @pytest.mark.parametrize("top", ["", "Feature ID\tTaxon\tConfidence\n#q2:types\tcategorical\n\n"])
 def test_a_taxonomy_file_with_or_without_its_header(top):
     Path("refs.fasta").write_text(">007 a note\nACGT\n>8\nACGT\n")
     Path("taxa.tsv").write_text(f"{top}8\tD_0__Archaea\t1\n007\tD_0__Bacteria;D_1__Firm\t1\n9\tD_0__Other\n")
-    table = read_references(Path("refs.fasta"), Path("taxa.tsv")).cells.drop(columns="sequence")
+    table = read_references(Path("refs.fasta"), Path("taxa.tsv")).cells.drop(columns=["sequence", "lineage"])
     assert table.to_numpy().tolist() == [["007", "Bacteria", "Firm"], ["8", "Archaea", ""]]
 
 
