@@ -1,6 +1,8 @@
 """What ALMA says when the input, not the program, is at fault."""
 
 import difflib
+import io
+import sys
 import warnings
 from collections.abc import Collection, Iterable
 from importlib import import_module
@@ -49,6 +51,12 @@ def require_extra(module: str, extra: str) -> Any:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(f'This needs {module}. In ALMA\'s folder, run: pip install ".[{extra}]"') from error
+
+
+def tolerate_any_letter() -> None:
+    """Redirected output on Windows has a code page. A letter that it lacks must not end a job that is done."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def plain(value: object) -> str:

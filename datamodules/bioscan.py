@@ -8,7 +8,7 @@ import numpy as np
 
 from alma_lightning.cases import Cases, Sizes, Split
 from alma_lightning.errors import require, require_choice, require_positive, some
-from alma_lightning.files.readers import require_file
+from alma_lightning.files.opening import require_file
 from alma_lightning.files.sql import database
 from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality

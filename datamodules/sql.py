@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from alma_lightning.errors import InputError, require, some
-from alma_lightning.files.delimited import BROKEN_GZIP
+from alma_lightning.files.opening import BROKEN_GZIP
 
 
 @contextmanager

@@ -47,7 +47,8 @@ class TableDataModule(SplittingDataModule):
     """One table: a row for each case, a column for the label, and columns for each modality.
 
     Args:
-        path: CSV, TSV (either may be gzipped), Parquet or Excel. From Python, also a DataFrame.
+        path: CSV, TSV (either may be gzipped), Parquet, Excel, SQLite, SAS, Stata or SPSS. From Python, also a
+            DataFrame. Or a folder of pictures with a subfolder for each class, whose columns are id, photo and label.
             Or FASTA, which has the columns id and sequence, and one for each rank of its lineages. Or the log of
             `alma serve`.
         label: The column of classes. An empty label puts the row in the pool.
@@ -65,7 +66,7 @@ class TableDataModule(SplittingDataModule):
         cache: The folder for shards and prepared tables.
         workers: Processes that decode images, for each device.
         empty: More spellings of an empty cell, such as UNK or -999.
-        sheet: The sheet of a workbook that has several tables.
+        sheet: The sheet of a workbook, or the table or view of a database, if it has several.
         charset: Of a text file that is not UTF-8, such as cp1252.
         split_column: A column that gives each row's split: train, validation, calibration or test.
         ranks: Columns of coarser labels, finest first, such as [genus, family, order].

@@ -16,7 +16,7 @@ import torch
 from alma_lightning.checkpoint import format1, format2, format3, rows
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.atomic import ANYONE, mode_like, replacing
-from alma_lightning.files.readers import require_file
+from alma_lightning.files.opening import require_file
 
 FORMAT = 4
 _LIGHTNING = re.compile(r"(2\.[1-9]\d*|[3-9]\.\d+)\.\d+(\.?[a-z]+\d+)*")  # Lightning migrates older ones unchecked

@@ -5,14 +5,19 @@ import gc
 import logging
 import os
 import re
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from alma_lightning import requeue
-from alma_lightning.errors import AlmaWarning, InputError, plain
+from alma_lightning.errors import AlmaWarning, InputError, plain, tolerate_any_letter
 
 _SCAFFOLDING = re.compile(r"Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Expected a path but|$")
+_HANDLE_SIGNALS = ("training", "serving", "studying")  # through Lightning or uvicorn
 COMMANDS = {
     "init": ("drafting", "Write a config for your table, to fill in its prices."),
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
@@ -44,7 +49,8 @@ def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if command == "fit":
         requeue.on_signal()  # before the imports, which take seconds
-    with warnings.catch_warnings():
+    tolerate_any_letter()
+    with warnings.catch_warnings(), nullcontext() if COMMANDS[command][0] in _HANDLE_SIGNALS else _tidy_on_sigterm():
         if not sys.warnoptions:  # the libraries' advice is for programmers
             warnings.simplefilter("ignore")
         try:
@@ -58,6 +64,19 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(f"Error: {_one_line(error, with_checkpoint='--ckpt_path' in str(arguments))}")
         except KeyboardInterrupt:
             sys.exit(130)
+
+
+@contextmanager
+def _tidy_on_sigterm() -> Iterator[None]:
+    """Leave by an exception, so that no draft stays behind."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _show_only_what_concerns_the_user() -> None:

@@ -24,6 +24,7 @@ from alma_lightning.drafts.taxa import (
 from alma_lightning.errors import plain, quote, require, require_choice, some
 from alma_lightning.files.atomic import write_text
 from alma_lightning.files.cells import text
+from alma_lightning.files.formats import LABEL_OF_A_FOLDER
 from alma_lightning.files.labels import check_labels
 from alma_lightning.files.readers import read_chunks, read_table
 from alma_lightning.files.sequences import ID, SEQUENCE, is_fasta, read_references
@@ -86,7 +87,7 @@ def init(arguments: list[str]) -> None:
 
 def _parser() -> ArgumentParser:
     parser = ArgumentParser(**parser_settings("init"))
-    parser.add_argument("table", type=Path, help="A row for each case: CSV, TSV, Excel or Parquet. Or FASTA.")
+    parser.add_argument("table", type=Path, help="A table with a row for each case, FASTA, or a folder of pictures.")
     label = "The column of classes. For FASTA it is a rank, and null takes the finest that can be calibrated."
     parser.add_argument("--label", type=str | None, help=label)
     parser.add_argument("--prices", type=Path | None, help="A price list, with the columns test, columns and price.")
@@ -94,13 +95,14 @@ def _parser() -> ArgumentParser:
     parser.add_argument("--taxonomy", type=Path | None, help="The lineages of a FASTA file, as QIIME 2 writes them.")
     parser.add_argument("--primers", nargs=2, type=str, help="The forward and the reverse primer of your reads.")
     parser.add_argument("--output", type=Path | None, help="The config to write. Null names it after the table.")
-    parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
+    parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook, or the table of a database.")
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
     return parser
 
 
 def _read_table(given: Namespace) -> tuple[Table, str]:
     """The table and its label."""
+    given.label = given.label or (LABEL_OF_A_FOLDER if given.table.is_dir() else None)
     require(given.label, "Name the column of classes with --label.")
     require(not given.taxonomy, "--taxonomy goes with a FASTA file. A table has a column for each rank.")
     with warnings.catch_warnings(action="ignore"):  # the whole reading repeats them

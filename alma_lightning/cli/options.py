@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
+from jsonargparse.typing import Path as ConfigPath
 
 from alma_lightning.cli import COMMANDS
-from alma_lightning.errors import quote, require, suggest
+from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.own_classes import import_own
 
 
@@ -39,7 +40,7 @@ def checkpoint_parser(command: str, output: str = "") -> ArgumentParser:
 def add_file_options(parser: ArgumentParser) -> None:
     reads = "Reads under the cases' ids; or --fasta.MODALITY FILE for each marker."
     parser.add_argument("--fasta", type=str | dict[str, str] | None, help=reads)
-    parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook that has several tables.")
+    parser.add_argument("--sheet", type=str | None, help="The sheet of a workbook, or the table of a database.")
     parser.add_argument("--charset", type=str | None, help="Of a text file that is not UTF-8, such as cp1252.")
 
 
@@ -55,6 +56,7 @@ def require_new(file: Path) -> None:
 
 def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     """Do what `--import` asks, and spell out the names of bundled configs."""
+    ConfigPath.read_text = _read_config  # type: ignore[method-assign,assignment]
     result = []
     for argument in arguments:
         result += argument.split("=", 1) if argument.startswith(("--config=", "--import=")) else [argument]
@@ -72,6 +74,14 @@ def prepared(arguments: list[str], bundle: str = "") -> list[str]:
             unpriced = [str(number) for number, line in enumerate(lines, 1) if re.match(rb"[^#]*cost: *PRICE\b", line)]
             require(not unpriced, f"{value} still says PRICE on line {', '.join(unpriced[:20])}. Put each price there.")
     return result
+
+
+def _read_config(path: ConfigPath) -> str:
+    """jsonargparse would take the locale's encoding, which on Windows is not the UTF-8 that `init` writes."""
+    try:
+        return Path(path.absolute).read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def settle_paths(config: Namespace) -> None:

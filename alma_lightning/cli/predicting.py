@@ -1,16 +1,21 @@
 """predict, which needs a checkpoint and no Lightning."""
 
+import re
+import warnings
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
 from jsonargparse import Namespace
 
 from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared
-from alma_lightning.errors import require
+from alma_lightning.errors import InputError, require
 from alma_lightning.files.atomic import mode_like
 from alma_lightning.files.exports import Results
 from alma_lightning.files.fasta import Fastas
+from alma_lightning.files.opening import lines_of, reading
 from alma_lightning.files.readers import read_chunks, read_table
 from alma_lightning.files.results import open_results
 from alma_lightning.files.sequences import is_fasta, read_reads, under_names
@@ -24,10 +29,16 @@ from alma_lightning.inference.profiles import without_promise
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.decisions import Tally
 
+_OF_ANOTHER_TOOL = re.compile(
+    r"Feature ID\tTaxon\tConfidence\n|[^\t]*\t([a-z]:[^\t]*\))?\t[-+]?\t[^\t]*\n"
+)  # its first line
+
 
 def predict(arguments: list[str]) -> None:
     parser = checkpoint_parser("predict", "Where the decisions go: .csv, .tsv, .xlsx or .parquet.")
-    parser.add_argument("--input", type=Path, required=True, help="The cases: CSV, TSV, Excel, Parquet or FASTA.")
+    parser.add_argument(
+        "--input", type=Path, required=True, help="The cases: a table, FASTA, FASTQ or a folder of pictures."
+    )
     add_file_options(parser)
     formats = "Write another tool's table, for a model with ranks."
     parser.add_argument("--format", choices=["table", *FORMATS], default="table", help=formats)
@@ -39,6 +50,7 @@ def predict(arguments: list[str]) -> None:
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
     read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *fastas) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
+    _require_replaceable(given.output)
     model = load(given.ckpt_path, given.trust)
     decider, modalities = model.decider(), model.modalities
     decider.keep_going, decider.read_all = given.keep_going, given.read_all
@@ -79,6 +91,20 @@ def predict(arguments: list[str]) -> None:
         remedy = "For a dry run on complete rows, leave them unread with --read_all false."
         print(f"{found}, and in {decider.contradicted:,} these speak for another class. {remedy}")
     print(f"The decisions are in {given.output}")
+
+
+def _require_replaceable(output: Path) -> None:
+    """Only an empty file is, or the decisions of an earlier run, in any format."""
+    if not output.is_file() or not output.stat().st_size:
+        return
+    with suppress(InputError), warnings.catch_warnings(action="ignore"), reading(output):
+        if output.suffix.lower() not in (".xlsx", ".parquet") and any(
+            map(_OF_ANOTHER_TOOL.fullmatch, islice(lines_of(output, None), 1))
+        ):
+            return
+        if {"decision", "next_modality"} <= set(next(read_chunks(output, ["decision", "next_modality"]))):
+            return
+    raise InputError(f"{output} holds no decisions of ALMA's, and would be destroyed. Name another file.")
 
 
 def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[Table]:

@@ -11,6 +11,7 @@ from alma_lightning.errors import InputError, some
 from alma_lightning.files.cells import NO_RESULT, is_among, strings, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
 from alma_lightning.files.dates import looks_like_date
+from alma_lightning.files.pictures import SUFFIXES
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.related import likely_group, named_as_an_id
 from alma_lightning.files.table import Table
@@ -22,7 +23,7 @@ _FOLDS = 5
 _MOST_CODES = 6
 _MOSTLY = 0.9
 _KINDS = {  # what nearly all cells of such a column look like
-    "image": re.compile(r"(?i).+\.(jpe?g|png|tiff?|bmp|webp)"),
+    "image": re.compile(rf"(?i).+({'|'.join(map(re.escape, SUFFIXES))})|an image of \d+ bytes .*"),
     "array": re.compile(r"(?is).+\.npy|\[[-+\d\s.,;e\[\]]+\]|a list of \d+ .*"),
     "dna": re.compile(r"(?i)[ACGTUNRYSWKMBDHV\s-]{50,}"),
 }

@@ -1,13 +1,12 @@
 """A lab's price list: a row for each test, with its price and the columns that it gives."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from alma_lightning.errors import quote, require, some
-from alma_lightning.files.cells import text
+from alma_lightning.files.cells import names_in, text
 from alma_lightning.files.columns import column_type
 from alma_lightning.files.headers import match
 from alma_lightning.files.numbers import numbers
@@ -50,7 +49,7 @@ def read_prices(path: Path, table: Table, charset: str | None) -> list[Priced]:
 
 def _columns_named(cell: str, table: Table, where: str) -> list[str]:
     header = list(table)
-    parts = [cell] if match(header, [cell]) else [part.strip() for part in re.split(r"[,;|+\n]", cell) if part.strip()]
+    parts = list(filter(None, names_in(cell, ",;|+\n", lambda run: run and match(header, [run]))))
     for part in parts:
         table.select([part]).expand(part, f"{where} prices {quote(part)}")
     return [header[place] for part in parts for place in match(header, [part])]

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,8 @@ from alma_lightning.errors import InputError, quote
 NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-", ".", "\u2013", "\u2014")
 FAILED, PENDING = "failed", "pending"
 NO_RESULT = (*NO_VALUE, FAILED, PENDING)
+_MOST_JOINTS = 12  # in one name
+IMAGE_BYTES = re.compile(rb"(?s)\xff\xd8\xff|\x89PNG|GIF8[79]a|II\*\0|MM\0\*|BM....\0\0|RIFF....WEBP|\0...ftyp")
 
 
 def strings(column: pd.Series) -> pa.Array:
@@ -36,7 +38,7 @@ def strings(column: pd.Series) -> pa.Array:
 
 def _as_shown(cell: object) -> object:
     if isinstance(cell, bytes):
-        return cell.decode()
+        return f"an image of {len(cell)} bytes ({zlib.crc32(cell):08x})" if IMAGE_BYTES.match(cell) else cell.decode()
     if isinstance(cell, float):
         return f"{cell:.0f}" if cell.is_integer() else cell
     if isinstance(cell, list | tuple | np.ndarray):  # briefly, yet so that other numbers give other text
@@ -67,6 +69,17 @@ def fold(name: str) -> str:
     name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     name = re.sub(r"^'+(?=[-+=@])", "", name)  # a spreadsheet's guard
     return re.sub(r"^(-?\d+)[.,]0+$|(?<=[^\W\d])\.$", r"\1", name)
+
+
+def names_in(cell: str, joints: str, is_known: Callable[[str], object]) -> list[str]:
+    """A name may itself hold a joint, as "Influenza A, rapid test" does, so the longest known one goes first."""
+    edges = [-1, *(place for place, letter in enumerate(cell) if letter in joints), len(cell)]
+    names, start = [], 0
+    while start < len(edges) - 1:
+        runs = {end: cell[edges[start] + 1 : edges[end]].strip() for end in range(start + 1, len(edges))[:_MOST_JOINTS]}
+        start = max((end for end, run in runs.items() if is_known(run)), default=start + 1)
+        names.append(runs[start])
+    return names
 
 
 def spellings(names: pd.Series) -> dict[str, str]:

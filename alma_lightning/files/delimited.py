@@ -1,47 +1,26 @@
 """Text files with a separator."""
 
-import gzip
-import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from itertools import chain, islice
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from alma_lightning.errors import InputError, quote, require, warn
+from alma_lightning.errors import require, warn
 from alma_lightning.files.guards import unguarded
 from alma_lightning.files.headers import HEADER_WITHIN, find_header
 from alma_lightning.files.numbers import UNSURE
+from alma_lightning.files.opening import lines_of, open_text, require_few_columns
 from alma_lightning.files.problems import Problems, rows_named
 from alma_lightning.files.records import Records
 from alma_lightning.files.table import Table
 
 CHUNK_CELLS = 1_000_000
-BROKEN_GZIP = (EOFError, zlib.error, gzip.BadGzipFile)
 _SAMPLED_LETTERS = 1_000_000
-
-
-@contextmanager
-def open_text(path: Path, charset: str | None, newline: str | None = None) -> Iterator[IO[str]]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        "".encode(charset or "utf-8")
-    except LookupError as error:
-        raise InputError(f"There is no charset {quote(charset)}. Usual ones are cp1252, utf-16 and utf-8.") from error
-    try:
-        with opener(path, "rt", encoding=charset or "utf-8-sig", newline=newline) as file:
-            yield file
-    except UnicodeError as error:
-        raise InputError(
-            f'{path} is not {charset or "UTF-8"} text. Save it as "CSV UTF-8", or name its `charset` (--charset): '
-            'cp1252 for Western Windows, utf-16 for Excel\'s "Unicode Text".'
-        ) from error
 
 
 def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> Iterator[Table]:
@@ -52,9 +31,7 @@ def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> It
     # A carriage return ends a line only in a file that has no line feed to do so. BOLD's exports have them in cells.
     ending = "\n" if "\n" in sample.rstrip() or "\r" not in sample else "\r"
 
-    def lines() -> Iterator[str]:
-        with open_text(path, charset, newline=ending) as file:
-            yield from chain([next(file).removeprefix("\ufeff")], file)
+    lines = partial(lines_of, path, charset, ending)
 
     @cache
     def has_stray_quotes() -> bool:
@@ -66,6 +43,7 @@ def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> It
     headers = {each.separator: find_header(map(each.cells_of, islice(each, HEADER_WITHIN)), wanted) for each in trials}
     separator = max(headers, key=headers.__getitem__)
     above = headers[separator].position
+    require_few_columns(path, headers[separator].width)
     rows = _Rows(Records(lines(), separator, has_stray_quotes), above)
     for chunk in rows.chunks():
         yield Table.in_file(path, chunk, decimal=UNSURE if separator == ";" else None)

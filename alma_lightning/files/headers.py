@@ -2,11 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
+from alma_lightning.errors import quote, require, some
 from alma_lightning.files.cells import fold
 
 HEADER_WITHIN = 50  # lines
@@ -18,6 +20,7 @@ class Header(NamedTuple):
     wanted_names: int
     names: int
     minus_position: int
+    width: int = 0
 
     @property
     def position(self) -> int:
@@ -28,10 +31,29 @@ def find_header(rows: Iterable[Sequence[object]], wanted: Sequence[str]) -> Head
     best = Header(0, 0, 0)
     for position, row in enumerate(rows):
         names = [str(cell).strip() for cell in row]
-        best = max(best, Header(len(set(match(names, wanted).values())), sum(map(bool, names)), -position))
+        best = max(best, Header(len(set(match(names, wanted).values())), sum(map(bool, names)), -position, len(names)))
         if best.wanted_names >= len(wanted):
             break
     return best
+
+
+def sheets_named(path: Path, names: list[str], sheet: str | None) -> list[str]:
+    """Of a workbook's sheets or a database's tables: the one that the user has named, or else all."""
+    found = [name for name in names if sheet is None or fold(name) == fold(sheet)]
+    require(found or sheet is None, f"{path} has no sheet {quote(sheet)}. It has {some(names, 10)}.")
+    return found
+
+
+def the_one_table(path: Path, wanted_names: dict[str, int], with_rows: Collection[str]) -> str:
+    """By how many of the wanted columns each sheet has. One of notes, or a list by id, has at most one."""
+    require(wanted_names, f"{path} is empty. It needs a header row and a row for each case.")
+    enough = min(2, max(wanted_names.values()))
+    tables = [name for name, count in wanted_names.items() if count >= enough]
+    with_cases = [name for name in tables if name in with_rows]
+    found = f"{path} has such a table on the sheets {some(with_cases, 10)}."
+    remedy = "Name one under `sheet` (--sheet, or --results_sheet for results), or remove the others."
+    require(len(with_cases) <= 1 or not enough, f"{found} {remedy}")
+    return (with_cases or tables)[0]
 
 
 def wanted_as(name: str, wanted: Sequence[str]) -> str | None:

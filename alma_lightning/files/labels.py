@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from alma_lightning.errors import InputError, quote, some, warn
+from alma_lightning.errors import InputError, quote, require, some, warn
 from alma_lightning.files.cells import NO_VALUE
 from alma_lightning.files.numbers import amount
 
@@ -24,3 +24,10 @@ def check_labels(column: str, classes: Sequence[str], rows: int, rare_classes: b
     if rows < _FEWEST_ROWS_A_CLASS * len(classes) and not rare_classes:
         raise InputError(f"{found} {remedy} If they are codes, use NearestReference.")
     warn(f"{found} {remedy}")
+
+
+def require_no_bars(names: Sequence[str]) -> None:
+    barred = some(name for name in names if "|" in name)
+    require(
+        not barred, f"A bar joins classes and modalities in the decisions, so it cannot stand in {barred}. Replace it."
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from alma_lightning.errors import require, some
-from alma_lightning.files.delimited import BROKEN_GZIP, open_text
+from alma_lightning.files.opening import lines_of, reading
 
 LINEAGE = "lineage"  # the column that has each as it was written, if that is a form which QIIME 2 reads
 # From the top down, each with the letter that stands for it in a lineage.
@@ -51,11 +51,8 @@ def split_header(header: str) -> tuple[str | None, str]:
 
 def read_taxonomy_file(path: Path, charset: str | None) -> dict[str, str]:
     """Each id's lineage. A header, a comment and a further column name no record, and so do no harm."""
-    try:
-        with open_text(path, charset) as file:
-            rows = [[cell.strip('" \n') for cell in line.split("\t")] for line in file]
-    except (*BROKEN_GZIP, OSError):
-        rows = []
+    with reading(path):
+        rows = [[cell.strip('" \n') for cell in line.split("\t")] for line in lines_of(path, charset)]
     lineages = pd.DataFrame([row[:2] for row in rows if len(row) > 1 and row[0]]).drop_duplicates()
     require(len(lineages), f"{path} is no taxonomy file. Each line needs an id, a tab and a lineage.")
     torn = lineages[0][lineages[0].duplicated()].unique()

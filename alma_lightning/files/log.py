@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ import pandas as pd
 
 from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.numbers import unambiguous
+from alma_lightning.files.opening import read_only_sqlite
 from alma_lightning.files.table import Table
 
 FORMAT = 1
@@ -62,10 +63,9 @@ class Case(NamedTuple):
 
 
 def is_log(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+    with suppress(sqlite3.Error), closing(read_only_sqlite(path)) as database:
+        return database.execute("PRAGMA application_id").fetchone() == (_APPLICATION,)
+    return False
 
 
 class Log:
@@ -78,7 +78,7 @@ class Log:
             if columns and not path.exists():
                 path.touch(0o600)
             self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
-            if columns and not self._one("SELECT count(*) FROM sqlite_schema"):
+            if columns and not self._one("SELECT count(*) FROM sqlite_master"):
                 self._create(columns)
             require(
                 self._one("PRAGMA application_id") == _APPLICATION, f"{path} is no log of ALMA's. Name another file."

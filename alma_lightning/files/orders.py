@@ -1,18 +1,16 @@
 """The column `ordered`: the modalities that were ordered for each case, joined by |."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from alma_lightning.errors import some, suggest
-from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
+from alma_lightning.files.cells import NO_VALUE, distinct, fold, names_in, strings
 from alma_lightning.files.problems import CellError
 
 ORDERED = "ordered"
 ADDED = "+"  # before a modality that was ordered only after results had been seen
-_JOINT = re.compile(r"[|,;]")
 
 
 class Orders(NamedTuple):
@@ -44,11 +42,5 @@ def _known(name: str, places: dict[str, int]) -> str | None:
 
 
 def _parts(cell: str, places: dict[str, int]) -> list[str]:
-    """A modality's own name may hold a joint, so the longest known name goes first."""
-    edges = [-1, *(found.start() for found in _JOINT.finditer(cell)), len(cell)]
-    parts, start = [], 0
-    while start < len(edges) - 1:
-        runs = {end: cell[edges[start] + 1 : edges[end]].strip() for end in range(start + 1, len(edges))}
-        start = max((end for end, run in runs.items() if _known(run.removeprefix(ADDED), places)), default=start + 1)
-        parts.append(runs[start])
+    parts = names_in(cell, "|,;", lambda run: _known(run.removeprefix(ADDED), places))
     return [part for part in parts if _known(part, places) or part.lower() not in (*NO_VALUE, "none")]

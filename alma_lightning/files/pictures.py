@@ -11,36 +11,50 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from alma_lightning.errors import InputError, require
-from alma_lightning.files.cells import NO_VALUE, text
+from alma_lightning.errors import InputError, require, require_extra
+from alma_lightning.files.cells import IMAGE_BYTES, NO_VALUE, text
 from alma_lightning.files.table import File
 
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
 _SENT_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")  # some others are read by running a program
 _FOURTEEN_BITS = 2**14
+_HEIC = (".heic", ".heif")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", *_HEIC)
+Picture = Path | bytes  # a file, or its content
 
 
 def in_cells(column: pd.Series, folder: Path) -> np.ndarray:
-    """(rows,) each cell's file, or None."""
-    return np.array([None if name.lower() in NO_VALUE else File(folder, name).path for name in text(column)], object)
+    """(rows,) each cell's Picture, or None."""
+    pictures = np.full(len(column), None)
+    for row, (cell, name) in enumerate(zip(column, text(column), strict=True)):
+        if isinstance(cell, bytes) and IMAGE_BYTES.match(cell):
+            pictures[row] = cell
+        elif name.lower() not in NO_VALUE:
+            pictures[row] = File(folder, name).path
+    if any(
+        own[4:10] == b"ftyphe" if isinstance(own, bytes) else own and own.suffix.lower() in _HEIC for own in pictures
+    ):
+        require_extra("pillow_heif", "heic").register_heif_opener()
+    return pictures
 
 
-def pack(path: Path, size: int) -> bytes:
+def pack(source: Picture, size: int) -> bytes:
     """Training and prediction both go through this, so that they see the same pixels."""
+    name = source if isinstance(source, Path) else "the picture in its cell"
     try:
-        with Image.open(path) as file:
+        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             file.draft(None, (2 * size, 2 * size))
             ambiguity = _ambiguity(file)
             picture = ImageOps.fit(_rgb(ImageOps.exif_transpose(file)), (size, size))
     except Image.DecompressionBombError as error:
-        raise InputError(f"{path} has over {MOST_PIXELS:,} pixels") from error
+        raise InputError(f"{name} has over {MOST_PIXELS:,} pixels") from error
     except FileNotFoundError as error:
-        raise InputError(f"{path} does not exist") from error
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"{path} is damaged or is no image") from error
-    require(not ambiguity, f"{path} {ambiguity}")
+        raise InputError(f"{name} does not exist") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise InputError(f"{name} is damaged or is no image") from error
+    require(not ambiguity, f"{name} {ambiguity}")
     packed = io.BytesIO()
     picture.save(packed, "JPEG", quality=95, subsampling=0)
     return packed.getvalue()

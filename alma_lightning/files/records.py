@@ -9,7 +9,9 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-csv.field_size_limit(max(csv.field_size_limit(), 2**25))  # an array's cell may hold a million numbers
+from alma_lightning.files.opening import MOST_COLUMNS, MOST_LETTERS
+
+csv.field_size_limit(max(csv.field_size_limit(), MOST_LETTERS))
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 _CARRIAGE_RETURN = "\udc0d"  # stands in for one within a line, where `csv` would end the record. No text holds it
 
@@ -34,7 +36,7 @@ class Records:
             yield self._with_quotes(line) if '"' in line else line
 
     def cells_of(self, record: list[str] | str) -> list[str]:
-        return record.split(self.separator) if isinstance(record, str) else record
+        return record.split(self.separator, MOST_COLUMNS) if isinstance(record, str) else record[: MOST_COLUMNS + 1]
 
     def _remaining_lines(self) -> Iterator[str]:
         while line := self._put_back.popleft() if self._put_back else next(self._lines, ""):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,7 @@ _DASHES = ("", "-", "\u2013", "\u2014")
 _QIIME_IDS = ("sample-id", "#sampleid", "#sample id", "feature-id", "#otu id", "#otuid")
 _ROWS_COMPARED = 20
 _MOST_SUMMARY_ROWS = 10
+_FEWEST_WORDS = 3  # columns
 
 
 def without_other_rows(chunks: Iterator[Table]) -> Iterator[Table]:
@@ -96,8 +98,26 @@ def _without_units(table: pd.DataFrame, source: str) -> pd.DataFrame:
     return table
 
 
+def _without_tallies(table: pd.DataFrame, source: str) -> pd.DataFrame:
+    """Closing rows with nothing but numbers, even in the columns where every case has a word."""
+    closing = list(
+        takewhile(
+            lambda row: all(amount(cell) for cell in table.loc[row] if cell), table.index[::-1][:_MOST_SUMMARY_ROWS]
+        )
+    )
+    if not closing or len(table) < len(closing) + _ROWS_COMPARED:
+        return table
+    cases = table.iloc[: -len(closing)].tail(10 * _ROWS_COMPARED)
+    has_words = [(own != "").any() and not any(map(amount, own.unique())) for _, own in cases.items()]
+    tallies = [row for row in closing[::-1] if (table.loc[row][has_words] != "").sum() >= _FEWEST_WORDS]
+    if tallies:
+        warn(f"{source}, {rows_named(tallies)}: only numbers, where the cases have words, make no case. Left out.")
+    return table.drop(index=tallies)
+
+
 def _without_summary(table: pd.DataFrame, source: str) -> pd.DataFrame:
     """Closing rows that start with a word such as Total, which no other row has in that column."""
+    table = _without_tallies(table, source)
     words: dict[int, str] = {}
     for row in table.index[:0:-1][:_MOST_SUMMARY_ROWS]:
         place, word = next((place, cell) for place, cell in enumerate(table.loc[row]) if cell)

@@ -1,4 +1,4 @@
-"""A FASTA file as a table: a row for each record, numbered by its header's line."""
+"""A FASTA or FASTQ file as a table: a row for each record, numbered by its header's line."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from alma_lightning.errors import InputError, quote, require, some, warn
-from alma_lightning.files.delimited import BROKEN_GZIP, open_text
+from alma_lightning.errors import InputError, plain, quote, require, some, warn
 from alma_lightning.files.lineages import LINEAGE, read_taxonomy_file, split_header, table_of_lineages
+from alma_lightning.files.opening import lines_of, reading
 from alma_lightning.files.problems import rows_named
-from alma_lightning.files.readers import require_file
 from alma_lightning.files.table import Table
 
 ID, SEQUENCE = "id", "sequence"
-_ENDINGS = (".fa", ".fasta", ".fas", ".fna", ".ffn", ".fsa")
+_FASTQ = (".fq", ".fastq")
+_ENDINGS = (".fa", ".fasta", ".fas", ".fna", ".ffn", ".fsa", *_FASTQ)
 _NO_LETTERS = "N"  # of an empty record. An empty cell would ask for the read to be measured
 
 
@@ -26,18 +26,33 @@ class Record(NamedTuple):
 
 
 def is_fasta(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_ENDINGS)
+    return _ending(path) in _ENDINGS
 
 
 def read_records(path: Path, charset: str | None = None) -> Iterator[Record]:
-    require_file(path)
+    with reading(path):
+        yield from _fastq(path) if _ending(path) in _FASTQ else _fasta(path, charset)
+
+
+def _ending(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _fastq(path: Path) -> Iterator[Record]:
+    """The qualities are not used."""
+    import dnaio
+
     try:
-        with open_text(path, charset) as file:
-            above, *records = re.split(r"(?m)^[ \t\ufeff]*>", file.read())
-    except BROKEN_GZIP as error:
-        raise InputError(f"{path} is cut short. Export or copy it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+        with dnaio.open(path, fileformat="fastq", open_threads=0) as reads:
+            for number, read in enumerate(reads):
+                yield Record(4 * number + 1, read.name, read.sequence.upper())
+    except dnaio.FileFormatError as error:
+        where = f"{path}, row {(error.line or 0) + 1}"
+        raise InputError(f"{where} is no FASTQ: {plain(error.message)[:100]} Export or copy it again.") from error
+
+
+def _fasta(path: Path, charset: str | None) -> Iterator[Record]:
+    above, *records = re.split(r"(?m)^[ \t]*>", "".join(lines_of(path, charset)))
     require(records, f'{path} has no FASTA record: no line starts with ">".')
     line = above.count("\n") + 1
     for record in records:
@@ -60,7 +75,6 @@ def read_references(
     table = _table(path, charset, keep_going=False)
     lineages, remedy = table.pop(LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
     if taxonomy:
-        require_file(taxonomy)
         lineages = table[ID].map(read_taxonomy_file(taxonomy, charset)).fillna("")
         remedy = f"Add them to {taxonomy}, or remove them."
     lacking = table[ID][lineages == ""]

@@ -3,6 +3,7 @@
 Shards hold no labels, so a new label rewrites nothing. Rows, not shards, are dealt out, so no reader goes short.
 """
 
+import hashlib
 import json
 import math
 import random
@@ -26,6 +27,7 @@ from alma_lightning import world
 from alma_lightning.errors import InputError, quote, warn
 from alma_lightning.files import pictures
 from alma_lightning.files.atomic import mode_like, replacing, write_text
+from alma_lightning.files.pictures import Picture
 from alma_lightning.seeds import digest
 
 SHARD_IMAGES = 1000
@@ -34,7 +36,7 @@ _SHUFFLE_BUFFER = 500
 
 
 def write_shards(
-    files: list[Path], rows: Tensor, ids: pd.Series, size: int, cache: Path, workers: int
+    files: list[Picture], rows: Tensor, ids: pd.Series, size: int, cache: Path, workers: int
 ) -> tuple["Shards", dict[int, str]]:
     """Write the shards that are missing, for the `files` of these `rows`. Returns each unreadable row's fault too."""
     shards = []
@@ -50,13 +52,19 @@ def write_shards(
     return Shards(folder, shards, places, ids, workers), faults
 
 
-def _identity(file: Path) -> tuple[object, ...]:
+def _identity(file: Picture) -> tuple[object, ...]:
+    if isinstance(file, bytes):
+        return (hashlib.blake2b(file, digest_size=16).hexdigest(),)
     stamp = (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else ()
-    # A cache may hold shards of TIFFs whose floats were not scaled. The mark keeps those from being taken.
-    return str(file.absolute()), *stamp, *(["scaled"] if file.suffix.lower() in (".tif", ".tiff") else [])
+    # A cache may hold shards in which such files were misread. The mark keeps those from being taken.
+    return (
+        str(file.absolute()),
+        *stamp,
+        *(["scaled"] if file.suffix.lower() in (".tif", ".tiff", ".heic", ".heif") else []),
+    )
 
 
-def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[str, Any]:
+def _ensure(shard: Path, files: list[Picture], size: int, first_case: str) -> dict[str, Any]:
     """Return the shard's record. That is written last, so an interrupted shard is written again."""
     record = shard.with_suffix(".json")
     kept = json.loads(record.read_text("utf-8")) if record.exists() and shard.exists() else None
@@ -66,7 +74,7 @@ def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[
         warn(f"{shard}, which begins with case {quote(first_case)}, was cut short and is written again.")
     faults = {}  # by position in the shard
     with (
-        replacing(shard, mode := mode_like(*files)) as draft,
+        replacing(shard, mode := mode_like(*(file for file in files if isinstance(file, Path)))) as draft,
         draft.open("wb") as file,
         TarWriter(file, encoder=False, mtime=0) as tar,
         ThreadPoolExecutor(torch.get_num_threads()) as threads,
@@ -81,7 +89,7 @@ def _ensure(shard: Path, files: list[Path], size: int, first_case: str) -> dict[
     return kept
 
 
-def _pack(file: Path, size: int) -> bytes | str:
+def _pack(file: Picture, size: int) -> bytes | str:
     try:
         return pictures.pack(file, size)
     except InputError as error:

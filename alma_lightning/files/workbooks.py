@@ -7,67 +7,97 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
-from zipfile import ZipFile, is_zipfile
+from zipfile import BadZipFile, ZipFile, is_zipfile
 
 import pandas as pd
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from alma_lightning.errors import InputError, quote, require, some, warn
-from alma_lightning.files.cells import fold, text
-from alma_lightning.files.headers import HEADER_WITHIN, find_header, match
+from alma_lightning.errors import require, some, warn
+from alma_lightning.files.cells import text
+from alma_lightning.files.headers import HEADER_WITHIN, find_header, match, sheets_named, the_one_table
+from alma_lightning.files.opening import damaged
 from alma_lightning.files.table import Table
 
 _SHEET_FILE = re.compile(r"xl/worksheets/[^/]+\.xml")
 _ERROR_OR_BARE_FORMULA = re.compile(rb' t="e"|(</f>|<f [^>]*/>)(<v ?/>|<v></v>|</c>)')
+_FILLED_CELL = re.compile(rb'<(?:\w+:)?c r="([A-Z]{1,3})(\d+)"[^>/]*>')
+_MOST_CELLS, _MOST_BYTES = 20_000_000, 2**29
+Range = tuple[tuple[int, int], tuple[int, int]]  # its first and its last cell
 _ODS = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 
 
 def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterator[Table]:
     """The named sheet, or else the only one that holds such a table. Text cells, indexed by spreadsheet row."""
     try:
+        ranges = _require_room(path)
         with CalamineWorkbook.from_path(path) as book:
-            names = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
-            if sheet is not None:
-                names = [name for name in book.sheet_names if fold(name) == fold(sheet)]
-                require(names, f"{path} has no sheet {quote(sheet)}. It has {some(book.sheet_names, 10)}.")
+            visible = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
+            names = sheets_named(path, visible if sheet is None else book.sheet_names, sheet)
             opened = {name: book.get_sheet_by_name(name) for name in names}
             sheets = {name: own.to_python(skip_empty_area=False) for name, own in opened.items()}
-    except CalamineError as error:
-        raise InputError(f"{path} is cut short or is not a {path.suffix} file. Export or copy it again.") from error
+    except (CalamineError, BadZipFile, KeyError, ElementTree.ParseError) as error:
+        raise damaged(path) from error
     headers = {name: find_header(rows[:HEADER_WITHIN], wanted) for name, rows in sheets.items() if rows}
-    require(headers, f"{path} is empty. It needs a header row and a row for each case.")
-    # A sheet of notes, or a list by id, has at most one of the wanted columns.
-    enough = min(2, max(header.wanted_names for header in headers.values()))
-    tables = [name for name, header in headers.items() if header.wanted_names >= enough]
-    with_cases = [name for name in tables if len(sheets[name]) > headers[name].position + 1]
-    found = f"{path} has such a table on the sheets {some(with_cases, 10)}."
-    require(len(with_cases) <= 1 or not enough, f"{found} Name one under `sheet` (--sheet), or remove the others.")
-    chosen = (with_cases or tables)[0]
+    with_rows = [name for name, header in headers.items() if len(sheets[name]) > header.position + 1]
+    chosen = the_one_table(path, {name: header.wanted_names for name, header in headers.items()}, with_rows)
     rows, above = sheets[chosen], headers[chosen].position
-    merged = _merged_in_ods(path, chosen) if path.suffix.lower() == ".ods" else opened[chosen].merged_cell_ranges
-    _fill_merged_cells(rows, list(merged or []), above, path)
-    table = pd.DataFrame(rows[above:], index=range(above + 1, len(rows) + 1), dtype=object).apply(text)
+    _fill_merged_cells(rows, ranges.get(chosen) or opened[chosen].merged_cell_ranges or [], above, path)
+    filled = {number: row for number, row in enumerate(rows[above:], above + 1) if row.count("") < len(row)}
+    table = pd.DataFrame(list(filled.values()), list(filled), dtype=object).apply(text)
     table = table.iloc[1:].set_axis(list(table.iloc[0]), axis=1)
     _warn_of_lost_cells(path, chosen, table, wanted)
     yield Table.in_file(path, table, decimal=".")  # that is how its numbers have become text
 
 
-def _merged_in_ods(path: Path, sheet: str) -> Iterator[tuple[tuple[int, int], tuple[int, int]]]:
-    """Each range's first and last cell. Calamine finds them only in Excel's files."""
+def _require_room(path: Path) -> dict[str, list[Range]]:
+    """Calamine would fill the whole rectangle up to a stray cell. Returns the merged ranges that it does not find."""
+    if not is_zipfile(path):  # the old .xls cannot be as large
+        return {}
     with ZipFile(path) as archive:
-        tables = ElementTree.fromstring(archive.read("content.xml")).iter(f"{_ODS}table")
-    top = 0
-    for row in next(each for each in tables if each.get(f"{_ODS}name") == sheet).iter(f"{_ODS}table-row"):
-        left = 0
-        for cell in row:
-            down, across = (int(cell.get(f"{_ODS}number-{way}-spanned", 1)) for way in ("rows", "columns"))
-            if down * across > 1:
-                yield (top, left), (top + down - 1, left + across - 1)
-            left += int(cell.get(f"{_ODS}number-columns-repeated", 1))
-        top += int(row.get(f"{_ODS}number-rows-repeated", 1))
+        size = sum(each.file_size for each in archive.infolist() if each.filename.endswith((".xml", ".bin")))
+        found = f"{path} unpacks to more than the limit of {_MOST_BYTES >> 20} MiB."
+        require(size <= _MOST_BYTES, f"{found} Save its table as CSV.")
+        is_ods, ranges = path.suffix.lower() == ".ods", dict[str, list[Range]]()
+        for rows, columns in _extents_in_ods(archive, ranges) if is_ods else _extents_in_excel(archive):
+            found = (
+                f"{path} has a sheet of {rows:,} rows and {columns:,} columns, past the limit of {_MOST_CELLS:,} cells."
+            )
+            require(rows * columns <= _MOST_CELLS, f"{found} Delete any stray cell in row {rows}, or save it as CSV.")
+    return ranges
 
 
-def _fill_merged_cells(rows: list[list[Any]], ranges: list[Any], header: int, path: Path) -> None:
+def _extents_in_excel(archive: ZipFile) -> Iterator[tuple[int, int]]:
+    from openpyxl.utils import column_index_from_string  # slow to import
+
+    for name in filter(_SHEET_FILE.fullmatch, archive.namelist()):
+        rows = columns = 0
+        with archive.open(name) as file:
+            while block := file.read(2**22):
+                if cells := _FILLED_CELL.findall(block):
+                    rows = max(rows, int(cells[-1][1]))
+                    columns = max(
+                        columns, *(column_index_from_string(own.decode()) for own in {own for own, _ in cells})
+                    )
+                    yield rows, columns
+
+
+def _extents_in_ods(archive: ZipFile, ranges: dict[str, list[Range]]) -> Iterator[tuple[int, int]]:
+    """Notes the merged `ranges` on its way."""
+    for sheet in ElementTree.fromstring(archive.read("content.xml")).iter(f"{_ODS}table"):
+        top, widest, own = 0, 0, ranges.setdefault(sheet.get(f"{_ODS}name", ""), [])
+        for row in sheet.iter(f"{_ODS}table-row"):
+            left, bottom = 0, top + int(row.get(f"{_ODS}number-rows-repeated", 1))
+            for cell in row:
+                down, across = (int(cell.get(f"{_ODS}number-{way}-spanned", 1)) for way in ("rows", "columns"))
+                if down * across > 1:
+                    own.append(((top, left), (top + down - 1, left + across - 1)))
+                left += int(cell.get(f"{_ODS}number-columns-repeated", 1))
+                if len(cell):
+                    yield bottom, (widest := max(widest, left))
+            top = bottom
+
+
+def _fill_merged_cells(rows: list[list[Any]], ranges: list[Range], header: int, path: Path) -> None:
     """Below the header, a merged cell fills its range. One across the whole table is a heading, and no case."""
     columns = [place for place, name in enumerate(rows[header]) if name != ""]
     for (top, left), (bottom, right) in ranges:

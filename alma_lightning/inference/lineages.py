@@ -36,7 +36,7 @@ def lineage_column(taxonomy: Taxonomy, end: NamedOutcome) -> Any:
 
 
 def _qiime2(taxonomy: Taxonomy, end: NamedOutcome) -> dict[str, Any]:
-    """As the reference writes it, if it does. Else an empty rank above keeps its place: QIIME 2 collapses by position."""
+    """As the reference writes it. Failing that, an empty rank keeps its place, as QIIME 2 collapses by position."""
     ranks, taxa, confidence = taxonomy.ranks[::-1], [], []
     for lineage in _lineages(taxonomy, end):
         answered = [taxon for taxon in lineage if taxon.is_answered]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from alma_lightning.errors import InputError, quote, require, suggest
-from alma_lightning.files.readers import require_file
+from alma_lightning.files.opening import require_file
 from alma_lightning.modalities import hub
 from alma_lightning.modalities.vision_model import fetch_vision_model, rebuild_vision_model
 from alma_lightning.modality import Modality

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from alma_lightning.errors import InputError, quote, require, some
 from alma_lightning.files.cells import positions, spellings, text
+from alma_lightning.files.labels import require_no_bars
 from alma_lightning.files.lineages import LINEAGE
 from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
@@ -26,6 +27,7 @@ class Update:
         self.specimens, self.ids, self.groups = specimens, ids, groups
         self.classes, self.taxonomy, self.labels = _classes_with(model, specimens)
         self.new_classes, source = self.classes[len(model.classes) :], specimens.source
+        require_no_bars(self.new_classes)
         nameless = ids[(self.labels < 0).numpy()]
         require(not len(nameless), f"{source} has no {quote(model.layout.label)} for {some(nameless)}. Name them.")
         self.features, self.present = model.decider().encode(specimens)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import reduce
 from itertools import compress
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from alma_lightning.report.sql_cells import NEVER, Cells, any_of, column, is_cat
 
 Lines = list[str]  # a name may hold a line break, so lines are indented before they are joined
 _ORDER = "alma order"  # a case's order in lower case and without spaces, with each name between bars of its own
+_NAMED, _UNKNOWN = "alma named", "alma unknown"  # that order less the words for nothing, and less the modalities too
+_MOST_NESTED = 8  # calls. SQLite's parser overflows at about 25
 
 
 class _WayOut(NamedTuple):
@@ -67,7 +70,19 @@ class _Query:
         order = f"LOWER({text_in(ORDERED)})"
         for old, new in ((" ", ""), (",", "|"), (";", "|"), ("|", "||")):
             order = f"REPLACE({order}, {literal(old)}, {literal(new)})"
-        return f"""(SELECT cases.*, '|' || {order} || '|' AS "{_ORDER}" FROM cases) AS cases"""
+        steps, left = [f"""SELECT cases.*, '|' || {order} || '|' AS "{_ORDER}" FROM cases"""], _ORDER
+        nothings = sorted({*NO_VALUE, "none"} - {"", *self._names_in_orders})
+        removed = {
+            _NAMED: [literal(f"|{each}|") for each in nothings],
+            _UNKNOWN: list(map(_between_bars, self._model.names)),
+        }
+        for name, words in removed.items():
+            for first in range(0, len(words), _MOST_NESTED):
+                rest = reduce("REPLACE({}, {}, '')".format, words[first : first + _MOST_NESTED], column(left))
+                left = name if first + _MOST_NESTED >= len(words) else f"{name} {first}"
+                steps.append(f'SELECT cases.*, {rest} AS "{left}" FROM "alma {len(steps)}" AS cases')
+        named = ", ".join(f'"alma {number}" AS ({step})' for number, step in enumerate(steps[:-1], 1))
+        return f"(WITH {named} {steps[-1]}) AS cases"
 
     def _by_stratum(self, charts: list[Fork | End]) -> Lines:
         strata, given = self._model.calibrated.strata or [], [self._model.names[each] for each in self._given]
@@ -129,12 +144,7 @@ class _Query:
 
     def _odd_order(self, read: set[str]) -> str:
         """It names something unknown or added later, lacks a test that all had, or is empty beside results."""
-        named = column(_ORDER)
-        for nothing in sorted({*NO_VALUE, "none"} - {"", *self._names_in_orders}):
-            named = f"REPLACE({named}, {literal(f'|{nothing}|')}, '')"
-        unknown = named
-        for name in self._model.names:
-            unknown = f"REPLACE({unknown}, {_between_bars(name)}, '')"
+        named, unknown = column(_NAMED), column(_UNKNOWN)
         tests = [name for place, name in enumerate(self._model.names) if name in read and place not in self._given]
         measured = any_of(f"NOT ({self._cells[name].unmeasured()})" for name in tests)
         lacking = [f"NOT ({self._ordered(self._model.names[each])})" for each in self._model.calibrated.always_ordered]

@@ -6,7 +6,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from alma_lightning.cases import Source
-from alma_lightning.errors import InputError, warn
+from alma_lightning.errors import InputError, tolerate_any_letter, warn
 from alma_lightning.report.summary import summarise
 from alma_lightning.training.conflicts import write_conflicts
 from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first_rank
@@ -59,6 +59,7 @@ class JobCallback(Callback):
         self._shown = take_over(trainer) or self._shown  # a second call of the Trainer finds its bar gone
         if stage in ("validate", "predict"):
             return
+        tolerate_any_letter()
         data, self._folder = renew_source(trainer), Folder(Path(trainer.default_root_dir))
         on_first_rank(trainer, self._folder.claim)
         self.read_sheets(data, self._folder.path)

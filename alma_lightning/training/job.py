@@ -18,6 +18,7 @@ from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import quote, require
 from alma_lightning.estimators.names import describe_estimator
+from alma_lightning.files.labels import require_no_bars
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.judging.evaluation import scalars
@@ -104,6 +105,7 @@ class Job:
             self.store = FeatureStore(cases, model.encoders)
         else:
             require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")
+            require_no_bars([*model.classes, *model.names])
         self.module.record.split, self.module.record.mode = self.data.describe_split(), self.store.cases.mode
 
     def start(self, rounds: int, config: str, shown: bool) -> bool:

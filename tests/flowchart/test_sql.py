@@ -167,3 +167,21 @@ def test_sql_asked_of_a_network_gets_one_line(run):
     )
     assert "Add --format sql" in refusal("export", "--ckpt_path", run / "alma.ckpt", "--output", "a.sql")
     assert not Path("a.sql").exists()
+
+
+def test_sqlite_takes_the_query_of_a_model_with_the_most_modalities():
+    random, names = np.random.default_rng(0), [f"t{number}" for number in range(62)]
+    sick = np.arange(600) % 2
+    table = pd.DataFrame(random.normal(size=(600, 62)).round(1), columns=names).assign(t61=lambda t: t.t61 + 5 * sick)
+    table = table.assign(id=list(map(str, range(600))), ordered="|".join(names))
+    modalities = [{"name": name, "cost": 1, "columns": [name]} for name in names]
+    source = TableDataModule(table.assign(y=sick), "y", modalities, id="id", calibration=0.3)
+    fit(source, order="flowchart", within_orders=True, max_questions=2)
+    succeeds("export", "--ckpt_path", "out/alma.ckpt", "--format", "sql", "--output", "chart.sql")
+    table.loc[::3, "ordered"] += "|t99"
+    table[names[:-1]] = np.nan
+    with closing(sqlite3.connect(":memory:")) as database:
+        table.to_sql("cases", database)
+        found = pd.read_sql(Path("chart.sql").read_text(), database)
+    assert (found.label == sick.astype(str)).mean() > 0.9
+    assert set(found.promised[::3]) == {"no"} and (found.promised[1::3] == "yes").mean() > 0.9

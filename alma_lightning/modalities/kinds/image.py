@@ -125,7 +125,7 @@ class ImageEncoder(Encoder):
     @classmethod
     def picture_files(cls, cells: pd.DataFrame) -> dict[int, Path]:
         views = cells.shape[1]
-        return {slot // views: file for slot, file in reversed(_files(cells).items())}
+        return {slot // views: file for slot, file in reversed(_files(cells).items()) if isinstance(file, Path)}
 
     @property
     def embedding_width(self) -> int:
@@ -242,7 +242,7 @@ class ImageEncoder(Encoder):
         return torch.cat([embeddings, seen[:, None]], 1).view(-1, self.width)
 
 
-def _files(cells: pd.DataFrame, rows: Tensor | None = None) -> dict[int, Path]:
+def _files(cells: pd.DataFrame, rows: Tensor | None = None) -> dict[int, pictures.Picture]:
     """By row times the number of views, plus the view. Empty cells are left out, and so are all but the `rows`."""
     filled = cells.notna().to_numpy() & (True if rows is None else rows.numpy()[:, None])
     files = cells.to_numpy(object).ravel()
