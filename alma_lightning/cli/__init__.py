@@ -61,7 +61,9 @@ def main(arguments: list[str] | None = None) -> None:
             _show_only_what_concerns_the_user()
             getattr(module, command)(arguments[1:])
         except Exception as error:
-            sys.exit(f"Error: {_one_line(error, with_checkpoint='--ckpt_path' in str(arguments))}")
+            said = _one_line(error, with_checkpoint="--ckpt_path" in str(arguments))
+            sys.unraisablehook = lambda _: None  # a writer that was stopped by a full disk fails once more as it closes
+            sys.exit(f"Error: {said}")
         except KeyboardInterrupt:
             sys.exit(130)
 

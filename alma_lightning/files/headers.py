@@ -51,7 +51,7 @@ def the_one_table(path: Path, wanted_names: dict[str, int], with_rows: Collectio
     tables = [name for name, count in wanted_names.items() if count >= enough]
     with_cases = [name for name in tables if name in with_rows]
     found = f"{path} has such a table on the sheets {some(with_cases, 10)}."
-    remedy = "Name one under `sheet` (--sheet, or --results_sheet for results), or remove the others."
+    remedy = "Name one under `sheet` (--sheet), or remove the others. For results, it is --results_sheet."
     require(len(with_cases) <= 1 or not enough, f"{found} {remedy}")
     return (with_cases or tables)[0]
 

@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
@@ -126,6 +125,4 @@ def _excel(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
 
     for row in [table.columns, *table.itertuples(index=False)]:
         sheet.append([cell(value) for value in row])
-    with BytesIO() as content:  # openpyxl does not clean up after a full disk
-        book.save(content)
-        path.write_bytes(content.getbuffer())
+    book.save(path)

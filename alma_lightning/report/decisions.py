@@ -90,6 +90,7 @@ class Tally:
     def _with(self, **cells: str) -> pd.DataFrame:
         """The kinds of decision that have these cells, each with its number of `cases`."""
         kinds = pd.DataFrame([(*kind, count) for kind, count in self._kinds.items()], columns=[*_TALLIED, "cases"])
+        kinds = kinds.astype({"cases": int})  # even if there are none
         return kinds[(kinds[list(cells)] == list(cells.values())).all(axis=1)]
 
     def _count(self, **cells: str) -> int:

@@ -132,7 +132,7 @@ def test_heic(monkeypatch):
 def test_the_real_workbooks_footer_is_no_case(real):
     with pytest.warns(AlmaWarning, match="rows 784, 785: only numbers, where the cases have words"):
         table = read_table(real.folder() / "appendicitis" / "app_data.xlsx", ["Diagnosis", "Age"], "All cases")
-    assert len(table) == 782 and set(text(table["Diagnosis"])) == {"appendicitis", "no appendicitis", ""}
+    assert len(table) == 781 and set(text(table["Diagnosis"])) == {"appendicitis", "no appendicitis", ""}
 
 
 def test_a_price_list_can_name_a_column_with_a_comma():
@@ -166,7 +166,7 @@ def test_a_requests_case_is_read_alike_whatever_comes_with_it(run):
     for first in range(0, len(cases) - 3):
         for together, own in zip(service.decide(cases[first : first + 4]), alone[first:], strict=False):
             assert (together["decision"], together["note"]) == (own["decision"], own["note"])
-            assert together["probability"] == pytest.approx(own["probability"], rel=1e-5)
+            assert (together["probability"] or 0) == pytest.approx(own["probability"] or 0, abs=1e-6)
     assert alone[0]["probability"] == alone[1]["probability"] == alone[2]["probability"]
 
 

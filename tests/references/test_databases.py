@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from alma_lightning import TableDataModule, load
+from alma_lightning import AlmaWarning, TableDataModule, load
 from alma_lightning.files.sequences import read_references
 from alma_lightning.files.taxa import read_taxa
 from tests.support import refusal, succeeds
@@ -50,9 +50,8 @@ def names(number):
 
 def write(file, header, count=72):
     reads = ["".join(own) for own in np.random.default_rng(0).choice(list("ACGT"), (12, 90))]
-    records = [
-        f">{header.format(**names(n))}\n{reads[n % 12]}{'ACGT'[n // 12 % 4] * (n // 12)}\n" for n in range(count)
-    ]
+    varied = [reads[n % 12][: 10 * (n // 12)] + "A" + reads[n % 12][10 * (n // 12) + 1 :] for n in range(count)]
+    records = [f">{header.format(**names(n))}\n{read}\n" for n, read in enumerate(varied)]
     Path(file).write_text("".join(records))
     return reads
 
@@ -135,14 +134,15 @@ def test_midoris_placeholders_are_no_taxa():
     assert taxa_of(headers, ["species", "genus", "family"]) == [["", "", "Alphidae_9"], ["Bus alba_13", "Bus_12", ""]]
 
 
-@pytest.mark.filterwarnings("ignore:.*several taxa")
 def test_silvas_organism_is_never_a_genus_and_an_insect_gets_no_bacterial_phylum():
     headers = [
         "A1.1.9 Bacteria;Firmicutes;Ca;Oa;Fa;Escherichia coli",
         "A2.1.9 Bacteria;Firmicutes;Ca;Oa;Fa;Bacillus;Bacillus subtilis",
         f"A3.1.9 {ANIMAL};Bacillus;Bacillus rossius",
     ]
-    assert taxa_of(headers, ["species", "genus", "phylum", "kingdom"]) == [
+    with pytest.warns(AlmaWarning, match='genus "Bacillus" has the kingdom'):
+        taxa = taxa_of(headers, ["species", "genus", "phylum", "kingdom"])
+    assert taxa == [
         ["Escherichia coli", "", "Firmicutes", "Bacteria"],
         ["Bacillus subtilis", "Bacillus (Bacteria)", "Firmicutes", "Bacteria"],
         ["Bacillus rossius", "Bacillus (Eukaryota)", "", "Eukaryota"],
