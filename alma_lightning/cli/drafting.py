@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser, Namespace
+from tqdm.auto import tqdm
 
 from alma_lightning.cli.options import add_results_options, parser_settings
 from alma_lightning.drafts.columns import Guess, guess
@@ -42,7 +43,8 @@ def init(arguments: list[str]) -> None:
     labels, (finer, ranks) = text(table[label]), ranks_around(table, label)
     names = [*finer, *ranks, *terms_to_leave_out(table) * bool(finer or ranks or is_fasta(given.table))]
     known = dict.fromkeys(names, Guess("rank", "a rank")) | (_OF_FASTA if is_fasta(given.table) else {})
-    guesses = {name: known.get(name) or guess(table, name, labels) for name in table if name != label}
+    columns = tqdm(list(table), "Columns", disable=None, leave=False, delay=2)
+    guesses = {name: known.get(name) or guess(table, name, labels) for name in columns if name != label}
     roles = roles_of(table.cells, guesses, long)
     priced = read_prices(given.prices, table.only(list(guesses)), given.charset) if given.prices else []
     modalities = draft_modalities(guesses, priced)

@@ -123,6 +123,8 @@ def _roles(table: Table) -> dict[str, Any]:
     for role, choices in _NAMES.items():
         found = [name for pattern in choices.split() for name, key in keys.items() if re.fullmatch(pattern, key)]
         found = [name for name in dict.fromkeys(found) if _can_be(role, table[name])]
+        if not found and role == "test":
+            break
         if found:
             roles[role] = _with_the_words(table, found) if role == "value" else found[0]
     return roles

@@ -21,6 +21,7 @@ from alma_lightning.files.units import unit_key
 # `kind` is number, date or category. A number may have a `unit` and a usual `range`, and a date has `day_first`.
 ColumnType = dict[str, Any]
 CATEGORY: ColumnType = {"kind": "category"}
+_MAY_BE_RESULTS = (FAILED, PENDING, "-", "na")
 _DIGITS_OF_A_MONTH = 2  # or of an hour, which is padded as a matter of course
 _MOST_CODES = 9  # more distinct numbers than this are measurements, however many cells say "not done"
 _MOST_LABELS_WITH_A_SUFFIX = 20  # such as 1st and 2nd; more are numbers in mixed units
@@ -108,9 +109,9 @@ def results_among_marks(cells: pd.DataFrame, place: bool) -> dict[str, list[str]
     found = {}
     for name, column in cells.select_dtypes(exclude="number").items():
         own = strings(column)
-        marks = [mark for mark in (FAILED, PENDING, "-", "na") if is_among(own, [mark]).any()]
-        if not marks:
+        if not is_among(own, _MAY_BE_RESULTS).any():
             continue
+        marks = [mark for mark in _MAY_BE_RESULTS if is_among(own, [mark]).any()]
         words = [cell for cell in distinct(own)[0] if cell.lower() not in NO_RESULT]
         measured = sum(bool(looks_like_date(cell) or amount(cell)) for cell in words)
         meant = {"-": any(cell.startswith("+") for cell in words), "na": place and cells.shape[1] == 1}

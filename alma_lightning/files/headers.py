@@ -68,13 +68,16 @@ def nearest_name(name: str, header: Sequence[str]) -> str | None:
     return others[nearest[0]] if nearest else None
 
 
+_folded = lru_cache(maxsize=200_000)(fold)
+
+
 @lru_cache(maxsize=200_000)
 def _key(name: str) -> str:
     return re.sub(r"[\s_.\-()\[\]]", "", fold(name))
 
 
 def matches_pattern(name: str, pattern: str) -> bool:
-    return "*" in pattern and bool(name) and fnmatchcase(fold(name), fold(pattern))
+    return "*" in pattern and bool(name) and fnmatchcase(_folded(name), _folded(pattern))
 
 
 def match(header: Sequence[str], wanted: Sequence[str]) -> dict[int, str]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+from tqdm.auto import tqdm
 
 from alma_lightning.files import formats
 from alma_lightning.files.cells import strings
@@ -43,11 +44,12 @@ def read_chunks(
     path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None
 ) -> Iterator[Table]:
     """As `read_table`, a bounded number of cells at a time."""
-    with reading(path):
+    with reading(path), tqdm(desc=path.name, unit=" rows", disable=None, leave=False, delay=2) as bar:
         mark = None
         for chunk in _chunks(path, wanted, sheet, charset):
             chunk = without_unopened_forms(chunk, wanted).select(wanted)
             mark = mark or (None if chunk.notation.independent else _decimal_mark(chunk.cells))
+            bar.update(len(chunk))
             yield replace(chunk, notation=chunk.notation._replace(decimal=mark or chunk.notation.decimal))
 
 
