@@ -21,6 +21,7 @@ NAMES = [
     "monitor",
     "records",
     "results",
+    "files",
     "cross",
     "flowchart",
     "requests",

@@ -84,8 +84,8 @@ class Tally:
             remedy = f"If you add it, write it in `{ORDERED}` with {ADDED} in front. No promise covers that."
             yield f"{found} and might help. {remedy}"
         if self._count(decision="acquire"):
-            remedy = "Fill in those cells (`failed` if one cannot be had) and run this again."
-            yield f"That is {money(self._bills.sum().item())} in all. {remedy}"
+            total = f"That is {money(self._bills.sum().item())} in all. " if self._to_measure.any() else ""
+            yield f"{total}Fill in those cells (`failed` if one cannot be had) and run this again."
 
     def _with(self, **cells: str) -> pd.DataFrame:
         """The kinds of decision that have these cells, each with its number of `cases`."""

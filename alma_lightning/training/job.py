@@ -132,6 +132,7 @@ class Job:
         learner, position = self.module.learner, self.position
         assert learner and position.queue
         position.epochs += 1
+        self._bar.refresh()
         if over := self.trainer.strategy.broadcast(learner.end_epoch() or position.epochs == self._most_epochs):
             learner.conclude()  # an estimator without epochs has its validation loss only now
         losses = self.module.log_epoch(learner, tasks.name_of(self._task, self.model))

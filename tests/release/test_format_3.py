@@ -1,5 +1,7 @@
 """What was stored in format 3 still opens, decides alike, and can be calibrated again."""
 
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
@@ -26,3 +28,15 @@ def test_a_config_that_the_release_saved_keeps_its_settings():
     model = load("out/alma.ckpt")
     settings = model.order, model.terms.guarantee, model.layout.cross, model.calibrated.guarantee.least_probability
     assert settings == ("listed", "cascade", False, 0)
+
+
+def test_a_stored_model_still_takes_the_first_result_unless_that_was_withdrawn():
+    Path("new.csv").write_text("visit,seen\nN1,2025-06-01 08:00\nN2,2025-06-01 08:00\n")
+    Path("lab.csv").write_text(
+        "visit,test,value,time,status\n"
+        "N1,TSH,9,2025-06-01 09:00,final\nN1,TSH,15,2025-06-01 11:00,final\n"
+        "N2,TSH,9,2025-06-01 09:00,entered-in-error\nN2,TSH,15,2025-06-01 11:00,final\n"
+    )
+    files = "--input", "new.csv", "--results", "lab.csv", "--output", "out.csv"
+    succeeds("predict", "--ckpt_path", FORMAT_3 / "results" / "alma.ckpt", *files)
+    assert pd.read_csv("out.csv").label.tolist() == [0, 1]
