@@ -98,7 +98,7 @@ def _join_binomials(names: pd.DataFrame) -> None:
 def _fill_gaps(names: pd.DataFrame) -> None:
     """A rank that a row leaves empty is taken from the other rows, if they agree in every rank."""
     torn = {
-        rank: names.iloc[:, place + 1 :].groupby(names[rank].to_numpy()).transform("nunique").gt(1).any(axis=1)
+        rank: names.iloc[:, place + 1 :].groupby(names[rank].fillna("")).transform("nunique").gt(1).any(axis=1)
         for place, rank in enumerate(names.columns[:-1])
     }
     for finer, coarser in sorted(combinations(names, 2), key=lambda pair: names.columns.get_loc(pair[1])):

@@ -17,7 +17,7 @@ NEW = specimens(300, 1)
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     lab = LAB | {"empty": [-9], "plausible": {"GENE_B": [-1.5, 2.5]}, "fees": {"draw": 2}}
-    modalities = [LOOK, SCALE | {"name": "T3|T4", "fees": {"draw": 2}}, lab]
+    modalities = [LOOK, SCALE | {"name": "T3, T4", "fees": {"draw": 2}}, lab]
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("promised"))
         succeeds("fit", "--config", config(specimens(1500), {"economise": False, "alpha": 0.02}, modalities=modalities))
