@@ -5,8 +5,10 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from http.client import HTTPConnection
 from typing import NamedTuple
+from urllib.parse import quote
 
 
 class Reply(NamedTuple):
@@ -29,7 +31,7 @@ class Client:
         headers = self._headers | {name.replace("_", "-"): value for name, value in headers.items()}
         self._connection.request("GET" if body is None else "POST", route, content, headers)
         reply = self._connection.getresponse()
-        text = reply.read().decode()
+        text = reply.read().decode(errors="replace")
         return Reply(reply.status, json.loads(text) if "json" in reply.headers["Content-Type"] else text, reply.headers)
 
     def ask(self, route, body=None):
@@ -40,18 +42,23 @@ class Client:
     def decide(self, *cases):
         return self.ask("/decide", {"cases": cases})["decisions"]
 
+    def case(self, name):
+        """As the page sees it."""
+        return self.ask(f"/bench/case?id={quote(name, safe='')}")
+
     def close(self):
         self._connection.close()
 
 
 @contextmanager
 def served(checkpoint, *options, python=(), **settings):
-    """Yields the process, and its port once it listens."""
+    """Yields the process, and once it listens a function that makes a client with the printed token."""
     command = [sys.executable, *python, "-m", "alma_lightning", "serve", "--ckpt_path", checkpoint, "--port", 0]
     with subprocess.Popen(
         list(map(str, [*command, *options])), stdout=subprocess.PIPE, text=True, **settings
     ) as process:
         try:
-            yield process, int(re.search(r":(\d+)/ ", process.stdout.readline())[1])
+            port, token = re.search(r":(\d+)/(?:\?token=(\w+))? ", process.stdout.readline()).groups()
+            yield process, partial(Client, int(port), **({"Authorization": f"Bearer {token}"} if token else {}))
         finally:
             process.kill()

@@ -1,5 +1,6 @@
 """`alma serve` on the loopback address, with a model of real thyroid records. The long log repeats those."""
 
+import shutil
 import sqlite3
 import sys
 import time
@@ -14,7 +15,7 @@ from lightning.pytorch import Trainer, seed_everything
 from alma_lightning import ALMAController, Cascade, load
 from benchmarks import data
 from benchmarks.common import table
-from benchmarks.service import Client, served
+from benchmarks.service import served
 
 CLIENTS, SECONDS = 32, 60
 
@@ -34,20 +35,13 @@ def milliseconds(work, *arguments):
     return 1000 * (time.perf_counter() - start)
 
 
-def one_request(patients, cases):
-    model = load("alma.ckpt")
-    with served("alma.ckpt", "--log", "one.sqlite") as (_, port):
-        client, rows = Client(port), [patients.iloc[[row]] for row in range(500)]
-        times = [
-            [milliseconds(model.decide, row), milliseconds(client.decide, case)]
-            for row, case in zip(rows, cases, strict=False)
-        ]
-    alone, request = np.median(times, 0)
-    table(
-        "One case, in ms",
-        ["`decide`", "a request", "ratio"],
-        [[f"{own:.2f}" for own in (alone, request, request / alone)]],
-    )
+def beside_decide(client, patients, cases):
+    """Medians in ms of `decide` and of a request, in turns. Each request starts a new case."""
+    model, times = load("alma.ckpt"), []
+    for row, case in enumerate(cases[:300]):
+        new = case | {"id": f"new {time.monotonic()}"}
+        times.append([milliseconds(model.decide, patients.iloc[[row]]), milliseconds(client.decide, new)])
+    return np.median(times, 0)
 
 
 def mebibytes(process):
@@ -55,15 +49,15 @@ def mebibytes(process):
 
 
 def many_clients(_, cases):
-    def until(end, port, name):
-        client, times = Client(port), []
+    def until(end, connect, name):
+        client, times = connect(), []
         while time.monotonic() < end:
             case = cases[(97 * name + len(times)) % len(cases)] | {"id": f"{name}-{len(times)}"}
             times.append(milliseconds(client.decide, case))
         return times
 
-    with served("alma.ckpt", "--log", "many.sqlite") as (process, port), ThreadPoolExecutor(CLIENTS) as pool:
-        clients, memory = [pool.submit(until, time.monotonic() + SECONDS, port, name) for name in range(CLIENTS)], []
+    with served("alma.ckpt", "--log", "many.sqlite") as (process, connect), ThreadPoolExecutor(CLIENTS) as pool:
+        clients, memory = [pool.submit(until, time.monotonic() + SECONDS, connect, name) for name in range(CLIENTS)], []
         for _ in range(6):
             time.sleep(SECONDS / 6)
             memory.append(mebibytes(process))
@@ -79,31 +73,38 @@ def repeat_cases(file, times):
     copies = f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {times - 1})"
     with closing(sqlite3.connect(file)) as log, log:
         log.execute(f"""{copies} INSERT INTO decisions SELECT number + 100 * n, time, n || '-' || id, model, cells,
-            json_set(decision, '$.id', n || '-' || id) FROM copies, decisions""")
+            json_set(decision, '$.id', n || '-' || id), post FROM copies, decisions WHERE number <= 100""")
+        log.execute(f"""{copies} INSERT INTO history SELECT NULL, time, n || '-' || id, name, value, source
+            FROM copies CROSS JOIN history""")
         log.execute(f"""{copies} INSERT INTO cases SELECT number + 100 * n, n || '-' || id, latest + 100 * n, model,
             is_open, cells, n || group_name, encoded, outcome FROM copies, cases""")
 
 
-def long_log(_, cases):
-    """What the page asks for, with half of the cases open."""
+def long_log(patients, cases):
+    """With half of the cases open."""
+    with served("alma.ckpt", "--log", "100.sqlite") as (process, connect):
+        connect().decide(*cases[:50], *({"id": case["id"]} for case in cases[50:100]))
+        process.terminate()
+        process.wait()
+    repeat_cases(shutil.copy("100.sqlite", "1000000.sqlite"), 10_000)
     rows = []
     for size in (100, 1_000_000):
-        if size > 100:
-            repeat_cases("long.sqlite", size // 100)
-        with served("alma.ckpt", "--log", "long.sqlite") as (_, port):
-            client = Client(port)
-            if size == 100:
-                client.decide(*cases[:50], *({"id": case["id"]} for case in cases[50:100]))
-            one = {"id": cases[0]["id"], "cells": {}}
-            asked = [("/bench/cases",), ("/monitor?quick=true",), ("/bench/case", one)]
-            medians = [np.median([milliseconds(client.ask, *own) for _ in range(50)]) for own in asked]
-            times = [*medians, milliseconds(client.ask, "/monitor")]
-            rows.append([f"{size:,}", *(f"{own:.1f}" for own in times)])
-    table("The page, in ms", ["cases in the log", "the lists", "the monitor's state", "a case", "a new check"], rows)
+        with served("alma.ckpt", "--log", f"{size}.sqlite") as (_, connect), ThreadPoolExecutor(45) as pool:
+            connect().ask("/monitor")  # the check at its start
+            alone, request = beside_decide(client := connect(), patients, cases)
+            asked = ["cases?which=open", "cases?which=found&search=77-1", f"case?id={cases[0]['id']}"]
+            page = [np.median([milliseconds(client.ask, f"/bench/{route}") for _ in range(9)]) for route in asked]
+            checks, meanwhile = [pool.submit(milliseconds, connect().ask, "/monitor") for _ in range(45)], []
+            while not (meanwhile and checks[0].done()):
+                meanwhile.append(milliseconds(client.decide, cases[0] | {"id": f"meanwhile {len(meanwhile)}"}))
+            figures = [alone, request, request / alone, *page, checks[0].result(), np.median(meanwhile), max(meanwhile)]
+            rows.append([f"{size:,}", *(f"{figure:.1f}" for figure in figures)])
+    header = ["cases in the log", "`decide`", "a request", "ratio", "a list", "a search", "a case", "a check"]
+    table("In ms", [*header, "a request beside 45 checks", "the slowest"], rows)
 
 
 if __name__ == "__main__":
     with chdir(data.SCRATCH):
         asked = prepared()
-        for part in sys.argv[1:] or ["one_request", "many_clients", "long_log"]:
+        for part in sys.argv[1:] or ["many_clients", "long_log"]:
             globals()[part](*asked)

@@ -77,8 +77,8 @@ def test_only_a_guarantees_own_file_knows_which_it_is():
 
 
 def test_only_the_checkpoints_files_allow_for_an_old_format():
-    knowing = {file.parent.name for file in SOURCES if re.search(r"(?i)(?<!SQLite )format[ _]\d", file.read_text())}
-    assert knowing == {"checkpoint"}
+    knowing = [file for file in SOURCES if re.search(r"(?i)(?<!SQLite )format[ _]\d", file.read_text())]
+    assert [file.name for file in knowing if file.parent.name != "checkpoint"] == ["log_format1.py"]
 
 
 def test_every_public_name_exists_and_is_in_the_reference():

@@ -17,12 +17,13 @@ from alma_lightning import requeue
 from alma_lightning.errors import AlmaWarning, InputError, plain, tolerate_any_letter
 
 _SCAFFOLDING = re.compile(r"Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Expected a path but|$")
-_HANDLE_SIGNALS = ("training", "serving", "studying")  # through Lightning or uvicorn
+_HANDLE_SIGNALS = ("training", "studying")  # through Lightning
 COMMANDS = {
     "init": ("drafting", "Write a config for your table, to fill in its prices."),
     "fit": ("training", "Train, buy labels, calibrate and write the report."),
     "predict": ("predicting", "Decide on new cases: answer, measure more, or abstain."),
     "serve": ("serving", "Decide over HTTP and on a page for the bench, with a log for the monitor."),
+    "backup": ("backing_up", "Copy the service's log and its photos, while it runs."),
     "test": ("training", "Check a checkpoint on its test rows, or monitor it on later cases."),
     "validate": ("training", "Fit again on many splits, or without each site or period, for steady figures."),
     "calibrate": ("rewriting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),

@@ -3,12 +3,15 @@
 import os
 import socket
 import warnings
+from contextlib import closing
 from pathlib import Path
+from urllib.parse import quote
 
 from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import InputError, require, require_extra
 from alma_lightning.inference.loading import load
 from alma_lightning.serving.service import Service
+from alma_lightning.serving.tokens import token_beside
 
 _USUAL_LOG = "log.sqlite"
 
@@ -16,7 +19,8 @@ _USUAL_LOG = "log.sqlite"
 def serve(arguments: list[str]) -> None:
     parser = checkpoint_parser("serve")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any that is free.")
-    parser.add_argument("--host", type=str, default="127.0.0.1", help="Any other address needs a token in ALMA_TOKEN.")
+    parser.add_argument("--host", type=str, default="127.0.0.1", help="On any other address, put TLS in front of it.")
+    parser.add_argument("--no_token", action="store_true", help="Let in every user of this machine, and nobody else.")
     parser.add_argument(
         "--log", type=Path | None, help=f"The SQLite log. Null means {_USUAL_LOG}, beside the checkpoint."
     )
@@ -25,24 +29,21 @@ def serve(arguments: list[str]) -> None:
     from alma_lightning.serving.guard import is_loopback  # these need the extra
     from alma_lightning.serving.routes import application
 
-    token = os.environ.get("ALMA_TOKEN", "").strip()
-    remedy = "Put a long random one in ALMA_TOKEN, and TLS in front of the service."
-    require(token or is_loopback(given.host), f"Others can reach {given.host}, so it needs a token. {remedy}")
-    require(token.isascii() and token.isprintable(), "ALMA_TOKEN must be plain ASCII, as a header is.")
-    model = load(given.ckpt_path, given.trust)
-    with _listening(given.host, given.port) as listener:
-        service = Service(model, given.log or given.ckpt_path.with_name(_USUAL_LOG))
-        warnings.simplefilter("ignore")  # a warning may quote a cell. What concerns a case is in its note
+    chosen = os.environ.get("ALMA_TOKEN", "").strip()
+    require(not given.no_token or is_loopback(given.host), f"Others can reach {given.host}. Leave out --no_token.")
+    require(not (given.no_token and chosen), "ALMA_TOKEN is set. Unset it, or leave out --no_token.")
+    require(chosen.isascii() and chosen.isprintable(), "ALMA_TOKEN must be plain ASCII, as a header is.")
+    model, log = load(given.ckpt_path, given.trust), given.log or given.ckpt_path.with_name(_USUAL_LOG)
+    warnings.simplefilter("ignore")  # a warning may quote a cell. What concerns a case is in its note
+    with _listening(given.host, given.port) as listener, closing(Service(model, log)) as service:
+        with service.writing():  # so that two services that start at once make one
+            made = "" if chosen or given.no_token else token_beside(log)
         host = f"[{given.host}]" if ":" in given.host else given.host
-        address = f"http://{host}:{listener.getsockname()[1]}/"
-        print(f"Model {model.fingerprint} is at {address} and logs to {service.log.path}. Ctrl-C stops it.", flush=True)
+        link = f"http://{host}:{listener.getsockname()[1]}/" + f"?token={quote(made)}" * bool(made)
+        print(f"Model {model.fingerprint} is at {link} and logs to {log}. Ctrl-C stops it.", flush=True)
+        app = application(service, chosen or made or None)
         settings = {"log_level": "error", "access_log": False, "lifespan": "off", "ws": "none", "server_header": False}
-        try:
-            uvicorn.Server(uvicorn.Config(application(service, token), timeout_graceful_shutdown=10, **settings)).run(
-                [listener]
-            )
-        finally:
-            service.log.close()
+        uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=10, **settings)).run([listener])
 
 
 def _listening(host: str, port: int) -> socket.socket:

@@ -48,6 +48,11 @@ def _as_shown(cell: object) -> object:
     return cell
 
 
+def as_text(cell: object) -> str:
+    """One cell, as `strings` shows it."""
+    return "" if cell is None else str(_as_shown(cell)).strip()
+
+
 def text(column: pd.Series) -> pd.Series:
     """As `strings`, in a column with the same rows and name."""
     return pd.Series(pd.array(strings(column), dtype="str"), column.index, name=column.name)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Hashable
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo, available_timezones
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from alma_lightning.errors import quote, require, suggest
+from alma_lightning.errors import InputError, quote, require, suggest
 from alma_lightning.files.cells import NO_RESULT, distinct, strings
 from alma_lightning.files.problems import Values, by_problem
 
@@ -109,6 +109,19 @@ def days(column: pd.Series, usually_day_first: bool | None = None, independent: 
         except ValueError:
             faults[place] = _NO_DATE
     return Values(column, values[which] + seconds / _DAY_SECONDS, by_problem(faults, which))
+
+
+def lone_date(cell: str, usually_day_first: bool | None) -> str:
+    """A cell that came by itself, in ISO 8601. A refusal's message follows the cell."""
+    try:
+        day = _days(cell, set(), usually_day_first)
+        require(not math.isnan(day), _TWO_ORDERS)
+        moment = datetime.fromtimestamp(0, UTC) + timedelta(seconds=round(day * _DAY_SECONDS))
+    except InputError:
+        raise
+    except (ValueError, OverflowError) as error:
+        raise InputError("is not a date. Write it as 2024-12-31.") from error
+    return moment.replace(tzinfo=None).isoformat(" ").removesuffix(" 00:00:00")
 
 
 def _parted(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:

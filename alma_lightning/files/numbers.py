@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
-from alma_lightning.errors import quote
+from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import NO_RESULT, distinct, is_among, strings
 from alma_lightning.files.problems import Values, by_problem
 from alma_lightning.files.units import unit_key
@@ -144,18 +144,42 @@ def _read_one_by_one(
         if own is None:
             values[place] = math.inf if cell.lower().lstrip("+-") in ("inf", "infinity") else math.nan
             faults[place] = "" if cell.lower() in NO_RESULT or values[place] == math.inf else _NOT_A_NUMBER
-        elif unit_key(own.unit) != unit_key(unit) and (own.unit or unit == "%"):  # a bare 0.12 may be 12%
+        elif not _is_in(own, unit):
             expected = f"is not in {quote(unit)}, the column's unit" if unit else "has a unit, and the column has none"
             faults[place] = f"{expected}. Write all of its cells in one unit and one way."
         elif not own.ambiguous:
             values[place] = next(iter(own.readings.values()))
         elif mark := _settle(cell, own, marks, file_mark, known_range):
             values[place] = own.readings[mark]
-        elif "," in cell:
-            faults[place] = "has a comma that may mark decimals or thousands. Use a decimal point, or drop the comma."
         else:
-            faults[place] = "may have a thousands point. Drop it if so; if it is a decimal point, add a closing 0."
+            faults[place] = _two_readings(cell)
     return values[which], by_problem(faults, which)
+
+
+def lone_number(cell: str | float, unit: str, known_range: Sequence[float] | None) -> str | float:
+    """A cell that came by itself, in the one spelling that no table can misread. That is text if it has a limit or a
+    unit. A refusal's message follows the cell.
+    """
+    written = unambiguous(str(cell)) if isinstance(cell, float) else str(cell)
+    digits = written.lstrip("<>=≤≥ ")
+    found, in_unit = amount(written) and amount(digits), f" in {quote(unit)}" * bool(unit)
+    if not (found and _is_in(found, unit) and all(map(math.isfinite, found.readings.values()))):
+        raise InputError(f"is not a number{in_unit}. Write the number {'with that sign' if unit == '%' else 'alone'}.")
+    mark = _settle(digits, found, set(), None, known_range) if found.ambiguous else next(iter(found.readings))
+    require(mark, _two_readings(digits))
+    value, limit = found.readings[str(mark)], written.removesuffix(digits).strip()
+    value = int(value) if value.is_integer() and abs(value) < 2**53 else value
+    return f"{limit}{unambiguous(str(value))} {unit}".strip() if limit or unit else value
+
+
+def _is_in(found: Amount, unit: str) -> bool:
+    return unit_key(found.unit) == unit_key(unit) or not (found.unit or unit == "%")  # a bare 0.12 may be 12%
+
+
+def _two_readings(cell: str) -> str:
+    if "," in cell:
+        return "has a comma that may mark decimals or thousands. Use a decimal point, or drop the comma."
+    return "may have a thousands point. Drop it if so; if it is a decimal point, add a closing 0."
 
 
 def _whole_hundreds_beside_thousands(amounts: list[Amount | None]) -> bool:

@@ -9,7 +9,7 @@ from alma_lightning.errors import some, suggest
 from alma_lightning.files.cells import NO_VALUE, distinct, fold, names_in, strings
 from alma_lightning.files.problems import CellError
 
-ORDERED = "ordered"
+ORDERED, NOTHING_ORDERED = "ordered", "none"
 ADDED = "+"  # before a modality that was ordered only after results had been seen
 
 
@@ -37,10 +37,16 @@ def read_orders(column: pd.Series, names: list[str]) -> Orders:
     return Orders(named[which], added[which], ~named[which].any(1))
 
 
+def spell_order(named: np.ndarray, added: np.ndarray, names: list[str]) -> str:
+    """One case's modalities (modalities,), as `read_orders` reads them back."""
+    parts = [ADDED * bool(added[place]) + names[place] for place in np.flatnonzero(named)]
+    return "|".join(parts) or NOTHING_ORDERED
+
+
 def _known(name: str, places: dict[str, int]) -> str | None:
     return next((each for each in (name, fold(name)) if each in places), None)
 
 
 def _parts(cell: str, places: dict[str, int]) -> list[str]:
     parts = names_in(cell, "|,;", lambda run: _known(run.removeprefix(ADDED), places))
-    return [part for part in parts if _known(part, places) or part.lower() not in (*NO_VALUE, "none")]
+    return [part for part in parts if _known(part, places) or part.lower() not in (*NO_VALUE, NOTHING_ORDERED)]

@@ -31,10 +31,7 @@ def in_cells(column: pd.Series, folder: Path) -> np.ndarray:
             pictures[row] = cell
         elif name.lower() not in NO_VALUE:
             pictures[row] = File(folder, name).path
-    if any(
-        own[4:10] == b"ftyphe" if isinstance(own, bytes) else own and own.suffix.lower() in _HEIC for own in pictures
-    ):
-        require_extra("pillow_heif", "heic").register_heif_opener()
+    any(map(_opens_as_heic, filter(None, pictures)))
     return pictures
 
 
@@ -64,16 +61,36 @@ def from_base64(cell: str) -> tuple[bytes, str]:
     """The content of a whole image, and the suffix of its format. A data URL serves too."""
     try:
         content = base64.b64decode("".join(cell.rpartition(",")[2].split()), validate=True)
-        with Image.open(io.BytesIO(content), formats=_SENT_FORMATS) as file:
+        with Image.open(io.BytesIO(content), formats=["HEIF"] if _opens_as_heic(content) else _SENT_FORMATS) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             file.draft(None, (64, 64))
             file.load()
-            return content, f".{file.format}".lower()
+            ambiguity, suffix = _ambiguity(file), f".{file.format}".lower()
+    except InputError:
+        raise
     except Image.DecompressionBombError as error:
         raise InputError(f"has over {MOST_PIXELS:,} pixels. Send a smaller image.") from error
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InputError(f"is no whole image in base64. Send one of {', '.join(_SENT_FORMATS)}.") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        raise InputError(f"is no whole image in base64. Send one of {', '.join(_SENT_FORMATS)}, HEIC.") from error
+    require(not ambiguity, f"{ambiguity}.")
+    return content, suffix
+
+
+def preview(file: Path, size: int) -> bytes:
+    """The whole picture as a JPEG, which any browser shows."""
+    _opens_as_heic(file)
+    with Image.open(file) as picture:
+        picture.draft(None, (size, size))
+        ImageOps.contain(_rgb(ImageOps.exif_transpose(picture)), (size, size)).save(packed := io.BytesIO(), "JPEG")
+    return packed.getvalue()
+
+
+def _opens_as_heic(picture: Picture) -> bool:
+    """Pillow learns that format only once it is needed."""
+    if is_heic := picture[4:10] == b"ftyphe" if isinstance(picture, bytes) else picture.suffix.lower() in _HEIC:
+        require_extra("pillow_heif", "heic").register_heif_opener()
+    return is_heic
 
 
 def unpack(packed: bytes) -> np.ndarray:

@@ -36,7 +36,7 @@ class Measurements:
     def __post_init__(self) -> None:
         self.problems = Problems()
         self.notes: dict[str, Tensor] = {}  # each sentence on some cases' cells, with those cases (rows,)
-        self.unreadable: dict[str, Tensor] = {}  # each column with bad cells, and their cases (rows,)
+        self.unreadable: dict[int, dict[str, str]] = {}  # for each row with bad cells, their columns and problems
         self.doubted = torch.zeros(len(self.table), dtype=torch.bool)  # a cell has failed the range checks
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
         self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
@@ -64,6 +64,13 @@ class Measurements:
             first = int(modalities.min())
             self._acquire(first, rows[modalities == first])
         return readings.masked_fill(to_acquire, Reading.LATER)
+
+    @torch.no_grad()
+    def check(self, wanted: Tensor) -> None:
+        """Read these modalities (rows, modalities) too, to find their bad cells."""
+        if (unread := wanted & (self._readings == _UNREAD)).any():
+            rows, modalities = unread.nonzero().T
+            self.read(rows, modalities, asked=False)
 
     @property
     def readings(self) -> Tensor:
@@ -146,7 +153,8 @@ class Measurements:
         for bad in error.found:
             found |= (own := index.isin(bad.rows))
             self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[own])
-            self.unreadable.setdefault(bad.column, torch.zeros(len(self.table), dtype=torch.bool))[rows[own]] = True
+            for row in rows[own].tolist():
+                self.unreadable.setdefault(row, {})[bad.column] = bad.problem
         return found
 
     def _note(self, words: str, rows: Tensor) -> None:

@@ -113,7 +113,7 @@ class _Tests:
         most_missed = missed + stakes[rows & self.unfinished].sum().item() + unseen * stakes[rows].mean().nan_to_num()
         most_cases = int((rows & (judged | self.unfinished)).sum()) + unseen
         alarmed = alarm(missed, cases, rate, tests)
-        may_have_failed = most_missed > missed and too_many(float(most_missed), most_cases, rate)
+        may_have_failed = too_many(float(most_missed), most_cases, rate)
         return Check(name, cases, missed, rate, alarmed, not (alarmed or may_have_failed))
 
 

@@ -188,18 +188,18 @@ class Encoder(nn.Module):
         return dict.fromkeys(self.modality.columns, f"kind {self.modality.kind}")
 
     def usual_values(self) -> dict[str, dict[str, list[Any]]]:
-        """For a form: a column's `choices` if it has only a few, or the `range` of its numbers in training."""
+        """For a form: a column's `choices` if it has only a few, `suggestions`, or the `range` of its numbers."""
         return {}
 
     # For a cell that comes in a request, which must never name a file or an address.
 
-    @classmethod
-    def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
-        """The cell as a table would hold it. `store` keeps a file's content under a suffix, and returns its name.
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        """The cell as it is kept, in one spelling for each value. `store` keeps a file's content under a suffix, and
+        returns its name.
 
-        A refusal's message follows the column's name. There is no telling what a user's class does with its cells.
+        A refusal's message follows the cell. There is no telling what a user's class does with its cells.
         """
-        is_built_in = cls.forward.__module__.startswith(f"{__package__}.kinds.")
+        is_built_in = type(self).forward.__module__.startswith(f"{__package__}.kinds.")
         if not is_built_in and isinstance(cell, str) and (_PLACE.match(cell) or os.path.lexists(cell)):
             raise InputError("looks like the name of a file or an address. Send the measurement itself.")
         return cell

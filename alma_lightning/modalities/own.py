@@ -1,7 +1,7 @@
 """A user's own Encoder or nn.Module, with the checks, the scaling and the training that it should not have to write."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,6 +94,9 @@ class OwnEncoder(Encoder):
 
     def usual_values(self) -> dict[str, dict[str, list[Any]]]:
         return self.reader.usual_values()
+
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        return self.reader.received(column, cell, store)
 
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.width, classes)

@@ -1,5 +1,6 @@
 """What a run says of its ranks, of novel cases and of its later cases, in plain words."""
 
+from alma_lightning.conformal.monitoring import too_many
 from alma_lightning.errors import plain
 from alma_lightning.judging.metrics import Check, Metrics, Monitor, Table
 from alma_lightning.report.words import misses, money, share
@@ -44,11 +45,14 @@ def monitoring(monitor: Monitor) -> list[str]:
         return [counts, f"ALARM: {failure}. {figures}. Fit again on recent cases."]
     if doubtful:
         remedy = "but the unfinished cases could hide more. Finish them, and test again."
+        if any(too_many(test.missed, test.cases, test.tolerated) for test in doubtful):
+            remedy = "which is many, though not yet an alarm. Look into those cases."
         return [counts, f"It is unknown whether {failure}: {figures}, {remedy}"]
     if monitor.status == "unknown":
         figures = "; ".join(map(_checked, sorted(monitor.tests, key=lambda test: test.cases)[:5]))
         return [counts, f"It is unknown whether {failure}: {figures}, and so few could raise no alarm."]
-    return [counts, f"There is no sign that {failure}: {figures}."]
+    is_above = any(test.missed > test.tolerated * test.cases for test in monitor.tests[:5])
+    return [counts, f"There is no sign that {failure}: {figures}.{' Chance can explain that.' * is_above}"]
 
 
 def _checked(test: Check) -> str:

@@ -1,30 +1,48 @@
-"""What the routes do. No decision leaves it before it is in the log."""
+"""What the routes do. A case is read, changed, decided and logged in one transaction, before any reply."""
 
-import hashlib
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 from threading import RLock
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 
 from alma_lightning import drift
 from alma_lightning.errors import InputError, quote, require, some, suggest
-from alma_lightning.files.atomic import OWNER_ONLY, replacing
-from alma_lightning.files.cells import NO_RESULT, positions
-from alma_lightning.files.log import Cells, Columns, Entry, Log
+from alma_lightning.files.cells import FAILED, PENDING, as_text, positions
+from alma_lightning.files.log import CANCELLED, CASE, Cells, Columns, Log, files_of
 from alma_lightning.files.numbers import Notation
-from alma_lightning.files.orders import ORDERED
+from alma_lightning.files.orders import NOTHING_ORDERED, ORDERED, spell_order
 from alma_lightning.files.table import Table
-from alma_lightning.inference.deciding import Decider
+from alma_lightning.inference.deciding import Decided, Decider
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.inference.profiles import without_promise
-from alma_lightning.judging.forecast import untested_metrics
-from alma_lightning.report.words import promise
+from alma_lightning.serving import changes
+from alma_lightning.serving.changes import Change, Source
 from alma_lightning.serving.monitoring import LogMonitor, encoded
-from alma_lightning.serving.requests import MOST_BYTES, MOST_CASES, as_text
+from alma_lightning.serving.receiving import BLANK, Received, Reception
+
+ALARM = "The monitor has raised an alarm."
+_IS_CANCELLED = "The case was cancelled."
+_NO_ORDER = f'Its order is not known. Send {quote(ORDERED)}, as "{NOTHING_ORDERED}" if no test was ordered.'
+_REPEATED = "It repeats an earlier post, and the case has changed since. To set it again, post with ?force=true."
+Decision = dict[str, Any]
+
+
+class Replies(NamedTuple):
+    decisions: list[Decision]
+    ignored: list[dict[str, str]]  # each cell that was not taken: its case's `id`, its `column`, and `why`
+
+
+class Verdicts(NamedTuple):
+    """On some changes that are not yet in the log."""
+
+    changes: list[Change]
+    decided: Decided
+    drift: str
+    faults: list[dict[str, str]]  # of the cells that each would change
 
 
 class Service:
@@ -34,58 +52,118 @@ class Service:
         inputs = dict.fromkeys(filter(None, [*model.decider().columns, layout.group, layout.date]))
         files = [name for each in model.modalities if each.encoder_class.takes_uploads for name in each.columns]
         self.columns = Columns(id_column, label, [name for name in inputs if name != id_column], files)
-        self.log, self.monitor = Log(log, self.columns), LogMonitor(model, log)
+        self.log, self.reception = Log(log, self.columns), Reception(model, log)
         self.lock = RLock()  # over the log's connection, and so over deciding
-        self.description = self._describe()
+        self.monitor = LogMonitor(model, log)
+        if self.log.size:
+            self.monitor.check()
 
-    def decide(self, cases: list[tuple[str, Cells]]) -> list[dict[str, Any]]:
-        received = [self.received(cells) for _, cells in cases]
-        return self.decide_received([name for name, _ in cases], received) if cases else []
-
-    def decide_received(
-        self, ids: list[str], received: list[tuple[Cells, dict[str, str]]], may_forget: bool = False
-    ) -> list[dict[str, Any]]:
+    def close(self) -> None:
+        self.monitor.close()
         with self.lock:
-            decider = self.decider()
-            decider.watch = self.model.drift_watch() if len(ids) >= drift.FEWEST_ROWS else None
-            decided = decider.decide_at_once(self.table_of(ids, [cells for cells, _ in received]))
-            decisions = _records(without_promise(decided.table, decider.watch.finding() if decider.watch else ""))
-            entries = []
-            for row, (decision, packed) in enumerate(zip(decisions, encoded(decided), strict=True)):
-                cells, faults = received[row]
-                decision["note"] = " ".join(filter(None, [*faults.values(), decision["note"]]))
-                bad = [name for name, rows in decided.measured.unreadable.items() if rows[row]]
-                group = as_text(cells.get(self.model.layout.group or ""))
-                owner = f"group {group.casefold()}" if group else f"case {ids[row]}"
-                entries.append(Entry(ids[row], cells, self._without(cells, bad), decision, owner, packed))
-            self.log.add_decisions(entries, may_forget)
+            self.log.flush()
+            self.log.close()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self.lock, self.log.transaction():
+            yield
+
+    def post(self, cases: dict[str, Cells], force: bool = False) -> Replies:
+        """Add to each case what can be read of its cells, and decide on it as it then stands."""
+        if not cases:
+            return Replies([], [])
+        received = {name: self.reception.read(cells) for name, cells in cases.items()}
+        with self.writing():
+            verdicts = self._judge_posts(received, force)
+            decisions = self.keep(verdicts)
+        self.follow_up(verdicts.changes)
+        ignored = []
+        for decision, change, (_, faults) in zip(decisions, verdicts.changes, received.values(), strict=True):
+            refused = [f"The cell in column {quote(name)} was refused: {fault}" for name, fault in faults.items()]
+            decision["note"] = " ".join(filter(None, [*refused, decision["note"]]))
+            whys = faults | dict.fromkeys(change.repeated, _REPEATED)
+            ignored += [{"id": decision["id"], "column": name, "why": why} for name, why in whys.items()]
+        return Replies(decisions, ignored)
+
+    def _judge_posts(self, received: dict[str, Received], force: bool) -> Verdicts:
+        """Some bad cells show only to their encoder. Those join the `received` faults, and the rest is judged anew."""
+        known = [(self.log.case(name), cells, self.log.posts(name)) for name, (cells, _) in received.items()]
+        while any((verdicts := self.judge([changes.posted(*case, force) for case in known])).faults):
+            for post, faults in zip(received.values(), verdicts.faults, strict=True):
+                post.faults.update(faults)
+                self.reception.without_spoilt(post)
+        return verdicts
+
+    def judge(self, proposed: list[Change]) -> Verdicts:
+        proposed, decider = list(map(self._with_sound_order, proposed)), self.decider()
+        decider.watch = self.model.drift_watch() if len(proposed) >= drift.FEWEST_ROWS else None
+        decided = decider.decide_at_once(self.table_of({change.case.id: change.values for change in proposed}))
+        touched = [
+            [any(change.cells.get(name) is not None for name in each.columns) for each in self.model.modalities]
+            for change in proposed
+        ]
+        decided.measured.check(torch.tensor(touched))
+        faults = [
+            {
+                name: self.reception.fault(name, change.cells[name], problem)
+                for name, problem in decided.measured.unreadable.get(row, {}).items()
+                if change.cells.get(name) is not None and name != ORDERED
+            }
+            for row, change in enumerate(proposed)
+        ]
+        return Verdicts(proposed, decided, decider.watch.finding() if decider.watch else "", faults)
+
+    def keep(self, verdicts: Verdicts) -> list[Decision]:
+        """Within `writing`."""
+        decisions, alarm = _records(verdicts.decided.table), ALARM * self.alarm()
+        for decision, change, packed in zip(decisions, verdicts.changes, encoded(verdicts.decided), strict=True):
+            case, values = change.case, change.values
+            lacks_order = self.model.layout.within_orders and ORDERED not in values
+            unusual = _IS_CANCELLED if values[CASE] == CANCELLED else _NO_ORDER * lacks_order
+            withhold_guarantee(decision, unusual, alarm, verdicts.drift)
+            number = self.log.add_decision(decision, values, change.post)
+            self.log.add_history(case.id, change.cells, change.source)
+            if change.cells or any(decision[key] != case.decision[key] for key in ("model", "promised")):
+                group = self.model.layout.group and as_text(values.get(self.model.layout.group))
+                owner = f"group {group.casefold()}" if group else f"case {case.id}"
+                self.log.keep_case(number, decision, values, owner, packed)
         return decisions
 
-    def received(self, cells: Cells) -> tuple[Cells, dict[str, str]]:
-        """Store the photos. Returns the cells that the model may be shown, and what is wrong with the others."""
-        cells, faults = dict(cells), {}
-        for modality in self.model.modalities:
-            for name in modality.columns:
-                if name in cells and str(cells[name]).lower() not in NO_RESULT:
-                    try:
-                        cells[name] = modality.encoder_class.received(cells[name], self._store)
-                    except InputError as error:
-                        faults[name] = f"The cell in column {quote(name)} {error}"
-        return self._without(cells, list(faults)), faults
+    def follow_up(self, made: Sequence[Change]) -> None:
+        """A change to a case with an outcome may raise an alarm, or end one."""
+        if any(change.cells and self.columns.label in change.case.values | change.cells for change in made):
+            self.monitor.check()
 
-    def add_outcomes(self, outcomes: dict[str, str]) -> None:
+    def alarm(self) -> bool:
+        """Did the monitor's last check raise one?"""
+        with self.lock:
+            check = self.log.last_check(self.model.fingerprint)
+        return check is not None and check["status"] == "alarm"
+
+    def add_outcomes(self, outcomes: dict[str, Any]) -> None:
         """An empty label takes an outcome back. Only a model that knows of novelty takes a class that it lacks."""
-        classes, given = self.model.classes, list(outcomes.values())
+        labels, column = self.classes_named(list(outcomes.values()), bool(self.model.terms.novelty)), self.columns.label
+        with self.writing():
+            cases = list(map(self.log.case, outcomes))
+            unknown = some(case.id for case in cases if case.values.get(CASE, CANCELLED) == CANCELLED)
+            require(not unknown, f"The log has no case {unknown}, or it was cancelled, so no outcome was added.")
+            for case, label in zip(cases, labels, strict=True):
+                said = [entry.value for entry in case.history if (entry.name, entry.source) == (column, Source.POST)]
+                is_restated = said[-1:] == [label] and case.latest[column].source == Source.PAGE
+                if label != case.values.get(column) and not is_restated:
+                    self.log.keep_outcome(case.id, label, Source.POST)
+        self.monitor.keep_up()
+
+    def classes_named(self, labels: list[Any], may_be_new: bool) -> list[str | None]:
+        """In the model's spelling."""
+        classes, given = self.model.classes, list(map(as_text, labels))
         places = positions(pd.Series(given, dtype="str"), classes).tolist()
         for label, place in zip(given, places, strict=True):
-            if label and place < 0 and not self.model.terms.novelty:
+            if label and place < 0 and not may_be_new:
                 hint = suggest(label[:200], classes) or f" They are {some(classes, 10)}."
                 raise InputError(f"{quote(label)} is none of the model's classes.{hint}")
-        spelled = [classes[place] if place >= 0 else label for label, place in zip(given, places, strict=True)]
-        with self.lock:
-            unknown = some(name for name in outcomes if not self.log.case(name))
-            require(not unknown, f"The log has no case {unknown}, so no outcome was added.")
-            self.log.add_outcomes(dict(zip(outcomes, spelled, strict=True)))
+        return [classes[place] if place >= 0 else label or None for label, place in zip(given, places, strict=True)]
 
     def export(self, every_decision: bool) -> Iterator[pd.DataFrame]:
         taxonomy = self.model.taxonomy
@@ -101,59 +179,32 @@ class Service:
         decider.keep_going = True
         return decider
 
-    def table_of(self, ids: list[str], cases: list[Cells]) -> Table:
-        columns: dict[str, Any] = {self.columns.id: pd.array(ids, "str")}
+    def table_of(self, cases: dict[str, Cells]) -> Table:
+        columns: dict[str, Any] = {self.columns.id: pd.array(list(cases), "str")}
         for name in self.columns.inputs:
-            cells = [case.get(name) for case in cases]
+            cells = [case.get(name) for case in cases.values()]
             columns[name] = np.array(cells, object if any(isinstance(cell, str) for cell in cells) else float)
-        rows = pd.DataFrame(columns, range(1, len(ids) + 1))
-        return Table(rows, folder=self.log.path.parent, notation=Notation(independent=True))
+        rows = pd.DataFrame(columns, range(1, len(cases) + 1))
+        return Table(rows, folder=files_of(self.log.path), notation=Notation(independent=True))
 
-    def _without(self, cells: Cells, bad: list[str]) -> Cells:
-        """A modality goes as a whole, or the rest of its cells would be decided on."""
-        spoilt = [name for each in self.model.modalities if set(each.columns) & set(bad) for name in each.columns]
-        return {name: cell for name, cell in cells.items() if name not in bad and name not in spoilt}
-
-    def _store(self, content: bytes, suffix: str) -> str:
-        """Beside the log, under a name that its content gives."""
-        digest = hashlib.blake2b(content, digest_size=16).hexdigest()
-        name = f"{self.log.path.name}.files/{digest[:2]}/{digest}{suffix}"
-        file = self.log.path.parent / name
-        try:
-            with self.lock:
-                file.parent.parent.mkdir(0o700, exist_ok=True)
-                if not file.exists():
-                    with replacing(file, OWNER_ONLY) as draft:
-                        draft.write_bytes(content)
-        except InputError as error:  # it is no fault of the cell
-            raise OSError(str(error)) from error
-        return name
-
-    def _describe(self) -> dict[str, Any]:
-        model, layout, modalities = self.model, self.model.layout, []
-        for encoder in model.encoders:
-            own = {
-                name: getattr(encoder.modality, name) for name in ("name", "kind", "cost", "fees", "given", "columns")
-            }
-            modalities.append(own | {"holds": encoder.describe_columns(), "usual": encoder.usual_values()})
-        roles = {"id": self.columns.id, "label": self.columns.label, "group": layout.group, "date": layout.date}
-        roles |= {"strata": layout.strata, "ordered": ORDERED if layout.within_orders else None}
-        return {
-            "model": model.fingerprint,
-            "promise": promise(untested_metrics(model)),
-            "guarantee": model.terms.guarantee,
-            "alpha": model.terms.class_alphas or model.terms.alpha,
-            "order": model.order,
-            "classes": model.classes,
-            "takes_new_classes": bool(model.terms.novelty),
-            "modalities": modalities,
-            "columns": roles,
-            "strata": model.calibrated.strata,
-            "limits": {"bytes": MOST_BYTES, "cases": MOST_CASES},
-        }
+    def _with_sound_order(self, change: Change) -> Change:
+        """Results beside an order of nothing are of tests that were added."""
+        if not self.model.layout.within_orders or change.values.get(ORDERED, BLANK) not in (BLANK, NOTHING_ORDERED):
+            return change
+        results = {name for name, value in change.values.items() if value not in (FAILED, PENDING)}
+        added = np.array([not each.given and not results.isdisjoint(each.columns) for each in self.model.modalities])
+        if not added.any():
+            return change
+        cells = change.cells | {ORDERED: spell_order(added, added, self.model.names)}
+        return change._replace(cells=changes.differing(change.case.values, cells))
 
 
-def _records(table: pd.DataFrame) -> list[dict[str, Any]]:
+def withhold_guarantee(decision: Decision, *reasons: str) -> None:
+    if new := [reason for reason in reasons if reason not in decision["note"]]:
+        decision.update(promised="no", note=" ".join([*new, decision["note"]]).strip())
+
+
+def _records(table: pd.DataFrame) -> list[Decision]:
     """JSON has no NaN."""
     rows = table.to_numpy(object).tolist()
     return [{name: cell if cell == cell else None for name, cell in zip(table, row, strict=True)} for row in rows]

@@ -45,7 +45,7 @@ def test_a_result_on_hand_is_read_by_decide_predict_and_serve(clinic, model):
     cases = cleared.assign(glucose=[220, 18.6])
     assert model.decide(cases, read_all=False).label.tolist() == ["well", "well"]
     service = Service(model, clinic / "log.sqlite")
-    served = service.decide([(row.pop("record"), row) for row in cases.drop(columns="status").to_dict("records")])
+    served = service.post(cases.drop(columns="status").set_index("record").to_dict("index")).decisions
     for decided in (model.decide(cases), predicted(clinic, cases)[1], pd.DataFrame(served)):
         high, other_unit = decided.note
         assert decided.decision.tolist() == ["abstain", "abstain"]
@@ -67,8 +67,8 @@ def test_an_input_that_has_drifted_is_not_promised_in_any_chunk(clinic, model, m
     assert said.err.count("have drifted") == 1 and "does not cover 3,000" in said.out
     with pytest.warns(AlmaWarning, match="have drifted"):
         assert model.decide(partly).promised.equals(decided.promised)
-    request = [(row.pop("record"), row) for row in partly[-200:].drop(columns="status").to_dict("records")]
-    assert {each["promised"] for each in Service(model, clinic / "drift.sqlite").decide(request)} == {"no"}
+    request = partly[-200:].drop(columns="status").set_index("record").to_dict("index")
+    assert {each["promised"] for each in Service(model, clinic / "drift.sqlite").post(request).decisions} == {"no"}
 
 
 def test_a_shift_towards_easy_values_is_drift(model):

@@ -162,9 +162,10 @@ def test_a_requests_case_is_read_alike_whatever_comes_with_it(run):
     cases = [
         (f"c{n}", {"length": cell, "colour": "red"} if cell else {"colour": "red"}) for n, cell in enumerate(cells)
     ]
-    alone = [service.decide([case])[0] for case in cases]
+    alone = [service.post({f"alone {name}": cells}).decisions[0] for name, cells in cases]
     for first in range(0, len(cases) - 3):
-        for together, own in zip(service.decide(cases[first : first + 4]), alone[first:], strict=False):
+        request = {f"{first} {name}": cells for name, cells in cases[first : first + 4]}
+        for together, own in zip(service.post(request).decisions, alone[first:], strict=False):
             assert (together["decision"], together["note"]) == (own["decision"], own["note"])
             assert (together["probability"] or 0) == pytest.approx(own["probability"] or 0, abs=1e-6)
     assert alone[0]["probability"] == alone[1]["probability"] == alone[2]["probability"]

@@ -1,11 +1,11 @@
 """The service over HTTP, on generated cases."""
 
 import base64
-import io
 import json
 import shutil
 import sqlite3
 from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from alma_lightning import load
+from alma_lightning.files.readers import read_table
 from alma_lightning.serving.requests import MOST_BYTES
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
+from tests.serving.bench import logged
 from tests.support import (
     EVERY_KIND,
     MODALITIES,
@@ -66,10 +68,6 @@ def decides_as_predict(client, checkpoint, cases):
         pd.testing.assert_frame_equal(found, wanted, atol=1e-4)
 
 
-def logged(client, query=""):
-    return pd.read_csv(io.StringIO(client.ask(f"/log{query}")), dtype="str", keep_default_na=False)
-
-
 def outcomes(table):
     return {"outcomes": table[["specimen", "kind"]].to_dict("records")}
 
@@ -81,7 +79,7 @@ def test_every_kind_decides_as_predict_does(serve, name):
     decides_as_predict(client, "alma.ckpt", pd.read_parquet("cases.parquet"))
     assert client.ask("/monitor")["status"] == "unknown"
     for case in logged(client).iloc[:4, 0]:
-        view = client.ask("/bench/case", {"id": case, "cells": {}})
+        view = client.case(case)
         assert (
             "|".join(step["modality"] for step in view["steps"] if step["status"] == "bought")
             == view["decision"]["bought"]
@@ -112,11 +110,22 @@ def test_the_model_is_described(client, model):
     assert all(route in client.ask("/docs") for route in routes) and "//" not in client.ask("/docs")
 
 
+@pytest.mark.parametrize("name", [EVERY_KIND, "adaptive-strata"])
+def test_the_examples_in_the_docs_are_this_models(serve, name):
+    client = serve(ROOT / "tests" / "format-2" / name / "alma.ckpt")
+    schemas = client.ask("/openapi.json")["components"]["schemas"]
+    for route, key in {"/decide": "cases", "/outcomes": "outcomes"}.items():
+        (example,) = schemas[key.title()]["properties"][key]["examples"]
+        assert "ignored" not in client.ask(route, {key: example})
+    column = client.ask("/model")["modalities"][0]["columns"][0]
+    assert logged(client)[column][0] and column in client.ask("/docs")
+
+
 def test_a_case_that_cannot_be_read_gets_a_note_and_spares_the_others(client):
     bad, good = client.decide(CASE | {"specimen": "8", "length": "six"}, CASE)
     assert (bad["decision"], bad["promised"]) == ("acquire", "no") and 'column "length"' in bad["note"]
     assert good == client.decide(CASE)[0]
-    assert logged(client).length.tolist() == ["", "6.0"] and "six" in logged(client, "?decisions=true").inputs[0]
+    assert logged(client).length.tolist() == ["", "6"] and "six" in bad["note"]
 
 
 def test_a_number_is_not_read_by_another_cases_spelling(client):
@@ -141,11 +150,11 @@ def test_a_cell_names_no_file_and_no_address(serve):
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
-        ("/decide", b'{"cases": [', 400, "line 1, column 12"),
+        ("/decide", b'{"cases": [', 400, "letter 12"),
         ("/decide", b"\xff\xfe\xfd", 400, "JSON"),
         ("/decide", b"[" * 100_000, 400, "depth"),
         ("/decide", b'{"cases": [{"colour": "\\ud800"}]}', 400, "UTF-8"),
-        ("/decide", [CASE], 400, '{"cases": ['),
+        ("/decide", [CASE], 400, "the body"),
         ("/decide", {"cases": [{"lenght": 5}]}, 400, '"length"'),
         ("/decide", {"cases": [{"length": {"mm": 5}}]}, 400, "object"),
         ("/decide", {"cases": [CASE, CASE]}, 400, '"7" more than once'),
@@ -153,7 +162,13 @@ def test_a_cell_names_no_file_and_no_address(serve):
         ("/outcomes", {"outcomes": [{"id": "nobody", "label": "bee"}]}, 400, 'no case "nobody"'),
         ("/outcomes", {"outcomes": [{"id": "7", "label": "be"}]}, 400, '"bee"'),
         ("/outcomes", {"outcomes": [{"id": "7"}]}, 400, '"label"'),
-        ("/monitor?quick=perhaps", None, 400, "true or false"),
+        ("/decide", {"cases": [{"id": "x" * 201}]}, 400, "200 letters"),
+        ("/decide", {"cases": [], "case": []}, 400, '"case"'),
+        ("/outcomes", {"outcomes": [{"id": [], "label": "bee"}]}, 400, '"id"'),
+        ("/bench/case", {"id": "7", "version": 0}, 404, 'no case "7"'),
+        ("/bench/cases?which=open&before=99999999999999999999", None, 400, '"before"'),
+        ("/bench/photo?cell=../log.sqlite", None, 404, "no such photo"),
+        ("/monitor?quick=perhaps", None, 400, "boolean"),
         ("/nothing", None, 404, "/docs"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -169,6 +184,12 @@ def test_a_body_past_the_limit_is_refused_before_it_is_read(client):
     assert reply.status == 413 and "32 MiB" in reply.content["detail"]
 
 
+def test_a_body_that_names_no_length_has_the_same_limit(client):
+    with closing(HTTPConnection("127.0.0.1", client.port)) as connection:
+        connection.request("POST", "/decide", iter([b" " * MOST_BYTES, b"{}"]), {"Content-Type": "application/json"})
+        assert connection.getresponse().status == 413
+
+
 CELLS = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=3)
 WORDS = st.sampled_from(["failed", "pending", "", " ", "NA", "<5", "1e999", "5,5", "2024-01-01", "\0", "green", 6.1])
 
@@ -179,7 +200,7 @@ def test_no_cell_gets_a_500(client, cases):
     reply = client.send("/decide", {"cases": cases})
     assert reply.status in (200, 400)
     for decision in reply.content.get("decisions", []):
-        client.ask("/bench/case", {"id": decision["id"], "cells": {}})
+        client.case(decision["id"])
     client.ask("/log")
 
 
@@ -195,7 +216,7 @@ def test_another_site_can_neither_call_it_nor_read_it(client):
 
 def test_a_token_guards_every_route_that_tells_of_a_case(serve, run):
     client = serve(run / "alma.ckpt", token="secret")
-    for route in ("/model", "/log", "/monitor", "/bench/cases", "/decide", "/outcomes", "/bench/case"):
+    for route in ("/model", "/log", "/monitor", "/bench/cases", "/decide", "/outcomes", "/bench/case", "/bench/photo"):
         for headers in ({}, {"Authorization": "Bearer secre"}, {"Authorization": "Bearer sécret"}):
             assert client.send(route, **headers).status == 401
     assert client.send("/model", Authorization="Bearer secret", Host="lab.example").status == 200
@@ -205,7 +226,7 @@ def test_a_token_guards_every_route_that_tells_of_a_case(serve, run):
 def test_the_command_refuses_in_one_line(client, run, monkeypatch):
     command = ["serve", "--ckpt_path", run / "alma.ckpt"]
     monkeypatch.delenv("ALMA_TOKEN", raising=False)
-    assert "ALMA_TOKEN" in refusal(*command, "--host", "0.0.0.0")
+    assert "Leave out --no_token" in refusal(*command, "--host", "0.0.0.0", "--no_token")
     assert "another --port" in refusal(*command, "--port", client.port)
     Path("notes.txt").write_text("These are notes that nothing may overwrite.")
     assert "Cannot open the log" in refusal(*command, "--port", 0, "--log", "notes.txt")
@@ -282,12 +303,33 @@ def test_users_text_stays_text_in_the_log_and_its_export(client):
     names = ["=1+1", "'); DROP TABLE cases; --", 'two\nlines, "quoted"', "007", "蜂"]
     assert [each["id"] for each in client.decide(*(CASE | {"specimen": name} for name in names))] == names
     assert logged(client).specimen.tolist() == ["'=1+1", *names[1:]]
-    assert [case["id"] for case in client.ask("/bench/cases")["finished"]] == names[::-1]
+    assert [case["id"] for case in client.ask("/bench/cases?which=closed")["cases"]] == names[::-1]
 
 
-def test_a_log_of_the_first_format_opens(serve):
+def test_a_log_of_the_first_format_opens_whole(serve, run):
     stored = ROOT / "tests" / "log-format-1"
     shutil.copy(stored / "log.sqlite", ".")
+    expected = pd.read_csv(stored / "cases.csv", dtype="str", keep_default_na=False)
+    assert read_table(Path("log.sqlite"), ["*"]).cells.to_dict("list") == expected.to_dict("list")
+    assert Path("log.sqlite").read_bytes() == (stored / "log.sqlite").read_bytes()  # reading changes nothing
     client = serve(ROOT / "tests" / "format-2" / "adaptive-cascade" / "alma.ckpt")
     assert client.ask("/log").splitlines() == (stored / "cases.csv").read_text("utf-8").splitlines()
-    assert client.ask("/monitor")["known"] == 20
+    assert client.ask("/monitor")["known"] == 20 and len(logged(client, "?decisions=true")) == 60
+    for case in expected.to_dict("records"):
+        history = {entry["name"]: entry["value"] for entry in client.case(case["id"])["history"]}
+        assert history == {"": "started"} | {name: cell for name, cell in case.items() if cell and name != "id"}
+    first = expected.iloc[0].drop("kind").to_dict()
+    client.decide({"id": first["id"], "weight": 0.5})
+    client.decide(first)  # the post that format 1 kept
+    assert logged(client).weight[0] == "0.5"
+    fresh = serve(run / "alma.ckpt", log="fresh.sqlite").service.log._db
+    for query in ("SELECT name FROM sqlite_master ORDER BY 1", "PRAGMA table_info(decisions)", "PRAGMA user_version"):
+        assert client.service.log._db.execute(query).fetchall() == fresh.execute(query).fetchall()
+
+
+def test_a_log_of_the_second_format_opens_whole(serve):
+    shutil.copy((stored := ROOT / "tests" / "log-format-2") / "log.sqlite", ".")
+    client = serve(ROOT / "tests" / "format-2" / "adaptive-cascade" / "alma.ckpt")
+    assert client.ask("/log").splitlines() == (stored / "cases.csv").read_text("utf-8").splitlines()
+    weights = [entry["value"] for entry in client.case("10030")["history"] if entry["name"] == "weight"]
+    assert weights == ["0.93", "0.5"] and client.case("10031")["is_cancelled"] and client.ask("/monitor")["known"] == 19

@@ -49,10 +49,9 @@ class ArrayEncoder(Encoder):
     def gaps(cls, cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
         return super().gaps(_without_hollow(cells), results)
 
-    @classmethod
-    def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
         require(not _names_a_file(str(cell)), "names a file. Send the numbers themselves, as a list.")
-        return super().received(cell, store)
+        return super().received(column, cell, store)
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         scores = (self._flat(cells) - self.fitted["centre"]) / self.fitted["spread"]

@@ -1,8 +1,9 @@
 """DNA on either strand: as k-mer frequencies, which need no alignment, or as letters for NearestReference."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -35,6 +36,8 @@ _UNKNOWN = bytes([_AMBIGUOUS])
 _COMPLEMENT = bytes.maketrans(bytes([0, 1, 2, 3]), bytes([3, 2, 1, 0]))
 _LETTERS = dict(zip("ACGTU", (0, 1, 2, 3, 3), strict=True)) | dict.fromkeys("NRYSWKMBDHV?", _AMBIGUOUS)
 _CODES = bytes(_LETTERS.get(chr(byte).upper(), _FOREIGN) for byte in range(256))
+_RECORD = re.compile(r"(?m)^ *(>|LOCUS\b)")
+_AROUND_A_READ = re.compile(r"(?m)\A(?s:.*)^ *ORIGIN\b.*|^ *[>;].*|^ *\d+ |^ *//|[-.~\s]")
 _DROPPED = b"-.~ \t\r\n\xa0"
 
 
@@ -110,6 +113,13 @@ class DnaEncoder(Encoder):
         reads = _oriented(reads, self.fitted["strand"])
         frequencies = _frequencies(count_kmers(reads, self.options.k, self.fitted["kmers"].numpy()))
         return frequencies.sub_(self.fitted["mean"]).div_(self.fitted["spread"]).nan_to_num_().clamp_(-10, 10)
+
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        """It may be pasted from a FASTA or a GenBank file."""
+        require(len(_RECORD.findall(written := str(cell))) < 2, "holds several records. Paste one.")
+        letters = _AROUND_A_READ.sub("", written).upper()
+        require(re.fullmatch(f"[{''.join(_LETTERS)}]+", letters), "is no DNA. Paste its letters, or its whole record.")
+        return letters
 
     def watched_features(self) -> Tensor:
         """A read is its taxon, so a tray of one population looks like no mix of classes. `novelty` judges reads."""

@@ -1,6 +1,6 @@
 """Places: coordinates, and names such as country and province."""
 
-import re
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require
-from alma_lightning.files.cells import NO_VALUE, distinct, fold, strings
+from alma_lightning.files.cells import NO_VALUE, Gaps, distinct, strings
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type
+from alma_lightning.files.coordinates import LIMITS, axis_of, degrees_in, point_in
 from alma_lightning.files.numbers import numbers
 from alma_lightning.files.problems import Values
 from alma_lightning.files.table import Table
@@ -21,12 +22,8 @@ from alma_lightning.modality import Modality
 
 _DEGREES, _POINT = {"kind": "number"}, {"kind": "point"}
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
-_AXES = {"latitude": (r"lat(itude)?", 90), "longitude": (r"lon(g|gitude)?|lng", 180)}
-_LATITUDE, _LONGITUDE = (rf"(?P<{axis}>[-+]?\d+(\.\d+)?)" for axis in _AXES)
-_POINTS = [  # a whole place in one cell. A bare 48,09 is a number with a decimal comma
-    re.compile(rf"(?![-+]?\d+,\d+$)[(\[]? ?{_LATITUDE}( ?[,;] ?| ){_LONGITUDE} ?[)\]]?"),
-    re.compile(rf"(?i)point ?\({_LONGITUDE} {_LATITUDE}\)"),
-]
+_NO_PLACE = "is no place. Give latitude and longitude, as in 48.09, 11.29."
+_NO_COORDINATE = "is no {0}. Give degrees from -{1} to {1}, as in 48.09 or 48° 5' 24\"."
 
 
 class GeoEncoder(TableEncoder):
@@ -51,9 +48,18 @@ class GeoEncoder(TableEncoder):
         return {name: _points(table[name]) if types[name] == _POINT else _degrees(table, name) for name in coordinates}
 
     @classmethod
+    def gaps(cls, cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
+        """One coordinate without the other is no place yet."""
+        gaps, pair = super().gaps(cells, results), [name for name in cells if axis_of(name)]
+        if len(pair) == 2:
+            for name in pair:
+                gaps.empty[super().gaps(cells.drop(columns=name), results).empty] = True
+        return gaps
+
+    @classmethod
     def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
         cells, types = cases.cells(modality, rows), cases.parsed[modality.name].types
-        axes = {name: _axis(name) for name in cells if types[name] == _DEGREES}
+        axes = {name: axis_of(name) for name in cells if types[name] == _DEGREES}
         points = [name for name in cells if types[name] == _POINT]
         places = {name: fit_categories(cells[name]) for name in cells if types[name] == CATEGORY}
         coordinates = len(axes) + 2 * len(points)
@@ -90,12 +96,22 @@ class GeoEncoder(TableEncoder):
         """A case may come from a new place."""
         return {}
 
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        if axis := self.fitted["axes"].get(column):
+            degrees = cell if isinstance(cell, float) else degrees_in(str(cell), axis)
+            require(degrees is not None and abs(degrees) <= LIMITS[axis], _NO_COORDINATE.format(axis, LIMITS[axis]))
+            return degrees
+        if column in self.fitted["points"]:
+            require(point := point_in(str(cell)), _NO_PLACE)
+            return ", ".join(map(np.format_float_positional, point or ()))
+        return super().received(column, cell, store)
+
 
 def _type_of(table: Table, name: str, categorical: bool) -> ColumnType:
     filled = [cell for cell in distinct(strings(table[name]))[0] if cell.lower() not in NO_VALUE]
-    if not categorical and sum(bool(_point(cell)) for cell in filled) > len(filled) / 2:
+    if not categorical and sum(bool(point_in(cell)) for cell in filled) > len(filled) / 2:
         return _POINT
-    if _axis(name):
+    if axis_of(name):
         return _DEGREES
     amounts = filled and not categorical and column_type(table, name)["kind"] == "number"
     remedy = 'Put "lat" or "lon" in its name, or list it under `categorical`.'
@@ -103,32 +119,22 @@ def _type_of(table: Table, name: str, categorical: bool) -> ColumnType:
     return CATEGORY
 
 
-def _point(cell: str) -> tuple[float, float] | None:
-    found = next((found for form in _POINTS if (found := form.fullmatch(cell))), None)
-    return (float(found["latitude"]), float(found["longitude"])) if found else None
-
-
 def _points(column: pd.Series) -> Values:
     """As complex numbers: the latitude, and the longitude times i."""
     spelled, which = distinct(strings(column))
-    degrees = np.array([_point(cell) or (np.nan, np.nan) for cell in spelled]).reshape(-1, 2)
+    degrees = np.array([point_in(cell) or (np.nan, np.nan) for cell in spelled]).reshape(-1, 2)
     filled = np.array([cell.lower() not in (*NO_VALUE, "[]") for cell in spelled], bool)
-    impossible = filled & ~(np.abs(degrees) <= [90, 180]).all(1)
-    problem = "is no place. Give latitude and longitude, as in 48.09, 11.29."
-    return Values(column, degrees.view(complex)[which, 0], {problem: impossible[which]} if impossible.any() else {})
-
-
-def _axis(name: str) -> str | None:
-    words = re.findall(r"[a-z]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)))
-    return next((axis for axis, (word, _) in _AXES.items() if any(re.fullmatch(word, w) for w in words)), None)
+    impossible = filled & np.isnan(degrees[:, 0])
+    return Values(column, degrees.view(complex)[which, 0], {_NO_PLACE: impossible[which]} if impossible.any() else {})
 
 
 def _degrees(table: Table, name: str) -> Values:
-    limit = _AXES[axis := str(_axis(name))][1]
-    degrees = numbers(table[name], table.notation_of(name), "°", known_range=(-limit, limit))
-    if (impossible := np.abs(degrees.values) > limit).any():
-        degrees.faults[f"is no {axis}. Give decimal degrees from -{limit} to {limit}."] = impossible
-    return degrees
+    limit, column = LIMITS[axis := str(axis_of(name))], table[name]
+    read = numbers(column, table.notation_of(name), "°", known_range=(-limit, limit))
+    values, unread = read.values.copy(), np.any([np.zeros(len(column), bool), *read.faults.values()], 0)
+    values[unread] = [degrees_in(cell, axis) for cell in strings(column[unread]).to_pylist()] if unread.any() else []
+    impossible = (unread & np.isnan(values)) | (np.abs(values) > limit)
+    return Values(column, values, {_NO_COORDINATE.format(axis, limit): impossible} if impossible.any() else {})
 
 
 def _waves(degrees: np.ndarray) -> np.ndarray:

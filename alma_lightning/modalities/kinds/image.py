@@ -118,8 +118,7 @@ class ImageEncoder(Encoder):
             cases.notes.append(f"{len(faults):,} images could not be read. They are listed in {file}.")
         return shards
 
-    @classmethod
-    def received(cls, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
         return store(*pictures.from_base64(str(cell)))
 
     @classmethod

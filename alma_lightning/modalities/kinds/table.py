@@ -1,5 +1,6 @@
 """Numbers, dates and categories."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require, require_choice, suggest, warn
-from alma_lightning.files.cells import plain_matrix, positions, spellings, text
+from alma_lightning.files.cells import as_text, fold, plain_matrix, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
+from alma_lightning.files.dates import lone_date
+from alma_lightning.files.numbers import lone_number
 from alma_lightning.files.problems import Values, rows_named
 from alma_lightning.files.table import Table
 from alma_lightning.modalities.doubts import GAP, NO_CATEGORY, UNSEEN, doubts_about_numbers, seen_range
@@ -21,6 +24,7 @@ from alma_lightning.modality import Modality
 
 MOST_CATEGORIES = 100
 _KNOTS = 64
+_YES_AND_NO = [("no", "yes"), ("false", "true"), ("f", "t"), ("n", "y"), ("0", "1")]
 _FARTHEST = 10  # standard deviations
 
 
@@ -124,17 +128,38 @@ class TableEncoder(Encoder):
     def usual_values(self) -> dict[str, dict[str, list[Any]]]:
         found = {}
         for name, own in self.fitted["columns"].items():
-            if own.get("whole"):
-                found[name] = {"choices": own["names"]}
+            values = own["names"] if own["kind"] == "category" else [f"{knot:g}" for knot in own["knots"]]
+            if own["kind"] != "date" and (pair := _yes_and_no(values, own)):
+                found[name] = {"choices": pair}
+            elif own["kind"] == "category":
+                found[name] = {"choices" if own["whole"] and len(values) > 1 else "suggestions": values}
             elif own["kind"] == "number" and np.isfinite(own["seen"]).all():
                 found[name] = {"range": own["seen"]}
         return found
+
+    def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
+        column_type = self.types[column]
+        if column_type["kind"] == "number":
+            return lone_number(cell, column_type.get("unit", ""), column_type.get("range"))
+        if column_type["kind"] == "date":
+            return lone_date(str(cell), column_type["day_first"])
+        written, names = as_text(cell), column_type.get("names", [])
+        return written if written in names else next((name for name in names if fold(name) == fold(written)), written)
 
     def _amounts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         """The values (cases,) of each column of numbers or dates."""
         names = [name for name, own in self.fitted["columns"].items() if own["kind"] != "category"]
         amounts = cells if cells.columns.tolist() == names else cells[names]
         return dict(zip(names, amounts.to_numpy(np.float64).T, strict=True))
+
+
+def _yes_and_no(values: list[str], fitted: dict[str, Any]) -> list[str] | None:
+    """Both answers of a column that takes them, though training may hardly have seen one."""
+    if fitted["kind"] == "number":
+        return values if values == ["0", "1"] and not fitted.get("unit") else None
+    spelt = [list(map(case, pair)) for pair in _YES_AND_NO for case in (str.lower, str.upper, str.title)]
+    is_binary = len(values) == 1 or (len(values) == 2 and fitted["whole"])
+    return next((pair for pair in spelt if is_binary and set(values) <= set(pair)), None)
 
 
 def _numeric_column(name: str, modality: Modality, types: dict[str, ColumnType]) -> str:
