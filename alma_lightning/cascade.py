@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from alma_lightning.batches import Batch
 from alma_lightning.checkpoint import storage
 from alma_lightning.controller import ALMAController
 from alma_lightning.errors import require
@@ -19,6 +20,7 @@ from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
 from alma_lightning.inference.model import Case
+from alma_lightning.modalities import Modality
 from alma_lightning.own_classes import import_classes, vouch_for
 from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.policy import USUAL_ALPHA, Terms
@@ -26,9 +28,10 @@ from alma_lightning.training.distributed import handle_requeue
 from alma_lightning.training.folder import LAST
 from alma_lightning.training.module import JobModule
 from alma_lightning.training.optimising import Optimising
-from alma_lightning.training.plan import Plan
+from alma_lightning.training.plan import Plan, check_modalities
+from alma_lightning.training.sources import begin_call
 from alma_lightning.training.trainer import require_honoured_callbacks
-from alma_lightning.upstream import callbacks_of, take_batches_from_module
+from alma_lightning.upstream import callbacks_of
 
 AnyEstimator: TypeAlias = Estimator | BaseEstimator | str
 ByClass = dict[Any, float]  # YAML reads a class named 1 as a number
@@ -45,7 +48,7 @@ class Cascade(JobModule):
             most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
             none: nothing; spend least on measurements and `error_costs` together.
         estimator: DeepEnsemble, LaplaceNetwork, DUQ, RandomForest, EvidentialKNN, NearestReference, a scikit-learn
-            classifier or your own; or one per stage.
+            classifier or your own; or a list with one for each modality.
         measure: How to split uncertainty. DUQ and EvidentialKNN bring their own.
         delta: The chance that the answers guarantee fails.
         max_cost: The most to spend on one case.
@@ -68,6 +71,8 @@ class Cascade(JobModule):
         max_questions: The most questions in a flowchart. Null means 15.
         max_requests: How often a case may ask for measurements, under the adaptive order. It may ask for several.
         joint: The encoders that learn do so together with the estimator, and not each under a head of its own.
+        modalities: Those in the batches of your own loaders, each with a name, a cost and perhaps an encoder. A table
+            names its own.
     """
 
     def __init__(
@@ -93,24 +98,30 @@ class Cascade(JobModule):
         max_questions: int | None = None,
         max_requests: int | None = None,
         joint: bool = False,
+        modalities: list[dict[str, Any]] | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
         given = estimator if isinstance(estimator, list) else [estimator]
         plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions, joint)
-        super().__init__(plan, Optimising(optimizer, lr_scheduler))
+        super().__init__(plan, Optimising(optimizer, lr_scheduler), list(map(Modality.of_batches, modalities or ())))
+        if modalities is not None:
+            check_modalities(self.modalities)
+        self.save_hyperparameters(plan.describe())
 
     def configure_callbacks(self) -> list[Callback]:
         """A plain Trainer gets a controller that buys no labels."""
         if self.trainer.state.fn == "fit":
             require_honoured_callbacks(self.trainer)
-        take_batches_from_module(self.trainer)
+        begin_call(self.trainer)
         handle_requeue(self.trainer, Path(self.trainer.default_root_dir, LAST))  # before the data is prepared
         has_one = any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer))
         return [] if has_one else [ALMAController()]
 
-    def decide(self, cases: pd.DataFrame, acquire: Acquire | None = None, read_all: bool = True) -> pd.DataFrame:
+    def decide(
+        self, cases: pd.DataFrame | Batch, acquire: Acquire | None = None, read_all: bool = True
+    ) -> pd.DataFrame:
         """Decide on each row, as the model that `load` returns does."""
         return self.require_fitted().decide(cases, acquire, read_all)
 
@@ -118,7 +129,7 @@ class Cascade(JobModule):
         """One case's route, result by result, as the model that `load` returns gives it."""
         return self.require_fitted().explain(case)
 
-    def beliefs(self, cases: pd.DataFrame, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
+    def beliefs(self, cases: pd.DataFrame | Batch, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
         """Probabilities, AU and EU from some modalities, as the model that `load` returns gives them."""
         return self.require_fitted().beliefs(cases, modalities)
 
@@ -127,20 +138,23 @@ class Cascade(JobModule):
         model = self.require_fitted()
         recalibrate(model, costs or {}, terms)
         self.plan.terms, self.results, self.metrics = model.terms, None, {}
+        self.hparams.update(self.plan.describe())
         return self
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
-        cls, checkpoint_path: str | Path, map_location: Any = "cpu", trust: bool = False
+        cls, checkpoint_path: str | Path, map_location: Any = "cpu", trust: bool = False, modalities: Sequence[Any] = ()
     ) -> Self:
         """Open it as `load` does. Fitted again, it has the same terms and estimators."""
         path, cascade = Path(checkpoint_path), cls()
-        cascade.trust = trust
+        cascade.trust, cascade.now.passed = trust, modalities
         checkpoint = storage.load(path)
         with storage.reading(path):
             cascade.on_load_checkpoint(checkpoint)
             cascade.load_state_dict(checkpoint["state_dict"])
             cascade.plan = Plan.behind(cascade.require_fitted(), checkpoint["alma"]["reorder"])
+        cascade.hparams.update(cascade.plan.describe())
+        cascade.modalities = [each for each in cascade.require_fitted().modalities if each.encoder_class.takes_batches]
         return cascade.to(map_location)
 
 

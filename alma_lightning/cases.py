@@ -94,6 +94,7 @@ class Cases:
     account: Sequence[str] = ()  # of what became of the rows of its `results`
     likely_groups: Sequence[str] = ()  # columns that look like a patient's id, where no `group` is named
     mode: int = OWNER_ONLY  # for a file that holds any of these cases
+    feed: Any = None  # the loaders that the cases came from, if they came from no table
     ordered: Tensor | None = None  # (cases, modalities) under `within_orders`, what each case may buy
 
     @classmethod
@@ -139,6 +140,13 @@ class Cases:
     def cells(self, modality: Modality, rows: Tensor) -> pd.DataFrame:
         return self.parsed[modality.name].cells.iloc[rows.numpy()]
 
+    def sample(self, modality: Modality, rows: Tensor, most: int) -> pd.DataFrame:
+        """The cells of some of these rows. Of a loader's cases, only the first few are kept."""
+        rows = (
+            rows[self.parsed[modality.name].cells.notna().any(axis=1).to_numpy()[rows.numpy()]] if self.feed else rows
+        )
+        return self.cells(modality, rows[:: len(rows) // most + 1])
+
     def naming_bad_cells(self) -> AbstractContextManager[None]:
         return self.written.naming_cases(self.id_column)
 
@@ -152,6 +160,7 @@ class Source(Protocol):
     initial_labels: int | None
     added_classes: list[str]  # that label sheets have brought
     cases: Cases  # once they are split
+    encoders: list[Any]  # by which its loaders make their tensors. A job lends it the model's
 
     @property
     def has_own_split(self) -> bool:

@@ -73,7 +73,7 @@ class ALMAController(JobCallback):
         data.amend(*Sheets(folder / LABELS, data.read_cases()).named())
 
     def before_building(self, trainer: Trainer, module: JobModule, data: Source, folder: Path) -> None:
-        while self.rounds and not data.initial_labels:
+        while self.rounds and not (data.initial_labels or data.read_cases().feed):
             price = Prices(data.modalities).full if self.label_cost is None else self.label_cost
             affordable = self.budget / price if price else math.inf
             settings = module.plan, folder / LABELS, self.labels_per_round, affordable
@@ -95,6 +95,8 @@ class ALMAController(JobCallback):
     def before_rounds(self, job: Job) -> None:
         steerable = len(job.store.cases.rows(Split.VALIDATION)) or job.model.order != "listed" or job.model.layout.cross
         require(steerable or not self.rounds, "Rounds are steered by validation rows. Raise `validation`.")
+        is_streamed = job.store.cases.feed and job.store.cases.feed.is_streamed
+        require(not (is_streamed and self.rounds), "Rounds ask about single cases, so they need map-style data sets.")
         self._price = job.model.prices.full if self.label_cost is None else float(self.label_cost)
         self._labeller = Labeller(job.model, job.store, self.oracle, job.folder.path / LABELS)
         record = job.module.record

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from alma_lightning import plugins
-from alma_lightning.errors import InputError, quote, require, require_choice, suggest
-from alma_lightning.own_classes import Named, OwnClass, find_class, import_classes, named, vouch_for
+from alma_lightning.batches import RESERVED
+from alma_lightning.errors import InputError, quote, require, require_choice, suggest, warn
+from alma_lightning.own_classes import PASSED, Named, OwnClass, find_class, import_classes, named, vouch_for
 
 if TYPE_CHECKING:
     Name = str
@@ -17,6 +18,7 @@ else:
     Name = str | int  # YAML reads a column named 2020 as a number
 
 _BACKBONE_EPOCHS, _OWN_EPOCHS = 10, 60
+_OF_SOME_KINDS = ("encoding", "k", "backbone", "size")
 _KINDS = "alma_lightning.modalities.kinds"
 _OF_AN_ENCODER = "encode_cases"  # a method by which to know one. That class is built on this one
 
@@ -55,7 +57,7 @@ class Modality:
         name: What to call it in decisions and reports.
         cost: Its price for one case, in any unit.
         columns: The table's columns that hold it. `pix_*` stands for all that start with `pix_`.
-        kind: What the cells hold: table, text, array, image, geo or dna.
+        kind: What the cells hold: table, text, array, image, geo or dna; or tensor, for what your own loader gives.
         alone: Its stage sees this modality alone, not the ones bought before.
         categorical: Columns of a table whose numbers are codes, not amounts.
         encoding: For a table's numbers: ranks with flags for empty cells, or z-scores with the mean in empty cells.
@@ -80,7 +82,7 @@ class Modality:
     kind: str = "table"
     alone: bool = False
     categorical: list[Name] = field(default_factory=list)
-    # The first kinds' options are fields here too, since programs pass them by position. Each kind checks its own.
+    # These options of some kinds are documented as keywords. Each kind checks its own.
     encoding: Literal["rank", "standard"] = "rank"
     k: int = 4
     backbone: str = "resnet18.a1_in1k"
@@ -140,6 +142,25 @@ class Modality:
         import_classes(modality.encoder)
         modality.check()
         vouch_for(modality.encoder_class, modality.options)
+        taken = [option.name for option in fields(modality.encoder_class.Options)]
+        for name in _OF_SOME_KINDS if modality.network or not modality.encoder else ():
+            if name not in taken and getattr(modality, name) != getattr(cls, name):
+                warn(f"Modality {quote(modality.name)}: `{name}` has no effect on the kind {modality.kind}. Remove it.")
+        return modality
+
+    @classmethod
+    def of_batches(cls, given: "Modality | dict[str, Any]") -> "Modality":
+        """One whose tensors a loader gives under its name."""
+        if isinstance(given, dict):
+            known = [each.name for each in fields(cls)]
+            for key in ("name", "cost", *given):
+                require(key in known, f"A modality has no setting {quote(key)}.{suggest(key, known)}")
+                require(key in given, f"Each of the cascade's `modalities` needs a {key}.")
+            given = {"columns": [given["name"]], "kind": "tensor"} | given
+        modality = cls.of(given)
+        require(modality.name not in RESERVED, f"A batch's {quote(modality.name)} is no modality. Use another name.")
+        is_plain = modality.encoder_class.takes_batches and modality.columns == [modality.name]
+        require(is_plain, f"Modality {quote(modality.name)} comes in batches, so it has no `columns` and no `kind`.")
         return modality
 
     def priced_as(self, other: "Modality") -> "Modality":
@@ -156,7 +177,9 @@ class Modality:
     @property
     def network(self) -> Named | None:
         """The user's `encoder`, if it is a plain module, which then comes after the kind's Encoder."""
-        is_plain = self.encoder and not hasattr(find_class(self.encoder["class_path"]), _OF_AN_ENCODER)
+        if not self.encoder or self.encoder.get(PASSED):
+            return self.encoder
+        is_plain = not hasattr(find_class(self.encoder["class_path"]), _OF_AN_ENCODER)
         return self.encoder if is_plain else None
 
     def kind_options(self) -> Any:

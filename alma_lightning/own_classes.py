@@ -4,6 +4,7 @@ Only `import_classes` imports, and it is called only on what the user has writte
 for among those that are imported already, and `require_harmless_call` says which of them it may call.
 """
 
+import copy
 import inspect
 import json
 import re
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import Tensor, nn
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 else:
     OwnClass = str | dict | None  # in a config. Python may also give a class or a module
 
+PASSED = "passed"  # a key of a description: its arguments are not known, so the user passes the module on loading
 _VOUCHED_FOR: set[str] = set()  # the classes and the arguments that the user's own config or program has named
 
 
@@ -29,6 +31,7 @@ class Named(dict):
     """`class_path` and `init_args`. If it was made from a module, it carries that module's weights to start from."""
 
     weights: dict[str, Tensor] | None = None
+    instance: nn.Module | None = None  # the module itself, if it is PASSED
 
 
 def named(given: Any) -> Named:
@@ -39,6 +42,8 @@ def named(given: Any) -> Named:
         return _of_module(given)
     path, arguments = given, {}
     if isinstance(given, Mapping):
+        if given.get(PASSED):
+            return Named(given)
         sound = "class_path" in given and set(given) <= {"class_path", "init_args"}
         require(sound, "Name a class as module.Class, or with the keys `class_path` and `init_args`.")
         path, arguments = given["class_path"], dict(given.get("init_args") or {})
@@ -121,6 +126,10 @@ def find_class(path: str, base: type = nn.Module) -> Any:
 
 def create(description: Mapping[str, Any], **offered: Any) -> nn.Module:
     """The module. Of the `offered` arguments, it gets those that its constructor names and the user has not set."""
+    if description.get(PASSED):
+        instance = getattr(description, "instance", None)
+        require(instance is not None, f"ALMA cannot make {description['class_path']} again. Pass its class instead.")
+        return copy.deepcopy(cast(nn.Module, instance))
     kind = find_class(description["class_path"])
     signature = inspect.signature(kind)
     arguments = {name: value for name, value in offered.items() if name in signature.parameters}
@@ -184,10 +193,10 @@ def _of_module(module: nn.Module) -> Named:
         twin = create(description)
         twin.load_state_dict(module.state_dict())
         alike = repr(twin) == repr(module) and _plain_attributes(twin) == _plain_attributes(module)
-    except (InputError, RuntimeError):
+    except (InputError, RuntimeError, TypeError, ValueError):
         alike = False
-    found = f"ALMA cannot tell the arguments of this {type(module).__name__}."
-    remedy = "Keep each as an attribute of the same name, or pass {'class_path': the class, 'init_args': {...}}."
-    require(alike, f"{found} {remedy}")
+    if not alike:
+        description = Named(class_path=path_of(type(module)), init_args={}, passed=True)
+        description.instance = module
     description.weights = {name: tensor.detach().cpu().clone() for name, tensor in module.state_dict().items()}
     return description

@@ -1,4 +1,4 @@
-"""Kinds of modality and guarantees are found by the names of their files, so that a new one takes one file."""
+"""Kinds, guarantees, estimators and policies are found in their folders, so that a new one takes one file."""
 
 import pkgutil
 from functools import cache
@@ -16,3 +16,15 @@ def class_in(module: str, having: str) -> Any:
     defined = [each for each in vars(import_module(module)).values() if getattr(each, "__module__", "") == module]
     (found,) = (each for each in defined if isinstance(each, type) and hasattr(each, having))
     return found
+
+
+def classes_in(package: str, base: type) -> list[Any]:
+    """The subclasses that the package's files define."""
+    modules = [import_module(f"{package}.{name}") for name in names_in(package)]
+    defined = [
+        each
+        for module in modules
+        for each in vars(module).values()
+        if getattr(each, "__module__", "") == module.__name__
+    ]
+    return [each for each in defined if isinstance(each, type) and issubclass(each, base)]

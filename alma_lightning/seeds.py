@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,3 +40,10 @@ def seeded(*parts: int | str) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive(*parts))
         yield
+
+
+def seed_all(seed: int) -> None:
+    """A user's data set may draw from any of these."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

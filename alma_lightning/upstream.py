@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import _TunerExitException
@@ -29,12 +30,24 @@ def leave_unscaling_to_lightning(optimizer: torch.optim.Optimizer) -> None:
     optimizer._step_supports_amp_scaling = False  # type: ignore[attr-defined]
 
 
-def take_batches_from_module(trainer: Trainer) -> None:
-    """Not from the loaders of a user's data module, which know nothing of the job."""
-    for loop in (trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+def take_batches_from_module(trainer: Trainer) -> dict[str, Any]:
+    """A job wraps the user's loaders, or has its own. Returns those that were passed to the Trainer, by stage."""
+    validating = trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
+    loops: Any = {
+        "train": trainer.fit_loop,
+        "val": validating,
+        "test": trainer.test_loop,
+        "predict": trainer.predict_loop,
+    }
+    passed = {stage: loop._data_source.instance for stage, loop in loops.items()}
+    for loop in loops.values():
         loop._data_source.instance = trainer.lightning_module
-    if isinstance(trainer.predict_loop._data_source.instance, LightningDataModule):
-        trainer.predict_loop._data_source.instance = trainer.lightning_module
+    return {key: own for key, own in passed.items() if not isinstance(own, LightningModule | LightningDataModule)}
+
+
+def check_after_validation(stopper: EarlyStopping) -> None:
+    """Lightning would call it at the epoch's end, when the job has gone on to its next training."""
+    stopper._check_on_train_epoch_end = False
 
 
 def leave_quietly() -> NoReturn:

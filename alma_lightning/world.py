@@ -34,6 +34,14 @@ def agreed(value: Value) -> Value:
     return values[0]
 
 
+def gathered(value: Value) -> list[Value]:
+    """Every rank's value, on every rank."""
+    values = [value] * size()
+    if distributed.is_initialized():
+        distributed.all_gather_object(values, value)
+    return values
+
+
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     if distributed.is_initialized():
         for tensor in tensors:

@@ -49,13 +49,18 @@ def beside_the_release(title, names, figures):
     table(title, ["work", "now", "release 1.2.0", "ratio"], rows)
 
 
-def fit_as_released(name, source, **model):
+def write_config(name, source, **model):
     modalities = [
         {key: getattr(each, key) for key in ("name", "cost", "kind", "columns")} for each in source.modalities
     ]
     settings = {"path": str(source.path), "label": source.label, "id": source.id, "modalities": modalities}
+    settings["calibration"] = 0.2
     config = {"data": {"class_path": "TableDataModule", "init_args": settings}, "model": model}
     Path(f"{name}.yaml").write_text(yaml.safe_dump(config))
+
+
+def fit_as_released(name, source, **model):
+    write_config(name, source, **model)
     with as_released():
         alma("fit", "--config", f"{name}.yaml", "--trainer.default_root_dir", name)
 
@@ -85,6 +90,26 @@ def predicting():
     seconds = alma(*command, "unread0.csv", "--read_all", "false")[0]
     decided = (pd.read_csv(f"{name}0.csv", usecols=["decision", "set", "bought"]) for name in ("before", "unread"))
     print(f"With results on hand unread: {seconds:.1f} s, and {len(pd.DataFrame.compare(*decided))} decisions differ")
+
+
+def starting():
+    generated(**USUAL | {"rows": 20}).to_csv("few.csv", index=False)
+    command = "predict", "--ckpt_path", usual_job(), "--input", "few.csv", "--output"
+    beside_the_release("`predict` on 20 generated rows", ["s"], lambda name: alma(*command, f"few-{name}.csv")[:1])
+
+
+def fitting():
+    """Both get the same settings, since their defaults differ."""
+    for name, source in (("thyroid", data.thyroid()), ("mfeat", data.mfeat())):
+        write_config(name, source, order="adaptive", guarantee="cascade", min_probability=0)
+
+    def figures(turn):
+        configs = "thyroid.yaml", "mfeat.yaml", "wine"
+        return [
+            alma("fit", "--config", config, "--trainer.default_root_dir", f"{turn}-{config}")[0] for config in configs
+        ]
+
+    beside_the_release("`alma fit` on real data", ["thyroid, s", "mfeat, s", "wine, s"], figures)
 
 
 def drafting():
@@ -120,5 +145,6 @@ def modalities():
 
 if __name__ == "__main__":
     with chdir(SCRATCH):
-        for part in sys.argv[1:] or ["deciding", "predicting", "drafting", "calibrating", "monitoring", "modalities"]:
+        parts = deciding, predicting, starting, fitting, drafting, calibrating, monitoring, modalities
+        for part in sys.argv[1:] or [part.__name__ for part in parts]:
             globals()[part]()

@@ -14,16 +14,9 @@ from alma_lightning.files.parsed import Parsed
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.table import Table
 from alma_lightning.modalities import Modality
-from alma_lightning.predictors.masks import MOST_MODALITIES
 
 MOST_CLASSES = 100_000
 _MOST_CLASSES_OF_ONE_ROW = 1000
-
-
-def check_modalities(modalities: list[Modality]) -> None:
-    names = pd.Index([modality.name for modality in modalities])
-    require(0 < len(names) <= MOST_MODALITIES, f"List from 1 to {MOST_MODALITIES} modalities, not {len(names)}.")
-    require(names.is_unique, f"Two modalities are named {some(names[names.duplicated()])}. Rename one.")
 
 
 def resolve_columns(table: Table, modalities: list[Modality], roles: dict[str, str | None]) -> list[Modality]:

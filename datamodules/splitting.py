@@ -58,6 +58,7 @@ class SplittingDataModule(LightningDataModule):
     split_column: str | None
     initial_labels: int | None
     cases: Cases  # once they are split
+    encoders: list[Any]  # that were fitted on that split
     _group_names: pd.Series  # once they are read
     cross: bool | None  # None leaves it to the rows
     held_back: HeldBack | None = None
@@ -76,7 +77,11 @@ class SplittingDataModule(LightningDataModule):
     def setup(self, stage: str) -> None:
         """Under a Trainer, the controller draws the split, once it has read the label sheets."""
         if stage == TrainerFn.FITTING and not (self.trainer and self.trainer.state.status == TrainerStatus.RUNNING):
-            self.draw_split(torch.zeros(0, dtype=torch.long), False, lambda *_: False)
+            self.draw_plain_split()
+
+    def draw_plain_split(self) -> None:
+        self.encoders = []
+        self.draw_split(torch.zeros(0, dtype=torch.long), False, lambda *_: False)
 
     def draw_split(self, queried: Tensor, every_class: bool, prefers_cross: Callable[[Cases, Cases], bool]) -> None:
         source, self._seed, self._queried = self._with_orders(self.read_cases()), seeds.global_seed(), queried

@@ -31,10 +31,11 @@ from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
 from alma_lightning.seeds import keys_of
+from alma_lightning.training.plan import check_modalities
 
 from . import checks, groups
+from .loading import LoadingDataModule
 from .ranks import Ranks
-from .splitting import SplittingDataModule
 
 if TYPE_CHECKING:
     CaseTable: TypeAlias = str | Path | pd.DataFrame
@@ -43,7 +44,7 @@ else:
     CaseTable, LongTable = str | Path, Results | None  # in a config
 
 
-class TableDataModule(SplittingDataModule):
+class TableDataModule(LoadingDataModule):
     """One table: a row for each case, a column for the label, and columns for each modality.
 
     Args:
@@ -75,6 +76,7 @@ class TableDataModule(SplittingDataModule):
         results: A second table with one row for each result. Each test becomes a column.
         taxonomy: The lineages of a FASTA `path`, as QIIME 2 writes them. Null takes them from its headers.
         timezone: That of the `date` and the results' times, where they name none, such as Europe/Berlin.
+        batch_size: Of its loaders. A Cascade's trainings have their own.
     """
 
     usual_calibration: float = 0.2  # where `auto` takes a split
@@ -103,6 +105,7 @@ class TableDataModule(SplittingDataModule):
         results: LongTable = None,
         taxonomy: str | Path | None = None,
         timezone: str | None = None,
+        batch_size: int = 64,
     ) -> None:
         super().__init__()
         self._frame: pd.DataFrame | None = path if isinstance(path, pd.DataFrame) else None
@@ -126,11 +129,11 @@ class TableDataModule(SplittingDataModule):
         self.cross = None if calibration == "auto" else calibration == "cross"
         held_out = self.usual_calibration if isinstance(calibration, str) else calibration
         self.sizes = Sizes(test, 0, 0) if self.cross else Sizes(test, held_out, validation)
-        self.initial_labels, self.workers = initial_labels, workers
-        checks.check_modalities(self.modalities)
+        self.initial_labels, self.workers, self.batch_size = initial_labels, workers, batch_size
+        check_modalities(self.modalities)
         sound = all(0 <= size < np.inf for size in self.sizes)
         require(sound, "`validation`, `calibration` and `test` are shares or counts.")
-        require_positive(initial_labels=initial_labels)
+        require_positive(initial_labels=initial_labels, batch_size=batch_size)
         self._source: Cases | None = None
 
     def read_columns(self, names: list[str]) -> Table:

@@ -55,7 +55,9 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"
 @pytest.mark.parametrize(
     "device", ["simulated cuda", pytest.param("simulated mps", marks=pytest.mark.slow), pytest.param("gpu", marks=gpu)]
 )
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(
+    "job", [pytest.param(job, marks=[pytest.mark.slow] * (job in ("joint", "encoders"))) for job in JOBS]
+)
 def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
     (modalities, settings), table = JOBS[job], signals(130).assign(file=lambda table: table.kind + ".png")
     for number, name in enumerate(CLASSES):
@@ -90,6 +92,7 @@ def test_a_granted_gpu_that_torch_cannot_use_is_named(monkeypatch):
     assert model.metrics["device"] == "the CPU, 32-true"
 
 
+@pytest.mark.slow
 def test_testing_under_mixed_precision_gives_the_fits_figures():
     model, data = Cascade(estimator="EvidentialKNN"), source(specimens(2000))
     trainer().fit(model, data)

@@ -25,13 +25,14 @@ LAYERS = [
     "predictors",
     "estimators",
     "modalities",
-    "cases modality",
+    "cases modality learner",
     "references taxonomy",
     "checkpoint",
     "drift conformal uncertainty upstream",
     "beliefs",
     "files own_classes",
-    "errors seeds schedule world requeue plugins",
+    "batches",
+    "errors seeds world requeue plugins",
 ]
 
 

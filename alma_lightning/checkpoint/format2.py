@@ -27,7 +27,6 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             fitted["fewest_letters"] = 0
     if taxonomy := saved["model"]["taxonomy"]:
         taxonomy["spelled"] = taxonomy["names"]
-    _restart_fine_tuning(checkpoint)
     saved["model"]["joint"] = False
     names = [modality["name"] for modality in saved["model"]["modalities"]]
     for figures in saved["record"]["history"]["rounds"]:  # each was judged by the prefixes of the list
@@ -40,15 +39,6 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
             calibrated["usual"] = None
         if forecast := calibrated["forecast"]:
             calibrated["forecast"] = {name: own for name, own in forecast.items() if name not in _OF_THE_MODEL}
-
-
-def _restart_fine_tuning(checkpoint: dict[str, Any]) -> None:
-    """It had another optimiser. A job that stopped within one begins it again, from the weights that it had reached."""
-    for position in checkpoint.get("callbacks", {}).values():
-        part, number = (position.get("queue") or [("", 0)])[0]
-        modality = checkpoint["alma"]["model"]["modalities"][number]
-        if part == "backbone" and modality["kind"] == "image" and modality["training"] == "finetune":
-            position["progress"], checkpoint["optimizer_states"] = None, []
 
 
 def _recall_training_values(fitted: dict[str, Any], encoding: str) -> None:

@@ -13,6 +13,7 @@ _NEVER_DRIFT = ("geo", "dna")
 def upgrade(checkpoint: dict[str, Any]) -> None:
     saved = checkpoint["alma"] = checkpoint["alma"] | {"format": 4}
     model = saved["model"]
+    _restart_encoders(checkpoint)
     saved["record"]["mode"] = OWNER_ONLY  # who may read its table is not known
     saved["record"]["defaults"] = DEFAULTS
     if results := model["layout"].get("results"):
@@ -33,6 +34,14 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     ]
     if calibrated["forecast"]:  # its table of alphas was not what `calibrate` gave
         calibrated["forecast"]["frontier"] = []
+
+
+def _restart_encoders(checkpoint: dict[str, Any]) -> None:
+    """A job that stopped while encoders were learning begins that training again, from the weights that it had."""
+    for position in checkpoint.get("callbacks", {}).values():
+        position.pop("stoppers", None)
+        if (position.get("queue") or [[""]])[0][0] in ("backbone", "joint"):
+            position["progress"], checkpoint["optimizer_states"] = None, []
 
 
 def _trained(model: dict[str, Any]) -> torch.Tensor:

@@ -23,7 +23,7 @@ from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.report.findings import monitoring
 from alma_lightning.study import validating
 from alma_lightning.training.folder import CONFIG, LAST, Folder
-from alma_lightning.training.trainer import as_source
+from alma_lightning.training.sources import as_source
 
 _FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")

@@ -1,29 +1,20 @@
 """What the training of every estimator shares."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from alma_lightning import seeds
+from alma_lightning.batches import Epoch, listed
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import Belief, PlainEstimator, Rows
+from alma_lightning.learner import validate
 from alma_lightning.own_classes import import_classes
 from alma_lightning.upstream import LeanModule, early_train_dataloader
 
 _CHECKED_ROWS = 500
-
-
-class Epochs:
-    """A loader with no fixed length or content: each epoch asks anew, so one `fit` can serve many trainings."""
-
-    def __init__(self, batches: Callable[[], Iterable[Any]]) -> None:
-        self.batches = batches
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.batches())
 
 
 class Estimator(PlainEstimator, LeanModule):
@@ -45,6 +36,7 @@ class Estimator(PlainEstimator, LeanModule):
         self.rows: Rows | None = None
         self.progress: dict[str, Any] = {}
         self.validation_loss: float | None = None
+        self.is_averaged = False  # by a callback, whose weights are then the ones to keep
         self._checks: Rows | None = None
 
     @classmethod
@@ -71,9 +63,22 @@ class Estimator(PlainEstimator, LeanModule):
             self.shape(rows.features.shape[1], int(rows.labels.max()) + 1)
         self.rows, self.seed, self.progress = Rows(rows.features.float(), rows.labels), seed, {}
 
-    def batches(self) -> Iterable[Any]:
-        """One epoch."""
-        return [()]
+    @property
+    def weights_trained(self) -> nn.Module | None:
+        """None if it learns in closed form."""
+        return None if type(self).training_step is Estimator.training_step else self
+
+    def batches(self) -> Epoch:
+        return listed([()])
+
+    def validation_batches(self) -> Epoch:
+        return listed([])
+
+    def validation_losses(self, batch: Any) -> Tensor:
+        raise NotImplementedError
+
+    def end_validation(self, losses: Tensor) -> None:
+        self.validation_loss = losses.mean().item()
 
     def end_epoch(self) -> bool:
         """Is the training over?"""
@@ -91,24 +96,26 @@ class Estimator(PlainEstimator, LeanModule):
         """For the coming epoch, if it follows a schedule."""
         return None
 
+    # The rest serves a Trainer that fits this estimator alone, and wants a step even where there is no gradient.
+
     def training_step(self, batch: Any, batch_index: int) -> Tensor:
         return self.anchor * 0
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self.anchor])
 
-    # The rest serves a Trainer that fits this estimator alone.
-
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.rows is None:
             features, labels = zip(*early_train_dataloader(self.trainer), strict=True)
             self.begin(Rows(torch.cat(features), torch.cat(labels)), seed=seeds.global_seed())
 
-    def train_dataloader(self) -> Epochs:
+    def train_dataloader(self) -> Epoch:
         require(self.rows is not None, "Give `fit` a loader of (features, labels), or call `begin` first.")
-        return Epochs(self.batches)
+        return Epoch(self.batches)
 
     def on_train_epoch_end(self) -> None:
+        if self.weights_trained is not None:
+            validate(self)
         self.trainer.should_stop |= self.end_epoch()
 
     def on_train_end(self) -> None:

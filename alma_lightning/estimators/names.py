@@ -1,18 +1,22 @@
 """Estimators by name. A user's class is found only if it is already imported, so a checkpoint cannot make code run."""
 
+import re
+from importlib import import_module
 from typing import Any
 
-from alma_lightning import estimators
+from alma_lightning import estimators, plugins
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, suggest
 from alma_lightning.estimators.plain import BUILT_IN, PlainEstimator, PlainScikit
 from alma_lightning.estimators.plain.network import PlainNetwork
 from alma_lightning.own_classes import descendants, find_class, named, path_of, require_harmless_call
 
+_ABSTRACT = tuple(f"{estimators.__name__}.{file}" for file in ("plain.", "base", "network"))
+
 
 def name_of(kind: type[PlainEstimator]) -> str:
     if _is_ours(kind):
-        return next(name for name, plain in BUILT_IN.items() if issubclass(kind, plain))
+        return next((name for name, plain in BUILT_IN.items() if kind is plain), kind.__name__)
     return path_of(kind)
 
 
@@ -20,7 +24,9 @@ def find(name: str) -> Any:
     """The class that can be trained. For a built-in one, this imports Lightning."""
     if name in BUILT_IN:
         return getattr(estimators, name)
-    kinds = [kind for kind in descendants(PlainEstimator) if not _is_ours(kind)]
+    if (file := re.sub(r"\B(?=[A-Z])", "_", name).lower()) in plugins.names_in(estimators.__name__):
+        import_module(f"{estimators.__name__}.{file}")
+    kinds = [kind for kind in descendants(PlainEstimator) if not kind.__module__.startswith(_ABSTRACT)]
     # A class that was defined in a script when it was fitted may live in a module now.
     known = {kind.__name__: kind for kind in kinds} | {name_of(kind): kind for kind in kinds}
     if found := known.get(name) or known.get(name.removeprefix("__main__.")):

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
+from alma_lightning.batches import Epoch, epoch_of, listed
 from alma_lightning.checkpoint import format1
 from alma_lightning.errors import require, require_positive
 from alma_lightning.estimators.base import Estimator
@@ -17,7 +19,7 @@ from alma_lightning.estimators.plain import Rows
 from alma_lightning.estimators.plain.layers import MeanCrossEntropy, StackedLinear
 from alma_lightning.estimators.plain.network import PlainNetwork
 from alma_lightning.estimators.plain.own_members import OwnMembers
-from alma_lightning.own_classes import OwnClass, named
+from alma_lightning.own_classes import PASSED, OwnClass, named
 from alma_lightning.upstream import LeanAdamW
 
 _FEWEST_STEPS = 10  # in one of Lightning's epochs, which has a fixed cost; a small table makes several passes
@@ -55,6 +57,8 @@ class Network(PlainNetwork, Estimator):
         self.hidden, self.epochs, self.batch_size, self.patience = list(hidden), epochs, batch_size, patience
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.network = self.settings["network"] = network and dict(named(network))
+        remedy = "Keep each as an attribute of the same name, or pass {'class_path': the class, 'init_args': {...}}."
+        require(PASSED not in (self.network or ()), f"ALMA cannot tell the arguments of that network. {remedy}")
         # Sources are sets of rows, each shared by as many members. There is one, unless repeats train together.
         self.sources: dict[str, Rows] = {}  # features (sources, cases, width), labels (sources, cases)
         self.seeds: list[int] = []
@@ -94,12 +98,16 @@ class Network(PlainNetwork, Estimator):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return LeanAdamW(self.net.parameters(), self.learning_rate, weight_decay=self.weight_decay, fused=True)
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        features, labels = self._source("train")
-        cases = labels.shape[1]
+    def batches(self) -> Epoch:
+        cases = self.sources["train"].labels.shape[1]
         steps, done = math.ceil(cases / self.batch_size), self.progress["seen"] // cases
         size = min(16 * math.ceil(cases / steps / 16), self.batch_size)  # even batches, in whole vector registers
         passes = min(math.ceil(_FEWEST_STEPS / steps), self.epochs - done)
+        return epoch_of(partial(self._shuffled, done, passes, size), passes * math.ceil(cases / size))
+
+    def _shuffled(self, done: int, passes: int, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+        features, labels = self._source("train")
+        cases = labels.shape[1]
         self.prepare_epoch(self.seed, done)
         generators = [seeds.generator(seed, done) for seed in self.seeds]
         starts = self._owners(len(labels))[:, None] * cases
@@ -126,14 +134,11 @@ class Network(PlainNetwork, Estimator):
     def end_epoch(self) -> bool:
         finite = sum(parameter.sum() for parameter in self.net.parameters())
         require(math.isfinite(finite), f"The loss of {type(self).__name__} turned to NaN. Lower its learning_rate.")
-        if "validation" not in self.sources and self._checks and len(self._checks.labels):
-            checks = Rows(*(part[None].to(self.anchor.device) for part in self._checks))
-            self.validation_loss = self._losses(checks).mean().item()
         exhausted = self.progress["seen"] >= self.epochs * self.sources["train"].labels.shape[1]
-        return ("validation" in self.sources and self._stalled()) or exhausted
+        return exhausted or ("stale" in self.progress and bool((self.progress["stale"] >= self.patience).all()))
 
     def conclude(self) -> None:
-        if "best" in self.progress:
+        if "best" in self.progress and not self.is_averaged:
             self.net.load_state_dict(self.progress["best"])
         self.net.zero_grad()
         self.sources = {}
@@ -145,9 +150,22 @@ class Network(PlainNetwork, Estimator):
         vars(self).update(inherited)
         super().on_load_checkpoint(checkpoint)
 
-    def _stalled(self) -> bool:
-        losses, state = self._losses(self._source("validation")), self.net.state_dict()
-        self.validation_loss = losses.mean().item()
+    def validation_batches(self) -> Epoch:
+        """All rows at once. Without `patience`, a few serve only to log a loss."""
+        if "validation" in self.sources:
+            return listed([self._source("validation")])
+        has_checks = self._checks is not None and len(self._checks.labels)
+        return listed([Rows(*(part[None].to(self.anchor.device) for part in self._checks or ()))] if has_checks else [])
+
+    def validation_losses(self, batch: Rows) -> Tensor:
+        owners = self._owners(len(batch.labels))
+        return self.loss(batch.features[owners], batch.labels[owners])[None]
+
+    def end_validation(self, losses: Tensor) -> None:
+        super().end_validation(losses)
+        if "validation" not in self.sources:
+            return
+        state = self.net.state_dict()
         progress: dict[str, Any] = {"best": state, "lowest": losses + math.inf, "stale": torch.zeros(len(losses))}
         progress |= self.progress
         better = (losses < 0.99 * progress["lowest"] - 1e-4) & (progress["stale"] < self.patience)
@@ -158,15 +176,6 @@ class Network(PlainNetwork, Estimator):
             for name, now in state.items()
         }
         self.progress = progress
-        return bool((progress["stale"] >= self.patience).all())
-
-    def _losses(self, sources: Rows) -> Tensor:
-        """(members,) on rows that are not trained on."""
-        owners = self._owners(len(sources.labels))
-        self.eval()
-        losses = self.loss(sources.features[owners], sources.labels[owners]).cpu()
-        self.train()
-        return losses
 
     def _source(self, name: str) -> Rows:
         self.sources[name] = Rows(*(part.to(self.anchor.device) for part in self.sources[name]))

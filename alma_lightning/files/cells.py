@@ -107,9 +107,13 @@ def positions(names: pd.Series, known: list[str]) -> np.ndarray:
     return np.array([places.get(name, places.get(fold(name), -1)) for name in spelled], dtype=np.int64)[which]
 
 
+def is_plain_number(dtype: object) -> bool:
+    return isinstance(dtype, np.dtype) and dtype.kind in "fiu"
+
+
 def plain_matrix(cells: pd.DataFrame) -> np.ndarray | None:
     """(rows, columns) if all are NumPy's numbers. On a few rows, taking them one by one is most of the work."""
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "fiu" for dtype in cells.dtypes.tolist()):
+    if all(map(is_plain_number, cells.dtypes.tolist())):
         return cells.to_numpy(np.float64)
     return None
 

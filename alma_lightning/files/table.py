@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import pandas as pd
 
 from alma_lightning.errors import InputError, quote, some, suggest
+from alma_lightning.files.cells import is_plain_number
 from alma_lightning.files.headers import match, matches_pattern, nearest_name
 from alma_lightning.files.numbers import Notation
 from alma_lightning.files.problems import CellError, joined
@@ -65,6 +69,15 @@ class Table:
 
     def __getitem__(self, name: str | None) -> pd.Series:
         return self.cells[name]
+
+    @cached_property
+    def numbers(self) -> dict[str, np.ndarray]:
+        """The columns that are finite numbers already, or NaN, as float64."""
+        places = [place for place, dtype in enumerate(self.cells.dtypes.tolist()) if is_plain_number(dtype)]
+        cells = self.cells if len(places) == self.cells.shape[1] else self.cells.take(places, axis=1)
+        columns = cells.to_numpy(np.float64).T
+        are_finite = ~np.isinf(columns).any(1)
+        return dict(compress(zip(cells.columns.tolist(), columns, strict=True), are_finite))
 
     def holding(self, cells: pd.DataFrame) -> Self:
         """Other cells of the same file."""

@@ -8,19 +8,7 @@ from torch import Tensor
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.inference.profiles import Profile
-from alma_lightning.policy import (
-    BatchedPolicy,
-    FixedPolicy,
-    FlowchartPolicy,
-    LearntPolicy,
-    ListedPolicy,
-    Policy,
-    Prices,
-    Terms,
-)
-
-_KINDS = ListedPolicy, FixedPolicy, BatchedPolicy, LearntPolicy, FlowchartPolicy
-POLICIES = {policy.__name__: policy for policy in _KINDS}  # as checkpoints name them
+from alma_lightning.policy import Policy, Prices, Terms
 
 
 @dataclass
@@ -56,7 +44,7 @@ class Calibrated:
     def rebuild(cls, saved: dict[str, Any], prices: Prices, terms: Terms) -> Self:
         settings = dict(saved["policy"])
         parts: dict[str, Any] = {
-            "policy": POLICIES[settings.pop("name")](prices, **settings),
+            "policy": Policy.kinds()[settings.pop("name")](prices, **settings),
             "guarantee": guarantee_for(terms, **saved["guarantee"]),
             "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
             "profiles": saved["profiles"] and [each and Profile(**each) for each in saved["profiles"]],

@@ -123,7 +123,7 @@ class Decider:
         _warn_of_notes(measured)
         return measured.features, torch.stack(readings, 1) == Reading.PRESENT
 
-    def walk(self, cohort: Cohort, read: Read) -> tuple[Routes, NamedOutcome]:
+    def walk(self, cohort: Cohort, read: Read | None) -> tuple[Routes, NamedOutcome]:
         """Take the cases as far as they go. Test rows come this way too."""
         own = self.calibrated
         routes = walk(cohort, own.policy, own.guarantee, own.thresholds, read, own.margins)

@@ -1,6 +1,7 @@
 """A fitted model from its checkpoint, and a checkpoint to hand to others."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ _WEIGHTS_PREFIX = "fitted."  # where a Cascade keeps its model
 _GROUPS = re.compile(r"fitted\.predictor\.estimators\.\d+\.row_groups")
 
 
-def load(path: str | Path, trust: bool = False) -> FittedModel:
-    """The fitted model in a checkpoint, ready to `decide`. Only with `trust` may the file hold what could run code."""
-    return model_in(storage.load_without_rows(Path(path)), Path(path), trust)
+def load(path: str | Path, trust: bool = False, modalities: Sequence[Any] = ()) -> FittedModel:
+    """The fitted model in a checkpoint, ready to `decide`. Only with `trust` may the file hold what could run code.
+
+    `modalities` are as the fit had them, and are needed only for an encoder that the checkpoint cannot make again.
+    """
+    return model_in(storage.load_without_rows(Path(path)), Path(path), trust, modalities)
 
 
-def model_in(checkpoint: dict[str, Any], path: Path, trust: bool) -> FittedModel:
+def model_in(checkpoint: dict[str, Any], path: Path, trust: bool, modalities: Sequence[Any] = ()) -> FittedModel:
     with storage.reading(path):
-        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable=False, trust=trust)
+        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable=False, trust=trust, passed=modalities)
         weights = {name.removeprefix(_WEIGHTS_PREFIX): tensor for name, tensor in checkpoint["state_dict"].items()}
         model.load_state_dict(weights)
     return model.eval()

@@ -39,43 +39,44 @@ class Measurements:
         self.unreadable: dict[int, dict[str, str]] = {}  # for each row with bad cells, their columns and problems
         self.doubted = torch.zeros(len(self.table), dtype=torch.bool)  # a cell has failed the range checks
         self.features = [torch.zeros(len(self.table), encoder.width) for encoder in self.encoders]
-        self._readings = torch.full((len(self.table), len(self.encoders)), _UNREAD)
-        self.pending = torch.zeros_like(self._readings, dtype=torch.bool)  # among the results that were asked for
+        self._readings = np.full((len(self.table), len(self.encoders)), _UNREAD)  # NumPy is quicker on a few rows
+        self.pending = torch.zeros(self._readings.shape, dtype=torch.bool)  # among the results that were asked for
         self._as_parsed: dict[int, Parsed] = {}
-        self._acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
 
     def read(self, rows: Tensor, modalities: Tensor, asked: bool = True) -> Tensor:
         """Each row's Reading of one modality. A panel that was not `asked` for may be on hand in part."""
-        unread = self._readings[rows, modalities] == _UNREAD
-        for modality in modalities[unread].unique().tolist():
-            own = rows[unread & (modalities == modality)]
-            self._readings[own, modality] = Reading.ABSENT  # after a bad cell, the other rows go on to find theirs
+        here = places, wanted = rows.numpy(), modalities.numpy()
+        unread = self._readings[here] == _UNREAD
+        for modality in np.flatnonzero(np.bincount(wanted[unread])).tolist():
+            new = places[unread & (wanted == modality)]
+            self._readings[new, modality] = Reading.ABSENT  # after a bad cell, the other rows go on to find theirs
             with self.problems.noting():
-                self._readings[own, modality] = self._encode(
-                    modality, self.table, self._parsed(modality), own, own, asked
+                self._readings[new, modality] = self._encode(
+                    modality, self.table, self._parsed(modality), new, new, asked
                 )
-        readings = self._readings[rows, modalities]
+        readings = torch.from_numpy(self._readings[here])
         if not self.acquire:
             return readings
-        to_acquire = (readings == Reading.ABSENT) & self._acquirable[modalities] & (not self.problems.errors)
+        acquirable = torch.tensor([encoder.modality.name in self.acquire for encoder in self.encoders])
+        to_acquire = (readings == Reading.ABSENT) & acquirable[modalities] & (not self.problems.errors)
         to_acquire &= ~self.doubted[rows]
         # A function is called only once no row can go on without one, so that it gets its cases in few batches.
         if to_acquire.all():
             first = int(modalities.min())
-            self._acquire(first, rows[modalities == first])
+            self._acquire(first, places[wanted == first])
         return readings.masked_fill(to_acquire, Reading.LATER)
 
     @torch.no_grad()
     def check(self, wanted: Tensor) -> None:
         """Read these modalities (rows, modalities) too, to find their bad cells."""
-        if (unread := wanted & (self._readings == _UNREAD)).any():
+        if (unread := wanted & torch.from_numpy(self._readings == _UNREAD)).any():
             rows, modalities = unread.nonzero().T
             self.read(rows, modalities, asked=False)
 
     @property
     def readings(self) -> Tensor:
         """What each case has found (rows, modalities). What it never asked for counts as absent."""
-        return self._readings.masked_fill(self._readings == _UNREAD, Reading.ABSENT)
+        return torch.from_numpy(np.where(self._readings == _UNREAD, Reading.ABSENT, self._readings))
 
     def orders(self) -> Tensor:
         """What each case may buy (rows, modalities), under `within_orders`."""
@@ -85,16 +86,16 @@ class Measurements:
         try:
             orders = read_orders(column, [each.name for each in modalities])
         except CellError as error:
-            unreadable = self._go_past(error, column.index, torch.arange(len(column)))
+            unreadable = self._go_past(error, column.index, np.arange(len(column)))
             orders = read_orders(column.mask(unreadable), [each.name for each in modalities])
         given, blank = torch.tensor([each.given for each in modalities]), np.flatnonzero(orders.blank & ~unreadable)
         if len(unsaid := blank[(self.on_hand(torch.from_numpy(blank)) & ~given).any(1).numpy()]):
             problem = "is empty, though the case has results. Name what was ordered, joined by |."
             lacking = CellError(column, np.isin(np.arange(len(column)), unsaid), problem)
-            unreadable |= self._go_past(lacking, column.index, torch.arange(len(column)))
+            unreadable |= self._go_past(lacking, column.index, np.arange(len(column)))
         self._note(
             "Tests were added to its order after results were seen.",
-            torch.from_numpy(orders.added).any(1).nonzero()[:, 0],
+            np.flatnonzero(orders.added.any(1)),
         )
         return (
             Prices(modalities).orderable(torch.from_numpy(orders.named) | given)
@@ -112,40 +113,37 @@ class Measurements:
         return self._as_parsed[modality]
 
     def _encode(
-        self, modality: int, table: Table, parsed: Parsed, places: Tensor, rows: Tensor, asked: bool = True
-    ) -> Tensor:
+        self, modality: int, table: Table, parsed: Parsed, places: np.ndarray, rows: np.ndarray, asked: bool = True
+    ) -> np.ndarray:
         """Encode the cells at these `places` of the table as the features of these `rows`. Returns their Readings."""
-        encoder, own = self.encoders[modality], places.numpy()
-        name, columns = quote(encoder.modality.name), encoder.modality.columns
-        empty, pending, failed = (marked[own] for marked in parsed.gaps)
+        encoder = self.encoders[modality]
+        name, columns = encoder.modality.name, encoder.modality.columns
+        empty, pending, failed = (marked[places] for marked in parsed.gaps)
         if pending.any():
             self.pending[rows[pending], modality] = True
-            self._note(f"The result of {name} is pending.", rows[pending])
-        cells = parsed.cells
-        if cells.shape[1] < len(columns):
-            for column in columns if asked and parsed.gaps.present[own].any() else ():
-                table.expand(column, f"modality {name}")
-            cells = cells.reindex(columns=columns)
+            self._note(f"The result of {quote(name)} is pending.", rows[pending])
+        if asked and len(parsed.names) < len(columns) and parsed.gaps.present[places].any():
+            for column in columns:
+                table.expand(column, f"modality {quote(name)}")
         while (present := ~empty & ~failed).any():
-            filled = cells.take(own[present])
             try:
-                parsed.check(own[present])
-                features, doubts = encoder(filled).numpy(), encoder.doubts(filled)
+                parsed.check(places[present])
+                features, doubts = encoder.measure(parsed, places[present])
             except CellError as error:  # an encoder may name only some bad cells at a time
-                unreadable = self._go_past(error, cells.index[own], rows)
+                unreadable = self._go_past(error, table.cells.index[places], rows)
                 if not (present & unreadable).any():
                     raise
                 empty |= unreadable
                 continue
-            self.features[modality].numpy()[rows[present].numpy()], failed[present] = features, np.isnan(features[:, 0])
+            self.features[modality].numpy()[rows[present]], failed[present] = features, np.isnan(features[:, 0])
             for words, doubted in doubts.items():
                 if asked or not is_gap(words):
                     self._note(words, rows[present][doubted])
                     self.doubted[rows[present][doubted]] = True
             break
-        return torch.from_numpy(np.where(failed, Reading.FAILED, np.where(empty, Reading.ABSENT, Reading.PRESENT)))
+        return np.where(failed, Reading.FAILED.value, np.where(empty, Reading.ABSENT.value, Reading.PRESENT.value))
 
-    def _go_past(self, error: CellError, index: pd.Index, rows: Tensor) -> np.ndarray:
+    def _go_past(self, error: CellError, index: pd.Index, rows: np.ndarray) -> np.ndarray:
         """Note and mark the bad ones among these `rows`, which have this `index`. Unless it keeps going, it stops."""
         if not self.keep_going:
             raise error
@@ -157,13 +155,13 @@ class Measurements:
                 self.unreadable.setdefault(row, {})[bad.column] = bad.problem
         return found
 
-    def _note(self, words: str, rows: Tensor) -> None:
+    def _note(self, words: str, rows: np.ndarray) -> None:
         if len(rows):
             self.notes.setdefault(words, torch.zeros(len(self.table), dtype=torch.bool))[rows] = True
 
-    def _acquire(self, modality: int, rows: Tensor) -> None:
+    def _acquire(self, modality: int, rows: np.ndarray) -> None:
         name, columns = self.encoders[modality].modality.name, self.encoders[modality].modality.columns
-        asked = self.cases.cells.take(rows.numpy())
+        asked = self.cases.cells.take(rows)
         values = self.acquire[name](asked)
         if isinstance(values, pd.Series):
             values = values.to_frame(columns[0])
@@ -176,7 +174,5 @@ class Measurements:
         aligned = align(values, asked, self.layout.id_column, f"The function for {quote(name)}")
         measured = self.layout.blanked(Table(aligned, self.cases.source, self.cases.folder).select(columns))
         measured.expand(columns[0], f"from the function for {quote(name)}")
-        readings = self._encode(
-            modality, measured, self.encoders[modality].read(measured), torch.arange(len(rows)), rows
-        )
-        self._readings[rows, modality] = readings.masked_fill(readings == Reading.ABSENT, Reading.FAILED)
+        readings = self._encode(modality, measured, self.encoders[modality].read(measured), np.arange(len(rows)), rows)
+        self._readings[rows, modality] = np.where(readings == Reading.ABSENT, Reading.FAILED, readings)

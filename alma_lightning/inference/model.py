@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import pandas as pd
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from alma_lightning import drift
+from alma_lightning.batches import Batch, present_in
 from alma_lightning.cases import Layout
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, some, suggest
@@ -20,8 +20,10 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.explaining import Step
 from alma_lightning.inference.profiles import DriftWatch, Profile, profiles_of, without_promise
+from alma_lightning.inference.tensors import as_table, features_in, reading_of, require_same_reading
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import rebuild_encoder
+from alma_lightning.own_classes import PASSED, Named
 from alma_lightning.policy import Cohort, Prices, Terms, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.choice import PREDICTORS
@@ -68,18 +70,33 @@ class FittedModel(nn.Module):
                 encoder.add_head(len(self.classes))
 
     def decide(
-        self, cases: pd.DataFrame | Table, acquire: Acquire | None = None, read_all: bool = True
+        self, cases: pd.DataFrame | Table | Batch, acquire: Acquire | None = None, read_all: bool = True
     ) -> pd.DataFrame:
-        """One decision for each row: answer, acquire or abstain.
+        """One decision for each row of a table, or each case of a batch: answer, acquire or abstain.
 
         `acquire` maps a modality to a function. It gets the rows that need the modality and lack it, and returns
         their values; an empty one means that the measurement failed. Results that a case has and did not ask for may
         widen its set. Without `read_all` they stay unread, for a dry run on complete rows.
         """
         decider = self.decider(acquire)
-        decider.read_all, decider.watch = read_all, self.drift_watch() if len(cases) >= drift.FEWEST_ROWS else None
-        decisions = decider.decide(without_unopened_forms(Table.of(cases), decider.columns))
+        table = self._as_table(cases, decider)
+        decider.read_all, decider.watch = read_all, self.drift_watch() if len(table) >= drift.FEWEST_ROWS else None
+        decisions = decider.decide(table)
         return without_promise(decisions, decider.watch.finding_with_warning() if decider.watch else "")
+
+    def _as_table(self, cases: pd.DataFrame | Table | Batch, decider: Decider) -> Table:
+        if isinstance(cases, pd.DataFrame | Table):
+            return without_unopened_forms(Table.of(cases), decider.columns)
+        require(not decider.acquire, "`acquire` fills the cells of a table. With a batch, add the tensors yourself.")
+        require_same_reading(cases, reading_of(self.encoders, self.classes))
+        return as_table(cases, decider)
+
+    def probabilities(self, batch: Batch) -> Tensor:
+        """(cases, classes) from all that each case has."""
+        present = present_in(batch, self.names, is_partial=True)
+        require_same_reading(batch, reading_of(self.encoders, self.classes))
+        believe = self.predictor.believer(features_in(batch, present, self.encoders))
+        return believe(torch.arange(len(present)), present).in_full(len(self.classes))
 
     def explain(self, case: Case) -> pd.DataFrame:
         """A row for each modality that this one case asked for: its results, what they changed, and the set."""
@@ -87,12 +104,13 @@ class FittedModel(nn.Module):
         require(len(table) == 1, f"`explain` takes one case, not {len(table):,}. Give it one row.")
         return pd.DataFrame(map(vars, self.decider().explain(Table(table))), columns=list(vars(Step())))
 
-    def beliefs(self, cases: pd.DataFrame, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
+    def beliefs(self, cases: pd.DataFrame | Batch, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
         """Each class's probability, `aleatoric` and `epistemic`, from just these modalities. None means all of them."""
         names = self.names if modalities is None else [modalities] if isinstance(modalities, str) else list(modalities)
         require(names, "`beliefs` needs at least one modality. Name some, or none for all.")
         self.require_known(names)
-        return self.decider().beliefs(Table(cases), torch.tensor([name in names for name in self.names]))
+        decider = self.decider()
+        return decider.beliefs(self._as_table(cases, decider), torch.tensor([name in names for name in self.names]))
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}
@@ -192,10 +210,9 @@ class FittedModel(nn.Module):
         self.terms = terms.aimed(self.classes)
 
     def grow_classes(self, classes: list[str], taxonomy: Taxonomy | None) -> None:
-        """For a predictor that has no weights for each class. Its own classes come first."""
+        """Its own classes come first."""
         self.terms, self.classes, self.taxonomy = self.terms.grown(classes), classes, taxonomy
-        for part in (self.predictor, *self.predictor.estimators):
-            part.classes = len(classes)
+        self.predictor.grow(len(classes))
         for encoder in self.encoders:
             if encoder.trainable:
                 encoder.add_head(len(classes))
@@ -209,7 +226,7 @@ class FittedModel(nn.Module):
             "terms": self.terms.describe(),
             "classes": self.classes,
             "layout": self.layout._asdict(),
-            "modalities": plain_data(list(map(asdict, self.modalities))),
+            "modalities": plain_data(list(map(vars, self.modalities))),
             "encoders": [encoder.fitted for encoder in self.encoders],
             "estimators": list(map(describe_estimator, self.predictor.estimators)),
             "measure": self.predictor.measure,
@@ -224,9 +241,11 @@ class FittedModel(nn.Module):
         }
 
     @classmethod
-    def rebuild(cls, saved: dict[str, Any], trainable: bool, trust: bool) -> Self:
-        """Unless `trainable`, the built-in estimators are plain modules, and Lightning is not imported."""
-        modalities, classes = [Modality(**each) for each in saved["modalities"]], saved["classes"]
+    def rebuild(cls, saved: dict[str, Any], trainable: bool, trust: bool, passed: Sequence[Any] = ()) -> Self:
+        """Unless `trainable`, the built-in estimators are plain modules, and Lightning is not imported. `passed` are
+        the modalities as the user gave them, for an encoder that the checkpoint cannot make again.
+        """
+        modalities, classes = [Modality(**_with_passed(each, passed)) for each in saved["modalities"]], saved["classes"]
         encoders = [rebuild_encoder(each, own, trust) for each, own in zip(modalities, saved["encoders"], strict=True)]
         estimators = [rebuild_estimator(each, trainable, trust) for each in saved["estimators"]]
         kind, layout = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"])
@@ -245,3 +264,17 @@ class FittedModel(nn.Module):
     def require_known(self, names: Iterable[str]) -> None:
         for name in names:
             require(name in self.names, f"There is no modality {quote(name)}.{suggest(name, self.names)}")
+
+
+def _with_passed(saved: dict[str, Any], passed: Sequence[Any]) -> dict[str, Any]:
+    if not (saved.get("encoder") or {}).get(PASSED):
+        return saved
+    given = (each if isinstance(each, dict) else vars(each) for each in passed)
+    encoder = next((each.get("encoder") for each in given if each.get("name") == saved["name"]), None)
+    found = f"The checkpoint has the weights of the encoder of {quote(saved['name'])}, but cannot make it again."
+    remedy = f"Pass it on loading, as `modalities=[{{'name': {saved['name']!r}, 'encoder': module}}]`."
+    module = encoder if isinstance(encoder, nn.Module) else getattr(encoder, "instance", None)
+    require(module is not None, f"{found} {remedy}")
+    description = Named(saved["encoder"])
+    description.instance = module
+    return saved | {"encoder": description}

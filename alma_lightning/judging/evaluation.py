@@ -10,7 +10,6 @@ from torchmetrics.functional.classification import binary_calibration_error
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, set_sizes
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.conformal.scores import group_weights
-from alma_lightning.errors import require
 from alma_lightning.guarantees import Part
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.output import NamedOutcome
@@ -18,7 +17,6 @@ from alma_lightning.judging.charts import drawn_charts
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.judging.intervals import interval, mean, weighted_mean
 from alma_lightning.judging.metrics import Metrics, Stage, Table, Totals
-from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, prefixes
 
 _SCATTER_ROWS = 400
@@ -56,18 +54,16 @@ def evaluate(model: FittedModel, test: Cohort, routes: Routes, end: NamedOutcome
     return metrics
 
 
-def validation_figures(model: FittedModel) -> dict[str, float]:
-    """These are of the tuning rows. The loss and the accuracy are with every modality bought."""
-    require(model.held_out and len(model.held_out.tuning.labels), "This checkpoint holds no validation rows.")
-    held_out = HeldOutCohorts.of(model, model.layout.strata)
-    expected, labels = untested_metrics(model, held_out).forecast.expected or {}, held_out.tuning.labels
-    belief = held_out.tuning.believe_all(torch.ones(len(model.names), dtype=torch.bool))
+def validation_figures(model: FittedModel, rows: Cohort) -> dict[str, float]:
+    """The loss and the accuracy are with every modality bought."""
+    belief = rows.believe_all(torch.ones(len(model.names), dtype=torch.bool))
+    _, end = model.decider().walk(rows, None)
     return {
-        "val_loss": -mean(belief.probability_of(labels).clamp_min(1e-9).log()),
-        "val_accuracy": mean(belief.likeliest == labels),
-        "val_coverage": 1 - expected["error"],
-        "val_answered": expected["answered"],
-        "val_mean_cost": expected["mean_cost"],
+        "val_loss": -mean(belief.probability_of(rows.labels).clamp_min(1e-9).log()),
+        "val_accuracy": mean(belief.likeliest == rows.labels),
+        "val_coverage": mean(end.covered),
+        "val_answered": mean(end.answered),
+        "val_mean_cost": mean(end.cost),
     }
 
 

@@ -22,3 +22,4 @@ def shift(images: Tensor) -> Tensor:
 
 
 AUGMENTATIONS = {"flip": flip, "shift": shift}
+GENTLE = ("flip", "shift")  # for a backbone that is pretrained

@@ -43,17 +43,22 @@ def far_outside(values: np.ndarray, seen: np.ndarray) -> np.ndarray:
     return (values < floor) | (values > ceiling)
 
 
-def doubts_about_numbers(values: np.ndarray, columns: dict[str, dict[str, Any]]) -> dict[str, np.ndarray]:
-    """`values` is (columns, cases). A column has its `seen` range, whether it had `gaps`, and perhaps `plausible`."""
-    names, fitted = list(columns), columns.values()
-    limits = np.array([own.get("plausible", (-np.inf, np.inf)) for own in fitted])
-    implausible = (values < limits[:, :1]) | (values > limits[:, 1:])
-    checks = {
-        _IMPLAUSIBLE: implausible,
-        FAR_OUTSIDE: far_outside(values, np.array([own["seen"] for own in fitted])) & ~implausible,
-        GAP: np.isnan(values) & np.array([[not own["gaps"]] for own in fitted]),
-    }
-    found: dict[str, np.ndarray] = {}
-    for words, marked in checks.items():
-        found |= {words.format(quote(names[column])): marked[column] for column in np.flatnonzero(marked.any(1))}
-    return found
+class Ranges:
+    """The checks of some columns of numbers. Each has its range `seen`, its `gaps`, and perhaps `plausible`."""
+
+    def __init__(self, columns: dict[str, dict[str, Any]]) -> None:
+        self.names, fitted = list(columns), columns.values()
+        plausible = np.array([column.get("plausible", (-np.inf, np.inf)) for column in fitted]).reshape(-1, 2)
+        self._least, self._greatest = plausible[:, :1], plausible[:, 1:]
+        self._floor, self._ceiling = usual_limits(np.array([column["seen"] for column in fitted]).reshape(-1, 2))
+        self._never_empty = np.array([not column["gaps"] for column in fitted], bool)[:, None]
+
+    def doubts(self, values: np.ndarray) -> dict[str, np.ndarray]:
+        """`values` is (columns, cases)."""
+        implausible = (values < self._least) | (values > self._greatest)
+        far = ((values < self._floor) | (values > self._ceiling)) & ~implausible
+        marked = np.array([implausible, far, np.isnan(values) & self._never_empty])
+        return {
+            (_IMPLAUSIBLE, FAR_OUTSIDE, GAP)[check].format(quote(self.names[column])): marked[check, column]
+            for check, column in np.argwhere(marked.any(2))
+        }

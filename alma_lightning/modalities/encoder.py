@@ -3,18 +3,19 @@
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from alma_lightning.cases import Cases
-from alma_lightning.errors import InputError
+from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import Gaps, gaps_in
 from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.parsed import Parsed
@@ -27,27 +28,6 @@ from alma_lightning.references.index import Index
 _CHUNK_NUMBERS = 20_000_000  # features made in one call
 _MOST_WATCHED = 512  # features
 _PLACE = re.compile(r"[/\\~]|[A-Za-z]:\\|\w+:/|(.*[/\\])?\.\.[/\\]|\S+\.[A-Za-z]\w{1,4}$")
-
-
-class Learner(Protocol):
-    """What a job trains, an epoch at a time: an estimator, or an encoder under a head of its own."""
-
-    progress: dict[str, Any]  # plain data, from which an interrupted training goes on
-    validation_loss: float | None  # at the end of the last epoch
-
-    def configure_optimizers(self) -> torch.optim.Optimizer: ...
-
-    def learning_rate_now(self) -> float | None:
-        """For the coming epoch, if it has a schedule of its own."""
-
-    def batches(self) -> Iterable[Any]: ...
-
-    def training_step(self, batch: Any, batch_index: int) -> Tensor: ...
-
-    def end_epoch(self) -> bool:
-        """Is the training over?"""
-
-    def conclude(self) -> None: ...
 
 
 @dataclass
@@ -67,6 +47,7 @@ class Encoder(nn.Module):
     most_columns: ClassVar[int | None] = None
     takes_fasta: ClassVar[bool] = False  # can a FASTA file fill its column?
     takes_uploads: ClassVar[bool] = False  # does a request bring the files that its cells would name?
+    takes_batches: ClassVar[bool] = False  # can a user's own loader give it?
     takes_plausible: ClassVar[bool] = False  # does it check its numbers against `plausible`?
     takes_questions: ClassVar[bool] = False  # can a flowchart ask about its cells?
     holds_network: ClassVar[bool] = False  # does it put a user's module to work itself?
@@ -103,9 +84,35 @@ class Encoder(nn.Module):
         """What a user's module gets, with the cases in the first dimension."""
         return self(cells)
 
+    def tensors(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """What a loader gives for each batch of rows, all of which have this modality."""
+        return (self.network_inputs(cases.cells(self.modality, rows)) for rows in batches)
+
+    def encode_tensor(self, inputs: Any) -> Tensor:
+        """The features (cases, width) of what a loader gives."""
+        self.require_shape(inputs, [self.width])
+        return inputs.float().cpu()
+
+    def reading(self) -> object:
+        """All that those tensors depend on beside the cells, as numbers and text."""
+        fitted = {key: value for key, value in self.fitted.items() if key not in ("tuned", "own_centre", "own_spread")}
+        leaves = tree_leaves([fitted, dict(self.state_dict())])
+        return [round(leaf.double().sum().item(), 4) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+    def require_shape(self, inputs: Any, shape: Sequence[int]) -> None:
+        found = tuple(inputs.shape) if isinstance(inputs, Tensor) else type(inputs).__name__
+        wanted = f"the shape (cases, {', '.join(map(str, shape))})"
+        require(found[1:] == tuple(shape), f"A batch's {quote(self.modality.name)} must have {wanted}, not {found}.")
+
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         """Find the cases (cases,) whose cells are unlike any in training, under a sentence that says how."""
         return {}
+
+    def measure(self, parsed: Parsed, places: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        """The features and the `doubts` of the rows at these places, which have this modality."""
+        cells, columns = parsed.cells.take(places), self.modality.columns
+        cells = cells if cells.shape[1] == len(columns) else cells.reindex(columns=columns)
+        return self(cells).numpy(), self.doubts(cells)
 
     def column_of(self, feature: int) -> str:
         """The column that a feature comes from."""
@@ -232,9 +239,10 @@ class Encoder(nn.Module):
     def add_head(self, classes: int) -> None:
         """Register the parameters that only training needs. Called on a trainable encoder, before any is loaded."""
 
-    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
-        """Set up one training on these `rows`. `labels` is (cases,)."""
-        raise NotImplementedError
+    @property
+    def recipe(self) -> str:
+        """How it trains alone: finetune, scratch, or own for a user's module."""
+        return str(self.modality.training)
 
     @property
     def learning_rate(self) -> float:
@@ -243,10 +251,12 @@ class Encoder(nn.Module):
         is_pretrained = self.modality.training == "finetune"
         return self.modality.training_options().learning_rate or (5e-5 if is_transformer and is_pretrained else 1e-3)
 
-    # For such a kind, under `joint`.
-
     def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Any]:
-        """What `live_features` takes, for each batch of rows. All of them have this modality."""
+        """What the next two take, for each batch of rows. All of those have this modality."""
+        raise NotImplementedError
+
+    def for_head(self, examples: Any, augmentations: Sequence[str] = ()) -> tuple[Tensor, Tensor]:
+        """Outputs (outputs, width) with their gradient, and the case (outputs,) that each belongs to."""
         raise NotImplementedError
 
     def live_features(self, examples: Any) -> Tensor:

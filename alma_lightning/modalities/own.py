@@ -1,6 +1,5 @@
 """A user's own Encoder or nn.Module, with the checks, the scaling and the training that it should not have to write."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,9 +7,9 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.utils._pytree import tree_leaves, tree_map
 
-from alma_lightning import seeds
+from alma_lightning.batches import size_of, take
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.cells import text
@@ -18,19 +17,16 @@ from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.parsed import Parsed
 from alma_lightning.files.problems import CellError
 from alma_lightning.files.table import Table
-from alma_lightning.modalities.encoder import Encoder, Learner
+from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.networks import own_network
 from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
-from alma_lightning.own_classes import find_class, path_of, require_harmless_call
-from alma_lightning.schedule import cosine_decay
+from alma_lightning.own_classes import PASSED, find_class, path_of, require_harmless_call
 
-_BATCH = 32
 _ENCODING_BATCH = 256
 _BATCHES_READ_AT_ONCE = 32
 _MOST_SAMPLED_ROWS = 2000
 _LEARNING_RATE = 0.002
-_PATIENCE = 15  # epochs
 _FARTHEST = 10  # standard deviations
 
 
@@ -48,7 +44,7 @@ def fit_encoder(modality: Modality, cases: Cases, rows: Tensor) -> Encoder:
 def rebuild_encoder(modality: Modality, fitted: dict[str, Any], trust: bool) -> Encoder:
     if not trust:
         modality.encoder_class.require_harmless(fitted)
-    if not trust and modality.encoder:
+    if not trust and modality.encoder and not modality.encoder.get(PASSED):
         options = {} if modality.network else modality.options
         kind = find_class(modality.encoder["class_path"])
         require_harmless_call(kind, options | modality.encoder["init_args"], written_for_alma=not modality.network)
@@ -101,9 +97,9 @@ class OwnEncoder(Encoder):
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.width, classes)
 
-    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
-        with cases.naming_bad_cells():
-            return HeadLearner(self, cases, rows, validation, labels, seed)
+    @property
+    def recipe(self) -> str:
+        return "own"
 
     @property
     def learning_rate(self) -> float:
@@ -114,7 +110,25 @@ class OwnEncoder(Encoder):
             own = list(batches[first : first + _BATCHES_READ_AT_ONCE])
             with cases.naming_bad_cells():
                 inputs = self.inputs(cases.cells(self.modality, torch.cat(own)))
-            yield from (_take(inputs, places) for places in torch.arange(len(inputs)).split(list(map(len, own))))
+            yield from (take(inputs, places) for places in torch.arange(size_of(inputs)).split(list(map(len, own))))
+
+    def for_head(self, examples: Any, augmentations: Sequence[str] = ()) -> tuple[Tensor, Tensor]:
+        return self.outputs(examples).to(self.device), torch.arange(size_of(examples))
+
+    def tensors(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        return super().tensors(cases, batches) if self.network is None else self.reader.tensors(cases, batches)
+
+    def reading(self) -> object:
+        return super().reading() if self.network is None else self.reader.reading()
+
+    @torch.no_grad()
+    def encode_tensor(self, inputs: Any) -> Tensor:
+        if self.network is None:
+            return super().encode_tensor(inputs)
+        with plain_float32(self.device):
+            outputs = self.eval().outputs(inputs).cpu()
+        require(outputs.isfinite().all(), f"{self._own} gives NaN for a batch. Correct the batch or the encoder.")
+        return self._scaled(outputs)
 
     def live_features(self, examples: Any) -> Tensor:
         """In training, a batch's own centre and spread stand in for those that are measured afterwards."""
@@ -125,14 +139,13 @@ class OwnEncoder(Encoder):
 
     def settle(self, cases: Cases, rows: Tensor) -> None:
         with cases.naming_bad_cells():
-            self.measure(cases.cells(self.modality, rows[:: len(rows) // _MOST_SAMPLED_ROWS + 1]))
-
-    def measure(self, cells: pd.DataFrame) -> None:
-        """The width of its outputs, and their centre and spread."""
-        self.fitted["own_centre"], self.fitted["own_spread"] = _centre_and_spread(self._unscaled(cells))
+            outputs = self._unscaled(cases.sample(self.modality, rows, _MOST_SAMPLED_ROWS))
+        self.fitted["own_centre"], self.fitted["own_spread"] = _centre_and_spread(outputs)
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        outputs = self._unscaled(cells)
+        return self._scaled(self._unscaled(cells))
+
+    def _scaled(self, outputs: Tensor) -> Tensor:
         width = outputs.shape[1]
         require(width == self.width, f"{self._own} gave {width} features, and earlier {self.width}.")
         return _standardised(outputs, self.fitted["own_centre"], self.fitted["own_spread"])
@@ -146,14 +159,16 @@ class OwnEncoder(Encoder):
             outputs = self.reader(inputs)
         else:
             try:
-                outputs = self.network(inputs.to(self.device))
-            except RuntimeError as error:
+                outputs = self.network(tree_map(lambda leaf: leaf.to(self.device), inputs))
+            except (RuntimeError, IndexError, ValueError) as error:
                 cause = str(error).splitlines()[0].rstrip(".")
-                raise InputError(f"{self._own} fails on inputs of shape {tuple(inputs.shape)}: {cause}.") from error
+                shapes = " and ".join(str(tuple(leaf.shape)) for leaf in tree_leaves(inputs))
+                raise InputError(f"{self._own} fails on inputs of shape {shapes}: {cause}.") from error
+        count = size_of(inputs)
         outputs = torch.as_tensor(outputs) if isinstance(outputs, np.ndarray) else outputs
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
-        sound = isinstance(outputs, Tensor) and outputs.ndim == 2 and len(outputs) == len(inputs) and outputs.numel()
-        require(sound, f"{self._own} gave {shape} for {len(inputs)} cases. It must give a tensor (cases, features).")
+        sound = isinstance(outputs, Tensor) and outputs.ndim == 2 and len(outputs) == count and outputs.numel()
+        require(sound, f"{self._own} gave {shape} for {count} cases. It must give a tensor (cases, features).")
         return outputs.float()
 
     @property
@@ -176,65 +191,6 @@ class OwnEncoder(Encoder):
         return outputs
 
 
-class HeadLearner:
-    """Trains an encoder under a linear head, and keeps the weights that did best on the validation rows."""
-
-    def __init__(
-        self, encoder: OwnEncoder, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int
-    ) -> None:
-        self._encoder, self._seed, self._epochs = encoder, seed, encoder.modality.epochs or 1
-        self._cells, validation = cases.cells(encoder.modality, rows), validation[:_MOST_SAMPLED_ROWS]
-        self._inputs, self._labels = encoder.inputs(self._cells), labels[rows]
-        self._checks = encoder.inputs(cases.cells(encoder.modality, validation)) if len(validation) else None
-        self._truth, options = labels[validation], encoder.modality.training_options()
-        self._batch_size, self._learning_rate = options.batch_size or _BATCH, encoder.learning_rate
-        self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
-        self.validation_loss: float | None = None
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        weights = [each for each in self._encoder.parameters() if each.requires_grad]
-        return torch.optim.AdamW(weights, self._learning_rate)
-
-    def learning_rate_now(self) -> float:
-        return self._learning_rate * cosine_decay(self.progress["epoch"], self._epochs)
-
-    def batches(self) -> Iterator[tuple[Any, Tensor]]:
-        self._encoder.train()
-        torch.manual_seed(seeds.derive(self._seed, self.progress["epoch"]))  # for dropout too
-        for rows in torch.randperm(len(self._labels)).tensor_split(math.ceil(len(self._labels) / self._batch_size)):
-            yield _take(self._inputs, rows), self._labels[rows].to(self._encoder.device)
-
-    def training_step(self, batch: tuple[Any, Tensor], batch_index: int) -> Tensor:
-        return cross_entropy(self._logits(batch[0]), batch[1])
-
-    @torch.no_grad()
-    def end_epoch(self) -> bool:
-        encoder, progress = self._encoder.eval(), self.progress
-        remedy = "Scale its inputs, or set a lower `learning_rate` under its `options`."
-        finite = encoder.head.weight.isfinite().all()
-        require(finite, f"The loss of {quote(encoder.modality.name)} turned to NaN. {remedy}")
-        progress["epoch"] += 1
-        if self._checks is not None:
-            chunks = torch.arange(len(self._truth)).split(_ENCODING_BATCH)
-            logits = torch.cat([self._logits(_take(self._checks, rows)).cpu() for rows in chunks])
-            self.validation_loss = loss = cross_entropy(logits, self._truth).item()
-            progress["stale"] = 0 if loss < progress["lowest"] else progress["stale"] + 1
-            if loss < progress["lowest"]:
-                progress["lowest"] = loss
-                progress["best"] = {name: weights.clone() for name, weights in encoder.state_dict().items()}
-        return progress["epoch"] >= self._epochs or progress["stale"] >= _PATIENCE
-
-    def conclude(self) -> None:
-        if "best" in self.progress:
-            self._encoder.load_state_dict(self.progress["best"])
-        self._encoder.zero_grad()
-        self._encoder.measure(self._cells.iloc[:: len(self._cells) // _MOST_SAMPLED_ROWS + 1])
-        self.progress = {}
-
-    def _logits(self, inputs: Any) -> Tensor:
-        return self._encoder.head(self._encoder.outputs(inputs).to(self._encoder.device))
-
-
 def _centre_and_spread(outputs: Tensor) -> tuple[Tensor, Tensor]:
     """The floor keeps a unit that hardly moves from being blown up into noise."""
     spread = (outputs.var(0, correction=0) + 1e-18).sqrt()
@@ -243,7 +199,3 @@ def _centre_and_spread(outputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _standardised(outputs: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
     return ((outputs - centre) / spread).clamp(-_FARTHEST, _FARTHEST)
-
-
-def _take(inputs: Any, rows: Tensor) -> Any:
-    return inputs[rows] if isinstance(inputs, Tensor) else inputs.iloc[rows.numpy()]

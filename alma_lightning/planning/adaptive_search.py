@@ -145,4 +145,6 @@ def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohor
     error_price = guarantee.price_of_an_error(fixed[-1].routes) / (prices.full or 1.0)
     learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning, menu)
     learnt = [replace(each, order=None if menu is None else order) for each in learnt]
-    return [*fixed, cheapest([Candidate.tuned(each, guarantee, sample) for each in learnt])]
+    others = [policy for kind in Policy.kinds().values() for policy in kind.candidates(prices, tuning, abstaining)]
+    tried = [Candidate.tuned(policy, guarantee, sample) for policy in others]
+    return [*fixed, *tried, cheapest([Candidate.tuned(policy, guarantee, sample) for policy in learnt])]

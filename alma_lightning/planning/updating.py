@@ -74,8 +74,8 @@ def relabelled(model: FittedModel, specimens: Table, ids: pd.Series) -> list[str
     """Those of these specimens that are references already, under another class."""
     predictor = references_of(model)
     known: dict[str, int] = {}
-    for modality, estimator in enumerate(predictor.estimators):
-        known |= zip(predictor.ids_of(modality), estimator.labels.tolist(), strict=True)
+    for modality, search in enumerate(predictor.searches):
+        known |= zip(predictor.ids_of(modality), search.labels.tolist(), strict=True)
     classes, _, labels = _classes_with(model, specimens)
     given = zip(ids, labels.tolist(), strict=True)
     return [name for name, own in given if known.get(name, own) != own and not model.terms.is_unnamed(classes[own])]

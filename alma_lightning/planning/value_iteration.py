@@ -12,11 +12,11 @@ from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.beliefs import places_for
+from alma_lightning.learner import cosine_decay
 from alma_lightning.policy import Cohort, Prices
 from alma_lightning.policy.base import Situation
 from alma_lightning.policy.digest import digest, fit_projections
 from alma_lightning.policy.learnt import LearntPolicy, log_scale, perceptron, prices_of_items, risk_of, state_of
-from alma_lightning.schedule import cosine_decay
 
 _HIDDEN = (64, 64)
 _WALKERS = 512

@@ -1,13 +1,15 @@
 """The interface between an order of buying and the walk that follows it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from alma_lightning import plugins
 from alma_lightning.conformal.routes import NOTHING
+from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.prices import Prices
 
 
@@ -45,6 +47,16 @@ class Policy:
     def advise(self, situation: Situation) -> Advice:
         raise NotImplementedError
 
+    @classmethod
+    def candidates(cls, prices: Prices, tuning: Cohort, abstaining: float) -> Iterable["Policy"]:
+        """Those of its kind that the adaptive order is to try beside its own. `abstaining` is an abstention's cost."""
+        return ()
+
+    @staticmethod
+    def kinds() -> dict[str, type["Policy"]]:
+        """By the names that checkpoints store."""
+        return {kind.__name__: kind for kind in plugins.classes_in(str(__package__), Policy)}
+
     def beyond_the_order(self, situation: Situation) -> Tensor:
         """Of what was not ordered for these cases, what they would buy first (rows,); or NOTHING."""
         allowed = self.prices.allowed(situation.paid, torch.zeros_like(situation.failed))
@@ -62,7 +74,7 @@ class Policy:
 
     def describe_choice(self) -> tuple[str, list[int]]:
         """The kind of policy and the modalities that define it, for the summary."""
-        return "listed", list(range(len(self.prices)))
+        return type(self).__name__, []
 
 
 def first_of(modalities: Tensor) -> Tensor:

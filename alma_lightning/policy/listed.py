@@ -31,6 +31,9 @@ class ListedPolicy(Policy):
         ahead = situation.allowed & (self.sequence >= heading[:, None])
         return Advice(first_of(ahead), self.offsets[stage])
 
+    def describe_choice(self) -> tuple[str, list[int]]:
+        return "listed", list(range(len(self.prices)))
+
 
 def prefixes(modalities: int) -> Tensor:
     """The subsets (stages, modalities) that a case holds as it goes down the list."""

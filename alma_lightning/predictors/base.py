@@ -1,6 +1,7 @@
 """The interface between the estimators and the policy."""
 
 from collections.abc import Sequence
+from itertools import cycle, islice
 from typing import Any, ClassVar, NamedTuple
 
 import pandas as pd
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 from alma_lightning import seeds
 from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.estimators.plain import PlainEstimator
-from alma_lightning.modalities import Encoder, Learner
+from alma_lightning.learner import Training
+from alma_lightning.modalities import Encoder
 from alma_lightning.references.index import Index
 
 _CHUNK_PROBABILITIES = 4_000_000
@@ -96,9 +98,22 @@ class Predictor(nn.Module):
         raise NotImplementedError
 
     @classmethod
-    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
-        """How many copies of an estimator it is made of."""
-        return modalities
+    def estimators_for(cls, templates: Sequence[PlainEstimator]) -> list[PlainEstimator]:
+        """Those that it is made of, from the one that each modality was given."""
+        return list(templates)
+
+    @classmethod
+    def first_state(cls, templates: dict[str, PlainEstimator]) -> dict[str, Any]:
+        """What `fitted` holds before any training."""
+        return {}
+
+    def templates(self) -> list[PlainEstimator]:
+        """The estimator that serves each modality, if it has any."""
+        return list(islice(cycle(self.estimators), len(self.names)))
+
+    def grow(self, classes: int) -> None:
+        """Take more classes, after its own."""
+        raise NotImplementedError
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -150,7 +165,7 @@ class Predictor(nn.Module):
         last_resort = (lots == lots.amin(1, keepdim=True)) & ~given.any(1, keepdim=True)
         return present & (given | drawn | last_resort)
 
-    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         """Set up the training of one of its estimators. With `skipping`, cases may pass over modalities."""
         raise NotImplementedError
 

@@ -72,8 +72,8 @@ class FlowchartPredictor(Predictor):
         self.anchor = nn.Parameter(torch.zeros(()))  # DDP and optimisers want a parameter
 
     @classmethod
-    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
-        return 0
+    def estimators_for(cls, templates: Sequence[PlainEstimator]) -> list[PlainEstimator]:
+        return []
 
     @property
     def settings(self) -> dict[str, Any]:

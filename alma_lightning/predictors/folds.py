@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.func import functional_call
-from torch.nn.functional import cross_entropy
 
 from alma_lightning import seeds
-from alma_lightning.errors import require
-from alma_lightning.schedule import cosine_decay
+from alma_lightning.batches import Epoch, epoch_of, listed
+from alma_lightning.learner import Learner, tempered_losses
 
 STEPS_AN_EPOCH = 50
 _FEWEST_STEPS_A_PASS, _MOST_STEPS_A_PASS = 3, 10  # a masked row shows only a part of itself, so it is seen again
@@ -20,6 +19,7 @@ _AVERAGE_EVERY = 5  # steps
 _CHECKED_ROWS = 800  # of each fold
 _CHECKED_LOGITS = 5_000_000
 _NOISE_ROWS = 4096
+_TEMPERATURES = (1, 1.3, 1.7)
 
 
 class MaskedRows(NamedTuple):
@@ -33,7 +33,7 @@ class MaskedRows(NamedTuple):
     draw_masks: Callable[[Tensor, torch.Generator], Tensor]  # rows -> (rows, modalities)
 
 
-class FoldLearner:
+class FoldLearner(Learner):
     """The estimator gives the network, the loss and the optimiser. The weights kept are a running average's, at the
     epoch at which it did best out of fold.
     """
@@ -51,20 +51,20 @@ class FoldLearner:
         self._noise = (noise * rows.noise).to(device)
         a_pass = min(max(len(rows.labels) / estimator.batch_size, _FEWEST_STEPS_A_PASS), _MOST_STEPS_A_PASS)
         a_pass = max(a_pass, math.sqrt(len(rows.labels) / estimator.batch_size))
-        self._epochs = math.ceil(estimator.epochs * a_pass / STEPS_AN_EPOCH)
-        self.progress: dict[str, Any] = {"epoch": 0, "lowest": math.inf, "stale": 0}
-        self.members = estimator.members
-        self.validation_loss: float | None = None
+        epochs = math.ceil(estimator.epochs * a_pass / STEPS_AN_EPOCH)
+        on_nan = f"The loss of {type(estimator).__name__} turned to NaN. Lower its learning_rate."
+        super().__init__(estimator.net, epochs, estimator.learning_rate * 2, on_nan)
+        self.members, self.patience = estimator.members, estimator.patience
         if not warm:
             estimator.reset(seed)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._estimator.configure_optimizers()
 
-    def learning_rate_now(self) -> float:
-        return self._estimator.learning_rate * 2 * cosine_decay(self.progress["epoch"], self._epochs)
+    def batches(self) -> Epoch:
+        return epoch_of(self._masked_batches, STEPS_AN_EPOCH)
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def _masked_batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         epoch = self.progress["epoch"]
         generator = seeds.generator(self._seed, epoch)
         self._estimator.prepare_epoch(self._seed, epoch)
@@ -83,27 +83,21 @@ class FoldLearner:
             self._average()
         return self._estimator.loss(*batch).sum()
 
-    @torch.no_grad()
-    def end_epoch(self) -> bool:
-        progress, estimator, (inputs, labels) = self.progress, self._estimator, self._checks
-        self._average()
-        estimator.eval()
-        logits = functional_call(estimator.net, progress["average"], inputs.mT)
-        estimator.train()
-        # At its best temperature, since one is fitted afterwards.
-        losses = (cross_entropy(logits / heat, labels, reduction="none") for heat in (1, 1.3, 1.7))
-        self.validation_loss = loss = min(own.mean().item() for own in losses)  # CUDA's own mean is not deterministic
-        require(math.isfinite(loss), f"The loss of {type(estimator).__name__} turned to NaN. Lower its learning_rate.")
-        progress["epoch"] += 1
-        progress["stale"] = 0 if loss < progress["lowest"] else progress["stale"] + 1
-        if loss < progress["lowest"] or not estimator.patience:
-            progress["lowest"], progress["best"] = loss, {n: each.clone() for n, each in progress["average"].items()}
-        return progress["epoch"] >= self._epochs or progress["stale"] >= (estimator.patience or math.inf)
+    def validation_batches(self) -> Epoch:
+        return listed([self._checks])
+
+    def validation_losses(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        if "average" in self.progress and not self.is_averaged:
+            self._average()
+        logits = functional_call(self._estimator.net, self.checked_weights(), batch[0].mT)
+        return tempered_losses(logits, batch[1], _TEMPERATURES)
+
+    def checked_weights(self) -> dict[str, Tensor]:
+        return {} if self.is_averaged else self.progress.get("average", {})
 
     def conclude(self) -> None:
-        self._estimator.net.load_state_dict(self.progress["best"], strict=False)
-        self._estimator.net.zero_grad()
-        self.progress = {}
+        self.progress.setdefault("best", self.checked_weights())
+        super().conclude()
 
     @torch.no_grad()
     def _average(self) -> None:

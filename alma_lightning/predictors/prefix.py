@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alma_lightning.errors import quote, require
 from alma_lightning.estimators.plain import Belief, Rows
-from alma_lightning.modalities import Learner
+from alma_lightning.learner import Training
 from alma_lightning.predictors.base import Predictor, TrainingData
 from alma_lightning.predictors.imputer import fit_factors, impute
 from alma_lightning.predictors.masks import by_subset, last_bought
@@ -44,7 +44,7 @@ class PrefixPredictor(Predictor):
         rows = rows[:: len(rows) // _MOST_IMPUTER_ROWS + 1]
         self.fitted["factors"] = fit_factors(data.joined(rows))
 
-    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         stage, needed = number, self._needed_by(number)
         rows = (data.labelled & data.present[:, needed].all(1)).nonzero()[:, 0]
         name = quote(self.names[stage])

@@ -1,6 +1,6 @@
 """Nearest references in each modality, weighed together. It serves any subset, and any number of classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,8 @@ from alma_lightning import seeds
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, REST, SHORTLIST, Belief, Believe
 from alma_lightning.errors import quote, require
 from alma_lightning.estimators.plain import Rows
-from alma_lightning.modalities import Learner
+from alma_lightning.estimators.plain.reference import PlainReference
+from alma_lightning.learner import Training
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.masks import last_bought, masked_inputs
 from alma_lightning.references import voting
@@ -20,6 +21,7 @@ from alma_lightning.references.index import NO_CLASS, Index, Nearest
 _MOST_FITTED_ROWS = 2000
 _FEWEST_TUNING_ROWS = 1000  # where validation rows are fewer, training rows make up the number
 _CHUNK_ROWS = 2000
+Poll = Callable[[Tensor, Tensor], tuple[voting.Ballot, Tensor]]  # rows and what each has bought -> votes and EU
 
 
 class Closest(NamedTuple):
@@ -38,19 +40,40 @@ class ReferencePredictor(Predictor):
     most_cross_rows = 5000  # each is searched among all references
 
     def build(self) -> None:
-        for encoder, estimator in zip(self.encoders, self.estimators, strict=True):
+        for encoder, estimator in zip(self.encoders, self.searches, strict=True):
             estimator.shape(encoder.width, self.classes).index_class = encoder.index_class
 
+    @property
+    def searches(self) -> list[PlainReference]:
+        """The estimator that holds each modality's references."""
+        return list(self.estimators)[: len(self.names)]
+
     def indexes(self) -> list[Index]:
-        return [estimator.index for estimator in self.estimators]
+        return [search.index for search in self.searches]
+
+    def grow(self, classes: int) -> None:
+        self.classes = classes
+        for search in self.searches:
+            search.classes = classes
 
     def believer(
         self, features: Sequence[Tensor], tuning_groups: Tensor | None = None, ordered: Tensor | None = None
     ) -> Believe:
-        searches = _Searches(self, features, tuning_groups)
-        return self.in_chunks(lambda rows, bought: self._weigh(searches.ballot(rows, bought), bought), _CHUNK_ROWS)
+        poll = self.poll(features, tuning_groups, ordered)
+        return self.in_chunks(lambda rows, bought: self._weigh(*poll(rows, bought)), _CHUNK_ROWS)
 
-    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+    def poll(self, features: Sequence[Tensor], groups: Tensor | None, ordered: Tensor | None) -> Poll:
+        searches = Searches(self, features, groups)
+
+        def poll(rows: Tensor, bought: Tensor) -> tuple[voting.Ballot, Tensor]:
+            bought = searches.counting(bought)
+            nearest = [searches.nearest(modality, rows, wanted) for modality, wanted in enumerate(bought.T)]
+            votes = voting.ballot(nearest, bought)
+            return votes, voting.epistemic(votes.distances, self.classes)
+
+        return poll
+
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         rows = torch.cat([data.labelled.nonzero()[:, 0], data.validation])
         rows = rows[data.present[rows, number]]
         require(len(rows), f"No labelled training row has {quote(self.names[number])}. Label or measure more rows.")
@@ -92,7 +115,7 @@ class ReferencePredictor(Predictor):
         tuning = self.tuning_rows(data)
         rows = torch.arange(min(len(tuning.labels), _MOST_FITTED_ROWS))
         masks = self.draw_masks(data.present[tuning.positions][rows], seeds.generator("masks"))
-        votes = _Searches(self, tuning.features, tuning.groups).ballot(rows, masks)
+        votes, _ = self.poll(tuning.features, tuning.groups, tuning.ordered)(rows, masks)
         self.fitted["sharpness"] = voting.fit_sharpness(votes, tuning.labels[rows], self.classes)
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
@@ -118,17 +141,17 @@ class ReferencePredictor(Predictor):
 
     def spread_by(self, inputs: Tensor) -> Tensor:
         *features, _ = inputs.split([*self.widths, len(self.widths)], 1)
-        parts = [each.index_class.coordinates(own) for each, own in zip(self.estimators, features, strict=True)]
+        parts = [search.index_class.coordinates(part) for search, part in zip(self.searches, features, strict=True)]
         return torch.cat(parts, 1)
 
-    def _weigh(self, votes: voting.Ballot, bought: Tensor) -> Belief:
+    def _weigh(self, votes: voting.Ballot, epistemic: Tensor) -> Belief:
         probabilities = voting.log_probabilities(votes, self.fitted["sharpness"], self.classes).exp()
-        aleatoric, epistemic = voting.uncertainty(votes, probabilities, bought, self.classes)
+        aleatoric = voting.aleatoric(votes, probabilities, self.classes)
         if self.classes <= MOST_CLASSES_IN_FULL:
             return Belief(voting.in_full(votes, probabilities, self.classes), aleatoric, epistemic)
         rest, named = probabilities[:, -1:], votes.classes != NO_CLASS
         highest, places = probabilities.where(named, -1).topk(min(SHORTLIST + 1, named.shape[1]))
-        shortlist = torch.full((len(bought), SHORTLIST + 1), REST)
+        shortlist = torch.full((len(epistemic), SHORTLIST + 1), REST)
         shortlist[:, : places.shape[1]] = votes.classes.gather(1, places)
         shortlist[:, -1] = REST
         listed = rest.repeat(1, SHORTLIST + 1)
@@ -136,7 +159,7 @@ class ReferencePredictor(Predictor):
         return Belief(listed, aleatoric, epistemic).over(shortlist)
 
 
-class _Searches:
+class Searches:
     """Each row is looked up once in each modality, and only when it has bought that."""
 
     def __init__(self, predictor: ReferencePredictor, features: Sequence[Tensor], groups: Tensor | None) -> None:
@@ -145,12 +168,12 @@ class _Searches:
         self._done = torch.zeros(len(features[0]), len(features), dtype=torch.bool)
         self._found: dict[int, Nearest] = {}
 
-    def ballot(self, rows: Tensor, bought: Tensor) -> voting.Ballot:
+    def counting(self, bought: Tensor) -> Tensor:
+        """Those that count (rows, modalities): after one that stands `alone`, no other."""
         last = last_bought(bought)[:, None]
-        bought = bought & (~self._alone[last] | (torch.arange(len(self._alone)) == last))
-        return voting.ballot([self._nearest(number, rows, wanted) for number, wanted in enumerate(bought.T)], bought)
+        return bought & (~self._alone[last] | (torch.arange(len(self._alone)) == last))
 
-    def _nearest(self, modality: int, rows: Tensor, wanted: Tensor) -> Nearest:
+    def nearest(self, modality: int, rows: Tensor, wanted: Tensor) -> Nearest:
         if not wanted.any():
             return _nothing(len(rows), 1)
         index = self._estimators[modality].index

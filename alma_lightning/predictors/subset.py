@@ -15,7 +15,7 @@ from alma_lightning import seeds
 from alma_lightning.beliefs import Belief
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import PlainEstimator, Rows
-from alma_lightning.modalities import Learner
+from alma_lightning.learner import Training
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.blending import choose_blend
 from alma_lightning.predictors.folds import FoldLearner, MaskedRows, or_all
@@ -51,8 +51,8 @@ class SubsetPredictor(Predictor):
             estimator.shape(self._maskable + self.sees_orders * len(widths), self.classes)
 
     @classmethod
-    def estimator_count(cls, template: PlainEstimator, modalities: int) -> int:
-        return 1 if template.members_as_folds else FOLDS
+    def estimators_for(cls, templates: Sequence[PlainEstimator]) -> list[PlainEstimator]:
+        return [templates[0]] * (1 if templates[0].members_as_folds else FOLDS)
 
     def believe(
         self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
@@ -81,7 +81,7 @@ class SubsetPredictor(Predictor):
             model = Discriminant.fit(features[own], present[own], self._owners, labels[own], self.classes)
             self.fitted["linear"].append(list(model))
 
-    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Learner:
+    def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         rows, estimator = _learning_rows(data), self.estimators[number]
         features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
 

@@ -51,12 +51,16 @@ def in_full(votes: Ballot, probabilities: Tensor, classes: int) -> Tensor:
     return spread.scatter_(1, votes.classes % (classes + 1), probabilities)[:, :-1]
 
 
-def uncertainty(votes: Ballot, probabilities: Tensor, bought: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """In bits. AU is the entropy. EU is high when the nearest reference is hardly nearer than the farthest listed."""
+def aleatoric(votes: Ballot, probabilities: Tensor, classes: int) -> Tensor:
+    """The entropy (rows,), in bits."""
     named, terms = votes.classes != NO_CLASS, torch.special.entr(probabilities) / math.log(2)
-    aleatoric = (terms * named).sum(1) + terms[:, -1] * (classes - named.sum(1))
-    remoteness = (votes.distances.amin(1) / votes.distances[:, -1]).nan_to_num(1).where(bought, 1).amin(1)
-    return aleatoric, remoteness.square() * math.log2(classes)
+    return (terms * named).sum(1) + terms[:, -1] * (classes - named.sum(1))
+
+
+def epistemic(distances: Tensor, classes: int) -> Tensor:
+    """(rows,) in bits, from a ballot's distances. It is high when the nearest is hardly nearer than the farthest."""
+    remoteness = (distances.amin(1) / distances[:, -1]).nan_to_num(1).amin(1)
+    return remoteness.square() * math.log2(classes)
 
 
 def fit_sharpness(votes: Ballot, labels: Tensor, classes: int) -> Tensor:

@@ -22,6 +22,7 @@ _POLICIES = {
     "batches": "Cases buy {names} in turn, several at a time: choosing case by case was not clearly cheaper.",
     "order": "Cases buy {names} in turn until they are sure: choosing case by case was not clearly cheaper.",
 }
+_ANOTHER_POLICY = "Cases buy by {kind}, which was the cheapest on the tuning rows."
 _PREDICTORS = {
     "linear": "A linear model is used, since the estimator was not clearly better.",
     "estimator": "The estimator predicts.",
@@ -186,7 +187,9 @@ def choice(metrics: Metrics) -> str:
     panels = "every fixed panel, " if modalities <= MOST_MODALITIES_FOR_ALL_PANELS else "some fixed panels, "
     orders = "one order in batches" if metrics.terms.max_requests else "the listed order and one other"
     tried = orders if metrics.terms.mean_cost else f"{panels}{'and ' * bool(metrics.terms.max_requests)}{orders}"
-    policy = _POLICIES[chosen["policy"]].format(names=some(chosen["modalities"], 8), tried=tried)
+    policy = _POLICIES.get(chosen["policy"], _ANOTHER_POLICY).format(
+        names=some(chosen["modalities"], 8), tried=tried, kind=chosen["policy"]
+    )
     return f"{policy if modalities > 1 else 'There is one modality to buy.'} {_PREDICTORS[chosen['predictor']]}"
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from alma_lightning import upstream
 from alma_lightning.cases import Source
 from alma_lightning.errors import InputError, tolerate_any_letter, warn
 from alma_lightning.report.summary import summarise
@@ -13,8 +14,9 @@ from alma_lightning.training.distributed import end_at_once_on_sigterm, on_first
 from alma_lightning.training.fairness import require_named_groups
 from alma_lightning.training.folder import CONFLICTS, FINAL, METRICS, PROTOCOL, REPORT, Folder
 from alma_lightning.training.job import Job
-from alma_lightning.training.module import JobModule
-from alma_lightning.training.trainer import mark_as_terminated, renew_source, take_over, warn_of_idle_settings
+from alma_lightning.training.module import JobModule, Moment
+from alma_lightning.training.sources import end_call, source_of_job, users_loader
+from alma_lightning.training.trainer import mark_as_terminated, take_over, warn_of_idle_settings
 
 
 class JobCallback(Callback):
@@ -57,42 +59,49 @@ class JobCallback(Callback):
         if stage == "fit":
             warn_of_idle_settings(trainer)
         self._shown = take_over(trainer) or self._shown  # a second call of the Trainer finds its bar gone
+        pl_module.now = Moment(passed=getattr(upstream.datamodule_of(trainer), "modalities", ()))
         if stage in ("validate", "predict"):
             return
         tolerate_any_letter()
-        data, self._folder = renew_source(trainer), Folder(Path(trainer.default_root_dir))
+        self._folder = Folder(Path(trainer.default_root_dir))
         on_first_rank(trainer, self._folder.claim)
-        self.read_sheets(data, self._folder.path)
+        if stage == "fit" or users_loader(trainer, "test") is None:
+            self.read_sheets(source_of_job(trainer), self._folder.path)
         if stage == "fit":
-            require_named_groups(data.read_cases())
+            require_named_groups((data := source_of_job(trainer)).read_cases())
             data.follow_orders(pl_module.plan.within_orders)
             self.before_building(trainer, pl_module, data, self._folder.path)
             self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        end_at_once_on_sigterm(trainer)
         self.job.open()
         self.before_rounds(self.job)
-        if not self.job.start(self.rounds, self.config, self._shown):
-            self.between_rounds(self.job)
+        self.job.start(self.rounds, self.config, self._shown)
+        self._go_on()
         pl_module.train()
+
+    def _go_on(self) -> None:
+        """Up to the next epoch that Lightning is to run, or to the job's end."""
+        while not (self.job.advance() or self.job.is_over):
+            self.between_rounds(self.job)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         end_at_once_on_sigterm(trainer)
-        if not self.job.resumed:
-            self.job.save()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.job.between_epochs = False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        is_stopped = self.job.watchers.take_request_to_stop()
         if trainer.should_stop or trainer.global_step == trainer.max_steps:
             return  # one of the Trainer's limits cut the epoch short
-        if self.job.end_epoch():
-            self.between_rounds(self.job)
+        self.job.end_epoch(is_stopped)
+        self._go_on()
         self.job.between_epochs = True
         self.job.save_if_due()
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.job.module.learner:
             warn("The Trainer stopped the job early, so nothing is calibrated. Resume it from last.ckpt.")
         elif self.job.model.calibration:
@@ -112,6 +121,7 @@ class JobCallback(Callback):
         if self._folder:
             self._folder.release()
         self._folder, self._fitting = None, False
+        end_call(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         mark_as_terminated(exception)

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from alma_lightning import requeue, upstream
 from alma_lightning.errors import InputError
-from alma_lightning.modalities import Learner
+from alma_lightning.learner import Training
 
 Result = TypeVar("Result")
 _PATIENCE = timedelta(days=30)
@@ -45,7 +45,7 @@ def _patient_group(world: Any) -> Any:
     return torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
 
-def share_gradients(trainer: Trainer, learner: Learner | None) -> None:
+def share_gradients(trainer: Trainer, learner: Training | None) -> None:
     """Only where each rank has rows of its own. DDP would send the idle backbone's zeros at every estimator's step."""
     if isinstance(wrapper := trainer.strategy.model, DistributedDataParallel):
         wrapper.require_backward_grad_sync = getattr(learner, "deals_rows_to_ranks", False)

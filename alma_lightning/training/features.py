@@ -29,7 +29,7 @@ class FeatureStore:
             missing = [name for name in encoder.modality.columns if name not in cases.table]
             known = not missing and encoder.modality.name in cases.present
             require(known, f"{cases.written.source} lacks {quote(encoder.modality.name)} as the checkpoint has it.")
-            if cases.parsed[encoder.modality.name].types != encoder.types:
+            if not cases.feed and cases.parsed[encoder.modality.name].types != encoder.types:
                 cases.parsed[encoder.modality.name] = encoder.read(cases.written)
 
     @property
@@ -56,7 +56,10 @@ class FeatureStore:
 
     def features_of(self, encoder: Encoder) -> Tensor:
         name, cases = encoder.modality.name, self.cases
-        if name not in self._features:
+        if name not in self._features and cases.feed:
+            self._features = cases.feed.encode(self.encoders)
+            self.labels = cases.labels.clone() if cases.feed.is_streamed else self.labels
+        elif name not in self._features:
             # Held-out rows with an unseen category are nothing to warn of: the promise is calibrated on them.
             with cases.naming_bad_cells(), catch_warnings(action="ignore", category=AlmaWarning):
                 cases.parsed[name].check(cases.present[name].numpy())
@@ -74,12 +77,13 @@ class FeatureStore:
         return rows[torch.randperm(len(rows), generator=seeds.generator(split.name))[: _MOST_HELD_OUT.get(split)]]
 
     def training_data(self) -> TrainingData:
+        features = self.features  # first, since a stream brings other cases with them
         training, validation = self.cases.split == Split.TRAIN, self.held_out(Split.VALIDATION)
         queried = self.labels != self.cases.labels
         if self.cases.queried is not None:
             queried |= self.cases.queried
         data = TrainingData(
-            features=self.features,
+            features=features,
             present=self.present,
             labels=self.labels,
             groups=self.cases.groups,

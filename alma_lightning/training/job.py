@@ -6,14 +6,15 @@ A job is consistent between epochs, and is saved only there.
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from tqdm.auto import tqdm
 
 from alma_lightning import seeds, upstream
+from alma_lightning.batches import length_of
 from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import quote, require
@@ -22,6 +23,7 @@ from alma_lightning.files.labels import require_no_bars
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.judging.evaluation import scalars
+from alma_lightning.learner import Training, validate
 from alma_lightning.planning.calibrating import calibrate, choose_plan
 from alma_lightning.policy import Policy
 from alma_lightning.training import tasks
@@ -29,9 +31,10 @@ from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.fairness import check_complete_rows
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.folder import FINAL, LAST, Folder
-from alma_lightning.training.module import JobModule
+from alma_lightning.training.module import JobModule, Moment
+from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.tasks import Part, Task
-from alma_lightning.training.trainer import device_name, source_of_job
+from alma_lightning.training.trainer import device_name
 from alma_lightning.training.watchers import Watchers
 
 SAVE_EVERY = 10.0  # seconds
@@ -48,7 +51,6 @@ class Position:
     epochs: int = 0  # of the first task
     progress: dict[str, Any] | None = None  # of its learner
     schedule: dict[str, Any] | None = None  # of the user's scheduler
-    stoppers: list[dict[str, Any]] | None = None  # of the user's EarlyStopping
 
 
 class Job:
@@ -60,7 +62,9 @@ class Job:
         self._asked_for, self.store = module.plan.build(self.data.cases, trainer.strategy.root_device)
         self._bar, self._saving, self._saved_at = tqdm(disable=True), False, time.monotonic()
         module.start(self._asked_for)
-        self.watchers, self.between_epochs = Watchers(trainer), False
+        module.now.passed = self.data.modalities
+        self.watchers, self.between_epochs, self.is_over = Watchers(trainer), False, False
+        self.watchers.restart_averages()
         self._plan: tuple[Policy, Guarantee] | None = None
 
     @property
@@ -69,8 +73,8 @@ class Job:
 
     def state_dict(self) -> dict[str, Any]:
         learner = self.module.learner
-        own = {"schedule": self.module.optimising.schedule(), "stoppers": self.watchers.state()}
-        return vars(self.position) | own | {"progress": learner.progress if learner else None}
+        schedule = self.module.optimising.schedule()
+        return vars(self.position) | {"schedule": schedule, "progress": learner.progress if learner else None}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.model is not self._asked_for:
@@ -106,13 +110,13 @@ class Job:
         else:
             require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")
             require_no_bars([*model.classes, *model.names])
+        self.data.encoders = list(model.encoders)
         self.module.record.split, self.module.record.mode = self.data.describe_split(), self.store.cases.mode
 
-    def start(self, rounds: int, config: str, shown: bool) -> bool:
-        """Returns whether there is something to train. If not, the job was saved between two rounds."""
+    def start(self, rounds: int, config: str, shown: bool) -> None:
         for encoder in self.model.encoders:
-            if not encoder.trainable:
-                self.store.features_of(encoder)  # a bad cell stops the job before anything is written
+            if not encoder.trainable or self.store.cases.feed:
+                self.store.features_of(encoder)  # a bad cell or batch stops the job before anything is written
         is_binding = guarantee_for(self.model.terms).promises and not self.data.has_own_split
         self.store.cases.notes += check_complete_rows(self.store, is_binding)
         source = Path(str(self.trainer.ckpt_path)) if self.resumed else None
@@ -123,31 +127,43 @@ class Job:
         self._saved_at = time.monotonic()
         if self.position.queue is None:
             self._fill_queue()
-        elif self.position.queue:
-            self._begin_task(self.position.progress)
-        return bool(self.position.queue)
+            self.save()
 
-    def end_epoch(self) -> bool:
-        """Go on to the next task if this one is over. Returns whether the round is."""
-        learner, position = self.module.learner, self.position
-        assert learner and position.queue
+    def advance(self) -> bool:
+        """Do the round's tasks that need no gradient, up to one that does. Returns whether there is such a one."""
+        while self.position.queue and not self.module.learner:
+            learner = self._begin_task()
+            if learner is not None and learner.weights_trained is not None:
+                self._train(learner)
+                break
+            if learner is not None:
+                learner.conclude()
+                losses = {"val_loss": learner.validation_loss} if learner.validation_loss is not None else {}
+                self.log(losses | {f"{tasks.name_of(self._task, self.model)}/{key}": losses[key] for key in losses})
+            self._end_task()
+            self.save_if_due()
+            if self.trainer.received_sigterm:
+                raise SIGTERMException
+        return self.module.learner is not None
+
+    def end_epoch(self, is_stopped: bool) -> None:
+        """Conclude the training if it is over."""
+        learner, position, now = self.module.learner, self.position, self.module.now
+        assert learner and learner.weights_trained is not None
         position.epochs += 1
         self._bar.refresh()
-        if over := self.trainer.strategy.broadcast(learner.end_epoch() or position.epochs == self._most_epochs):
-            learner.conclude()  # an estimator without epochs has its validation loss only now
-        losses = self.module.log_epoch(learner, tasks.name_of(self._task, self.model))
-        if not over:
-            self.module.optimising.after_epoch(losses.get("val_loss", losses.get("train_loss", 0)))
-            if over := self.watchers.want_to_stop(losses):
-                learner.conclude()
-        if over:
-            position.queue.pop(0)
-            self.module.train_next(None)
-            if position.queue:
-                self._begin_task()
-            else:
-                self.model.predictor.conclude(self.store.training_data())
-        return not position.queue
+        self.module.log_losses(validated=False)
+        if not self.trainer.strategy.broadcast(
+            learner.end_epoch() or is_stopped or position.epochs == self._most_epochs
+        ):
+            self.module.optimising.after_epoch(now.last_loss)
+            self._prepare_epoch()
+            return
+        if not now.is_validated:  # or the last steps would be lost to the weights that did best before them
+            validate(learner)
+        self.watchers.take_averages(learner.weights_trained)
+        learner.conclude()
+        self._end_task()
 
     def next_round(self) -> None:
         self.position.round += 1
@@ -159,7 +175,7 @@ class Job:
         self.save()
         self.close()
         self.trainer.print(message)
-        self.trainer.should_stop = True
+        self.trainer.should_stop = self.is_over = True
 
     @property
     def held_out(self) -> HeldOut:
@@ -191,7 +207,7 @@ class Job:
         self.log(scalars(self.module.metrics))
         self.save(FINAL)
         self.close()
-        self.trainer.should_stop = True
+        self.trainer.should_stop = self.is_over = True
 
     def close(self) -> None:
         self._bar.close()
@@ -221,6 +237,8 @@ class Job:
             checkpoint.update(storage.load(self.folder.path / LAST))
             return
         del checkpoint["loops"]  # the job counts for itself
+        for averager in self.watchers.averagers:
+            checkpoint["callbacks"][averager.state_key] = {"latest_update_step": 0}  # as the steps will count
         if not self.module.learner:
             checkpoint["optimizer_states"] = []
 
@@ -240,27 +258,42 @@ class Job:
 
     def _fill_queue(self) -> None:
         self.position.queue = [[task.part.value, task.number] for task in tasks.round_of(self.model)]
-        self._begin_task()
 
-    def _begin_task(self, progress: dict[str, Any] | None = None) -> None:
-        """Set the first of the queue to train, from its start or from where a checkpoint left it."""
-        position = self.position
-        assert position.queue
-        part, number = self._task
-        self._bar.n = (position.round + 1) * len(tasks.round_of(self.model)) - len(position.queue)
+    def _begin_task(self) -> Training | None:
+        position, (part, number) = self.position, self._task
+        self._bar.n = (position.round + 1) * len(tasks.round_of(self.model)) - len(position.queue or ())
         self._bar.set_description_str(f"Round {position.round}, training {part} {number + 1}")
         seed = seeds.derive(position.seed, part.value, number, position.round)
-        warm = progress is not None or (self.warm_start and position.round > 0)
-        learner = tasks.begin(self._task, self.model, self.store, seed, warm)
-        if progress is None:
-            position.epochs = 0
+        warm = position.progress is not None or (self.warm_start and position.round > 0)
+        return tasks.begin(self._task, self.model, self.store, seed, warm)
+
+    def _train(self, learner: Training) -> None:
+        """From its start, or from where a checkpoint left it."""
+        position, learner.is_averaged = self.position, bool(self.watchers.averagers)
+        if position.progress is None:
+            position.epochs, position.schedule = 0, None
+            self.watchers.begin()
         else:
-            learner.progress = progress
-        self.watchers.begin(None if progress is None else position.stoppers)
-        self.module.optimising.saved_schedule = None if progress is None else position.schedule
-        self.module.train_next(learner)
+            learner.progress = position.progress
+        self.module.optimising.saved_schedule = position.schedule
+        self.module.now = Moment(learner, tasks.name_of(self._task, self.model))
         share_gradients(self.trainer, learner)
         self.trainer.strategy.setup_optimizers(self.trainer)
+        self._prepare_epoch()
+
+    def _prepare_epoch(self) -> None:
+        now = self.module.now
+        assert now.learner
+        now.batches, now.validation_batches = now.learner.batches(), now.learner.validation_batches()
+        self.watchers.before_epoch(length_of(now.batches), length_of(now.validation_batches))
+
+    def _end_task(self) -> None:
+        assert self.position.queue
+        self.position.queue.pop(0)
+        self.position.progress, self.module.now = None, Moment()
+        if not self.position.queue:
+            self.model.predictor.conclude(self.store.training_data())
+        self.watchers.restart_averages()  # so that they are the weights which are calibrated and saved
 
 
 def _discarded_tuning(model: FittedModel) -> Iterator[str]:
@@ -274,5 +307,5 @@ def _trained_parts(model: FittedModel) -> tuple[str, dict[str, Any], dict[str, A
     """What cannot change once training has begun. Prices can, and so can the file that first gave a backbone."""
     unpriced = [replace(each, cost=0, fees={}, after=[], weights=None) for each in model.modalities]
     modalities = {each.name: asdict(each) for each in unpriced}
-    estimators = dict(zip(model.names, cycle(map(describe_estimator, model.predictor.estimators)), strict=False))
+    estimators = dict(zip(model.names, map(describe_estimator, model.predictor.templates()), strict=False))
     return model.order, modalities, estimators | model.predictor.settings

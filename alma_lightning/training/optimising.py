@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from alma_lightning import upstream
-from alma_lightning.modalities import Learner
+from alma_lightning.learner import Training
 
 
 @dataclass
@@ -19,7 +19,10 @@ class Optimising:
     _optimizer: Optimizer | None = None
     _scheduler: Any = None
 
-    def configure(self, learner: Learner, clipping: bool) -> Optimizer:
+    def unused(self) -> "Optimising":
+        return Optimising(self.make_optimizer, self.make_scheduler)
+
+    def configure(self, learner: Training, clipping: bool) -> Optimizer:
         optimizer = learner.configure_optimizers()
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         if self.make_optimizer:
@@ -31,7 +34,7 @@ class Optimising:
             self._scheduler.load_state_dict(self.saved_schedule)
         return optimizer
 
-    def before_epoch(self, learner: Learner) -> None:
+    def before_epoch(self, learner: Training) -> None:
         is_its_own = not (self.make_optimizer or self.make_scheduler)
         if self._optimizer and is_its_own and (rate := learner.learning_rate_now()):
             for group in self._optimizer.param_groups:

@@ -1,20 +1,22 @@
 """From a cascade's settings and some cases to a model that is ready to be trained."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import cycle, islice
-from typing import Self
+from typing import Any, Self
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Source, Split
+from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import quote, require, require_choice, some, warn
 from alma_lightning.estimators.ensemble import DeepEnsemble
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
+from alma_lightning.estimators.plain.reference import PlainReference
 from alma_lightning.files.labels import check_labels
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel
@@ -28,6 +30,7 @@ from alma_lightning.planning.reordering import cheapest_order
 from alma_lightning.policy import Prices, Terms
 from alma_lightning.predictors.base import Predictor
 from alma_lightning.predictors.choice import predictor_class
+from alma_lightning.predictors.masks import MOST_MODALITIES
 from alma_lightning.references.index import Index
 from alma_lightning.training.features import FeatureStore, census_of
 from alma_lightning.uncertainty import MEASURES
@@ -53,12 +56,12 @@ class Plan:
     def __post_init__(self) -> None:
         skipping = guarantee_for(self.terms).skipping  # it refuses terms that contradict it
         require_choice("measure", self.measure, MEASURES)
-        if self.order is None and (self.reorder or len(self.templates) > 1 or not skipping):
+        if self.order is None and (self.reorder or self._has_stages or not skipping):
             self.order = "listed"
         require_choice("order", self.order or "adaptive", ORDERS)
         if self.order != "listed":
             require(not self.reorder, only_listed("`reorder`"))
-            require(len(self.templates) == 1, only_listed("An estimator for each stage"))
+            require(not self._has_stages, only_listed("An estimator for each stage"))
         self.order_of([])
         self._check_questions()
         names = " and ".join({type(template).__name__ for template in self.templates})
@@ -66,10 +69,16 @@ class Plan:
         found = f"The {self.measure} measure needs members, and {names} brings its own measure."
         require(usable, f"{found} Leave `measure` out, or use DeepEnsemble, LaplaceNetwork or RandomForest.")
 
+    @property
+    def _has_stages(self) -> bool:
+        """Searches of references beside another estimator make one predictor, which has none."""
+        are_searches = {isinstance(template, PlainReference) for template in self.templates}
+        return len(self.templates) > 1 and len(are_searches) == 1
+
     @classmethod
     def behind(cls, model: FittedModel, reorder: bool) -> Self:
         """The plan that would fit such a model again."""
-        templates = [_untrained(estimator) for estimator in model.predictor.estimators] or [DeepEnsemble()]
+        templates = [_untrained(estimator) for estimator in model.predictor.templates()] or [DeepEnsemble()]
         is_shared = all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates)
         return cls(
             terms=model.terms,
@@ -93,8 +102,11 @@ class Plan:
             order.check(guarantee, cases.modalities)
         check_layout(guarantee, cases.layout)
         _check_rows(guarantee, cases, kind.searches_references)
+        searched = [
+            name for name in templates if kind.searches_references and isinstance(templates[name], PlainReference)
+        ]
         with seeds.seeded(seeds.global_seed(), "build"):
-            encoders = [encoder.to(device) for encoder in _fit_encoders(cases, kind)]
+            encoders = [encoder.to(device) for encoder in fit_encoders(cases, searched, kind.asks_questions)]
             _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
             if cases.layout.cross:
                 obstacle = self._obstacle_to_cross(cases.modalities, any(each.trainable for each in encoders))
@@ -105,13 +117,21 @@ class Plan:
             if self.reorder:
                 encoders = store.encoders = [encoders[place] for place in self._cheapest_order(store)]
                 order.check(guarantee, [encoder.modality for encoder in encoders])
-            in_turn = cycle(templates[encoder.modality.name] for encoder in encoders)
-            count = kind.estimator_count(self.templates[0], len(templates))
-            estimators = list(map(_untrained, islice(in_turn, count)))
+            estimators = list(
+                map(_untrained, kind.estimators_for([templates[each.modality.name] for each in encoders]))
+            )
             fitted = {"max_questions": self.max_questions or USUAL_QUESTIONS} if kind.asks_questions else {}
+            fitted |= kind.first_state(templates)
             predictor = kind(encoders, estimators, len(cases.classes), self.measure, fitted, self.within_orders)
             model = FittedModel(name, predictor, guarantee.terms, cases.layout, cases.taxonomy, self.joint)
         return model, store
+
+    def describe(self) -> dict[str, Any]:
+        """As plain data, for a logger."""
+        settings = {key: getattr(self, key) for key in ("measure", "reorder", "order", "within_orders", "joint")}
+        return plain_data(
+            self.terms.describe() | settings | {"estimator": list(map(describe_estimator, self.templates))}
+        )
 
     def order_of(self, modalities: Sequence[Modality]) -> str:
         order = self.order or ("listed" if any(each.alone for each in modalities) else "adaptive")
@@ -157,7 +177,7 @@ class Plan:
         obstacles = {
             "`reorder`": self.reorder,
             "a flowchart, which is one tree and no mean of folds": self.order == "flowchart",
-            "an estimator for each stage": len(self.templates) > 1,
+            "an estimator for each stage": self._has_stages,
             "`alone`": any(each.alone for each in modalities),
             "an encoder that is trained": encoders_learn,
         }
@@ -178,6 +198,12 @@ class Plan:
         require(numeric, "For NearestReference on DNA, use `order: adaptive` in place of `reorder`.")
         train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
         return cheapest_order(Prices([each.modality for each in store.encoders]), self.terms.alpha, train, validation)
+
+
+def check_modalities(modalities: list[Modality]) -> None:
+    names = pd.Index([modality.name for modality in modalities])
+    require(0 < len(names) <= MOST_MODALITIES, f"List from 1 to {MOST_MODALITIES} modalities, not {len(names)}.")
+    require(names.is_unique, f"Two modalities are named {some(names[names.duplicated()])}. Rename one.")
 
 
 def _require_joint_learning(encoders: list[Encoder], templates: Sequence[PlainEstimator]) -> None:
@@ -212,17 +238,17 @@ def _check_rows(guarantee: Guarantee, cases: Cases, searches_references: bool) -
         warn(f"Classes with fewer than {_RARE} rows will seldom be recognised: {some(rare)}. {remedy}")
 
 
-def _fit_encoders(cases: Cases, kind: type[Predictor]) -> list[Encoder]:
-    """On the training rows and the pool alone."""
+def fit_encoders(cases: Cases, searched: Collection[str] = (), is_asked: bool = False) -> list[Encoder]:
+    """On the training rows and the pool alone. Some may be `searched`, or a flowchart asks about all."""
     encoders = []
     for modality in cases.modalities:
         rows = ((cases.split == Split.TRAIN) & cases.present[modality.name]).nonzero()[:, 0]
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with cases.naming_bad_cells():
             encoders.append(fit_encoder(modality, cases, rows))
-            if kind.searches_references:
+            if modality.name in searched:
                 encoders[-1].serve_search(cases.cells(modality, rows))
-            if kind.asks_questions:
+            if is_asked:
                 encoders[-1].serve_questions(cases.cells(modality, rows))
     return encoders
 

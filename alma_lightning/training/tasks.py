@@ -1,16 +1,26 @@
 """The trainings that make up a round. A job, the study and `trace_case` all set them up here."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
+from torch import Tensor
+
 from alma_lightning.cases import Split
-from alma_lightning.errors import quote, require
+from alma_lightning.errors import require, some
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.modalities import Learner
-from alma_lightning.training.charting import ChartLearner
-from alma_lightning.training.features import FeatureStore
+from alma_lightning.learner import Training
+from alma_lightning.modalities import Encoder
+from alma_lightning.planning.flowchart.search import grow
+from alma_lightning.predictors.flowchart import FlowchartPredictor
+from alma_lightning.predictors.subset import SubsetPredictor
+from alma_lightning.training.encoders import RECIPES, FineTuner, HeadLearner
+from alma_lightning.training.features import FeatureStore, census_of
+from alma_lightning.training.feeds import Feed, TableFeed
 from alma_lightning.training.joint import JointLearner
+from alma_lightning.training.loader_feed import LoaderFeed
 
 
 class Part(StrEnum):
@@ -43,20 +53,54 @@ def name_of(task: Task, model: FittedModel) -> str:
     return f"estimator/{task.number + 1}" if task.part == Part.ESTIMATOR else task.part.value
 
 
-def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: bool = False) -> Learner:
-    """Give the task's learner its rows. With `warm`, an estimator goes on from the weights that it has."""
+def begin(task: Task, model: FittedModel, store: FeatureStore, seed: int, warm: bool = False) -> Training | None:
+    """Give the task's learner its rows. With `warm`, an estimator goes on from the weights that it has.
+
+    None means that the task needed no learner, and is done.
+    """
     if task.part == Part.CHART:
-        return ChartLearner(model, store)
+        _grow_chart(model, store)
+        return None
     if task.part == Part.JOINT:
-        return JointLearner(model, store, seed, warm)
+        assert isinstance(model.predictor, SubsetPredictor)
+        if not warm:
+            model.predictor.estimators[0].reset(seed)
+        feed, settle = _feed(store, [encoder for encoder in model.encoders if encoder.trainable], store.present.any(1))
+        return JointLearner(model.predictor, feed, store.ordered, seed, settle)
     if task.part == Part.ENCODER:
         encoder = model.encoders[task.number]
-        rows = (store.labelled & store.present[:, task.number]).nonzero()[:, 0]
-        require(len(rows), f"No labelled training row has {quote(encoder.modality.name)}. Label more rows.")
-        store.forget(encoder.modality.name)
-        validation = store.held_out(Split.VALIDATION)
-        return encoder.begin(store.cases, rows, validation[store.present[validation, task.number]], store.labels, seed)
+        feed, settle = _feed(store, [encoder], store.present[:, task.number])
+        if encoder.recipe == "own" and isinstance(feed, TableFeed):
+            feed.keep_examples()
+        return (FineTuner if encoder.recipe == "finetune" else HeadLearner)(encoder, feed, seed, settle)
     data = store.training_data()
     if task.number == 0:
         model.predictor.prepare(data)
     return model.predictor.begin(task.number, data, seed, warm or model.joint, guarantee_for(model.terms).skipping)
+
+
+def _feed(store: FeatureStore, encoders: list[Encoder], rows: Tensor) -> tuple[Feed, Callable[[], None]]:
+    """For encoders that are about to learn from these `rows` (cases,); and what to call when they have changed."""
+    names = [encoder.modality.name for encoder in encoders]
+    require((store.labelled & rows).any(), f"No labelled training row has {some(names)}. Label more rows.")
+    sizes = [size for encoder in encoders if (size := encoder.modality.training_options().batch_size)]
+    size = min(sizes or [RECIPES[encoders[0].recipe if len(encoders) == 1 else "own"].batch_size])
+
+    def settle() -> None:
+        for name, encoder in zip(names, encoders, strict=True):
+            store.forget(name)
+            encoder.settle(
+                store.cases, ((store.cases.split == Split.TRAIN) & store.cases.present[name]).nonzero()[:, 0]
+            )
+
+    for name in names:
+        store.forget(name)
+    return LoaderFeed(store, encoders, rows) if store.cases.feed else TableFeed(store, encoders, rows, size), settle
+
+
+def _grow_chart(model: FittedModel, store: FeatureStore) -> None:
+    assert isinstance(model.predictor, FlowchartPredictor)
+    cases = store.cases
+    terms = replace(model.terms, calibration_groups=len(cases.groups[cases.calibrating()].unique()))
+    guarantee = guarantee_for(terms).sized_for(census_of(cases, store.labels))
+    grow(model.predictor, guarantee, model.prices, store.training_data())

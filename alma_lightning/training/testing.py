@@ -50,7 +50,7 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
         # Calibration rows that have set no threshold can judge too, unless the question is about later cases.
         are_spare = len(rows) and not (monitored or model.calibrated.guarantee.calibrates)
         compared = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if are_spare else rows
-        metrics.savings = savings(model, store.training_data(), _cohort(model, store, compared))
+        metrics.savings = savings(model, store.training_data(), cohort_of(model, store, compared))
     metrics.monitor, metrics.notes, metrics.data = monitored, cases.notes, _data(store)
     metrics.columns = {name: words for each in model.encoders for name, words in each.describe_columns().items()}
     if cases.unseen.any():
@@ -67,7 +67,7 @@ def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:
     return positions[: len(rows)], rows.labels, end.covered
 
 
-def _cohort(model: FittedModel, store: FeatureStore, rows: Tensor) -> Cohort:
+def cohort_of(model: FittedModel, store: FeatureStore, rows: Tensor) -> Cohort:
     cohort = Cohort.of(model.predictor, store.encoded(rows))
     strata = strata_in(store.cases.written, model.layout.strata, model.calibrated.strata)
     cohort.strata = None if strata is None else strata[rows]
@@ -84,7 +84,7 @@ def _readings(store: FeatureStore, rows: Tensor) -> Tensor:
 
 
 def _walk(model: FittedModel, store: FeatureStore, rows: Tensor) -> tuple[Cohort, Routes, NamedOutcome]:
-    cohort, readings = _cohort(model, store, rows), _readings(store, rows)
+    cohort, readings = cohort_of(model, store, rows), _readings(store, rows)
     return cohort, *model.decider().walk(cohort, lambda own, asked: readings[own, asked])
 
 

@@ -11,10 +11,11 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
 
-from alma_lightning.estimators.base import Epochs, Estimator
+from alma_lightning.batches import Epoch
+from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.network import Network
 from alma_lightning.estimators.plain import Rows
-from alma_lightning.modalities import Learner
+from alma_lightning.learner import Training, validate
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.trainer import mark_as_terminated
 from alma_lightning.upstream import LeanModule
@@ -23,16 +24,14 @@ from alma_lightning.upstream import LeanModule
 def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
     """Fit estimators that have begun. Each ends as it would alone."""
     alike: dict[str, list[Network]] = defaultdict(list)
-    for estimator in estimators:
+    for estimator in filter(None, estimators):
         if isinstance(estimator, Network) and not estimator.network:
             shapes = [rows.features.shape for rows in estimator.sources.values()]
             alike[repr((type(estimator), estimator.settings, estimator.classes, shapes))].append(estimator)
-        elif not isinstance(estimator, Estimator):
-            _fit(_Alone(estimator), accelerator)
-        elif type(estimator).training_step is Estimator.training_step:
+        elif estimator.weights_trained is None:
             estimator.conclude()
         else:
-            _fit(estimator, accelerator)
+            _fit(estimator if isinstance(estimator, Estimator) else _Alone(estimator), accelerator)
     for networks in alike.values():
         stack = _stack(networks)
         _fit(stack, accelerator)
@@ -45,15 +44,15 @@ def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
 class _Alone(LeanModule):
     """A learner that is no LightningModule itself, on the CPU."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Training) -> None:
         super().__init__()
         self._learner, self._optimising = learner, Optimising()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self._optimising.configure(self._learner, clipping=False)
 
-    def train_dataloader(self) -> Epochs:
-        return Epochs(self._learner.batches)
+    def train_dataloader(self) -> Epoch:
+        return Epoch(self._learner.batches)
 
     def on_train_epoch_start(self) -> None:
         self._optimising.before_epoch(self._learner)
@@ -62,6 +61,7 @@ class _Alone(LeanModule):
         return self._learner.training_step(batch, batch_index)
 
     def on_train_epoch_end(self) -> None:
+        validate(self._learner)
         self.trainer.should_stop |= self._learner.end_epoch()
 
     def on_train_end(self) -> None:

@@ -1,10 +1,10 @@
-"""What a job needs of the Trainer and of its data module, so that a user's plain ones will do."""
+"""What a job needs of the Trainer, so that a user's plain one will do."""
 
 import os
 import signal
+import warnings
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from lightning.pytorch import Trainer, callbacks
@@ -14,18 +14,14 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from alma_lightning import upstream
-from alma_lightning.cases import Source
 from alma_lightning.checkpoint import storage
 from alma_lightning.checkpoint.rows import rows_file
 from alma_lightning.errors import require, warn
 from alma_lightning.training.distributed import BackboneSync
 
-_MADE: WeakKeyDictionary[Any, Source] = WeakKeyDictionary()
 _GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
 _NOT_HONOURED = {
-    (callbacks.WeightAveraging, callbacks.StochasticWeightAveraging): (
-        "a job holds many trainings, and each keeps its own best or averaged weights. Remove it."
-    ),
+    (callbacks.StochasticWeightAveraging,): "it replaces the optimiser's schedule. Use WeightAveraging.",
     (callbacks.LearningRateFinder, callbacks.BatchSizeFinder): (
         "each training has its own rate and batches. Remove it, and set `learning_rate` or `batch_size`."
     ),
@@ -59,6 +55,7 @@ def take_over(trainer: Trainer) -> bool:
     """
     usable = trainer.precision == "32-true" or str(trainer.precision).endswith("mixed")
     require(usable, f"ALMA trains in 32-true, bf16-mixed or 16-mixed precision, not {trainer.precision}.")
+    warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule` but")
     bars = upstream.drop_callbacks(trainer, lambda callback: type(callback) in (TQDMProgressBar, RichProgressBar))
     upstream.drop_callbacks(trainer, lambda callback: isinstance(callback, ModelSummary))
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
@@ -71,22 +68,18 @@ def take_over(trainer: Trainer) -> bool:
 
 
 def warn_of_idle_settings(trainer: Any) -> None:
-    validating = "each training checks the validation rows once an epoch"
     reasons = {
         "min_epochs": (trainer.min_epochs, "each training ends by its own `epochs` and `patience`"),
         "min_steps": (trainer.min_steps, "each training ends by its own `epochs` and `patience`"),
-        "val_check_interval": (trainer.val_check_interval != 1, validating),
-        "check_val_every_n_epoch": (trainer.check_val_every_n_epoch != 1, validating),
-        "limit_val_batches": (trainer.limit_val_batches not in (0, 1), validating),
-        "limit_test_batches": (trainer.limit_test_batches not in (0, 1), "all test rows are scored in one step"),
         "overfit_batches": (trainer.overfit_batches, "each training draws its own batches"),
-        "reload_dataloaders_every_n_epochs": (trainer.reload_dataloaders_every_n_epochs, "the table is read once"),
+        "reload_dataloaders_every_n_epochs": (
+            trainer.reload_dataloaders_every_n_epochs,
+            "each training has its own loaders",
+        ),
     }
     for flag, (given, reason) in reasons.items():
         if given:
             warn(f"The Trainer's `{flag}` has no effect: {reason}.")
-    share = isinstance(trainer.limit_train_batches, float) and trainer.limit_train_batches != 1
-    require(not share, "An epoch has no fixed length here. Give `limit_train_batches` as a number of batches.")
     _warn_of_an_idle_gpu(trainer)
 
 
@@ -113,25 +106,3 @@ def mark_as_terminated(exception: BaseException) -> None:
     """After SIGTERM Lightning exits with 0, and a pipeline would take the job for finished."""
     if isinstance(exception, SIGTERMException):
         exception.code = 128 + signal.SIGTERM
-
-
-def as_source(data: Any) -> Source:
-    if hasattr(data, "restore_split"):
-        return data
-    usable = "a TableDataModule, or one of your own with a method `table_data` that returns one"
-    require(hasattr(data, "table_data"), f"A Cascade needs `datamodule=`: {usable}.")
-    if data not in _MADE:
-        _MADE[data] = data.table_data()
-        require(hasattr(_MADE[data], "restore_split"), "`table_data` must return a TableDataModule.")
-    return _MADE[data]
-
-
-def source_of_job(trainer: Trainer) -> Source:
-    return as_source(upstream.datamodule_of(trainer))
-
-
-def renew_source(trainer: Trainer) -> Source:
-    """Once for each call of the Trainer, after the data module's own `setup`."""
-    if (data := upstream.datamodule_of(trainer)) is not None:
-        _MADE.pop(data, None)
-    return source_of_job(trainer)

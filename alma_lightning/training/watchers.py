@@ -1,50 +1,79 @@
-"""Lightning's EarlyStopping and ModelCheckpoint, within a job that holds many trainings."""
+"""Lightning's EarlyStopping, ModelCheckpoint and WeightAveraging, within a job that holds many trainings."""
 
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
+from torch import nn
 
 from alma_lightning import upstream
+from alma_lightning.training.folder import FINAL, LAST
+
+_OF_AN_EPOCH = ("limit_train_batches", "limit_val_batches", "val_check_interval", "reload_dataloaders_every_n_epochs")
 
 
 class Watchers:
-    """EarlyStopping ends the training of the moment, and starts afresh with the next. Left in the Trainer, it would
-    end the whole job before its calibration.
-    """
+    """Lightning calls them. The job starts them afresh for each training."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._stoppers: list[Any] = upstream.drop_callbacks(trainer, lambda each: isinstance(each, EarlyStopping))
-        self._fresh = self.state()
-        # Each training checks its own validation rows. Lightning's loop is for the finished model.
-        self._validation_limit, trainer.limit_val_batches = trainer.limit_val_batches, 0
+        self._trainer, self._stoppers = trainer, trainer.early_stopping_callbacks
+        self._fresh = [stopper.state_dict() for stopper in self._stoppers]
+        for stopper in self._stoppers:
+            upstream.check_after_validation(stopper)
+        self.averagers = [each for each in upstream.callbacks_of(trainer) if isinstance(each, WeightAveraging)]
+        self._settings = {name: getattr(trainer, name) for name in _OF_AN_EPOCH}
         self._savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
         for saver in filter(_unasked, self._savers):
             saver.save_top_k = 0  # the job keeps its own last.ckpt
 
-    def state(self) -> list[dict[str, Any]]:
-        return [stopper.state_dict() for stopper in self._stoppers]
+    def begin(self) -> None:
+        for stopper, state in zip(self._stoppers, self._fresh, strict=True):
+            stopper.load_state_dict(state)
+        self.restart_averages()
 
-    def begin(self, state: list[dict[str, Any]] | None) -> None:
-        for stopper, own in zip(self._stoppers, state or self._fresh, strict=False):
-            stopper.load_state_dict(own)
+    def restart_averages(self) -> None:
+        """From the weights as they are."""
+        for averager in self.averagers:
+            averager.setup(self._trainer, self._trainer.lightning_module, "fit")
 
-    def want_to_stop(self, logged: dict[str, float]) -> bool:
-        trainer = self._trainer
-        for stopper in self._stoppers:
-            if stopper.monitor != "val_loss" or "val_loss" in logged:
-                stopper.setup(trainer, trainer.lightning_module, "fit")
-                stopper.on_train_epoch_end(trainer, trainer.lightning_module)
-                stopper.on_validation_end(trainer, trainer.lightning_module)
-        wanted, trainer.should_stop = trainer.should_stop, False
-        return wanted
+    def take_averages(self, trained: nn.Module) -> None:
+        """For these weights alone. An average would round the whole numbers of a part that is finished."""
+        module, changed = self._trainer.lightning_module, set(map(id, trained.state_dict(keep_vars=True).values()))
+        for averager in self.averagers:
+            others = [tensor for tensor in module.state_dict(keep_vars=True).values() if id(tensor) not in changed]
+            kept = [tensor.detach().clone() for tensor in others]
+            averager.on_train_end(self._trainer, module)
+            for tensor, before in zip(others, kept, strict=True):
+                tensor.data.copy_(before)
+
+    def before_epoch(self, batches: int | None, validation_batches: int | None) -> None:
+        """The user's settings are for all trainings, and must leave even a short one a step and a check."""
+        settings = self._settings | {"reload_dataloaders_every_n_epochs": 1}
+        for name, count in (("limit_train_batches", batches), ("limit_val_batches", validation_batches)):
+            if isinstance(share := settings[name], float) and count and 0 < share * count < 1:
+                settings[name] = 1
+        if validation_batches == 0:
+            settings["limit_val_batches"] = 0
+        if isinstance(interval := settings["val_check_interval"], int) and batches:
+            limit = settings["limit_train_batches"]
+            settings["val_check_interval"] = min(
+                interval, batches, limit if isinstance(limit, int) else int(limit * batches)
+            )
+        vars(self._trainer).update(settings)
+
+    def take_request_to_stop(self) -> bool:
+        """EarlyStopping ends the training of the moment. Left alone, it would end the job before its calibration."""
+        if is_wanted := any(stopper.stopping_reason.value for stopper in self._stoppers):
+            self._trainer.should_stop = False
+        return is_wanted
 
     def offer(self, final: Path) -> list[Path]:
         """Every training has kept its best weights, so the finished model is the best. Returns where to copy it."""
         for saver in self._savers:
-            saver.best_model_path = saver.best_model_path or str(final)
+            folder = Path(str(saver.dirpath))  # it has saved nothing if no training took a step
+            saver.best_model_path = saver.best_model_path or str(folder / FINAL if saver.save_top_k else final)
+            saver.last_model_path = saver.last_model_path or str(folder / LAST) * bool(saver.save_last)
         kept = [path for saver in self._savers for path in (saver.best_model_path, saver.last_model_path)]
         paths = {Path(path) for path in kept if path}
         return sorted(paths - {final})
@@ -61,8 +90,7 @@ class Watchers:
                 states[saver.state_key] = state
 
     def release(self) -> None:
-        upstream.callbacks_of(self._trainer).extend(self._stoppers)
-        self._stoppers, self._trainer.limit_val_batches = [], self._validation_limit
+        vars(self._trainer).update(self._settings)
 
 
 def _unasked(saver: ModelCheckpoint) -> bool:

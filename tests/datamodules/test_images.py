@@ -17,8 +17,9 @@ from alma_lightning import ALMAController, BioscanDataModule, Cascade, InputErro
 from alma_lightning.cases import Split
 from alma_lightning.datamodules.bioscan import METADATA
 from alma_lightning.modalities.kinds.image import ImageEncoder
+from alma_lightning.training.feeds import dealt
+from tests.checkpoint.test_storage import Bomb
 from tests.support import CLASSES, MODALITIES, config, fit, program, refusal, source, specimens, succeeds, trainer
-from tests.test_checkpoint import Bomb
 from tests.training.test_resume import AtStep, Killed, die
 
 PHOTO = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "test_resnet", "size": 32}
@@ -59,11 +60,22 @@ def test_every_case_is_scored_once_and_ranks_train_in_step(table, monkeypatch, r
     for rank in range(ranks):
         monkeypatch.setattr(torch.distributed, "get_rank", lambda *_, rank=rank: rank)
         scored += list(shards.in_order(rows, 8))
-        steps.add(len(list(shards.shuffled(rows, 8, seed=1))))
+        steps.add(len(dealt(rows)))
     images, seen = map(torch.cat, zip(*scored, strict=True))
     assert sorted(seen.tolist()) == rows.tolist() and len(steps) == 1
     means = [np.asarray(Image.open(file)).mean((0, 1)) for file in table.file[seen.numpy()]]
     np.testing.assert_allclose(images.float().mean((2, 3)), means, atol=3)
+
+
+def test_a_tables_loader_streams_its_photos_and_the_cascade_takes_them(table, frozen):
+    model = fit(data := source(table, modalities=[frozen, MODALITIES[2]]))
+    batch = next(iter(data.test_dataloader()))
+    cases = table.set_index("specimen", drop=False).loc[batch["id"]]
+    means = np.array([np.asarray(Image.open(file)).mean((0, 1)) for file in cases.file])
+    assert (
+        batch["photo"].shape[:2] == (30, 3) and np.corrcoef(batch["photo"].mean((2, 3))[:, 0], means[:, 0])[0, 1] > 0.99
+    )
+    np.testing.assert_allclose(model(batch), model.beliefs(cases)[model.fitted.classes], atol=1e-4)
 
 
 def test_prepare_resumes_and_mends_a_cut_shard(table):
@@ -155,7 +167,7 @@ def test_batch_size_and_learning_rate_are_settings(table, frozen):
         frozen | {"training": "finetune", "epochs": 1, "options": {"learning_rate": 2e-4, "batch_size": 9}},
     )
     fit(source(table, modalities=[tuned]), callbacks=[Seen()])
-    assert seen[0][0] == 2e-4 and len(seen[0][1][0]) == 9
+    assert seen[0][0] == 2e-4 and len(seen[0][1]["label"]) == 9
     job = Path(config(table, modalities=[tuned]))
     job.write_text(job.read_text().replace("0.0002", "2e-4"))  # to YAML 1.1, that is text
     succeeds("prepare", "--config", job)

@@ -21,9 +21,9 @@ from tests import own_parts
 from tests.datamodules.test_images import SCRATCH, paint
 from tests.modalities.test_own_encoders import NOTE, SIGNAL, signals
 from tests.policy.test_adaptive import FORKED, forked
+from tests.references.test_species import DNA, PLACE, RANKS, insects
 from tests.release.classifiers import ORDINARY
 from tests.support import CLASSES, MODALITIES, alma, config, fit, specimens, succeeds
-from tests.test_species import DNA, PLACE, RANKS, insects
 
 HERE = Path(__file__).parent.absolute()
 SMALL = {"hidden": [8], "epochs": 20, "learning_rate": 0.02}

@@ -13,8 +13,8 @@ from tests import own_parts
 from tests.modalities.test_own_encoders import SIGNAL, signals
 from tests.references.test_naming import write
 from tests.references.test_reading import LEFT, RIGHT, V4
+from tests.references.test_species import insects
 from tests.support import MODALITIES, fit, specimens, succeeds
-from tests.test_species import insects
 
 HERE = Path(__file__).parent.absolute()
 SMALL = {"hidden": [8], "epochs": 20, "learning_rate": 0.02}

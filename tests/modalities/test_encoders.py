@@ -11,7 +11,7 @@ from PIL import Image
 from scipy.stats import norm
 from sklearn.feature_extraction.text import CountVectorizer
 
-from alma_lightning import InputError, Modality
+from alma_lightning import AlmaWarning, InputError, Modality
 from alma_lightning.files import pictures
 from alma_lightning.modalities.kinds.dna import DnaEncoder, count_kmers, letters_of
 from alma_lightning.predictors.imputer import fit_factors, impute
@@ -118,3 +118,8 @@ def test_a_place_in_one_cell_is_its_latitude_and_longitude(form):
     assert torch.equal(encoder(joined, "geo")(joined), encoder(apart, "geo")(apart))
     with pytest.raises(InputError, match="is no place"):
         encoder(joined, "geo")(pd.DataFrame({"coord": [form.format(120, 3)]}))
+
+
+def test_an_option_of_another_kind_is_named():
+    with pytest.warns(AlmaWarning, match="`k` has no effect on the kind table"):
+        Modality.of({"name": "chart", "cost": 1, "columns": ["age"], "k": 99})

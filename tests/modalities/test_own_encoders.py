@@ -184,14 +184,14 @@ def test_a_name_that_does_not_exist_gets_one_line(modality, words):
     assert words in refusal("fit", "--config", config(table, modalities=[NOTE | modality]))
 
 
-def test_a_module_whose_arguments_cannot_be_told_is_refused():
+def test_a_module_whose_arguments_cannot_be_told_must_be_passed_again():
     class Secretive(nn.Module):
         def __init__(self, size=2):
             super().__init__()
             self.layer = nn.Linear(size, 2)
 
-    with pytest.raises(InputError, match="cannot tell the arguments"):
-        Modality(**SIGNAL, encoder=Secretive(5))
+    assert Modality(**SIGNAL, encoder=Secretive(5)).encoder["passed"]
+    assert "passed" not in Modality(**SIGNAL, encoder=Secretive()).encoder
 
 
 @pytest.mark.parametrize(
@@ -264,8 +264,7 @@ def test_an_argument_kept_under_another_name_is_noticed():
             super().__init__()
             self.factor = gain
 
-    with pytest.raises(InputError, match="cannot tell the arguments"):
-        Modality(**SIGNAL, encoder=Scaled(100.0))
+    assert Modality(**SIGNAL, encoder=Scaled(100.0)).encoder["passed"]
 
 
 @pytest.mark.parametrize("path", ["__main__.Flatten", "__main__.Encoder"])

@@ -17,8 +17,8 @@ from alma_lightning.predictors.linear import Discriminant
 from alma_lightning.report.summary import summarise
 from alma_lightning.training import job as jobs
 from tests.datamodules.test_images import SCRATCH, paint
+from tests.guarantees.test_matrix import cohort_of
 from tests.support import CLASSES, MODALITIES, QUICK, config, fit, program, refusal, source, specimens, succeeds
-from tests.test_promise_matrix import cohort_of
 from tests.training.test_resume import AtStep, Killed, die
 
 FORKED = [

@@ -10,8 +10,8 @@ import torch
 from alma_lightning import AlmaWarning, Cascade, TableDataModule, load
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy.walking import walk
+from tests.guarantees.test_matrix import cohort_of
 from tests.support import MODALITIES, ROOT, config, fit, refusal, specimens, succeeds
-from tests.test_promise_matrix import cohort_of
 
 ALPHAS = {"1": 0.02, "NA": 0.3, "bee": 0.1}
 

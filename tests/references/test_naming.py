@@ -16,8 +16,8 @@ from alma_lightning.cases import Split
 from alma_lightning.errors import InputError
 from alma_lightning.taxonomy import Taxonomy
 from tests.references.test_reading import LEFT, RIGHT, V4
+from tests.references.test_species import backwards, barcodes, insects
 from tests.support import alma, config, program, refusal, succeeds
-from tests.test_species import backwards, barcodes, insects
 
 MODEL = "runs/refs/alma.ckpt"
 NEW = insects(each=1, seed=1, letters=200)

@@ -13,7 +13,7 @@ from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
 from alma_lightning.modalities.kinds.dna import letters_of
 from alma_lightning.modalities.primers import Primers
-from tests.test_species import DNA, RANKS, backwards
+from tests.references.test_species import DNA, RANKS, backwards
 
 V4 = ["GTGYCAGCMGCCGCGGTAA", "GGACTACNVGGGTWTCTAAT"]
 LEFT, RIGHT = "GTGCCAGCAGCCGCGGTAA", "ATTAGATACCCTGGTAGTCC"

@@ -1,9 +1,11 @@
 """What was stored in format 3 still opens, decides alike, and can be calibrated again."""
 
+import shutil
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from alma_lightning import Cascade, load
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
@@ -40,3 +42,14 @@ def test_a_stored_model_still_takes_the_first_result_unless_that_was_withdrawn()
     files = "--input", "new.csv", "--results", "lab.csv", "--output", "out.csv"
     succeeds("predict", "--ckpt_path", FORMAT_3 / "results" / "alma.ckpt", *files)
     assert pd.read_csv("out.csv").label.tolist() == [0, 1]
+
+
+def test_a_job_that_was_killed_while_an_encoder_learnt_keeps_its_labels_and_its_split():
+    shutil.copytree(FORMAT_3 / "killed-job", ".", dirs_exist_ok=True)
+    saved = Path("out/config.yaml")  # `fit` writes the table's whole path there
+    saved.write_text(saved.read_text().replace("specimens.csv", str(Path("specimens.csv").absolute())))
+    before = torch.load("out/last.ckpt")["alma"]["record"]
+    assert "Going on from" in succeeds("fit", "--config", "job.yaml").out
+    after = Cascade.load_from_checkpoint("out/alma.ckpt").record
+    assert after.ledger == before["ledger"] and len(after.ledger) == 20
+    assert torch.equal(after.split["split"], before["split"]["split"])

@@ -61,7 +61,8 @@ def test_losses_and_rates_reach_the_logger_and_the_best_checkpoint_decides(setti
     model = Cascade(**{"estimator": DeepEnsemble(**QUICK)} | settings)
     trainer(callbacks=[saver, LearningRateMonitor("epoch")], logger=CSVLogger("logs")).fit(model, frame())
     logged = pd.read_csv("logs/lightning_logs/version_0/metrics.csv")
-    assert logged.train_loss.notna().any() and logged.filter(like="lr-").notna().any(axis=None)
+    if "estimator" not in settings:  # a forest takes no steps
+        assert logged.train_loss.notna().any() and logged.filter(like="lr-").notna().any(axis=None)
     assert 0 < logged.val_loss.dropna().iloc[-1] < logged.val_loss.dropna().iloc[0] < np.log(3)
     for path in (saver.best_model_path, saver.last_model_path):
         assert Path(path).parent.name == "kept" and load(path).decide(specimens(20, 1)).equals(
@@ -113,9 +114,7 @@ def test_a_scheduler_and_early_stopping_resume_where_they_were(monkeypatch):
     assert first.seen + rest.seen == whole.seen
 
 
-@pytest.mark.parametrize(
-    "flag", [{"min_epochs": 500}, {"check_val_every_n_epoch": 3}, {"limit_val_batches": 2}], ids=str
-)
+@pytest.mark.parametrize("flag", [{"min_epochs": 500}, {"overfit_batches": 2}], ids=str)
 def test_a_flag_that_cannot_be_honoured_gets_a_warning(flag):
     model = quick()
     with pytest.warns(AlmaWarning, match=next(iter(flag))):
@@ -179,7 +178,7 @@ def test_each_learners_losses_have_a_name_of_their_own():
         assert len(encoder) == 2 and [*encoder, *estimator] == logged[loss].dropna().tolist()
 
 
-@pytest.mark.parametrize("name", ["EMAWeightAveraging", "WeightAveraging", "LearningRateFinder", "BatchSizeFinder"])
+@pytest.mark.parametrize("name", ["LearningRateFinder", "BatchSizeFinder"])
 def test_a_callback_that_cannot_be_honoured_is_refused_before_training(name):
     assert f"cannot honour {name}" in refusal("fit", "--config", config(), "--trainer.callbacks", name)
     assert not list(Path().rglob("*.ckpt"))

@@ -48,5 +48,8 @@ class PlainReference(PlainEstimator):
         bought = torch.ones(len(features), 1, dtype=torch.bool)
         votes = voting.ballot([self.index.nearest(features.cpu())], bought)
         probabilities = voting.log_probabilities(votes, self.sharpness.cpu().double(), self.classes).exp()
-        uncertainty = voting.uncertainty(votes, probabilities, bought, self.classes)
+        uncertainty = (
+            voting.aleatoric(votes, probabilities, self.classes),
+            voting.epistemic(votes.distances, self.classes),
+        )
         return Belief(voting.in_full(votes, probabilities, self.classes), *uncertainty)

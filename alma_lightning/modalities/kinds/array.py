@@ -54,8 +54,11 @@ class ArrayEncoder(Encoder):
         return super().received(column, cell, store)
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        scores = (self._flat(cells) - self.fitted["centre"]) / self.fitted["spread"]
-        return scores.nan_to_num_().clamp_(-_FARTHEST, _FARTHEST)
+        return self.encode_tensor(self._flat(cells))
+
+    def encode_tensor(self, inputs: Any) -> Tensor:
+        flat = super().encode_tensor(inputs.flatten(1) if isinstance(inputs, Tensor) and inputs.ndim > 1 else inputs)
+        return ((flat - self.fitted["centre"]) / self.fitted["spread"]).nan_to_num_().clamp_(-_FARTHEST, _FARTHEST)
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         blocks = zip(self.fitted["shapes"], self._by_column(self._flat(cells)), self.fitted["seen"], strict=True)

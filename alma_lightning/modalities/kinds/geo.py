@@ -16,7 +16,7 @@ from alma_lightning.files.coordinates import LIMITS, axis_of, degrees_in, point_
 from alma_lightning.files.numbers import numbers
 from alma_lightning.files.problems import Values
 from alma_lightning.files.table import Table
-from alma_lightning.modalities.encoder import NoOptions
+from alma_lightning.modalities.encoder import Encoder, NoOptions
 from alma_lightning.modalities.kinds.table import TableEncoder, fit_categories, one_hot
 from alma_lightning.modality import Modality
 
@@ -32,6 +32,7 @@ class GeoEncoder(TableEncoder):
     Options = NoOptions
     holds_places = True
     takes_plausible = takes_questions = False
+    read = Encoder.read  # even a number may be no coordinate
 
     @classmethod
     def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:

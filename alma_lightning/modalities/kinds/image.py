@@ -22,10 +22,8 @@ from alma_lightning.files.columns import ColumnType
 from alma_lightning.files.problems import Values
 from alma_lightning.files.table import Table
 from alma_lightning.modalities import hub
-from alma_lightning.modalities.augmentation import AUGMENTATIONS
-from alma_lightning.modalities.backbone_learner import MOST_VALIDATION_CASES, BackboneLearner
-from alma_lightning.modalities.encoder import Encoder, Learner
-from alma_lightning.modalities.fine_tuning import FineTuner
+from alma_lightning.modalities.augmentation import AUGMENTATIONS, GENTLE
+from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.networks import fetch_backbone, own_network, rebuild_backbone
 from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
@@ -136,12 +134,6 @@ class ImageEncoder(Encoder):
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.embedding_width, classes)
 
-    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
-        shards = cases.streams[self.modality.name]
-        slots = self._slots(shards, rows), self._slots(shards, validation[:MOST_VALIDATION_CASES])
-        learner = BackboneLearner if self.options.training == "scratch" else FineTuner
-        return learner(self, shards, *slots, labels.repeat_interleave(self.views), seed)
-
     def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         """The images, and which views (cases x views,) they are."""
         shards = cases.streams[self.modality.name]
@@ -149,9 +141,29 @@ class ImageEncoder(Encoder):
         seen = [torch.from_numpy(shards.places[own.numpy()] >= 0) for own in slots]
         return zip(shards.in_batches([own[kept] for own, kept in zip(slots, seen, strict=True)]), seen, strict=True)
 
+    def tensors(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Tensor]:
+        """(cases, 3, side, side), normalised. With several views, those come second, and a missing one is zero."""
+        for images, seen in self.examples(cases, batches):
+            scaled = self.transform(images)
+            views = scaled.new_zeros(len(seen), *scaled.shape[1:]).index_put((seen,), scaled)
+            yield views if self.views == 1 else views.unflatten(0, (-1, self.views))
+
+    def reading(self) -> object:
+        return [self.design["side"], *self.design["mean"], *self.design["std"]]
+
+    def encode_tensor(self, inputs: Any) -> Tensor:
+        self.require_shape(inputs, [*[self.views] * (self.views > 1), 3, *[self.design["side"]] * 2])
+        images = inputs.flatten(0, -4).float()
+        seen = images.flatten(1).any(1).cpu() | (self.views == 1)
+        return self._side_by_side(self._embed_scaled(images.to(self.device)) * seen[:, None], seen)
+
+    def for_head(self, examples: tuple[Tensor, Tensor], augmentations: Sequence[str] = ()) -> tuple[Tensor, Tensor]:
+        """Each view counts by itself."""
+        return self.outputs(examples[0], augmentations), examples[1].nonzero()[:, 0] // self.views
+
     def live_features(self, examples: tuple[Tensor, Tensor]) -> Tensor:
         images, seen = examples
-        augmentations = self.modality.training_options().augmentations(FineTuner.usual_augmentations, AUGMENTATIONS)
+        augmentations = self.modality.training_options().augmentations(GENTLE, AUGMENTATIONS)
         outputs = self.outputs(images, augmentations if self.training else ()).float()
         seen, embeddings = seen.to(outputs.device), outputs.new_zeros(len(seen), outputs.shape[1])
         return self._side_by_side(embeddings.index_put((seen,), layer_norm(outputs, outputs.shape[1:])), seen)
@@ -178,11 +190,14 @@ class ImageEncoder(Encoder):
             return scaled
         return interpolate(scaled, self.design["side"], mode="bilinear", antialias=True)
 
-    @torch.no_grad()
     def embed(self, images: Tensor) -> Tensor:
+        return self._embed_scaled(self.transform(images.to(self.device)))
+
+    @torch.no_grad()
+    def _embed_scaled(self, images: Tensor) -> Tensor:
         self.backbone.eval()
         with plain_float32(self.device):
-            embedding = self.backbone(self.transform(images.to(self.device)))
+            embedding = self.backbone(images)
         own = f"The backbone of modality {quote(self.modality.name)}"
         sound = isinstance(embedding, Tensor) and embedding.ndim == 2 and len(embedding) == len(images)
         require(sound, f"{own} must give a tensor (images, features). Pool or flatten its output.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require, require_choice, suggest, warn
-from alma_lightning.files.cells import as_text, fold, plain_matrix, positions, spellings, text
+from alma_lightning.files.cells import as_text, fold, positions, spellings, text
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type, describe, read_values, results_among_marks
 from alma_lightning.files.dates import lone_date
 from alma_lightning.files.numbers import lone_number
+from alma_lightning.files.parsed import Parsed, ParsedNumbers
 from alma_lightning.files.problems import Values, rows_named
 from alma_lightning.files.table import Table
-from alma_lightning.modalities.doubts import GAP, NO_CATEGORY, UNSEEN, doubts_about_numbers, seen_range
+from alma_lightning.modalities.doubts import GAP, NO_CATEGORY, UNSEEN, Ranges, seen_range
 from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.questions import EMPTY, Question, fit_steps, questions_about
 from alma_lightning.modality import Modality
@@ -51,7 +53,7 @@ class TableEncoder(Encoder):
     def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
         return {name: CATEGORY if name in modality.categorical else column_type(table, name) for name in table}
 
-    @property
+    @cached_property
     def types(self) -> dict[str, ColumnType]:
         columns = self.fitted["columns"].items()
         return {
@@ -59,13 +61,15 @@ class TableEncoder(Encoder):
             for name, own in columns
         }
 
+    def read(self, table: Table) -> Parsed:
+        is_plain = all(_is_plain(kind) and name in table.numbers for name, kind in self.types.items())
+        return ParsedNumbers(table, self.types) if is_plain else super().read(table)
+
     @classmethod
     def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
-        amounts = {name: types[name] for name in table if types[name]["kind"] != "category"}
-        are_plain = all(own["kind"] == "number" and own.get("unit") != "%" for own in amounts.values())
-        if are_plain and (numbers := plain_matrix(table.cells)) is not None and not np.isinf(numbers).any():
+        if all(_is_plain(types[name]) and name in table.numbers for name in table):
             return {}
-        return {name: read_values(table, name, own) for name, own in amounts.items()}
+        return {name: read_values(table, name, types[name]) for name in table if types[name]["kind"] != "category"}
 
     @classmethod
     def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
@@ -85,18 +89,28 @@ class TableEncoder(Encoder):
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        amounts, columns = self._amounts(cells), self.fitted["columns"]
-        blocks = {
-            name: _scores(amounts[name], own) if name in amounts else one_hot(cells[name], own)
-            for name, own in columns.items()
-        }
-        kept = [blocks[name][: own["width"]] for name, own in columns.items()]
-        return torch.from_numpy(np.concatenate(kept, dtype=np.float32)).T.contiguous()
+        return torch.from_numpy(self._features(self._amounts(cells), cells))
+
+    def measure(self, parsed: Parsed, places: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        if not isinstance(parsed, ParsedNumbers):
+            return super().measure(parsed, places)
+        amounts = parsed.numbers[:, places]
+        return self._features(amounts, {}), self._ranges.doubts(amounts)
+
+    def _features(self, amounts: np.ndarray, categories: Any) -> np.ndarray:
+        values = dict(zip(self._ranges.names, amounts, strict=True))
+        blocks = [
+            (_scores(values[name], column) if name in values else one_hot(categories[name], column))[: column["width"]]
+            for name, column in self.fitted["columns"].items()
+        ]
+        return np.ascontiguousarray(np.concatenate(blocks, dtype=np.float32).T)
+
+    @cached_property
+    def _ranges(self) -> Ranges:
+        return Ranges({name: column for name, column in self.fitted["columns"].items() if column["kind"] != "category"})
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
-        columns, found = self.fitted["columns"], {}
-        if amounts := self._amounts(cells):
-            found = doubts_about_numbers(np.stack(list(amounts.values())), {name: columns[name] for name in amounts})
+        columns, found = self.fitted["columns"], self._ranges.doubts(self._amounts(cells))
         for name, own in columns.items():
             if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
                 filled = _filled(text(cells[name])).to_numpy()
@@ -146,11 +160,15 @@ class TableEncoder(Encoder):
         written, names = as_text(cell), column_type.get("names", [])
         return written if written in names else next((name for name in names if fold(name) == fold(written)), written)
 
-    def _amounts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
-        """The values (cases,) of each column of numbers or dates."""
-        names = [name for name, own in self.fitted["columns"].items() if own["kind"] != "category"]
-        amounts = cells if cells.columns.tolist() == names else cells[names]
-        return dict(zip(names, amounts.to_numpy(np.float64).T, strict=True))
+    def _amounts(self, cells: pd.DataFrame) -> np.ndarray:
+        """The values (columns, cases) of the columns of numbers or dates."""
+        names = self._ranges.names
+        return (cells if cells.columns.tolist() == names else cells[names]).to_numpy(np.float64).T
+
+
+def _is_plain(column: ColumnType) -> bool:
+    """Does a number in such a column stand for itself?"""
+    return column["kind"] == "number" and column.get("unit") != "%"
 
 
 def _yes_and_no(values: list[str], fitted: dict[str, Any]) -> list[str] | None:

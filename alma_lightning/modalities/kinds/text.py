@@ -1,6 +1,5 @@
 """Free text in any script: TF-IDF of words and pairs of words, reduced by SVD; or a pretrained model's embedding."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,14 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding_bag, layer_norm
 
-from alma_lightning import seeds, world
 from alma_lightning.cases import Cases
 from alma_lightning.errors import require, require_positive
 from alma_lightning.files.cells import strings
 from alma_lightning.modalities import hub
-from alma_lightning.modalities.backbone_learner import MOST_VALIDATION_CASES
-from alma_lightning.modalities.encoder import Encoder, Learner
-from alma_lightning.modalities.fine_tuning import FineTuner
+from alma_lightning.modalities.encoder import Encoder
 from alma_lightning.modalities.language_model import LanguageModel
 from alma_lightning.modalities.precision import plain_float32
 from alma_lightning.modality import Modality
@@ -102,17 +98,16 @@ class TextEncoder(Encoder):
     def add_head(self, classes: int) -> None:
         self.head = nn.Linear(self.width, classes)
 
-    def begin(self, cases: Cases, rows: Tensor, validation: Tensor, labels: Tensor, seed: int) -> Learner:
-        texts = _Texts(cases.table[self.modality.columns])
-        return FineTuner(self, texts, rows, validation[:MOST_VALIDATION_CASES], labels, seed)
-
     def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[list[str]]:
         return (_joined(cases.cells(self.modality, rows)).to_pylist() for rows in batches)
 
     def live_features(self, examples: list[str]) -> Tensor:
         return layer_norm(self.outputs(examples), (self.width,))
 
-    def outputs(self, texts: list[str], augmentations: Sequence[str] = ()) -> Tensor:
+    def for_head(self, examples: list[str], augmentations: Sequence[str] = ()) -> tuple[Tensor, Tensor]:
+        return self.outputs(examples), torch.arange(len(examples))
+
+    def outputs(self, texts: list[str]) -> Tensor:
         """The pretrained model's (texts, width), with their gradient."""
         assert self.model
         return self.model(texts)
@@ -122,24 +117,6 @@ class TextEncoder(Encoder):
         self.eval()
         with plain_float32(self.device):
             return layer_norm(self.outputs(texts).cpu(), (self.width,))
-
-
-@dataclass
-class _Texts:
-    """A table's texts as a backbone's examples."""
-
-    cells: pd.DataFrame
-
-    def in_order(self, rows: Tensor, batch: int) -> Iterator[tuple[list[str], Tensor]]:
-        rows = rows[world.rank() :: world.size()]
-        for own in rows.tensor_split(math.ceil(len(rows) / batch)) if len(rows) else ():
-            yield _joined(self.cells.iloc[own.numpy()]).to_pylist(), own
-
-    def shuffled(self, rows: Tensor, batch: int, seed: int) -> Iterator[tuple[list[str], Tensor]]:
-        """As many rows on every rank, so a few come twice."""
-        ranks = world.size()
-        order = torch.randperm(len(rows), generator=seeds.generator(seed))
-        return self.in_order(rows[order[torch.arange(math.ceil(len(rows) / ranks) * ranks) % len(rows)]], batch)
 
 
 def _joined(cells: pd.DataFrame) -> pa.Array:
