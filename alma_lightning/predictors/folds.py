@@ -38,6 +38,8 @@ class FoldLearner(Learner):
     epoch at which it did best out of fold.
     """
 
+    _has_stepped = False  # since the last check
+
     def __init__(self, estimator: Any, rows: MaskedRows, seed: int, warm: bool) -> None:
         self._estimator, self._seed, device = estimator, seed, estimator.anchor.device
         self._rows = rows._replace(inputs=rows.inputs.to(device), ownership=rows.ownership.to(device))
@@ -81,14 +83,16 @@ class FoldLearner(Learner):
     def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
         if batch_index % _AVERAGE_EVERY == 0:
             self._average()
+        self._has_stepped = True
         return self._estimator.loss(*batch).sum()
 
     def validation_batches(self) -> Epoch:
         return listed([self._checks])
 
     def validation_losses(self, batch: tuple[Tensor, Tensor]) -> Tensor:
-        if "average" in self.progress and not self.is_averaged:
+        if self._has_stepped and not self.is_averaged:  # a sanity check on resuming must change nothing
             self._average()
+        self._has_stepped = False
         logits = functional_call(self._estimator.net, self.checked_weights(), batch[0].mT)
         return tempered_losses(logits, batch[1], _TEMPERATURES)
 

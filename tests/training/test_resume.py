@@ -90,6 +90,18 @@ def test_a_trainers_own_limit_leaves_a_job_that_resumes():
     )
 
 
+def test_the_sanity_check_of_a_resumed_job_changes_no_weight(monkeypatch):
+    def run(folder, *callbacks, **settings):
+        model = Cascade(estimator=DeepEnsemble(**QUICK | {"epochs": 50}))
+        trainer(folder, list(callbacks), num_sanity_val_steps=2).fit(model, source(specimens()), **settings)
+        return model.fitted.fingerprint
+
+    monkeypatch.setattr("alma_lightning.training.job.SAVE_EVERY", 0)
+    with pytest.raises(Killed):
+        run("out", AtStep(70, die))
+    assert run("out", ckpt_path="out/last.ckpt") == run("whole")
+
+
 def test_a_second_fit_keeps_the_first():
     succeeds("fit", "--config", config())
     first = {
