@@ -24,6 +24,7 @@ nav:
       - bioscan.md
       - mimic.md
       - estimators.md
+      - policies.md
       - lightning.md
       - clusters.md
       - study.md

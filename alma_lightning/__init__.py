@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from alma_lightning.cascade import Cascade
-    from alma_lightning.checks import check_encoder, check_estimator
+    from alma_lightning.checks import check_encoder, check_estimator, check_policy
     from alma_lightning.controller import ALMAController
     from alma_lightning.datamodules import BioscanDataModule, MimicDataModule, TableDataModule, WineDataModule
     from alma_lightning.errors import AlmaWarning, InputError
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from alma_lightning.estimators.scikit import ScikitClassifier
     from alma_lightning.inference.loading import load
     from alma_lightning.modalities import Encoder, Modality
+    from alma_lightning.policy import Policy
     from alma_lightning.single_case import trace_case
 
 __all__ = [
@@ -37,6 +38,7 @@ __all__ = [
     "MimicDataModule",
     "Modality",
     "NearestReference",
+    "Policy",
     "RandomForest",
     "Rows",
     "ScikitClassifier",
@@ -44,18 +46,20 @@ __all__ = [
     "WineDataModule",
     "check_encoder",
     "check_estimator",
+    "check_policy",
     "load",
     "trace_case",
 ]
 
 _HOMES = {
     "cascade": ["Cascade"],
-    "checks": ["check_encoder", "check_estimator"],
+    "checks": ["check_encoder", "check_estimator", "check_policy"],
     "controller": ["ALMAController"],
     "datamodules": [name for name in __all__ if name.endswith("DataModule")],
     "errors": ["AlmaWarning", "InputError"],
     "inference.loading": ["load"],
     "modalities": ["Encoder", "Modality"],
+    "policy": ["Policy"],
     "single_case": ["trace_case"],
     "estimators": __all__,  # all the rest
 }

@@ -19,9 +19,10 @@ from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import find
 from alma_lightning.estimators.scikit import ScikitClassifier
 from alma_lightning.inference.measurements import Acquire
-from alma_lightning.inference.model import Case
+from alma_lightning.inference.model import Case, Modalities
+from alma_lightning.judging.frontier import frontier
 from alma_lightning.modalities import Modality
-from alma_lightning.own_classes import import_classes, vouch_for
+from alma_lightning.own_classes import OwnClass, import_classes, vouch_for
 from alma_lightning.planning.calibrating import recalibrate
 from alma_lightning.policy import USUAL_ALPHA, Terms
 from alma_lightning.training.distributed import handle_requeue
@@ -42,7 +43,7 @@ class Cascade(JobModule):
 
     Args:
         alpha: The error that the promise allows. Under balanced or classwise, also one for each class:
-            {sick: 0.02, well: 0.2}.
+            {sick: 0.02}. A class that is not listed gets 0.05.
         guarantee: What is promised. balanced: the final set holds the class, within every class or pool of rare
             classes. classwise: the same, with no pools. cascade: it does so on average over all cases. answers: at
             most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
@@ -65,7 +66,7 @@ class Cascade(JobModule):
         optimizer: For every training by gradient descent, in place of its own.
         lr_scheduler: Steps once an epoch, and starts anew with each training.
         min_probability: Never answer when less sure than this. auto means 1 - 4 alpha and at least 0.5, or none
-            under `error_costs` and `guarantee: stage`. 0 lifts it.
+            under `error_costs` and `guarantee: stage`. 0 lifts it. Some classes may have their own: {well: 0.99}.
         current: The modalities that every case gets today. The verdict counts that panel among the rivals.
         within_orders: A case may buy only what was ordered for it, so records with gaps calibrate and test too.
         max_questions: The most questions in a flowchart. Null means 15.
@@ -73,6 +74,8 @@ class Cascade(JobModule):
         joint: The encoders that learn do so together with the estimator, and not each under a head of its own.
         modalities: Those in the batches of your own loaders, each with a name, a cost and perhaps an encoder. A table
             names its own.
+        confirm: The modalities without which a class is never the answer, as in {diabetes: [glucose]}.
+        policy: A Policy of your own, as module.Class or with `class_path` and `init_args`. It competes with ALMA's.
     """
 
     def __init__(
@@ -92,17 +95,21 @@ class Cascade(JobModule):
         novelty: float | None = None,
         optimizer: Callable[[Iterable], Optimizer] | None = None,
         lr_scheduler: Callable[[Optimizer], LRScheduler] | None = None,
-        min_probability: float | Literal["auto"] | None = "auto",
+        min_probability: float | ByClass | Literal["auto"] | None = "auto",
         current: list[str | int] | None = None,
         within_orders: bool = False,
         max_questions: int | None = None,
         max_requests: int | None = None,
         joint: bool = False,
         modalities: list[dict[str, Any]] | None = None,
+        *,
+        confirm: dict[Any, Any] | None = None,
+        policy: OwnClass = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
+        terms = terms.changed(confirm=confirm, policy=policy)
         given = estimator if isinstance(estimator, list) else [estimator]
         plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions, joint)
         super().__init__(plan, Optimising(optimizer, lr_scheduler), list(map(Modality.of_batches, modalities or ())))
@@ -129,9 +136,16 @@ class Cascade(JobModule):
         """One case's route, result by result, as the model that `load` returns gives it."""
         return self.require_fitted().explain(case)
 
-    def beliefs(self, cases: pd.DataFrame | Batch, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
+    def beliefs(self, cases: pd.DataFrame | Batch, modalities: Modalities = None) -> pd.DataFrame:
         """Probabilities, AU and EU from some modalities, as the model that `load` returns gives them."""
         return self.require_fitted().beliefs(cases, modalities)
+
+    def frontier(self, cases: pd.DataFrame | None = None) -> pd.DataFrame:
+        """Cost, error and share answered at each alpha, from the cheapest plan to the dearest.
+
+        They are those of the tuning rows, or of these `cases`, which need their labels and every modality.
+        """
+        return frontier(self.require_fitted(), cases)
 
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, `strata`, or any term, such as alpha or novelty, without retraining."""

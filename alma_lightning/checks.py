@@ -1,13 +1,16 @@
-"""Checks to run on an estimator or an encoder of your own. The built-in ones pass the same."""
+"""Checks to run on an estimator, an encoder or a policy of your own. The built-in ones pass the same."""
 
 import io
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor
 
+from alma_lightning.beliefs import Belief
 from alma_lightning.cases import Cases, Layout
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError
@@ -15,9 +18,12 @@ from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.files.table import Table
+from alma_lightning.guarantees import guarantee_for
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import fit_encoder, rebuild_encoder
 from alma_lightning.own_classes import import_classes
+from alma_lightning.policy import Cohort, Policy, Prices, Reading, Terms, walk
+from alma_lightning.policy.storing import describe_policy, rebuild_policy, require_storable
 from alma_lightning.training.together import fit_together
 
 _CLASSES, _WIDTH = 3, 6
@@ -87,6 +93,43 @@ def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> N
     _holds(rule, _close(_keeps(rule, reloaded), features))
 
 
+def check_policy(kind: type[Policy], **settings: Any) -> None:
+    """Let its candidates decide on generated cases. Raises AssertionError, with the rule that it breaks."""
+    generator, labels = torch.Generator().manual_seed(0), torch.arange(300) % _CLASSES
+    signals = [strength * torch.eye(_CLASSES)[labels] for strength in (0.5, 1, 1.5, 2)]
+    features = [signal + torch.randn(signal.shape, generator=generator) for signal in signals]
+    modalities = [Modality(f"m{n}", 2**n, [f"m{n}"], after=["m1"] * (n == 3)) for n in range(len(features))]
+
+    def believe(rows: Tensor, bought: Tensor) -> Belief:
+        probabilities = (torch.stack(features, 1)[rows] * bought[..., None]).sum(1).double().softmax(1)
+        return Belief.blank([len(rows)], _CLASSES)._replace(probabilities=probabilities)
+
+    rows, guarantee = Cohort(believe, labels, torch.arange(len(labels)), _CLASSES, features), guarantee_for(Terms())
+    unlabelled = replace(rows, labels=torch.zeros_like(labels))
+
+    def fail_some(cases: Tensor, asked: Tensor) -> Tensor:
+        return torch.where(cases % 7 == asked, Reading.FAILED, Reading.PRESENT)
+
+    def walked(policy: Policy, cases: Cohort) -> Tensor:
+        routes = walk(cases, policy, guarantee, read=fail_some)
+        return torch.cat([routes.purchases, routes.offsets.amax(0)[:, None].nan_to_num(neginf=0)], 1)
+
+    for prices in (Prices(modalities), Prices(modalities, max_cost=11)):
+        policies = _keeps(
+            "`candidates` makes it", lambda prices=prices: list(kind.candidates(prices, rows, **settings))
+        )
+        _holds("`candidates` gives at least one", policies)
+        for policy in policies:
+            routes = _keeps("it asks only for what a case may buy", partial(walked, policy, unlabelled))
+            _holds("every case buys something", (routes[:, 0] >= 0).all())
+            _holds("the same cases take the same routes", _close(walked(policy, unlabelled), routes))
+            _holds("a case's route depends on no other row", _close(walked(policy, unlabelled.first(9)), routes[:9]))
+            rule = "all that it learns is in its fields, as numbers, text and tensors"
+            saved = _keeps(rule, lambda policy=policy: _through_a_checkpoint(describe_policy(require_storable(policy))))
+            again = _keeps(rule, partial(rebuild_policy, saved, prices, trust=True))
+            _holds(rule, _close(walked(again, unlabelled), routes))
+
+
 def _through_a_checkpoint(content: Any) -> Any:
     file = io.BytesIO()
     torch.save(content, file)
@@ -102,7 +145,7 @@ def _holds(rule: str, condition: object) -> None:
         raise AssertionError(f"This rule is broken: {rule}.")
 
 
-def _keeps(rule: str, work: Callable[[], Any]) -> Any:
+def _keeps(rule: str, work: Callable[..., Any]) -> Any:
     try:
         return work()
     except Exception as error:

@@ -79,16 +79,16 @@ def import_own(name: str) -> ModuleType:
         raise InputError(f"Cannot import {quote(name)}: {error}.") from error
 
 
-def import_classes(settings: Any) -> None:
+def import_classes(settings: Any, base: type = nn.Module) -> None:
     """Import the module of every `class_path` in these settings, which the user has written."""
     if isinstance(settings, list):
         for part in settings:
             import_classes(part)
     elif isinstance(settings, dict):
         path = settings.get("class_path")
-        if isinstance(path, str) and "<locals>" not in path and not _imported(path, nn.Module):
+        if isinstance(path, str) and "<locals>" not in path and not _imported(path, base):
             import_own(path.rpartition(".")[0])
-        if isinstance(path, str) and (kind := _imported(path, nn.Module)):
+        if isinstance(path, str) and (kind := _imported(path, base)):
             vouch_for(kind, settings.get("init_args") or {})
         import_classes(list(settings.values()))
 

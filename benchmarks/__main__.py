@@ -15,6 +15,7 @@ NAMES = [
     "estimators",
     "bill",
     "adaptive",
+    "cheapest",
     "tables",
     "terms",
     "verdict",

@@ -71,7 +71,7 @@ def coverages(name, seed):
 
 
 def generated(*names, splits=50):
-    """The margin of `cross` was chosen on seeds below 200."""
+    """The margin of `cross` was tried on seeds below 200."""
     for name in names or WORLDS:
         row = [name, *map(spread, np.transpose([coverages(name, seed) for seed in range(200, 200 + splits)]))]
         table(f"Generated, {splits} splits", ["world", "cascade", "classwise, sick", "classwise, well"], [row])

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 from PIL import Image
-from sklearn.datasets import load_breast_cancer
+from sklearn.datasets import load_breast_cancer, load_digits
 
 from alma_lightning import TableDataModule, WineDataModule
 
@@ -127,6 +127,24 @@ def spam(**settings):
     return _priced(path, "Outcome", {name: (1, [name]) for name in columns}, **settings)
 
 
+def digits(**settings):
+    found = load_digits(as_frame=True)
+    return _priced(
+        found.frame, "target", {name: (1, [name]) for name in found.data if found.data[name].std()}, **settings
+    )
+
+
+def cube(seed, rows=10_000, **settings):
+    """Generated CUBE-NM. A context says in which of five blocks of ten features the class's three bits stand."""
+    random, blocks = np.random.default_rng(seed), 5
+    labels, context = random.integers(8, size=rows), random.integers(blocks, size=rows)
+    features = random.normal(0.5, 0.3, (rows, 10 * blocks))
+    for bit in range(3):
+        features[np.arange(rows), 10 * context + labels + bit] = random.normal(labels >> bit & 1, 0.1)
+    table = pd.DataFrame(features).add_prefix("x").assign(context=[f"block {block}" for block in context])
+    return _priced(table.assign(kind=labels), "kind", {name: (1, [name]) for name in table}, **settings)
+
+
 def heart(**settings):
     draw = {"fees": {"blood draw": 2.10}}
     modalities = [
@@ -170,6 +188,15 @@ def appendicitis(label="Diagnosis", **settings):
     source = _from_price_list("appendicitis", folder() / "appendicitis" / "children.csv", label, id="id", **settings)
     source.modalities[0].given = True
     return source
+
+
+def imaged_children(**settings):
+    """Those who had the exam, a blood count, CRP and ultrasound."""
+    source = appendicitis()
+    modalities = [modality for modality in source.modalities if modality.name != "urine"]
+    table = pd.read_csv(folder() / "appendicitis" / "children.csv")
+    complete = np.all([table[modality.columns].notna().any(axis=1) for modality in modalities], 0)
+    return TableDataModule(table[complete], "Diagnosis", modalities, id="id", **settings)
 
 
 def gas(batches=(1, 2), **settings):

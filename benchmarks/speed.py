@@ -112,6 +112,20 @@ def fitting():
     beside_the_release("`alma fit` on real data", ["thyroid, s", "mfeat, s", "wine, s"], figures)
 
 
+def planning():
+    write_config("spam", data.spam(), order="adaptive", guarantee="cascade", min_probability=0)
+
+    def figures(turn):
+        again = "calibrate", "--ckpt_path", f"spam-{turn}/alma.ckpt", "--output"
+        return [
+            alma("fit", "--config", "spam.yaml", "--trainer.default_root_dir", f"spam-{turn}")[0],
+            alma(*again, f"alpha-{turn}.ckpt", "--alpha", 0.08)[0],
+            alma(*again, f"priced-{turn}.ckpt", "--abstention_cost", 60)[0],
+        ]
+
+    beside_the_release("Real spam", ["fit, s", "another alpha, s", "another plan, s"], figures)
+
+
 def drafting():
     generated(rows=2000, columns=600, classes=5).to_csv("wide.csv", index=False)
     command = "init", "wide.csv", "--label", "label", "--output"
@@ -145,6 +159,6 @@ def modalities():
 
 if __name__ == "__main__":
     with chdir(SCRATCH):
-        parts = deciding, predicting, starting, fitting, drafting, calibrating, monitoring, modalities
+        parts = deciding, predicting, starting, fitting, planning, drafting, calibrating, monitoring, modalities
         for part in sys.argv[1:] or [part.__name__ for part in parts]:
             globals()[part]()

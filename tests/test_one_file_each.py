@@ -52,8 +52,8 @@ def test_a_new_estimator(add):
 
 def test_a_new_policy_is_tried_and_stored(add, monkeypatch):
     add("policy")
-    stepwise = adaptive_search._stepwise  # its third candidate stands between the fixed orders and the learnt policy
-    monkeypatch.setattr(adaptive_search, "_stepwise", lambda *arguments: stepwise(*arguments)[2:3])
+    stepwise = adaptive_search._stepwise  # it stands before the learnt policy, which is the last
+    monkeypatch.setattr(adaptive_search, "_stepwise", lambda *arguments: stepwise(*arguments)[-2:-1])
     assert (
         "Cases buy by DearestFirst"
         in succeeds("fit", "--config", config(model={"order": "adaptive", "mean_cost": 12})).out

@@ -14,7 +14,7 @@ from alma_lightning.report.sql import as_sql
 from alma_lightning.report.words import cautions, money, promise
 
 _TERMS: dict[str, tuple[Any, str]] = {
-    "alpha": (float | dict[Any, float], "The error allowed; under balanced or classwise also {sick: 0.02, well: 0.2}."),
+    "alpha": (float | dict[Any, float], "The error allowed; under balanced or classwise also {sick: 0.02}."),
     "guarantee": (str, "What is promised: balanced, classwise, cascade, answers, stage or none."),
     "delta": (float, "The chance that the answers guarantee fails."),
     "max_cost": (float | Literal["inf"], "The most to spend on one case; inf lifts a cap."),
@@ -24,7 +24,12 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "error_costs": (dict[Any, float], "The price of a wrong answer by true class, as in {sick: 5000, well: 500}."),
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
-    "min_probability": (float | Literal["auto"], "Never answer when less sure than this; 0 lifts it."),
+    "min_probability": (
+        float | dict[Any, float] | Literal["auto"],
+        "Never answer when less sure than this; 0 lifts it.",
+    ),
+    "confirm": (dict[Any, Any], "What a class needs to be the answer, as in {diabetes: [glucose]}."),
+    "policy": (str | dict, "A Policy of your own, as module.Class, which competes with ALMA's."),
     "current": (list[str], "The modalities that every case gets today, as in [TSH, TT4]."),
     "strata": (str, "The column within whose values the promise is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
@@ -37,6 +42,8 @@ _OPTIONAL = [
     "mean_cost",
     "novelty",
     "min_probability",
+    "confirm",
+    "policy",
     "current",
     "strata",
 ]

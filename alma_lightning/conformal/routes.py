@@ -74,7 +74,8 @@ class Routes:
         """Offsets change no route, so the rows need not walk again, and what else is cached stays true."""
         routes = copy(self)
         routes.offsets = offsets
-        vars(routes).pop("shifted_scores", None)
+        for name in ("shifted_scores", "rivals_of_doubtful_rows"):
+            vars(routes).pop(name, None)
         return routes
 
     @cached_property
@@ -105,6 +106,16 @@ class Routes:
     def shifted_scores(self) -> Tensor:
         """With their offsets. A search holds them against many thresholds."""
         return self.scores + self.offsets[..., None]
+
+    @cached_property
+    def rivals_of_doubtful_rows(self) -> tuple[Tensor, np.ndarray]:
+        """The rows that some threshold would miss, and their shifted scores (classes, steps, those rows).
+
+        A row's own class scores infinity, so the row stops with the right answer where all are above the thresholds.
+        """
+        rows = ((self.label_score + self.offsets) > -math.inf).any(0).nonzero()[:, 0]
+        rivals = self.shifted_scores[:, rows].scatter_(2, self.label_place[:, rows, None], math.inf)
+        return rows, rivals.permute(2, 0, 1).contiguous().numpy()
 
     @cached_property
     def is_last(self) -> Tensor:

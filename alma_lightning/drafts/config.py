@@ -15,6 +15,8 @@ from alma_lightning.errors import plain
 from alma_lightning.policy import USUAL_ALPHA
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
+_MOST_SINGLE_COLUMNS = 62  # of more, the numbered ones are drafted as one modality
+
 UNPRICED = "PRICE"
 _ON_PRICES = (
     f"# Replace each {UNPRICED} with what that measurement costs for one case, in any unit; 0 is fine.",
@@ -30,7 +32,7 @@ def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Pr
     together: dict[str, list[str]] = {}
     rest = [name for name, own in guesses.items() if own.role == "input" and name not in taken]
     for name in rest:
-        stem = re.sub(r"[\W_]*\d+$", "", name) if len(rest) + len(priced) > MOST_MODALITIES else name
+        stem = re.sub(r"[\W_]*\d+$", "", name) if len(rest) + len(priced) > _MOST_SINGLE_COLUMNS else name
         together.setdefault("place" if guesses[name].kind == "geo" else stem or "values", []).append(name)
     found = [*priced, *(Priced(name if len(own) > 1 else own[0], own, None) for name, own in together.items())]
     if len(found) > MOST_MODALITIES:

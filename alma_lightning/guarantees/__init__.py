@@ -4,7 +4,7 @@ from typing import Any
 
 from alma_lightning import plugins
 from alma_lightning.errors import require_choice
-from alma_lightning.guarantees.base import Census, Guarantee, Part
+from alma_lightning.guarantees.base import Census, Guarantee, Part, Trial
 from alma_lightning.policy import Terms
 
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
-from alma_lightning.conformal.routes import Outcome, Routes
+from alma_lightning.conformal.routes import Outcome, Routes, cascade_scores
 from alma_lightning.conformal.scores import reachable
 from alma_lightning.errors import quote, some
-from alma_lightning.guarantees.base import AMPLE, Census, Guarantee, Part, percent
+from alma_lightning.guarantees.base import AMPLE, Census, Guarantee, Part, Tuning, percent
 from alma_lightning.guarantees.cascade import least_widening
 from alma_lightning.guarantees.classwise import EachClass
 
@@ -108,9 +108,9 @@ class EveryPool(EachClass):
         is_few = len(self.terms.classes) <= _MOST_ALONE
         return replace(super().for_comparing(labels) if is_few else self, widening=math.inf)
 
-    def tune_steps(self, routes: Routes) -> Self:
+    def tunings(self) -> list[Tuning]:
         is_floored = self.least_probability and len(self.terms.classes) > _MOST_ALONE  # and tuning takes long
-        return self if is_floored else super().tune_steps(routes)
+        return [] if is_floored else super().tunings()
 
     def tune_sets(self, routes: Routes) -> Self:
         return least_widening(self, routes)
@@ -148,11 +148,13 @@ class EveryPool(EachClass):
         allowed[-1] = allowed.max()
         return allowed[self.pools]
 
-    def _thresholds(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
-        own = super()._thresholds(routes, alphas, rows)
+    def _of_classes(self, thresholds: Tensor) -> Tensor:
         if len(self.terms.classes) > MOST_CLASSES_IN_FULL:  # a shortlist has no place for each class
-            return own.amax(1, keepdim=True)
-        return own if self.pools is None else own[:, self.pools]
+            return thresholds.amax(0, keepdim=True)
+        return thresholds if self.pools is None else thresholds[self.pools]
+
+    def _row_scores(self, routes: Routes) -> Tensor:
+        return cascade_scores(routes, self.widening)
 
     def _step_scores(self, routes: Routes) -> Tensor:
         scores = super()._step_scores(routes)

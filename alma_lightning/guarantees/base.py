@@ -1,7 +1,7 @@
 """What every guarantee does. A subclass writes `threshold` and `promise`, and overrides whatever else differs."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -20,6 +20,8 @@ _ALPHA_SPREAD = 1.5
 _ERROR_PRICES = (0.2, 60)  # the least and the most that are implied, as shares of buying everything
 _LEAST_SURE, _ALPHAS_OF_DOUBT = 0.5, 4  # an answer's probability is at least the one, and within so many alphas of 1
 _HARDLY_EVER = 0.03  # of the referrals
+_USUAL_OPTIMISM = 0.8  # where a search has not measured its own
+_REFERRING = (-3, -2, -1, 1)
 AMPLE = 5  # times the fewest calibration rows that work. With fewer, a threshold is mostly luck
 
 
@@ -29,6 +31,16 @@ class Part(NamedTuple):
     name: str  # empty where that is all of them
     classes: list[int]
     alpha: float
+
+
+class Trial(NamedTuple):
+    """How some tuning rows end under a plan."""
+
+    bills: Tensor  # (rows,) abstention included
+    missed: Tensor  # (rows,) from 0 to 1
+
+    def with_errors_at(self, price: Tensor | float) -> Tensor:
+        return self.bills + price * self.missed
 
 
 class Census(NamedTuple):
@@ -73,6 +85,8 @@ class Guarantee:
 
     terms: Terms
     weights: Tensor | None  # (classes,) how much an error on each class counts, if they differ
+    referring: float = 0  # how much readier a route's last step is to answer than its policy says
+    optimism: float = _USUAL_OPTIMISM  # the misses that its choice hid among the tuning rows, in standard deviations
 
     promises: ClassVar[bool] = True  # does it promise anything of a case's final decision?
     calibrates: ClassVar[bool] = True  # if not, nothing makes up for offsets that are no true prices
@@ -129,12 +143,18 @@ class Guarantee:
     def least_probability(self) -> float:
         """Of an answer. Covering a rare class would otherwise make many of its answers false."""
         terms = self.terms
-        if terms.min_probability != AUTO:
+        if terms.min_probability != AUTO and not isinstance(terms.min_probability, dict):
             return float(terms.min_probability or 0)
         if terms.error_costs or not self.promises:
             return 0
         loosest = 1 if terms.mean_cost else max((terms.class_alphas or {}).values(), default=terms.alpha)
         return max(_LEAST_SURE, round(1 - _ALPHAS_OF_DOUBT * loosest, 9))
+
+    @property
+    def least_probabilities(self) -> list[float]:
+        """For each class, where the user has set some."""
+        floors, usual = self.terms.class_floors, self.least_probability
+        return [floors.get(name, usual) for name in self.terms.classes]
 
     # Scoring.
 
@@ -146,14 +166,27 @@ class Guarantee:
         total = weighted.sum(1, keepdim=True)
         return on_log_scale(aps(weighted / total)) - total.log()
 
-    def floored_scores(self, probabilities: Tensor) -> Tensor:
-        """With `min_probability`, every set holds the likeliest classes that add up to that, and so does any answer."""
-        scores, least = self.scores(probabilities), self.least_probability
-        return scores.masked_fill(aps(probabilities) < least, -math.inf) if least else scores
+    def floored_scores(self, probabilities: Tensor, unconfirmed: Tensor | None = None) -> Tensor:
+        """With `min_probability`, every set holds the likeliest classes that add up to that, and so does any answer.
+
+        Where the answer would be `unconfirmed` (rows, classes), the runner-up is in the set too.
+        """
+        scores = self.scores(probabilities)
+        least: Any = self.least_probability
+        if self.terms.class_floors:
+            least = scores.new_tensor(self.least_probabilities)[scores.argmin(1, keepdim=True)]
+        if unconfirmed is not None:
+            answer, runner_up = scores.topk(2, largest=False).indices.split(1, 1)
+            scores.scatter_(
+                1, runner_up, scores.gather(1, runner_up).masked_fill(unconfirmed.gather(1, answer), -math.inf)
+            )
+        return (
+            scores.masked_fill(aps(probabilities) < least, -math.inf) if isinstance(least, Tensor) or least else scores
+        )
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
         """Turn the policy's offsets into those that the sets are drawn with. All five have one shape."""
-        return advised
+        return advised.where(~is_last, advised + self.referring) if self.referring else advised
 
     def readvised(self, routes: Routes, advised: Tensor) -> Routes:
         """The routes as they would be, had the policy advised these offsets (steps, rows)."""
@@ -231,11 +264,14 @@ class Guarantee:
     def rehearsals(self, routes: Routes) -> list[Outcome]:
         return [self.rehearse(routes, alpha) for alpha in self.likely_alphas()]
 
+    def trial(self, routes: Routes) -> Trial:
+        """A mean over several calibrations smooths the luck of one threshold."""
+        abstaining, ends = self.price_of_abstaining(routes.full_price), self.rehearsals(routes)
+        bills = torch.stack([end.cost + abstaining * ~end.answered for end in ends]).mean(0)
+        return Trial(bills, torch.stack([~end.covered for end in ends]).double().mean(0))
+
     def bills(self, routes: Routes, error_price: float = 0) -> Tensor:
-        """Each row's bill, abstention included. A mean over several calibrations smooths the luck of one threshold."""
-        abstaining = self.price_of_abstaining(routes.full_price)
-        bills = [end.cost + abstaining * ~end.answered + error_price * ~end.covered for end in self.rehearsals(routes)]
-        return torch.stack(bills).mean(0)
+        return self.trial(routes).with_errors_at(error_price)
 
     def refers_too_soon(self, routes: Routes, longer: Routes) -> bool:
         """Would going on, as along the `longer` routes, settle more than a few of these routes' referrals?"""
@@ -276,17 +312,20 @@ class Guarantee:
         """The settings under which unlike policies are compared, on rows with these labels."""
         return self
 
-    def tune_steps(self, routes: Routes) -> Self:
-        """Choose how readily each step answers, for one of those policies."""
-        return self
+    def rescorings(self) -> list["Tuning"]:
+        """The turns in which it chooses how classes are scored. Each offers variants, given the best so far."""
+        return []
+
+    def tunings(self) -> list["Tuning"]:
+        """Likewise for how readily each step answers. These change only the offsets."""
+        return [lambda best, _: [replace(best, referring=shift) for shift in _REFERRING]]
 
     def tune_sets(self, routes: Routes) -> Self:
         """Choose the sets of the cases that get no answer."""
         return self
 
-    def cheapest(self, others: list[Self], routes: Routes) -> Self:
-        """The first of these tunings that has the lowest bill."""
-        return min(others, key=lambda other: other.bills(other.readvised(routes, routes.offsets)).mean())
+
+Tuning = Callable[[Any, Routes], list[Any]]
 
 
 def spread(limit: Tensor | float, routes: Routes) -> Tensor:

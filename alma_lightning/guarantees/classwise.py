@@ -1,7 +1,7 @@
-"""The final set's promise for each true class, from a threshold for each. Only its own threshold excludes a class.
+"""The final set's promise for each true class, in the tighter of two proven ways.
 
-A row scores as at its worst step. So steps that are too unsure for anyone to answer need not count, and dear steps may
-count for less, or one row that is wrong with everything bought would block all cheap answers.
+With a threshold for each class, a row scores as at its worst step before it would stop with the right answer. With one
+threshold for all, it scores as under `cascade`, and the threshold is the highest that any class needs.
 """
 
 import math
@@ -9,25 +9,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.conformal.routes import Outcome, Routes
+from alma_lightning.conformal.routes import Outcome, Routes, cascade_scores
 from alma_lightning.conformal.scores import lac, on_log_scale, reachable, thresholds_by_class
 from alma_lightning.errors import quote, require
-from alma_lightning.guarantees.base import Guarantee, Part, percent, spread
+from alma_lightning.guarantees.base import Guarantee, Part, Tuning, percent, spread
 
 _HIGHEST_SCORE = 60  # with the far tail, where one class's threshold may come to lie
 _DRAWS = 8
-_DISCOUNTS = (None, 0, 5, 10, 15)
-_FLOORS = (-1, -0.5, 0, 0.25, 1, 1.5, 2)  # around the confidence at which cases answer
+_MOST_REWEIGHTING = 1.5  # at once, on the log scale
+_DISCOUNTS = (None, 0, 5, 10)
+_FLOORS = (-1.5, -1, -0.5, 0.5, 1)  # around the confidence at which cases answer
 
 
 @dataclass(frozen=True)
 class EachClass(Guarantee):
     floor: float | None = None  # of confidence; below it, the set is every class
     discount: float | None = None  # above the floor, the offset is minus this times the share of the full price spent
+    is_shared: bool = False  # one threshold for all classes
     by_class = True
     if_nothing_is_answered = ""  # the warning of scarce classes says more
 
@@ -66,9 +69,10 @@ class EachClass(Guarantee):
         return logs.neg_().clamp_max_(_HIGHEST_SCORE).masked_fill_(likeliest, -math.inf)
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
+        offsets = super().offsets(advised, is_last, runner_up, share_spent)
         if self.floor is None:
-            return advised
-        offsets = advised if self.discount is None else -self.discount * share_spent
+            return offsets
+        offsets = offsets if self.discount is None else -self.discount * share_spent
         return offsets.where(runner_up + advised >= self.floor, -math.inf)
 
     def threshold(self, routes: Routes, alpha: float) -> Tensor:
@@ -90,7 +94,7 @@ class EachClass(Guarantee):
 
     def rehearsals(self, routes: Routes) -> list[Outcome]:
         """A class has few calibration rows, and one unlucky threshold blocks every other class's answers."""
-        if not self.terms.calibration_groups:
+        if self.terms.cross or not self.terms.calibration_groups:
             return super().rehearsals(routes)
         count = min(round(self.terms.calibration_groups / routes.weights.mean().item()), 4 * len(routes.labels))
         draws = torch.randint(len(routes.labels), (_DRAWS, count), generator=seeds.generator("calibration"))
@@ -103,11 +107,38 @@ class EachClass(Guarantee):
         allowed = self._errors_allowed(labels)
         return replace(self, weights=allowed.mean() / allowed)
 
-    def tune_steps(self, routes: Routes) -> Self:
-        usual = self.usual_confidence(routes)
-        discounted = self.cheapest([replace(self, floor=usual + 0.5, discount=each) for each in _DISCOUNTS], routes)
-        floored = [replace(discounted, floor=usual + shift) for shift in _FLOORS]
-        return self.cheapest([self, discounted, *floored], routes)
+    def rescorings(self) -> list[Tuning]:
+        sharing: Tuning = lambda best, _: [replace(best, is_shared=not best.is_shared)]  # noqa: E731
+        if self.weights is None or self.terms.error_costs:
+            return [sharing]
+        return [sharing, EachClass._levelled, EachClass._repriced, EachClass._repriced]
+
+    def tunings(self) -> list[Tuning]:
+        return [*super().tunings(), EachClass._discounted, EachClass._floored]
+
+    def _levelled(self, routes: Routes) -> list[Self]:
+        """Where `min_probability` protects a rare class, its high price would only hold back other answers."""
+        assert self.weights is not None
+        return (
+            [replace(self, weights=self.weights**power) for power in (0.5, 0)] if any(self.least_probabilities) else []
+        )
+
+    def _repriced(self, routes: Routes) -> list[Self]:
+        """A class that needs a higher threshold than the others has a higher price for an error."""
+        assert self.weights is not None
+        needed = self._needed(routes, self._reachable_alphas(routes, self.terms.alpha, slice(None)), slice(None))
+        needed = self._of_classes(needed).clamp(-_HIGHEST_SCORE, _HIGHEST_SCORE)
+        change = (needed - needed.quantile(0.5)).clamp(-_MOST_REWEIGHTING, _MOST_REWEIGHTING)
+        return [replace(self, weights=self.weights * (share * change).exp()) for share in (0.5,)]
+
+    def _discounted(self, routes: Routes) -> list[Self]:
+        """Or one row that is wrong with everything bought would block all cheap answers."""
+        floor = self.usual_confidence(routes) + 0.5
+        return [replace(self, floor=floor, discount=discount) for discount in _DISCOUNTS]
+
+    def _floored(self, routes: Routes) -> list[Self]:
+        """Steps that are too unsure for anyone to answer need not count."""
+        return [] if self.floor is None else [replace(self, floor=self.floor + shift) for shift in _FLOORS]
 
     def _errors_allowed(self, labels: Tensor) -> Tensor:
         """For each class (classes,), up to a common factor."""
@@ -136,8 +167,37 @@ class EachClass(Guarantee):
         """Under a lower threshold, each step (steps, rows) may miss the row's class."""
         return routes.label_score + routes.offsets
 
+    def _row_scores(self, routes: Routes) -> Tensor:
+        """Under one threshold for all classes (rows,)."""
+        return cascade_scores(routes)
+
+    def _of_classes(self, thresholds: Tensor) -> Tensor:
+        """From those of the parts."""
+        return thresholds
+
     def _thresholds(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
-        worst = self._step_scores(routes).amax(0)[rows]
-        return thresholds_by_class(worst, self.parts(routes.labels)[rows], alphas, self._row_weights(routes)[rows])[
-            None
-        ]
+        needed = self._needed(routes, alphas, rows)
+        return needed.amax().view(1, 1) if self.is_shared else self._of_classes(needed)[None]
+
+    def _needed(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
+        """The least threshold (parts,) that keeps each part's promise."""
+        parts, weights = self.parts(routes.labels)[rows], self._row_weights(routes)[rows]
+
+        def quantiles(scores: Tensor) -> Tensor:
+            return thresholds_by_class(scores[rows], parts, alphas, weights)
+
+        if self.is_shared:
+            return quantiles(self._row_scores(routes))
+        scores = self._step_scores(routes)
+        worst = scores.amax(0)
+        needed = quantiles(worst)
+        if routes.beliefs.shortlist is not None or (routes.weights != 1).any():  # the proof is for single rows
+            return needed
+        # Each pass can only lower them. A new row that the last ones miss would have left them as they are.
+        doubtful, rivals = routes.rivals_of_doubtful_rows
+        while True:
+            is_right = (rivals > spread(self._of_classes(needed), routes)[0].numpy()[:, None, None]).all(0)
+            is_past = torch.from_numpy(np.logical_or.accumulate(is_right))
+            worst[doubtful] = scores[:, doubtful].masked_fill_(is_past, -math.inf).amax(0)
+            if torch.equal(before := needed, needed := quantiles(worst)):
+                return before

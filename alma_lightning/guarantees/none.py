@@ -1,19 +1,18 @@
 """No promise: a case answers as soon as its expected error costs less than going on."""
 
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 from torch import Tensor
 
 from alma_lightning.conformal.routes import Routes
 from alma_lightning.errors import require
-from alma_lightning.guarantees.base import Guarantee
+from alma_lightning.guarantees.base import Guarantee, Trial, Tuning
 
 _NEVER = 1000  # times the dearest other outcome: a price of abstaining that nobody pays
 _ANSWER_ANYWAY = 100.0  # an offset under which any lead of one class is an answer
 _WEIGHT_OF_LABELS = 0.5
-_SHIFTS = (0, -2, -1.5, -1, -0.5, 0.5)
+_SHIFTS = (-2, -1.5, -1, -0.5, 0.5, 1)
 
 
 @dataclass(frozen=True)
@@ -47,12 +46,13 @@ class LeastCost(Guarantee):
     def threshold(self, routes: Routes, alpha: float) -> float:
         return self.terms.error_prices.mean().log().item() + self.shift
 
-    def bills(self, routes: Routes, error_price: float = 0) -> Tensor:
+    def trial(self, routes: Routes) -> Trial:
         """One dear error is mostly luck, so what the predictor expected counts too."""
         end, prices = self.rehearse(routes, self.terms.alpha), self.terms.error_prices
         expected = prices.mean() * (-routes.runner_up[end.step, torch.arange(len(end.step))]).exp()
         errors = expected.lerp(prices[routes.labels] * ~end.covered, _WEIGHT_OF_LABELS)
-        return end.cost + errors.where(end.answered, self.price_of_abstaining(routes.full_price))
+        bills = end.cost + errors.where(end.answered, self.price_of_abstaining(routes.full_price))
+        return Trial(bills, torch.zeros_like(bills))
 
     def price_of_abstaining(self, full_price: float) -> float:
         return self.terms.abstention_cost or _NEVER * (full_price + self.terms.error_prices.max().item())
@@ -64,5 +64,5 @@ class LeastCost(Guarantee):
     def price_of_an_error(self, routes: Routes) -> float:
         return self.terms.error_prices.mean().item()
 
-    def tune_steps(self, routes: Routes) -> Self:
-        return self.cheapest([replace(self, shift=shift) for shift in _SHIFTS], routes)
+    def tunings(self) -> list[Tuning]:
+        return [lambda best, _: [replace(best, shift=shift) for shift in _SHIFTS]]

@@ -9,6 +9,7 @@ from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.inference.profiles import Profile
 from alma_lightning.policy import Policy, Prices, Terms
+from alma_lightning.policy.storing import describe_policy, rebuild_policy
 
 
 @dataclass
@@ -31,20 +32,18 @@ class Calibrated:
         return [] if mask is None else mask.nonzero()[:, 0].tolist()
 
     def describe(self) -> dict[str, Any]:
-        policy = {name: own for name, own in vars(self.policy).items() if name != "prices"}
         profiles: Any = self.profiles
         return vars(self) | {
-            "policy": {"name": type(self.policy).__name__} | policy,
+            "policy": describe_policy(self.policy),
             "guarantee": {name: own for name, own in vars(self.guarantee).items() if name != "terms"},
             "novelty": self.novelty and vars(self.novelty),
             "profiles": profiles and [each and each._asdict() for each in profiles],
         }
 
     @classmethod
-    def rebuild(cls, saved: dict[str, Any], prices: Prices, terms: Terms) -> Self:
-        settings = dict(saved["policy"])
+    def rebuild(cls, saved: dict[str, Any], prices: Prices, terms: Terms, trust: bool) -> Self:
         parts: dict[str, Any] = {
-            "policy": Policy.kinds()[settings.pop("name")](prices, **settings),
+            "policy": rebuild_policy(saved["policy"], prices, trust),
             "guarantee": guarantee_for(terms, **saved["guarantee"]),
             "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
             "profiles": saved["profiles"] and [each and Profile(**each) for each in saved["profiles"]],

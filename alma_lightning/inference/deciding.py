@@ -101,27 +101,30 @@ class Decider:
         return Explainer(modalities, self.classes, self.calibrated, cohort, routes, end), measured.table.cells
 
     @torch.no_grad()
-    def beliefs(self, cases: Table, subset: Tensor) -> pd.DataFrame:
-        """From this `subset` (modalities,) alone. A case that lacks any of it gets NaN."""
-        measured, rows = self._measurements(cases), torch.arange(len(cases))
+    def beliefs(self, cases: Table, masks: Tensor) -> pd.DataFrame:
+        """From these modalities (cases, modalities) alone. A case that lacks any of its own, or has none, gets NaN."""
+        measured, had = self._measurements(cases), torch.zeros(masks.shape, dtype=torch.bool)
         with measured.table.naming_cases(self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
-            readings = [measured.read(rows, torch.full_like(rows, each)) for each in subset.nonzero()[:, 0].tolist()]
+            for modality in masks.any(0).nonzero()[:, 0].tolist():
+                rows = masks[:, modality].nonzero()[:, 0]
+                had[rows, modality] = measured.read(rows, torch.full_like(rows, modality)) == Reading.PRESENT
         _warn_of_notes(measured)
-        complete = (torch.stack(readings) == Reading.PRESENT).all(0) & cohort.within_reach(subset).eq(subset).all(1)
-        belief = cohort.take(rows[complete]).believe_all(subset)
+        complete = ((had & cohort.within_reach(masks)) == masks).all(1) & masks.any(1)
+        belief = cohort.believe(complete.nonzero()[:, 0], masks[complete])
         figures = torch.full((len(cases), len(self.classes) + 2), torch.nan, dtype=torch.float64)
         figures[complete] = torch.column_stack([belief.in_full(len(self.classes)), belief.aleatoric, belief.epistemic])
         return pd.DataFrame(figures.numpy(), cases.cells.index, [*self.classes, "aleatoric", "epistemic"])
 
     @torch.no_grad()
-    def encode(self, cases: Table) -> tuple[list[Tensor], Tensor]:
-        """The features of all that these cases have, and which modalities (rows, modalities) those are."""
+    def encode(self, cases: Table) -> tuple[Cohort, Tensor]:
+        """These cases with the features of all that they have, and which modalities (rows, modalities) those are."""
         measured, rows = self._measurements(cases), torch.arange(len(cases))
         with measured.table.naming_cases(self.layout.id_column), measured.problems:
+            cohort = self._cohort(measured)
             readings = [measured.read(rows, torch.full_like(rows, each)) for each in range(len(self.names))]
         _warn_of_notes(measured)
-        return measured.features, torch.stack(readings, 1) == Reading.PRESENT
+        return cohort, torch.stack(readings, 1) == Reading.PRESENT
 
     def walk(self, cohort: Cohort, read: Read | None) -> tuple[Routes, NamedOutcome]:
         """Take the cases as far as they go. Test rows come this way too."""

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,7 @@ from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import Taxonomy
 
 Case: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, Any]
+Modalities: TypeAlias = Sequence[str] | str | pd.DataFrame | np.ndarray | Tensor | None
 _MOST_REFERENCES = 50_000
 _MOST_PROFILED_ROWS = 5000
 NO_ROWS = (
@@ -104,13 +106,27 @@ class FittedModel(nn.Module):
         require(len(table) == 1, f"`explain` takes one case, not {len(table):,}. Give it one row.")
         return pd.DataFrame(map(vars, self.decider().explain(Table(table))), columns=list(vars(Step())))
 
-    def beliefs(self, cases: pd.DataFrame | Batch, modalities: Sequence[str] | str | None = None) -> pd.DataFrame:
-        """Each class's probability, `aleatoric` and `epistemic`, from just these modalities. None means all of them."""
+    def beliefs(self, cases: pd.DataFrame | Batch, modalities: Modalities = None) -> pd.DataFrame:
+        """Each class's probability, `aleatoric` and `epistemic`, from just these modalities. None means all of them.
+
+        A mask (cases, modalities) gives each case its own.
+        """
+        decider = self.decider()
+        table = self._as_table(cases, decider)
+        return decider.beliefs(table, self._masks(modalities, len(table)))
+
+    def _masks(self, modalities: Any, cases: int) -> Tensor:
+        if isinstance(modalities, pd.DataFrame):
+            self.require_known(modalities)
+            modalities = modalities.reindex(columns=self.names, fill_value=False)
+        if np.ndim(modalities) == 2:
+            masks, shape = torch.from_numpy(np.asarray(modalities).astype(bool)), (cases, len(self.names))
+            require(masks.shape == shape, f"The mask must have the shape (cases, modalities), which is {shape}.")
+            return masks
         names = self.names if modalities is None else [modalities] if isinstance(modalities, str) else list(modalities)
         require(names, "`beliefs` needs at least one modality. Name some, or none for all.")
         self.require_known(names)
-        decider = self.decider()
-        return decider.beliefs(self._as_table(cases, decider), torch.tensor([name in names for name in self.names]))
+        return torch.tensor([name in names for name in self.names]).expand(cases, -1)
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}
@@ -255,7 +271,7 @@ class FittedModel(nn.Module):
         model = cls(saved["order"], predictor, terms, layout, taxonomy, saved["joint"])
         model.references = saved["references"]
         if saved["calibrated"]:
-            model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms)
+            model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms, trust)
         if saved["held_out"]:
             tuning, calibration = (CompleteRows(**rows) for rows in saved["held_out"])
             model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"], saved["trained"])

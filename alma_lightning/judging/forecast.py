@@ -1,20 +1,16 @@
 """What can be expected of a calibrated model, as far as its held-out rows tell."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from alma_lightning.errors import InputError
-from alma_lightning.guarantees import Guarantee
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.judging.frontier import point, points
 from alma_lightning.judging.metrics import Forecast, Metrics, Stage
-from alma_lightning.planning.calibrating import HeldOutCohorts, retuned, thresholds_in_use
-from alma_lightning.policy import walk
+from alma_lightning.planning.calibrating import HeldOutCohorts
 
 _ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2)
-_FEWEST_ROWS_A_CLASS = 10
 
 
 def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None) -> Metrics:
@@ -59,27 +55,11 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     )
     if not len(tuning):
         return forecast
-    held_out = held_out._replace(tuning=tuning.replaying(), calibration=calibration.replaying())
-    expected = _point(model, held_out, model.calibrated.guarantee, model.calibrated.thresholds)
-    if not model.calibrated.guarantee.calibrates:
+    held_out, calibrated = held_out.replaying(), model.calibrated
+    # Of the tuning rows, so that a choice among these points rests on no calibration or test row's own outcome.
+    expected = point(model, held_out.tuning, calibrated.guarantee, calibrated.thresholds)
+    if not calibrated.guarantee.calibrates:
         return replace(forecast, frontier=[], expected=expected)
     frontier = [] if model.terms.class_alphas else [expected]
-    for alpha in set(_ALPHAS) - {each["alpha"] for each in frontier}:
-        with suppress(InputError):  # `calibrate` would refuse it
-            guarantee = retuned(model, held_out, model.terms.changed(alpha=alpha))
-            frontier.append(_point(model, held_out, guarantee, thresholds_in_use(model, held_out, guarantee)))
-    frontier.sort(key=lambda point: point["alpha"])
-    return replace(forecast, frontier=frontier, expected=expected)
-
-
-def _point(model: FittedModel, held_out: HeldOutCohorts, guarantee: Guarantee, thresholds: Tensor) -> dict[str, float]:
-    """How the tuning rows end. So a choice among such points rests on no calibration or test row's own outcome."""
-    labels, terms = held_out.tuning.labels, guarantee.terms
-    end = guarantee.outcome(walk(held_out.tuning, model.calibrated.policy, guarantee), thresholds)
-    figures = {"error": ~end.covered, "answered": end.answered, "mean_cost": end.cost}
-    if terms.error_costs:
-        figures["error_cost"] = terms.error_prices[labels] * end.wrong
-    rows = labels.bincount()
-    missed = (labels.bincount((~end.covered).double()) / rows)[rows >= min(_FEWEST_ROWS_A_CLASS, int(rows.max()))]
-    point = {"alpha": float(terms.alpha), "worst_class": missed.max().item()}
-    return point | {name: values.double().mean().item() for name, values in figures.items()}
+    frontier += points(model, held_out, held_out.tuning, set(_ALPHAS) - {each["alpha"] for each in frontier})
+    return replace(forecast, frontier=sorted(frontier, key=lambda each: each["alpha"]), expected=expected)

@@ -75,6 +75,7 @@ class Savings:
     rows: int
     spent: float | None = None  # by the lab, on all that was ordered
     unlimited: Bill | None = None  # the cascade that there would be without `max_requests`
+    stepwise: dict[str, Bill] = field(default_factory=dict)  # the baselines that are no panel
 
     def ranked(self) -> list[Bill]:
         """The rivals, best first."""

@@ -1,6 +1,7 @@
-"""What a lab might do in place of ALMA: buy one fixed panel for every case, under the same terms."""
+"""What a lab might do in place of ALMA, under the same terms: a fixed panel, a reflex rule or forward selection."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,22 +9,28 @@ import torch
 from torch import Tensor
 
 from alma_lightning import seeds
+from alma_lightning.errors import InputError
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.planning.adaptive_search import best_panel
+from alma_lightning.planning.adaptive_search import ready_to_search, sample_of, striding
+from alma_lightning.planning.baselines import best_reflex_rules, tried_panels
 from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.planning.candidates import Candidate, Trials, cheapest
+from alma_lightning.planning.forward import forward_policy, greedy_order
 from alma_lightning.planning.orders import ORDERS
 from alma_lightning.planning.panels import candidate_panels
 from alma_lightning.policy import Cohort, FixedPolicy, Policy, Prices
+from alma_lightning.policy.storing import own_candidates
 from alma_lightning.predictors.base import Predictor, TrainingData
 from alma_lightning.predictors.panel import FOLDS, PanelPredictor
 
 _MOST_TUNING_ROWS = 3000
+STEPWISE = ("reflex", "forward", "own")
 
 
 class Rival(NamedTuple):
     name: str  # the same from one fit to the next, whichever panel it is
-    kind: str  # panel, current, everything or cheapest
+    kind: str  # panel, current, everything or cheapest; or one of STEPWISE
     policy: Policy
     guarantee: Guarantee
     predictor: Predictor | PanelPredictor
@@ -34,8 +41,14 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
     """Each panel stands twice: with the model's predictor, and with one that is fitted on that panel alone."""
     guarantee, classes = held_out.guarantee(model.terms), len(model.classes)
     members = FOLDS if model.layout.cross else 1
-    panels = _panels(model, guarantee, held_out.tuning, data)
-    guarantee = guarantee.for_comparing(held_out.tuning.labels)
+    # Out of fold, all get the margin that the model's own plan has.
+    guarantee = replace(guarantee.for_comparing(held_out.tuning.labels), optimism=model.calibrated.guarantee.optimism)
+    trials, tried = _tried_panels(guarantee, model.prices, held_out.tuning)
+    for kind, plan in _stepwise(model, guarantee, trials, tried, held_out.tuning):
+        tuned = trials.tuned(trials.rescored(plan, guarantee)).with_sets()
+        yield Rival(kind, kind, plan, tuned, model.predictor, held_out.thresholds(plan, tuned))
+    panels = _panels(model, guarantee, tried[0].policy, data)
+    guarantee = trials.rescored(tried[0].policy, guarantee).guarantee
     calibrated: dict[str, list[tuple[str, Predictor | PanelPredictor, Tensor]]] = {}
     for name, policy in panels.items():
         assert policy.panel is not None
@@ -66,15 +79,34 @@ def believed_by(predictor: Predictor | PanelPredictor, rows: Cohort, out_of_fold
     )
 
 
-def _panels(model: FittedModel, guarantee: Guarantee, tuning: Cohort, data: TrainingData) -> dict[str, FixedPolicy]:
+def _tried_panels(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[Trials, list[Candidate]]:
+    tuning = ready_to_search(prices, tuning)
+    trials = Trials(sample_of(prices, tuning))
+    return trials, tried_panels(trials, guarantee, prices, greedy_order(prices, tuning))
+
+
+def _stepwise(
+    model: FittedModel, guarantee: Guarantee, trials: Trials, panels: list[Candidate], tuning: Cohort
+) -> Iterator[tuple[str, Policy]]:
+    """They ask the model's predictor about any subset, which only that of the adaptive order has learnt."""
+    best, prices = panels[0].policy, model.prices
+    if model.order != "adaptive" or prices.max_requests:
+        return
+    yield from (("reflex", rule.policy) for rule in best_reflex_rules(trials, guarantee, panels))
+    yield "forward", striding(forward_policy(prices, best.order, best.abstaining, tuning))
+    with suppress(InputError):  # a checkpoint is tested without the class of a policy that has lost
+        if policies := own_candidates(model.terms.policy, prices, tuning):
+            yield "own", cheapest(trials.walked(policy, guarantee) for policy in policies).policy
+
+
+def _panels(model: FittedModel, guarantee: Guarantee, best: FixedPolicy, data: TrainingData) -> dict[str, FixedPolicy]:
     """No calibration or test row has a say in them. All but today's keep the cap on the cost."""
     prices, classes, everything = model.prices, len(model.classes), torch.ones(len(model.names), dtype=torch.bool)
-    best = best_panel(guarantee, prices, tuning)
     panels = {"panel": best}
     if _has_own_predictor(model, data, everything):  # the model's predictor may misjudge a subset that it never saw
         linear = PanelPredictor(data, everything, classes, members=FOLDS, boosted=False)
         if len(rows := _left_out(linear, data, FOLDS)) > 1:
-            panels["panel by a linear model"] = best_panel(guarantee, prices, rows)
+            panels["panel by a linear model"] = _tried_panels(guarantee, prices, rows)[1][0].policy
     if model.terms.current:
         in_use = torch.tensor([name in model.terms.current for name in model.names])
         panels["current"] = replace(best, panel=in_use | prices.given)

@@ -7,7 +7,7 @@ from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean, mean_interval
 from alma_lightning.judging.metrics import Bill, Savings
-from alma_lightning.judging.rivals import Rival, believed_by, rivals_of, without_the_limit
+from alma_lightning.judging.rivals import STEPWISE, Rival, believed_by, rivals_of, without_the_limit
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.predictors.base import TrainingData
@@ -42,10 +42,12 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
         theirs.answered &= ~ours.novel  # a rival would have to set them aside too
         return theirs
 
-    rivals = {}
+    rivals, stepwise = dict[str, Bill](), dict[str, Bill]()
     for rival in rivals_of(model, held_out, data):
-        rivals[rival.name] = bill(outcome_of(rival), rival.kind, rival.policy.describe_choice()[1])
+        among = stepwise if rival.kind in STEPWISE else rivals
+        among[rival.name] = bill(outcome_of(rival), rival.kind, rival.policy.describe_choice()[1])
     found = Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows))
+    found.stepwise = stepwise
     found.spent = None if rows.available is None else mean(model.prices.total(rows.available))
     if terms.max_requests:
         unlimited = without_the_limit(model, held_out)

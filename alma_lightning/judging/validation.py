@@ -138,12 +138,16 @@ class _Pool:
             return None
         if len(verdicts) == 1:
             return verdicts[0]
-        rows, names = sum(own.rows for own in verdicts), verdicts[0].rivals
-        shared = [name for name in names if all(name in own.rivals for own in verdicts)]
-        rivals = {name: self._bill([own.rivals[name] for own in verdicts], rows) for name in shared}
+        rows = sum(own.rows for own in verdicts)
+
+        def means(fits: list[dict[str, Bill]]) -> dict[str, Bill]:
+            shared = [name for name in fits[0] if all(name in bills for bills in fits)]
+            return {name: self._bill([bills[name] for bills in fits], rows) for name in shared}
+
+        rivals, stepwise = means([own.rivals for own in verdicts]), means([own.stepwise for own in verdicts])
         cascade = self._bill([own.cascade for own in verdicts], rows)
         spent = verdicts[0].spent and float(np.mean([own.spent or 0 for own in verdicts]))
-        return replace(verdicts[0], cascade=cascade, rivals=rivals, rows=rows, spent=spent)
+        return replace(verdicts[0], cascade=cascade, rivals=rivals, stepwise=stepwise, rows=rows, spent=spent)
 
     def _bill(self, bills: list[Bill], rows: int) -> Bill:
         """The mean bill, under the commonest choice of modalities."""

@@ -1,93 +1,70 @@
-"""The adaptive order's choice, on tuning rows: a fixed panel, a fixed order, or the learnt policy.
+"""The adaptive order's choice, on tuning rows: a panel, a reflex rule, an order, or a policy that is learnt.
 
 A learnt policy can fit noise, so the simplest candidate whose bill is within a standard error of the best wins.
 """
 
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from alma_lightning.beliefs import places_for
-from alma_lightning.conformal.routes import Routes
 from alma_lightning.errors import require
 from alma_lightning.guarantees import Guarantee
+from alma_lightning.planning.baselines import best_reflex_rules, tried_panels
 from alma_lightning.planning.batching import best_batches, menu_of
+from alma_lightning.planning.candidates import Candidate, Trials, cheapest
+from alma_lightning.planning.forward import branching_policies, forward_policy, greedy_order
 from alma_lightning.planning.listed_search import clearly_cheaper
-from alma_lightning.planning.panels import candidate_panels, greedy_order
 from alma_lightning.planning.value_iteration import learn_policies
 from alma_lightning.policy import Cohort, FixedPolicy, Policy, Prices, walk
+from alma_lightning.policy.storing import own_candidates
 
 _AROUND = torch.tensor([-0.5, 0.25, 1, 1.75]).exp()  # the error prices tried, as multiples of the one implied
 _SHARE_OF_ERROR_PRICE = 0.3  # in full, a single row would hide a clear saving on a small table
 _MOST_STEPS_WALKED = 60_000  # rows times modalities
 _FEWEST_ROWS_WALKED = 1500
 _MOST_REMEMBERED = 20_000_000  # probabilities
-_FEW = 8  # modalities
+_FEW, _MANY = 8, 16  # modalities
+_STRIDE = 0.2  # among many modalities, a look after each would take long and save little
+_FINALISTS = 2
 _FEWEST_REFERRALS = 30  # among fewer, a test may have settled none by chance
-
-
-@dataclass
-class Candidate:
-    """A policy that has been tried on tuning rows."""
-
-    policy: Policy
-    guarantee: Guarantee  # as it is tuned for this policy
-    routes: Routes
-
-    @classmethod
-    def walked(cls, policy: Policy, guarantee: Guarantee, rows: Cohort) -> Self:
-        return cls(policy, guarantee, walk(rows, policy, guarantee))
-
-    @classmethod
-    def tuned(cls, policy: Policy, guarantee: Guarantee, rows: Cohort) -> Self:
-        routes = walk(rows, policy, guarantee)
-        own = guarantee.tune_steps(routes)
-        return cls(policy, own, own.readvised(routes, routes.offsets))
-
-    def with_sets(self) -> Guarantee:
-        return self.guarantee.tune_sets(self.routes)
-
-    @cached_property
-    def bill(self) -> float:
-        return self.guarantee.bills(self.routes).mean().item()
-
-
-def cheapest(candidates: list[Candidate]) -> Candidate:
-    return min(candidates, key=lambda candidate: candidate.bill)
 
 
 def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[Policy, Guarantee]:
     require(len(tuning) > 1, "The adaptive order needs training rows with a label and every modality. Add some.")
-    if 2 ** len(prices) * len(tuning) * places_for(tuning.classes) <= _MOST_REMEMBERED and len(prices) <= _FEW:
-        tuning = tuning.tabulated(len(prices))
-    sample = sample_of(prices, tuning)
-    order = greedy_order(prices, sample)
-    candidates = []
-    if len(prices) == 1 or not guarantee.terms.mean_cost:  # a panel cannot spend a budget on the hard cases
-        candidates.append(_best_panel(guarantee, prices, order, sample))
+    tuning, guarantee = ready_to_search(prices, tuning), guarantee.for_comparing(tuning.labels)
+    trials, order = Trials(sample_of(prices, tuning)), greedy_order(prices, tuning)
+    panels = tried_panels(trials, guarantee, prices, order)
+    candidates = panels[:1] if len(prices) == 1 or not guarantee.terms.mean_cost else []  # a panel cannot ration
     if len(prices) > 1:
-        candidates += _stepwise(guarantee.for_comparing(tuning.labels), prices, order, tuning, sample)
-    if len(candidates) > 1 and not prices.max_requests and _refers_too_soon(candidates[0], sample):
-        del candidates[0]
+        candidates += _stepwise(trials, guarantee, order, panels, tuning)
+    if not prices.max_requests:
+        candidates = [each for each in candidates if not _refers_too_soon(each, trials.rows)] or candidates
+    finalists = sorted(candidates, key=lambda candidate: candidate.bill)[:_FINALISTS]
+    candidates = [_refined(each, trials) if any(each is one for one in finalists) else each for each in candidates]
     best = cheapest(candidates)
     error_price = _SHARE_OF_ERROR_PRICE * best.guarantee.saving_of_an_error(best.routes)
-    bills = [each.guarantee.bills(each.routes, error_price) for each in candidates]
+    bills = [each.trial.with_errors_at(error_price) for each in candidates]
     lowest = min(bills, key=lambda own: own.mean())
     winner = next(each for each, own in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, own))
-    if len(prices) <= _FEW and guarantee.refers_last and not prices.max_requests:
-        winner = _without_idle_tests(winner, sample)
-    return winner.policy, winner.with_sets()
+    return winner.policy, trials.with_optimism(winner).with_sets()
 
 
-def best_panel(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> FixedPolicy:
-    """The fixed panel with the lowest bill on these rows."""
-    sample = sample_of(prices, tuning)
-    best = _best_panel(guarantee, prices, greedy_order(prices, sample), sample).policy
-    assert isinstance(best, FixedPolicy)
-    return best
+def ready_to_search(prices: Prices, tuning: Cohort) -> Cohort:
+    is_small = 2 ** len(prices) * len(tuning) * places_for(tuning.classes) <= _MOST_REMEMBERED
+    return tuning.tabulated(len(prices)) if is_small and len(prices) <= _FEW else tuning
+
+
+def striding(policy: Policy) -> Policy:
+    return replace(policy, stride=_STRIDE) if len(policy.prices) > _MANY else policy
+
+
+def _refined(plan: Candidate, trials: Trials) -> Candidate:
+    plan, prices = trials.rescored(plan.policy, plan.guarantee), plan.policy.prices
+    if len(prices) <= _FEW and plan.guarantee.refers_last and not prices.max_requests:
+        plan = _without_idle_tests(plan, trials)
+    return trials.tuned(plan)
 
 
 def _refers_too_soon(tried: Candidate, rows: Cohort) -> bool:
@@ -100,7 +77,7 @@ def _refers_too_soon(tried: Candidate, rows: Cohort) -> bool:
     return guarantee.refers_too_soon(tried.routes, longer) or bool(guarantee.refers_last and answers_all)
 
 
-def _without_idle_tests(plan: Candidate, rows: Cohort) -> Candidate:
+def _without_idle_tests(plan: Candidate, trials: Trials) -> Candidate:
     """Leave out, dearest first, each test that the hard cases pay for and that hardly ever settles one."""
     prices, guarantee = plan.policy.prices, plan.guarantee
     for modality in prices.costs.argsort(descending=True, stable=True).tolist():
@@ -109,8 +86,8 @@ def _without_idle_tests(plan: Candidate, rows: Cohort) -> Candidate:
             continue
         idle = torch.arange(len(prices)) == modality
         policy = replace(plan.policy, idle=idle if plan.policy.idle is None else idle | plan.policy.idle)
-        shorter = Candidate.walked(policy, guarantee, rows)
-        is_cheaper = clearly_cheaper(guarantee.bills(shorter.routes), guarantee.bills(plan.routes))
+        shorter = trials.walked(policy, guarantee)
+        is_cheaper = clearly_cheaper(shorter.trial.bills, plan.trial.bills)
         if is_cheaper and not guarantee.refers_too_soon(shorter.routes, plan.routes):
             plan = shorter
     return plan
@@ -120,31 +97,34 @@ def sample_of(prices: Prices, tuning: Cohort) -> Cohort:
     return tuning.first(max(_MOST_STEPS_WALKED // len(prices), _FEWEST_ROWS_WALKED))
 
 
-def _best_panel(guarantee: Guarantee, prices: Prices, order: Tensor, rows: Cohort) -> Candidate:
-    guarantee, abstaining = guarantee.for_comparing(rows.labels), guarantee.price_of_abstaining(prices.full)
-    tried: list[Candidate] = []
-    for panel in candidate_panels(prices, order):
-        if tried and prices.total(rows.within_reach(panel)).mean() >= cheapest(tried).bill:
-            continue
-        tried = [cheapest([*tried, Candidate.walked(FixedPolicy(prices, order, panel, abstaining), guarantee, rows)])]
-    return tried[0]
-
-
-def _stepwise(guarantee: Guarantee, prices: Prices, order: Tensor, tuning: Cohort, sample: Cohort) -> list[Candidate]:
-    """Try the listed order and the greedy one, or that one in batches; and the best of the learnt policies."""
-    abstaining = guarantee.price_of_abstaining(prices.full)
-
-    if prices.max_requests and not prices.given.all():
-        remembered = sample.remembering()
-        batched = best_batches(prices, order, abstaining, lambda own: Candidate.walked(own, guarantee, remembered).bill)
-        fixed, menu = [Candidate.tuned(batched, guarantee, sample)], menu_of(prices, order)
+def _stepwise(
+    trials: Trials, guarantee: Guarantee, order: Tensor, panels: list[Candidate], tuning: Cohort
+) -> list[Candidate]:
+    """The simplest first. The greedy order, or that in batches, finds the prices of errors for which the rest plan."""
+    prices, menu = panels[0].policy.prices, None
+    abstaining, is_batched = guarantee.price_of_abstaining(prices.full), prices.max_requests and not prices.given.all()
+    if is_batched:
+        rows, menu = trials.rows.remembering(), menu_of(prices, order)
+        greedy: Policy = best_batches(prices, order, abstaining, lambda own: trials.walked(own, guarantee, rows).bill)
     else:
-        orders = (FixedPolicy(prices, each, None, abstaining) for each in (order.sort().values, order))
-        fixed = [Candidate.tuned(each, guarantee, sample) for each in orders]
-        menu = None
-    error_price = guarantee.price_of_an_error(fixed[-1].routes) / (prices.full or 1.0)
-    learnt = learn_policies(prices, guarantee.weights, abstaining, error_price * _AROUND, tuning, menu)
-    learnt = [replace(each, order=None if menu is None else order) for each in learnt]
-    others = [policy for kind in Policy.kinds().values() for policy in kind.candidates(prices, tuning, abstaining)]
-    tried = [Candidate.tuned(policy, guarantee, sample) for policy in others]
-    return [*fixed, *tried, cheapest([Candidate.tuned(policy, guarantee, sample) for policy in learnt])]
+        greedy = striding(forward_policy(prices, order, abstaining, tuning))
+    guarantee = (first := trials.rescored(greedy, guarantee)).guarantee
+    simpler, others = list[Candidate](), list[Policy]()
+    if not is_batched:
+        simpler = best_reflex_rules(trials, guarantee, panels)
+        if len(prices) <= _MANY and not torch.equal(listed := order.sort().values, order):
+            simpler.append(trials.walked(forward_policy(prices, listed, abstaining, tuning), guarantee))
+        others += map(striding, branching_policies(prices, abstaining, tuning) if len(prices) > _FEW else ())
+    error_price = guarantee.price_of_an_error(first.routes) / (prices.full or 1.0)
+    error_prices = error_price * (_AROUND[1::2] if len(prices) > _MANY else _AROUND)
+    heads = learn_policies(prices, guarantee, error_prices, tuning, menu)
+    learnt = [striding(replace(each, order=None if menu is None else order)) for each in heads]
+    others += [
+        each
+        for kind in Policy.kinds().values()
+        if "candidates" in vars(kind)
+        for each in kind.candidates(prices, tuning)
+    ]
+    others += own_candidates(guarantee.terms.policy, prices, tuning)
+    tried = [trials.walked(policy, guarantee) for policy in others]
+    return [*simpler, first, *tried, cheapest(trials.walked(policy, guarantee) for policy in learnt)]

@@ -2,6 +2,7 @@
 thresholds. Strata and novelty wrap any guarantee.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.cases import Layout
-from alma_lightning.conformal.routes import Routes
+from alma_lightning.conformal.routes import Outcome, Routes
 from alma_lightning.conformal.scores import reachable
 from alma_lightning.errors import quote, require, some, suggest
 from alma_lightning.guarantees import Census, Guarantee, guarantee_for
@@ -19,17 +20,15 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.modality import Modality
-from alma_lightning.planning.adaptive_search import Candidate, sample_of
-from alma_lightning.planning.budget import within_budget
+from alma_lightning.planning.adaptive_search import sample_of
+from alma_lightning.planning.budget import alphas_between, least_affordable, within_budget
+from alma_lightning.planning.candidates import Trials
 from alma_lightning.planning.failures import failure_margins
 from alma_lightning.planning.orders import ORDERS
 from alma_lightning.policy import Cohort, Policy, Prices, Terms, walk
 
 _MOST_USUAL_ROWS = 5000
 _FEWEST_ROWS_OF_A_ROUTINE = 100  # fewer may all have had a test by chance
-# Under `calibration: cross`, the rows that set the thresholds have chosen the policy too, and flatter it.
-_SHARE_OF_ALPHA_UNDER_CROSS = 5 / 6
-_MISSES_DODGED = 2  # of one class. Among a few hard cases, some plan always refers a couple by luck
 
 
 class HeldOutCohorts(NamedTuple):
@@ -37,7 +36,7 @@ class HeldOutCohorts(NamedTuple):
     calibration: Cohort
     strata: list[str] | None  # their names
     census: Census
-    share_of_alpha: float  # at which the thresholds are set
+    cross: bool
 
     @classmethod
     def of(cls, model: FittedModel, column: str | None) -> "HeldOutCohorts":
@@ -54,16 +53,23 @@ class HeldOutCohorts(NamedTuple):
             names = kept[column]["names"]
         folds = model.predictor.folds_of(rows.groups) if cross else None
         census = Census(held_out.trained, rows.labels, rows.groups, rows.strata, len(names or [None]), folds)
-        return cls(tuning, rows, names, census, _SHARE_OF_ALPHA_UNDER_CROSS if cross else 1)
+        return cls(tuning, rows, names, census, cross)
+
+    def replaying(self) -> "HeldOutCohorts":
+        return self._replace(tuning=self.tuning.replaying(), calibration=self.calibration.replaying())
 
     def guarantee(self, terms: Terms) -> Guarantee:
         """The terms' guarantee, still untuned, which knows how many groups each of its calibrations will get."""
         groups = len(self.calibration.groups.unique()) // len(self.strata or [None])
-        return guarantee_for(replace(terms, calibration_groups=groups)).sized_for(self.census)
+        return guarantee_for(replace(terms, calibration_groups=groups, cross=self.cross)).sized_for(self.census)
 
     def thresholds(self, policy: Policy, guarantee: Guarantee) -> Tensor:
         """With strata they are (strata + 1, ...). The last, for a case of no known stratum, are the strictest."""
-        tuning, calibration = walk(self.tuning, policy, guarantee), walk(self.calibration, policy, guarantee)
+        return self.thresholds_along(
+            walk(self.tuning, policy, guarantee), walk(self.calibration, policy, guarantee), guarantee
+        )
+
+    def thresholds_along(self, tuning: Routes, calibration: Routes, guarantee: Guarantee) -> Tensor:
         if self.strata is None:
             return self._with_margin(guarantee, calibration).calibrate(calibration, tuning)
         shared = _shared_among(guarantee, self.strata)
@@ -72,15 +78,15 @@ class HeldOutCohorts(NamedTuple):
         return torch.cat([thresholds, thresholds.amax(0, keepdim=True)])
 
     def _with_margin(self, guarantee: Guarantee, routes: Routes) -> Guarantee:
-        """Each alpha is lowered, as far as its rows still give a finite threshold."""
-        if self.share_of_alpha == 1:
+        """The rows that chose the plan flatter it. Each alpha is lowered by that, as far as its rows allow."""
+        if not self.cross:
             return guarantee
         terms, parts = guarantee.terms, guarantee.parts(routes.labels)
 
         @cache
         def lowered(alpha: float, part: int) -> float:
             count = guarantee.count(routes.groups[parts == part])
-            wanted = min(self.share_of_alpha * alpha, alpha - guarantee.by_class * _MISSES_DODGED / (count + 1))
+            wanted = alpha - guarantee.optimism * math.sqrt(alpha / (count + 1))
             return min(reachable(wanted, count), alpha)
 
         if not guarantee.by_class:
@@ -108,11 +114,34 @@ def choose_plan(
         require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
         shared = _shared_among(guarantee, strata or [""])
         policy, tuned = within_budget(shared, tuning, guarantee.fewest_groups(held_out.census), choose)
-        guarantee = guarantee.under(alpha=min(tuned.terms.alpha / held_out.share_of_alpha, 0.99))
+        guarantee = guarantee.under(
+            alpha=_alpha_that_spends_the_budget(
+                held_out, policy, replace(tuned, terms=guarantee.terms), tuned.terms.alpha
+            )
+        )
     require_rows(guarantee, calibration.labels, calibration.groups, column, strata, calibration.strata)
     if not terms.mean_cost:
         policy, tuned = choose(guarantee)
     return policy, replace(tuned, terms=guarantee.terms)
+
+
+def _alpha_that_spends_the_budget(
+    held_out: HeldOutCohorts, policy: Policy, guarantee: Guarantee, foreseen: float
+) -> float:
+    """The budget fixes the thresholds, and the calibration rows say which alpha those keep. So their luck moves alpha,
+    and not the cost. A certificate needs its alpha ahead.
+    """
+    if guarantee.certifies_answers:
+        return foreseen
+    tuning, calibration = (walk(rows, policy, guarantee) for rows in held_out[:2])
+
+    def outcome(alpha: float) -> list[Outcome]:
+        """A cost needs no label. The calibration rows add what the folds' mean spends, which is often more."""
+        thresholds = held_out.thresholds_along(tuning, calibration, guarantee.under(alpha=alpha))
+        return [guarantee.outcome(routes, thresholds) for routes in (tuning, calibration)]
+
+    alphas = alphas_between(guarantee, guarantee.fewest_groups(held_out.census), foreseen / 2, 2 * foreseen)
+    return least_affordable(alphas, outcome, guarantee.terms.mean_cost or 0)[0] or foreseen
 
 
 def calibrate(
@@ -154,7 +183,11 @@ def retuned(model: FittedModel, held_out: HeldOutCohorts, terms: Terms) -> Guara
     if not (guarantee.skipping and len(held_out.tuning)):
         return guarantee
     tuning = sample_of(model.prices, held_out.tuning)
-    return Candidate.tuned(model.calibrated.policy, guarantee.for_comparing(tuning.labels), tuning).with_sets()
+    trials, before = Trials(tuning), model.calibrated.guarantee
+    tuned = trials.with_optimism(
+        trials.tuned(trials.rescored(model.calibrated.policy, guarantee.for_comparing(tuning.labels)))
+    )
+    return replace(tuned.with_sets(), optimism=max(tuned.guarantee.optimism, before.optimism))
 
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:

@@ -27,19 +27,21 @@ def only_listed(setting: str) -> str:
 
 def _check_any(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
     names = [modality.name for modality in modalities]
-    for name in guarantee.terms.current or []:
+    confirming = [("confirm", name) for needs in (guarantee.terms.confirm or {}).values() for name in needs]
+    for setting, name in [("current", name) for name in guarantee.terms.current or []] + confirming:
         hint = suggest(name, names) or f" The modalities are {some(names, 10)}."
-        require(name in names, f"`current` names {quote(name)}, and there is no such modality.{hint}")
+        require(name in names, f"`{setting}` names {quote(name)}, and there is no such modality.{hint}")
 
 
-def _require_single_requests(guarantee: Guarantee) -> None:
+def _require_no_adaptive_terms(guarantee: Guarantee) -> None:
     remedy = "Remove it, or use `order: adaptive`."
     require(not guarantee.terms.max_requests, f"`max_requests` needs an order that can ask for several tests. {remedy}")
+    require(not guarantee.terms.policy, f"Your `policy` competes with those of the adaptive order. {remedy}")
 
 
 def _check_listed(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
     _check_any(guarantee, modalities)
-    _require_single_requests(guarantee)
+    _require_no_adaptive_terms(guarantee)
     prices, names = Prices(modalities, guarantee.terms.max_cost), [modality.name for modality in modalities]
     first = modalities[0].cost + sum(modalities[0].fees.values())
     require(prices.max_cost >= first, f"max_cost must cover the first modality: {first:g}.")
@@ -63,9 +65,12 @@ def _check_adaptive(guarantee: Guarantee, modalities: Sequence[Modality]) -> Non
 
 def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
     _check_adaptive(guarantee, modalities)
-    _require_single_requests(guarantee)
+    _require_no_adaptive_terms(guarantee)
     remedy = "Remove it, or use `order: adaptive`."
     require(not guarantee.terms.novelty, f"`novelty` cannot be written as questions in a flowchart. {remedy}")
+    require(
+        not guarantee.terms.confirm, f"A flowchart buys only what its questions need, so it cannot `confirm`. {remedy}"
+    )
     for modality in modalities:
         is_table = modality.encoder_class.takes_questions and not modality.encoder
         require(

@@ -30,7 +30,8 @@ class Update:
         require_no_bars(self.new_classes)
         nameless = ids[(self.labels < 0).numpy()]
         require(not len(nameless), f"{source} has no {quote(model.layout.label)} for {some(nameless)}. Name them.")
-        self.features, self.present = model.decider().encode(specimens)
+        encoded, self.present = model.decider().encode(specimens)
+        self.features = list(encoded.features)
         unmeasured = ids[~self.present.any(1).numpy()]
         require(not len(unmeasured), f"{source} has no measurement for {some(unmeasured)}. Add one, or remove them.")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.beliefs import places_for
+from alma_lightning.guarantees import Guarantee
 from alma_lightning.learner import cosine_decay
 from alma_lightning.policy import Cohort, Prices
 from alma_lightning.policy.base import Situation
@@ -35,15 +36,16 @@ class _States(NamedTuple):
 
     inputs: Tensor  # (width,)
     risk: Tensor  # ()
+    if_answered: Tensor  # () the same, and infinite where no answer may be given
     prices: Tensor  # (items,) of what may be asked for next, and infinite for the rest
 
 
 def learn_policies(
-    prices: Prices, weights: Tensor | None, abstaining: float, error_prices: Tensor, tuning: Cohort, menu: Tensor | None
+    prices: Prices, guarantee: Guarantee, error_prices: Tensor, tuning: Cohort, menu: Tensor | None
 ) -> list[LearntPolicy]:
     """Learn one for each error price (heads,), which is a share of buying everything."""
     with seeds.seeded("value iteration"), torch.inference_mode(False):
-        learner = _Learner(prices, weights, abstaining, error_prices, tuning, menu)
+        learner = _Learner(prices, guarantee, error_prices, tuning, menu)
         learner.run()
     *shared, weight, bias = (layer.detach().double() for layer in learner.layers)
     heads = zip(error_prices.tolist(), weight.chunk(len(error_prices)), bias.chunk(len(error_prices)), strict=True)
@@ -52,8 +54,8 @@ def learn_policies(
             prices,
             layers=[*shared, weight.clone(), bias.clone()],
             error_price=price,
-            abstaining=abstaining,
-            weights=weights,
+            abstaining=guarantee.price_of_abstaining(prices.full),
+            weights=guarantee.weights,
             sees_orders=tuning.available is not None,
             menu=menu,
             projections=learner.projections,
@@ -66,15 +68,15 @@ class _Learner:
     def __init__(
         self,
         prices: Prices,
-        weights: Tensor | None,
-        abstaining: float,
+        guarantee: Guarantee,
         error_prices: Tensor,
         tuning: Cohort,
         menu: Tensor | None,
     ) -> None:
-        self.prices, self.weights, self.tuning, self.error_prices = prices, weights, tuning, error_prices.float()
+        self.prices, self.guarantee, self.tuning, self.error_prices = prices, guarantee, tuning, error_prices.float()
+        self._confirming = guarantee.terms.confirming(prices.names)
         self.unit = prices.full or 1.0
-        self.abstaining = abstaining / self.unit
+        self.abstaining = guarantee.price_of_abstaining(prices.full) / self.unit
         self.menu, self.items = menu, torch.eye(len(prices), dtype=torch.bool) if menu is None else menu
         self.at_start = prices.given & (menu is not None)  # what is given takes no request
         self.projections = fit_projections(tuning.features, tuning.available)
@@ -104,7 +106,8 @@ class _Learner:
                 seen.append((*here, tried, *there))
                 here, bought = _States(*(part[:, 0].clone() for part in there)), after[:, 0]
                 going_on = self._bills(here)[torch.arange(_WALKERS), heads].amin(1)
-                done = going_on > _OVERSHOOT * self.error_prices[heads] * here.risk
+                done = going_on > _OVERSHOOT * self.error_prices[heads] * here.if_answered
+                done |= going_on.isinf()
                 rows[done], heads[done] = self._newcomers(int(done.sum()))
                 bought[done], requests[done] = self.at_start, 0
                 for part, at_start in zip(here, self._states(rows[done], bought[done], requests[done]), strict=True):
@@ -118,9 +121,9 @@ class _Learner:
         picks = [torch.randperm(_WALKERS)[:share] for _ in seen]
         samples = [[part[pick] for part in sweep] for sweep, pick in zip(seen, picks, strict=True)]
         parts = list(map(torch.cat, zip(*samples, strict=True)))
-        here, tried, there = _States(*parts[:3]), parts[3], _States(*parts[4:])
+        here, tried, there = _States(*parts[:4]), parts[4], _States(*parts[5:])
         with torch.no_grad():
-            stopping = there.risk[..., None] * self.error_prices  # (states, tries, heads)
+            stopping = there.if_answered[..., None] * self.error_prices  # (states, tries, heads)
             targets = stopping.minimum(self._bills(there).amin(3)).clamp_max(self.abstaining).mT
             allowed = here.prices.gather(1, tried).isfinite()[:, None]
             importance = allowed / self.error_prices[:, None].clamp_max(1)
@@ -152,7 +155,9 @@ class _Learner:
         probabilities = torch.full((len(rows), places_for(classes)), 1 / classes, dtype=torch.float64)
         if begun.any():
             probabilities[begun] = self.tuning.believe(rows[begun], bought[begun]).probabilities
-        risk = risk_of(probabilities, self.weights)
+        risk = risk_of(probabilities, self.guarantee.weights)
+        scores = self.guarantee.floored_scores(probabilities, self.prices.lacking(self._confirming, bought))
+        if_answered = risk.where(scores.isneginf().sum(1) == 1, torch.inf)
         untried, allowed = ~(bought | ruled_out), self.prices.allowed(bought, ruled_out, requests)
         situation = Situation(
             probabilities, NotImplemented, bought, torch.zeros_like(bought), untried, allowed, requests
@@ -160,7 +165,7 @@ class _Learner:
         state = state_of(situation, risk, self.tuning.available is not None, self.prices.max_requests)
         prices = prices_of_items(self.prices, self.menu, situation) / self.unit
         results = self._results[rows] * bought[:, self._owners]
-        return _States(torch.cat([state.float(), results], 1), risk.float(), prices.float())
+        return _States(torch.cat([state.float(), results], 1), risk.float(), if_answered.float(), prices.float())
 
     def _log_onward(self, inputs: Tensor, risk: Tensor) -> Tensor:
         """(..., heads, items)"""

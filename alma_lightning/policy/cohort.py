@@ -66,6 +66,15 @@ class Cohort:
         """What would be believed of every row, had it bought all that it may of this `subset` (modalities,)."""
         return self.believe(torch.arange(len(self)), subset.expand(len(self), -1))
 
+    def believe_each(self, subsets: Tensor) -> Belief:
+        """As `believe_all`, for several (subsets, modalities). The result is (subsets, rows)."""
+        belief = self.believe(torch.arange(len(self)).repeat(len(subsets)), subsets.repeat_interleave(len(self), 0))
+        return belief.take(torch.arange(len(subsets) * len(self)).view(len(subsets), -1))
+
+    def probabilities(self, rows: Tensor, masks: Tensor) -> Tensor:
+        """(rows, classes) had each of these `rows` bought just its own of the `masks` (rows, modalities)."""
+        return self.believe(rows, masks).in_full(self.classes)
+
     def accuracy(self, subset: Tensor) -> float:
         return (self.believe_all(subset).likeliest == self.labels).double().mean().item()
 

@@ -37,8 +37,9 @@ class LearntPolicy(Policy):
         results = digest(self.projections, situation.measured, situation.bought)
         outputs = perceptron(self.layers, torch.cat([state, results], 1))
         onward = (self.prices.full or 1.0) * (outputs + log_scale(self.error_price * risk)[:, None]).exp()
-        lowest, item = (prices_of_items(self.prices, self.menu, situation) + onward).min(1)
-        request = torch.arange(len(self.prices)) == item[:, None] if self.menu is None else self.menu[item]
+        bills = prices_of_items(self.prices, self.menu, situation) + onward
+        lowest, item = bills.min(1)
+        request = self.request_by(situation, bills) if self.menu is None else self.menu[item]
         return Advice(request & lowest.isfinite()[:, None], lowest.clamp_max(self.abstaining).log())
 
     @property

@@ -17,6 +17,7 @@ from alma_lightning.predictors.masks import last_bought
 class ListedPolicy(Policy):
     following: Tensor  # (stages, places) where to go from a stage, by its likeliest class; past the end to give up
     offsets: Tensor  # (stages,) how much readier each stage is to answer
+    keeps_its_order = True
 
     @classmethod
     def plain(cls, prices: Prices, classes: int) -> Self:

@@ -22,7 +22,7 @@ class Prices:
         self, modalities: Sequence[Modality], max_cost: float | None = None, max_requests: int | None = None
     ) -> None:
         _require_sound_prerequisites(modalities)
-        fees = _fees(modalities)
+        fees, self.names = _fees(modalities), [modality.name for modality in modalities]
         self.costs = torch.tensor([modality.cost for modality in modalities], dtype=torch.float64)
         self.given = torch.tensor([modality.given for modality in modalities])
         self.max_cost, self.max_requests = float(max_cost or math.inf), max_requests
@@ -84,6 +84,10 @@ class Prices:
         if self.any_given:
             allowed = allowed & (self.given | ~(untried & self.given).any(1, keepdim=True))
         return allowed
+
+    def lacking(self, needs: Tensor | None, bought: Tensor) -> Tensor | None:
+        """Does each row lack any (rows, sets) of these sets of modalities (sets, modalities)?"""
+        return None if needs is None else (~bought).double() @ needs.double().T > 0
 
     def can_buy(self, panels: Tensor) -> Tensor:
         """(panels,) Is each something that a case could end with?"""

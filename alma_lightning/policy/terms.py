@@ -14,6 +14,8 @@ from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, require_positive, some, suggest
 from alma_lightning.files.cells import positions
 from alma_lightning.files.taxa import UNNAMED
+from alma_lightning.own_classes import find_class, import_classes, named
+from alma_lightning.policy.base import Policy
 
 USUAL_ALPHA = 0.05
 AUTO: Final = "auto"
@@ -34,12 +36,15 @@ class Terms:
     error_costs: dict[str, float] | None = None
     mean_cost: float | None = None
     novelty: float | None = None
-    min_probability: float | Literal["auto"] | None = None
+    min_probability: float | dict[str, float] | Literal["auto"] | None = None
     current: list[str] | None = None
     max_requests: int | None = None
+    confirm: dict[str, list[str]] | None = None
+    policy: dict[str, Any] | None = None  # the user's own: its `class_path` and `init_args`
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
+    cross: bool = False  # are the tuning rows those that calibrate?
     ranked: bool = False  # may a class stand for the unnamed specimens of a taxon?
 
     def __post_init__(self) -> None:
@@ -47,9 +52,9 @@ class Terms:
         for name, share in shares + [("alpha", each) for each in (self.class_alphas or {}).values()]:
             sound = share is None or 1e-6 <= share < 1
             require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")
-        least = self.min_probability
-        sound = least in (None, AUTO) or (not isinstance(least, str) and 0 <= (least or 0) < 1)
-        require(sound, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
+        for least in self.class_floors.values() or [self.min_probability]:
+            sound = least in (None, AUTO) or (isinstance(least, int | float) and 0 <= least < 1)
+            require(sound, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost, mean_cost=self.mean_cost)
         requests = 1 if self.max_requests is None else self.max_requests
         require(requests >= 1 and not requests % 1, f"max_requests must be a whole number from 1, not {requests}.")
@@ -71,6 +76,14 @@ class Terms:
             changes["max_cost"] = None
         if changes.get("error_costs") is not None:
             changes["error_costs"] = _by_name(changes["error_costs"], "error_costs")
+        if isinstance(changes.get("min_probability"), Mapping):
+            changes["min_probability"] = _by_name(changes["min_probability"], "min_probability")
+        if changes.get("confirm") is not None:
+            changes["confirm"] = _confirmations(changes["confirm"])
+        if changes.get("policy") is not None:
+            changes["policy"] = dict(named(changes["policy"]))
+            import_classes(changes["policy"], Policy)
+            find_class(changes["policy"]["class_path"], Policy)
         if (current := changes.get("current")) is not None:
             changes["current"] = list(map(str, [current] if isinstance(current, str) else current)) or None
         terms = replace(self, **changes)
@@ -82,11 +95,17 @@ class Terms:
     def aimed(self, classes: Sequence[str], ranked: bool | None = None) -> Self:
         """Aim them at these classes. What is given for each class is then in their order and spelling."""
         terms = replace(self, classes=classes, calibration_groups=0, ranked=self.ranked if ranked is None else ranked)
-        if self.error_costs:
+        if self.error_costs or self.class_floors or self.confirm:
             terms.require_few_classes()
-        class_alphas = self.class_alphas and _for_each(self.class_alphas, terms, "alpha")
-        error_costs = self.error_costs and _for_each(self.error_costs, terms, "error_costs")
-        return replace(terms, class_alphas=class_alphas, error_costs=error_costs)
+        alphas = self.class_alphas and _for_each(self.class_alphas, terms, "alpha", USUAL_ALPHA)
+        return replace(
+            terms,
+            alpha=min(alphas.values()) if alphas else self.alpha,
+            class_alphas=alphas,
+            error_costs=self.error_costs and _for_each(self.error_costs, terms, "error_costs"),
+            min_probability=_spelled(self.class_floors, classes, "min_probability") or self.min_probability,
+            confirm=self.confirm and _spelled(self.confirm, classes, "confirm"),
+        )
 
     def grown(self, classes: Sequence[str]) -> Self:
         """Aim them at more classes. A new one gets the strictest alpha and the dearest error."""
@@ -99,11 +118,21 @@ class Terms:
 
     def require_few_classes(self) -> None:
         """A shortlist has no place for each class."""
-        limit = f"`classwise` and `error_costs` serve up to {MOST_CLASSES_IN_FULL:,} classes"
-        count = len(self.classes)
-        require(
-            count <= MOST_CLASSES_IN_FULL, f"{limit}, and there are {count:,}. Use `balanced` without `error_costs`."
+        limit = (
+            f"`classwise`, `error_costs` and other settings for each class serve up to {MOST_CLASSES_IN_FULL:,} classes"
         )
+        count = len(self.classes)
+        require(count <= MOST_CLASSES_IN_FULL, f"{limit}, and there are {count:,}. Use `balanced` without those.")
+
+    @property
+    def class_floors(self) -> dict[str, float]:
+        return self.min_probability if isinstance(self.min_probability, dict) else {}
+
+    def confirming(self, modalities: Sequence[str]) -> Tensor | None:
+        """What a case must have bought (classes, modalities) to be answered with each class."""
+        if not self.confirm:
+            return None
+        return torch.tensor([[each in self.confirm.get(name, ()) for each in modalities] for name in self.classes])
 
     def alpha_of(self, name: str) -> float:
         return (self.class_alphas or {}).get(name, self.alpha)
@@ -113,7 +142,7 @@ class Terms:
         return self.ranked and name.endswith(UNNAMED)
 
     def describe(self) -> dict[str, Any]:
-        of_the_data = ("classes", "calibration_groups", "ranked")
+        of_the_data = ("classes", "calibration_groups", "cross", "ranked")
         return plain_data({name: own for name, own in vars(self).items() if name not in of_the_data})
 
     @property
@@ -139,8 +168,28 @@ def _by_name(given: Any, setting: str) -> dict[str, float]:
     return values
 
 
-def _for_each(values: dict[str, float], terms: Terms, setting: str) -> dict[str, float]:
-    classes = terms.classes
+def _confirmations(given: Any) -> dict[str, list[str]]:
+    example = "as in {diabetes: [glucose]}"
+    require(isinstance(given, Mapping), f"`confirm` takes the modalities that an answer of a class needs, {example}.")
+    for name, modalities in given.items():
+        require(modalities, f"`confirm` names no modality for {quote(name)}. List some, {example}.")
+    return {
+        str(name): list(map(str, each if isinstance(each, list | tuple) else [each])) for name, each in given.items()
+    }
+
+
+def _for_each(values: dict[str, float], terms: Terms, setting: str, default: float | None = None) -> dict[str, float]:
+    unnamed = dict.fromkeys(filter(terms.is_unnamed, terms.classes), max(values.values()))
+    found: dict[str, Any] = dict.fromkeys(terms.classes, default) | unnamed | _spelled(values, terms.classes, setting)
+    lacking = some(name for name, value in found.items() if value is None)
+    require(not lacking, f"`{setting}` needs a number for every class. Add one for {lacking}.")
+    return found
+
+
+def _spelled(values: dict[str, Any], classes: Sequence[str], setting: str) -> dict[str, Any]:
+    """Under the names that the classes have."""
+    if not values:
+        return {}
     # YAML reads the names yes and no as true and false.
     spelled = {name: name for name in values}
     for name, words in (("True", ("yes", "on")), ("False", ("no", "off"))):
@@ -151,8 +200,4 @@ def _for_each(values: dict[str, float], terms: Terms, setting: str) -> dict[str,
         if place < 0:
             hint = suggest(name, classes) or f" The classes are {some(classes, 10)}."
             raise InputError(f"`{setting}` names {quote(name)}, and there is no such class.{hint}")
-    by_place = {place: max(values.values()) for place, name in enumerate(classes) if terms.is_unnamed(name)}
-    by_place |= {place: values[name] for name, place in places.items()}
-    lacking = some(name for place, name in enumerate(classes) if place not in by_place)
-    require(not lacking, f"`{setting}` needs a number for every class. Add one for {lacking}.")
-    return {name: by_place[place] for place, name in enumerate(classes)}
+    return {classes[place]: values[name] for name, place in places.items()}

@@ -13,6 +13,7 @@ from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.policy.base import Advice, Policy, Situation, first_of
 from alma_lightning.policy.cohort import Cohort
 from alma_lightning.policy.prices import Prices
+from alma_lightning.policy.terms import Terms
 
 
 class Reading(IntEnum):
@@ -30,7 +31,10 @@ Read = Callable[[Tensor, Tensor], Tensor]  # rows, and the modality that each as
 class Scoring(Protocol):
     """What the walk asks of a guarantee."""
 
-    def floored_scores(self, probabilities: Tensor) -> Tensor: ...
+    @property
+    def terms(self) -> Terms: ...
+
+    def floored_scores(self, probabilities: Tensor, unconfirmed: Tensor | None = None) -> Tensor: ...
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor: ...
 
@@ -49,7 +53,7 @@ def walk(
     After a failure, a case's offsets are lowered by the largest of its failed modalities' `margins` (modalities,).
     """
     routes, sequence = _blank_routes(cohort, policy), policy.sequence
-    requests = torch.zeros_like(routes.bought)
+    requests, confirming = torch.zeros_like(routes.bought), scoring.terms.confirming(policy.prices.names)
     steps_taken = torch.zeros_like(cohort.labels)
     newest = torch.full_like(cohort.labels, NOTHING)  # bought, and not yet in the case's belief
 
@@ -72,7 +76,9 @@ def walk(
         here, bought = (steps_taken[rows], rows), routes.bought[rows]
         belief = cohort.believe(rows, bought)
         routes.beliefs.put(here, belief)
-        routes.scores[here] = scores = scoring.floored_scores(belief.probabilities)
+        routes.scores[here] = scores = scoring.floored_scores(
+            belief.probabilities, policy.prices.lacking(confirming, bought)
+        )
         routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
         routes.stage[here] = newest[rows]
         if cohort.strange is not None:
@@ -84,6 +90,8 @@ def walk(
         """After a failure, going on may cost so much more that the case answers with what it has."""
         here = (steps_taken[rows] - 1).clamp_min(0), rows
         request, offset = _advice(policy, cohort, routes, rows, routes.beliefs.probabilities[here])
+        if confirming is not None and not policy.keeps_its_order:
+            request = _confirming_first(policy.prices, cohort, routes, here, request, confirming)
         if margins is not None:
             offset = offset - margins.where(routes.failed[rows], 0).amax(1)
         share_spent = routes.spent[here] / (routes.full_price or 1)
@@ -127,13 +135,24 @@ def _advice(policy: Policy, cohort: Cohort, routes: Routes, rows: Tensor, probab
     if policy.idle is not None:
         wanted = ~policy.idle | situation.failed.any(1, keepdim=True) | ~situation.bought.any(1, keepdim=True)
         situation = situation._replace(allowed=situation.allowed & wanted)
-    request, offset = policy.advise(situation)
+    request, offset = policy.checked_advice(situation)
     if policy.prices.any_given:
         due = first_of(situation.allowed & policy.prices.given)
         request, offset = due.where(due.any(1, keepdim=True), request), offset.masked_fill(due.any(1), -math.inf)
     if policy.prices.max_requests:
         request = request & situation.allowed.any(1, keepdim=True)
     return Advice(request & situation.untried, offset)
+
+
+def _confirming_first(
+    prices: Prices, cohort: Cohort, routes: Routes, here: tuple[Tensor, Tensor], request: Tensor, confirming: Tensor
+) -> Tensor:
+    """A case buys what its likeliest class needs, and before its route ends, what the answer would."""
+    situation = situation_of(prices, cohort, routes, here[1], routes.beliefs.probabilities[here])
+    always_in = routes.scores[here].isneginf() & ~request.any(1, keepdim=True)
+    needs = confirming[situation.probabilities.argmax(1)] | (always_in.double() @ confirming.double() > 0)
+    due = first_of(prices.with_prerequisites(needs & situation.untried) & situation.allowed)
+    return due.where((due & situation.bought.any(1, keepdim=True)).any(1, keepdim=True), request)
 
 
 def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:

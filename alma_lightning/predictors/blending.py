@@ -10,6 +10,8 @@ _CANDIDATES = {"linear": (0, 1, 1), "estimator": (1, 0, 0), "blend": (1, 1, 1)}
 _STARTS = {"linear": (0, 1, 1), "estimator": (1, 0, 0), "blend": (0.5, 0.5, 0.5)}
 _PULL_TO_START = 3.0  # in rows; it keeps a temperature finite where the classes part cleanly
 _NEWTON_STEPS = 12
+_TREES_AT_FIRST = 0.3
+_LEAST_GAIN = 0.02  # of the loss. Trees take longer to ask than all the rest
 
 
 def choose_blend(opinions: Tensor, labels: Tensor, groups: Tensor) -> tuple[str, list[float]]:
@@ -19,7 +21,10 @@ def choose_blend(opinions: Tensor, labels: Tensor, groups: Tensor) -> tuple[str,
     """
     weights = group_weights(groups)
     names = list(_CANDIDATES) if opinions[..., 1].any() else ["estimator"]
-    fits = {name: _fit(name, opinions, labels, weights) for name in names}
+    fits = {
+        name: _fit(opinions * torch.tensor(_CANDIDATES[name]), opinions.new_tensor(_STARTS[name]), labels, weights)
+        for name in names
+    }
     group = groups.unique(return_inverse=True)[1]
     losses = {name: group.bincount(_losses(opinions, own, labels) * weights) for name, own in fits.items()}
     best = min(losses.values(), key=lambda own: own.mean())
@@ -28,13 +33,24 @@ def choose_blend(opinions: Tensor, labels: Tensor, groups: Tensor) -> tuple[str,
     return name, fits[name].tolist()
 
 
+def blend_with_trees(opinions: Tensor, blend: list[float], labels: Tensor, groups: Tensor) -> list[float] | None:
+    """Four weights, if the trees' opinion, which stands last, clearly lowers the log loss of this blend of three."""
+    weights, used = group_weights(groups), opinions.new_tensor([*map(bool, blend), 0])
+    without = _fit(opinions * used, opinions.new_tensor([*blend, 0]), labels, weights)
+    used[3] = 1
+    with_trees = _fit(opinions * used, without.lerp(torch.eye(4).double()[3], _TREES_AT_FIRST), labels, weights)
+    before, after = (_losses(opinions, each, labels) * weights for each in (without, with_trees))
+    gains = groups.unique(return_inverse=True)[1].bincount(before - after)
+    is_clear = gains.mean() > gains.std() / len(gains) ** 0.5 and gains.sum() > _LEAST_GAIN * before.sum()
+    return with_trees.tolist() if is_clear else None
+
+
 def _losses(opinions: Tensor, blend: Tensor, labels: Tensor) -> Tensor:
     return -(opinions @ blend).log_softmax(1).gather(1, labels[:, None])[:, 0]
 
 
-def _fit(name: str, opinions: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+def _fit(opinions: Tensor, start: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """Newton's method on a convex loss, with steps halved until it falls."""
-    opinions, start = opinions * torch.tensor(_CANDIDATES[name]), opinions.new_tensor(_STARTS[name])
 
     def loss(blend: Tensor) -> Tensor:
         return _losses(opinions, blend, labels) @ weights + _PULL_TO_START * (blend - start).square().sum() / 2
@@ -45,7 +61,7 @@ def _fit(name: str, opinions: Tensor, labels: Tensor, weights: Tensor) -> Tensor
         centred = opinions - (probabilities * opinions).sum(1, keepdim=True)
         slope = -weights @ centred[torch.arange(len(labels)), labels] + _PULL_TO_START * (blend - start)
         curvature = (centred * probabilities * weights[:, None, None]).flatten(0, 1).T @ centred.flatten(0, 1)
-        step, before = torch.linalg.solve(curvature + _PULL_TO_START * torch.eye(3), slope), loss(blend)
+        step, before = torch.linalg.solve(curvature + _PULL_TO_START * torch.eye(len(start)), slope), loss(blend)
         while step.norm() > 1e-3 and loss(blend - step) > before:
             step = step / 2
         blend = blend - step

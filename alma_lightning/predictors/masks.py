@@ -5,7 +5,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-MOST_MODALITIES = 62  # subsets are told apart as the bits of one integer
+MOST_MODALITIES = 256
+_BITS = 62
+# A subset's code is the sum of its modalities' keys. Beyond the bits, two codes agree by a chance of one in 2^62.
+_KEYS = torch.randint(2**_BITS, (MOST_MODALITIES,), generator=torch.Generator().manual_seed(0))
+_KEYS[:_BITS] = 1 << torch.arange(_BITS)
 
 
 def last_bought(bought: Tensor) -> Tensor:
@@ -16,7 +20,7 @@ def last_bought(bought: Tensor) -> Tensor:
 def distinct_subsets(bought: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct subsets (subsets, modalities), and each row's place among them."""
     codes, which = codes_of(bought).unique(return_inverse=True)
-    return subsets_of(codes, bought.shape[1]), which
+    return bought[torch.empty_like(codes).scatter_(0, which, torch.arange(len(which)))], which
 
 
 def by_subset(bought: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -28,7 +32,7 @@ def by_subset(bought: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def codes_of(bought: Tensor) -> Tensor:
-    return (bought.long() << torch.arange(bought.shape[1])).sum(1)
+    return (bought * _KEYS[: bought.shape[1]]).sum(1)
 
 
 def subsets_of(codes: Tensor, modalities: int) -> Tensor:

@@ -12,24 +12,28 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from alma_lightning import seeds
-from alma_lightning.beliefs import Belief
+from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import PlainEstimator, Rows
 from alma_lightning.learner import Training
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
-from alma_lightning.predictors.blending import choose_blend
+from alma_lightning.predictors.blending import blend_with_trees, choose_blend
+from alma_lightning.predictors.boosting import BoostedTrees
 from alma_lightning.predictors.folds import FoldLearner, MaskedRows, or_all
+from alma_lightning.predictors.likely_masks import likely_masks, linear_turns
 from alma_lightning.predictors.linear import Discriminant
 from alma_lightning.predictors.ramps import find_cuts, ramp_count, ramps
 from alma_lightning.uncertainty import MEASURES
 
 FOLDS = 5
+_MANY_MODALITIES = 16
 _WIDEST_WITH_RAMPS = 32  # features of one modality
 _MOST_CLASSES_WITH_LINEAR = 1000
 _NOISE = 5  # its variance, as a multiple of a modality's width over the number of rows
 _MOST_NOISE = 0.5
 _MOST_TUNING_ROWS = 6000
 _BLENDING_ROWS = 8000
+_FEWEST_BOOSTED_ROWS, _BOOSTED_ROWS = 1000, 12_000
 _MASKED_ROWS = 6000  # for an estimator that sees its rows once; a larger table is not repeated
 _SMOOTHING = 1e-3  # trees and neighbours give probabilities of exactly 0
 _CHUNK_NUMBERS = 1_000_000
@@ -57,11 +61,32 @@ class SubsetPredictor(Predictor):
     def believe(
         self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
     ) -> Belief:
-        belief, joined = Belief.blank([len(bought)], self.classes), torch.cat(list(features), 1)
-        blend = self.fitted["blend"]
-        size = max(_CHUNK_NUMBERS // (self.estimators[0].width + 10 * self.classes), 1)
+        return self._believe_joined(self._with_ramps(torch.cat(list(features), 1)), bought, tuning_groups, ordered)
+
+    def believer(
+        self, features: Sequence[Tensor], tuning_groups: Tensor | None = None, ordered: Tensor | None = None
+    ) -> Believe:
+        """A search asks about its rows again and again, so they are joined once."""
+        if tuning_groups is None:
+            return super().believer(features, None, ordered)
+        joined = self._with_ramps(torch.cat(list(features), 1))
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            orders = None if ordered is None else ordered[rows]
+            return self._believe_joined(joined.index_select(0, rows), bought, tuning_groups[rows], orders).shortlisted()
+
+        return self.in_chunks(believe, self._chunk_rows)
+
+    @property
+    def _chunk_rows(self) -> int:
+        return max(_CHUNK_NUMBERS // (self.estimators[0].width + 10 * self.classes), 1)
+
+    def _believe_joined(
+        self, joined: Tensor, bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
+    ) -> Belief:
+        belief, blend, size = Belief.blank([len(bought)], self.classes), self.fitted["blend"], self._chunk_rows
         for rows in (slice(first, first + size) for first in range(0, len(bought), size)):
-            inputs = self._inputs(joined[rows], bought[rows], None if ordered is None else ordered[rows])
+            inputs = self._masked(joined[rows], bought[rows], None if ordered is None else ordered[rows])
             if tuning_groups is None:
                 belief.put(rows, self._believe(inputs.double()))
             else:  # tuning needs only the probabilities
@@ -75,11 +100,22 @@ class SubsetPredictor(Predictor):
         columns, cuts = find_cuts(features[:, self._narrow], present[:, self._owners[self._narrow]], labels)
         counts = labels.bincount(minlength=self.classes).double() + 0.5
         self.fitted = {"ramp_columns": self._narrow[columns], "cuts": cuts, "log_prior": (counts / counts.sum()).log()}
+        if len(self.widths) > _MANY_MODALITIES:
+            costs = torch.tensor([encoder.modality.cost for encoder in self.encoders])
+            self.fitted["turns"] = linear_turns(features, self._owners, labels, costs)
         self.fitted["linear"] = []
         for fold in range(self.folds if self.classes <= _MOST_CLASSES_WITH_LINEAR else 0):
             own = self._outside(fold, data.groups[rows])
             model = Discriminant.fit(features[own], present[own], self._owners, labels[own], self.classes)
             self.fitted["linear"].append(list(model))
+
+    def draw_masks(self, present: Tensor, generator: torch.Generator) -> Tensor:
+        masks = super().draw_masks(present, generator)
+        if "turns" not in self.fitted:
+            return masks
+        given = present & torch.tensor([encoder.modality.given for encoder in self.encoders])
+        is_random = torch.rand(len(masks), 1, generator=generator) < 0.5
+        return masks.where(is_random, given | likely_masks(self.fitted["turns"], present, generator))
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         rows, estimator = _learning_rows(data), self.estimators[number]
@@ -118,6 +154,35 @@ class SubsetPredictor(Predictor):
         inputs = self._inputs(data.joined(rows), masks, data.orders_of(rows))
         opinions = self._out_of_fold(inputs, data.groups[rows], [1, 1, 1])
         self.fitted["chosen"], self.fitted["blend"] = choose_blend(opinions, data.labels[rows], data.groups[rows])
+        self.fitted["trees"] = []
+        if len(_learning_rows(data)) >= _FEWEST_BOOSTED_ROWS and BoostedTrees.can_learn(
+            len(self._owners), self.classes
+        ):
+            self._try_trees(data, rows, inputs, opinions)
+
+    def _try_trees(self, data: TrainingData, rows: Tensor, inputs: Tensor, opinions: Tensor) -> None:
+        """One fold after another, for as long as they earn their place on those of these `rows` that they left out."""
+        learning, groups, grown = _learning_rows(data)[:_BOOSTED_ROWS], data.groups[rows], []
+        repeats = min(_BOOSTED_ROWS // len(learning), 2 ** len(self.widths) - 1)
+        learning, opinions = learning.repeat(repeats), pad(opinions, (0, 1))
+        masks = self.draw_masks(data.present[learning], seeds.generator("trees"))
+        features = data.joined(learning).where(masks[:, self._owners], torch.nan)
+        for fold in range(self.folds):
+            outside = self._outside(fold, data.groups[learning])
+            if not (
+                trees := BoostedTrees.fit(features[outside], data.labels[learning[outside]], self.classes, repeats)
+            ):
+                return
+            grown.append(list(trees))
+            left_out, judged = groups % self.folds == fold, groups % self.folds <= fold
+            opinions[left_out, :, 3] = trees.log_probabilities(self._for_trees(inputs[left_out]))
+            if fold in (0, self.folds - 1):
+                blend = blend_with_trees(
+                    opinions[judged], self.fitted["blend"], data.labels[rows[judged]], groups[judged]
+                )
+                if not blend:
+                    return
+        self.fitted |= {"trees": grown, "blend": blend, "chosen": "trees"}
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         rows = self._honest_rows(data)
@@ -159,26 +224,43 @@ class SubsetPredictor(Predictor):
 
     def _inputs(self, features: Tensor, bought: Tensor, ordered: Tensor | None) -> Tensor:
         """(rows, width) Features, ramps, the mask and any orders. Where those are not known, all counts as ordered."""
+        return self._masked(self._with_ramps(features), bought, ordered)
+
+    def _with_ramps(self, features: Tensor) -> Tensor:
+        """And with the mask of a case that has bought everything."""
         sharp = ramps(features, self.fitted["ramp_columns"], self.fitted["cuts"])
         sharp = pad(sharp, (0, ramp_count(len(self._narrow)) - sharp.shape[1]))
-        inputs = torch.cat([features, sharp, bought], 1).where(bought[:, self._input_owners()], 0)
+        return pad(torch.cat([features, sharp], 1), (0, len(self.widths)), value=1)
+
+    def _masked(self, inputs: Tensor, bought: Tensor, ordered: Tensor | None) -> Tensor:
+        inputs = inputs.where(torch.from_numpy(bought.numpy()[:, self._input_owners().numpy()]), 0)
         if not self.sees_orders:
             return inputs
         return torch.cat([inputs, torch.zeros_like(bought) if ordered is None else ~ordered], 1)
 
     def _linear(self, fold: int, inputs: Tensor) -> Tensor:
-        features = inputs[:, : len(self._owners)]
-        bought = inputs[:, self._maskable - len(self.widths) : self._maskable].bool()
-        return Discriminant(*self.fitted["linear"][fold]).log_likelihoods(features, bought)
+        return Discriminant(*self.fitted["linear"][fold]).log_likelihoods(*self._features_and_mask(inputs))
+
+    def _features_and_mask(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return inputs[:, : len(self._owners)], inputs[:, self._maskable - len(self.widths) : self._maskable].bool()
+
+    def _for_trees(self, inputs: Tensor) -> Tensor:
+        features, bought = self._features_and_mask(inputs)
+        return features.where(bought[:, self._owners], torch.nan)
 
     def _log_probabilities(self, belief: Belief) -> Tensor:
         return (belief.probabilities + _SMOOTHING / self.classes).log()
 
     def _believe(self, inputs: Tensor) -> Belief:
-        (of_estimator, of_linear, of_prior), measure = self.fitted["blend"], MEASURES[self.measure]
+        (of_estimator, of_linear, of_prior, *of_trees), measure = self.fitted["blend"], MEASURES[self.measure]
         logits = (of_prior * self.fitted["log_prior"]).repeat(self.folds, len(inputs), 1)
         if of_linear:
             logits += of_linear * torch.stack([self._linear(fold, inputs) for fold in range(self.folds)])
+        for weight in of_trees:
+            known = self._for_trees(inputs)
+            logits += weight * torch.stack(
+                [BoostedTrees(*each).log_probabilities(known) for each in self.fitted["trees"]]
+            )
         beliefs = []
         if of_estimator and self._stacked:
             logits += of_estimator * self.estimators[0].logits(inputs)
@@ -193,19 +275,24 @@ class SubsetPredictor(Predictor):
         return Belief(folds.mean(0), aleatoric, epistemic)
 
     def _out_of_fold(self, inputs: Tensor, groups: Tensor, wanted: list[float]) -> Tensor:
-        """(rows, classes, 3) What the estimator, the linear model and the prior say, in the fold without the row."""
-        opinions = torch.zeros(len(inputs), self.classes, 3, dtype=torch.float64)
-        opinions[..., 2] = self.fitted["log_prior"]
-        for fold in range(self.folds):
-            if not len(rows := (groups % self.folds == fold).nonzero()[:, 0]):
+        """(rows, classes, wanted) What the estimator, the linear model, the prior and any trees say, out of fold."""
+        opinions = torch.zeros(len(inputs), self.classes, len(wanted), dtype=torch.float64)
+        opinions[..., 2], folds = self.fitted["log_prior"], groups % self.folds
+        order, sizes = folds.argsort(stable=True), folds.bincount().tolist()
+        for fold, (rows, said) in enumerate(
+            zip(inputs.index_select(0, order).split(sizes), opinions.split(sizes), strict=True)
+        ):
+            if not len(rows):
                 continue
             if wanted[0] and self._stacked:
-                opinions[rows, :, 0] = self.estimators[0].logits(inputs[rows], fold)[0]
+                said[..., 0] = self.estimators[0].logits(rows, fold)[0]
             elif wanted[0]:
-                opinions[rows, :, 0] = self._log_probabilities(self.estimators[fold].predict_roughly(inputs[rows]))
+                said[..., 0] = self._log_probabilities(self.estimators[fold].predict_roughly(rows))
             if wanted[1] and self.fitted["linear"]:
-                opinions[rows, :, 1] = self._linear(fold, inputs[rows])
-        return opinions
+                said[..., 1] = self._linear(fold, rows)
+            if wanted[3:]:
+                said[..., 3] = BoostedTrees(*self.fitted["trees"][fold]).log_probabilities(self._for_trees(rows))
+        return torch.empty_like(opinions).index_copy_(0, order, opinions)
 
 
 def _learning_rows(data: TrainingData) -> Tensor:

@@ -11,12 +11,14 @@ def summarise(metrics: Metrics) -> str:
         lines += [
             ("", words.evidence(metrics)),
             ("Missed", words.test_misses(metrics)),
+            ("", words.outcomes(metrics)),
             ("Answers", _answers(metrics)),
             ("Ranks", metrics.ranks and findings.ranks(metrics.ranks)),
             ("Bill", words.bill(metrics)),
             ("Requests", metrics.terms.max_requests and words.requests(metrics)),
             ("", verdict.price_of_the_limit(metrics.savings)),
             ("Verdict", verdict.headline(metrics.savings)),
+            ("", verdict.stepwise(metrics.savings)),
             ("", verdict.today(metrics.savings)),
         ]
     elif expected := metrics.forecast.expected:

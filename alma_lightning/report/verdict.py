@@ -10,6 +10,7 @@ RIVALS = {
     "everything": "buying everything",
     "cheapest": "the cheapest modality",
 }
+STEPWISE = {"reflex": "the best reflex rule", "forward": "forward selection", "own": "your policy"}
 _ROUNDING = 1e-9
 
 
@@ -55,6 +56,15 @@ def _against_the_best(savings: Savings) -> str:
         when = f"an open case costs you {'less' if best.saved > 0 else 'more'} than about {money(price)}"
         return f"{spends} than {rival}.{answers} So it is the cheaper if {when}. Set `abstention_cost` for a verdict."
     return f"No saving shows beyond noise. {spends} than {rival}.{answers}"
+
+
+def stepwise(savings: Savings | None) -> str:
+    """The baselines that also buy step by step. They were candidates, so the plan may be one of them."""
+    if not (savings and savings.stepwise):
+        return ""
+    plans = [(STEPWISE[kind], plan) for kind, plan in savings.stepwise.items()] + [("ALMA's plan", savings.cascade)]
+    said = ", ".join(f"{name} {money(plan.total)} ({share(plan.answered)})" for name, plan in plans)
+    return f"Cost a case, with the share answered: {said}."
 
 
 def today(savings: Savings | None) -> str:

@@ -20,6 +20,8 @@ _POLICIES = {
     "panel": "Every case buys {names}: choosing case by case was not clearly cheaper.",
     "listed": "Cases buy in the listed order until they are sure: choosing case by case was not clearly cheaper.",
     "batches": "Cases buy {names} in turn, several at a time: choosing case by case was not clearly cheaper.",
+    "reflex": "A reflex rule: every case buys {names}, and those in doubt a second panel. Nothing was clearly cheaper.",
+    "branches": "Every case buys {names}, whose result says in which order to buy the rest.",
     "order": "Cases buy {names} in turn until they are sure: choosing case by case was not clearly cheaper.",
 }
 _ANOTHER_POLICY = "Cases buy by {kind}, which was the cheapest on the tuning rows."
@@ -27,6 +29,7 @@ _PREDICTORS = {
     "linear": "A linear model is used, since the estimator was not clearly better.",
     "estimator": "The estimator predicts.",
     "blend": "A blend of the estimator and a linear model beat each alone.",
+    "trees": "Boosted trees are blended in, since they clearly lowered the loss.",
 }
 
 
@@ -95,6 +98,19 @@ def misses(classes: Table) -> str:
 
 def test_misses(metrics: Metrics) -> str:
     return misses(list(map(vars, metrics.classes)))
+
+
+def outcomes(metrics: Metrics) -> str:
+    """The guarantee counts a referral as not missed, and a lab must not take that for cleared or found."""
+    tested = [each for each in metrics.classes if each.rows]
+    if len(tested) > _MOST_CLASSES_NAMED or all(each.answered == 1 for each in tested):
+        return ""
+    said = []
+    for each in tested:
+        named = round(each.diagnostics["found"] * each.rows)
+        split = f"{named:,} got that answer and {each.rows - each.missed - named:,} were referred"
+        said.append(f"of {each.rows:,} {quote(each.name)}, {split}")
+    return f"Not missed does not mean cleared or found: {'; '.join(said)}."
 
 
 def judgement(falls_short: bool) -> str:
@@ -185,7 +201,7 @@ def choice(metrics: Metrics) -> str:
         return f"A flowchart of {questions} question{'s' * (questions != 1)}, which the protocol draws."
     chosen, modalities = metrics.chosen, len(metrics.stages)
     panels = "every fixed panel, " if modalities <= MOST_MODALITIES_FOR_ALL_PANELS else "some fixed panels, "
-    orders = "one order in batches" if metrics.terms.max_requests else "the listed order and one other"
+    orders = "one order in batches" if metrics.terms.max_requests else "a reflex rule and forward selection"
     tried = orders if metrics.terms.mean_cost else f"{panels}{'and ' * bool(metrics.terms.max_requests)}{orders}"
     policy = _POLICIES.get(chosen["policy"], _ANOTHER_POLICY).format(
         names=some(chosen["modalities"], 8), tried=tried, kind=chosen["policy"]

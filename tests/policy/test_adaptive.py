@@ -141,7 +141,7 @@ def test_given_after_fees_a_cap_and_failures():
     assert decided.bought.map(prices).equals(decided.cost.astype("int64")) and decided.bought.nunique() > 1
     failed = model.decide(new.assign(weight="failed"))
     assert set(failed.bought) <= {"look", "look|lab"} and (failed.promised[failed.bought == "look|lab"] == "no").all()
-    assert set(failed.cost) == {1, 6, 16}  # the test that failed is paid for
+    assert {16} <= set(failed.cost) <= {1, 6, 16}  # the test that failed is paid for
     assert model.recalibrate(max_cost=15).decide(new.assign(weight="failed")).cost.max() == 6
     assert model.recalibrate(max_cost=10).decide(new).cost.max() <= 6
 

@@ -27,9 +27,9 @@ def test_all_but_the_test_rows_train_and_calibrate_and_every_page_says_what_that
     )
 
 
-@pytest.mark.parametrize(("rows", "alpha", "misses"), [(119, 0.1, 9), (39, 0.025, 0)])
+@pytest.mark.parametrize(("rows", "alpha", "misses"), [(119, 0.1, 8), (39, 0.025, 0)])
 def test_the_thresholds_keep_a_margin_as_far_as_the_rows_allow(rows, alpha, misses):
-    """Of 119 scores, the 110th is the threshold at five sixths of 0.1. Of 39, only the last serves 0.025."""
+    """Of 119 scores, the 111th serves 12 misses less 0.8 times their root. Of 39, only the last serves 0.025."""
     model = fit(source(specimens(rows), calibration="cross", test=0), alpha=alpha).fitted
     guarantee, thresholds = model.calibrated.guarantee, model.calibrated.thresholds
     routes = walk(Cohort.of(model.predictor, model.held_out.calibration, True), model.calibrated.policy, guarantee)

@@ -44,6 +44,7 @@ def fitted_twice(order, terms, split):
 def chosen(cascade, *more):
     """All that was learnt or tuned, as tensors."""
     saved = cascade.fitted.describe()
+    saved["terms"]["alpha"] *= not saved["terms"]["mean_cost"]  # under a budget, it is what the thresholds keep
     tuned = [saved["calibrated"][name] for name in ("policy", "guarantee", *more)]
     return numbers_in([cascade.state_dict(), saved["encoders"], saved["predictor"], saved["terms"], *tuned])
 

@@ -39,7 +39,7 @@ def over_splits(model, strata=None):
     pool.strata = torch.tensor((table.site == "south").to_numpy()).long()
     routes, covered = walk(pool, policy, guarantee), []
     for _ in range(100):
-        held_out = HeldOutCohorts(pool.first(0), pool.take(torch.randperm(len(pool))[:400]), strata, None, 1)
+        held_out = HeldOutCohorts(pool.first(0), pool.take(torch.randperm(len(pool))[:400]), strata, None, False)
         covered.append(guarantee.outcome(routes, held_out.thresholds(policy, guarantee)).covered)
     return table.assign(covered=torch.stack(covered).double().mean(0))
 

@@ -38,7 +38,7 @@ class FollowsTheSide(Policy):
     def advise(self, situation):
         assert not situation.measured(1)[~situation.bought[:, 1]].any()
         wanted = situation.measured(0).long()  # 0 until the side is bought
-        return Advice(torch.arange(3) == wanted, torch.zeros(len(wanted)).double())
+        return Advice((torch.arange(3) == wanted) & situation.allowed, torch.zeros(len(wanted)).double())
 
 
 def test_a_policy_can_follow_a_result_that_says_nothing_of_the_class():

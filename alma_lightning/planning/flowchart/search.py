@@ -6,7 +6,7 @@ from torch import Tensor
 
 from alma_lightning.conformal.routes import NOTHING
 from alma_lightning.guarantees import Guarantee
-from alma_lightning.planning.adaptive_search import Candidate
+from alma_lightning.planning.candidates import Trials
 from alma_lightning.planning.flowchart.choices import explore
 from alma_lightning.planning.flowchart.lessons import lessons_from
 from alma_lightning.planning.flowchart.pruning import cheapest_trees
@@ -35,7 +35,7 @@ def grow(predictor: FlowchartPredictor, guarantee: Guarantee, prices: Prices, da
 
     def shortcoming(tree: Tree) -> tuple[float, float]:
         predictor.plant(tree)
-        tried = Candidate.walked(policy_for(tree, stakes, prices), guarantee, rows)
+        tried = Trials(rows).walked(policy_for(tree, stakes, prices), guarantee)
         if not budget:
             return 0, tried.bill
         excess = max(tried.routes.spent.amax(0).mean().item() - budget, 0)
