@@ -6,6 +6,7 @@ answers. The widening is fixed before calibration, so the sets stay one nested f
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -40,10 +41,15 @@ class FinalSet(Guarantee):
 
 
 def least_widening(guarantee: Any, routes: Routes) -> Any:
-    """Give a guarantee the least `widening` whose bill is within a standard error of the best."""
+    """Give a guarantee the least `widening` whose bill is within a standard error of the widest's."""
     if routes.scores.shape[2] == 2:
         return replace(guarantee, widening=0)
-    bills = {widening: replace(guarantee, widening=widening).bills(routes) for widening in _WIDENINGS}
-    best = min(bills.values(), key=lambda own: own.mean())
+    best = replace(guarantee, widening=math.inf).bills(routes)
     bound = best.mean() + best.std() / len(best) ** 0.5 + 1e-12
-    return replace(guarantee, widening=next(widening for widening, own in bills.items() if own.mean() <= bound))
+
+    def is_enough(widening: float) -> bool:
+        return bool(replace(guarantee, widening=widening).bills(routes).mean() <= bound)
+
+    # Wider sets only lower the thresholds, and mostly none are needed.
+    place = 0 if is_enough(0) else bisect_left(_WIDENINGS, True, 1, len(_WIDENINGS) - 1, key=is_enough)
+    return replace(guarantee, widening=_WIDENINGS[place])

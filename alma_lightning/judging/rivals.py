@@ -45,7 +45,7 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
     guarantee = replace(guarantee.for_comparing(held_out.tuning.labels), optimism=model.calibrated.guarantee.optimism)
     trials, tried = _tried_panels(guarantee, model.prices, held_out.tuning)
     for kind, plan in _stepwise(model, guarantee, trials, tried, held_out.tuning):
-        tuned = trials.tuned(trials.rescored(plan, guarantee)).with_sets()
+        tuned = trials.tuned(trials.rescored(plan, guarantee)).guarantee
         yield Rival(kind, kind, plan, tuned, model.predictor, held_out.thresholds(plan, tuned))
     panels = _panels(model, guarantee, tried[0].policy, data)
     guarantee = trials.rescored(tried[0].policy, guarantee).guarantee
