@@ -25,7 +25,7 @@ CLINICS = {
     "nhanes": (data.nhanes, {"1": 0.1, "0": 0.2}),
 }
 # Prices of an error at which the plans buy about as many features as published figures do.
-SINGLE_FEATURES = {"spam": (data.spam, (55, 550)), "digits": (data.digits, (18, 800))}
+SINGLE_FEATURES = {"spam": (data.spam, (70, 2500)), "digits": (data.digits, (18, 800))}
 
 
 def fitted(source, seed, **terms):

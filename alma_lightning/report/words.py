@@ -108,7 +108,7 @@ def outcomes(metrics: Metrics) -> str:
     said = []
     for each in tested:
         named = round(each.diagnostics["found"] * each.rows)
-        split = f"{named:,} got that answer and {each.rows - each.missed - named:,} were referred"
+        split = f"{named:,} got that answer and {each.rows - each.missed - named:,} a referral"
         said.append(f"of {each.rows:,} {quote(each.name)}, {split}")
     return f"Not missed does not mean cleared or found: {'; '.join(said)}."
 
