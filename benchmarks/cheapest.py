@@ -22,7 +22,7 @@ CLINICS = {
     "liver": (partial(data.liver, calibration="auto"), {"sick": 0.1, "well": 0.05}),
     "diabetes": (data.diabetes, {"diabetes": 0.05, "no": 0.01}),
     "cancer": (data.cancer, {"malignant": 0.03, "benign": 0.05}),
-    "nhanes": (data.nhanes, {"1": 0.1, "0": 0.2}),
+    "nhanes": (partial(data.nhanes, complete=True), {"1": 0.1, "0": 0.2}),
 }
 # Prices of an error at which the plans buy about as many features as published figures do.
 SINGLE_FEATURES = {"spam": (data.spam, (70, 2500)), "digits": (data.digits, (18, 800))}

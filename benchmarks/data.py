@@ -205,7 +205,7 @@ def gas(batches=(1, 2), **settings):
     return _priced(table[table.batch.isin(batches)], "gas", fours, id="id", **settings)
 
 
-def nhanes(**settings):
+def nhanes(complete=False, **settings):
     tests = {
         "Sedimentation rate": 3.00,
         "Red blood cells": 3.35,
@@ -216,7 +216,10 @@ def nhanes(**settings):
     }
     priced = {"visit": (0, ["Age", "Sex", "Systolic BP", "Pulse pressure", "BMI"])}
     priced |= {name: (cost, [name]) for name, cost in tests.items()}
-    return _priced(folder() / "nhanes" / "nhanes.csv.gz", "died_in_10_years", priced, **settings)
+    path = folder() / "nhanes" / "nhanes.csv.gz"
+    return _priced(
+        pd.read_csv(path).dropna(subset=list(tests)) if complete else path, "died_in_10_years", priced, **settings
+    )
 
 
 def reviews(text_only=False, **settings):
