@@ -101,7 +101,7 @@ def starting():
 def fitting():
     """Both get the same settings, since their defaults differ."""
     for name, source in (("thyroid", data.thyroid()), ("mfeat", data.mfeat())):
-        write_config(name, source, order="adaptive", guarantee="cascade", min_probability=0)
+        write_config(name, source, order="adaptive", guarantee="cascade", min_probability=None)
 
     def figures(turn):
         configs = "thyroid.yaml", "mfeat.yaml", "wine"
@@ -113,7 +113,7 @@ def fitting():
 
 
 def planning():
-    write_config("spam", data.spam(), order="adaptive", guarantee="cascade", min_probability=0)
+    write_config("spam", data.spam(), order="adaptive", guarantee="cascade", min_probability=None)
 
     def figures(turn):
         again = "calibrate", "--ckpt_path", f"spam-{turn}/alma.ckpt", "--output"
