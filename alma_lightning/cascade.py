@@ -32,6 +32,8 @@ from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan, check_modalities
 from alma_lightning.training.sources import begin_call
 from alma_lightning.training.trainer import require_honoured_callbacks
+from alma_lightning.updating.later import Later
+from alma_lightning.updating.update import update
 from alma_lightning.upstream import callbacks_of
 
 AnyEstimator: TypeAlias = Estimator | BaseEstimator | str
@@ -76,6 +78,8 @@ class Cascade(JobModule):
             names its own.
         confirm: The modalities without which a class is never the answer, as in {diabetes: [glucose]}.
         policy: A Policy of your own, as module.Class or with `class_path` and `init_args`. It competes with ALMA's.
+        audit: The usual share of answers whose true class is to be checked, such as 0.05. Unfamiliar cases get four
+            times that. `alma update` then keeps the guarantee while the cases change.
     """
 
     def __init__(
@@ -105,11 +109,12 @@ class Cascade(JobModule):
         *,
         confirm: dict[Any, Any] | None = None,
         policy: OwnClass = None,
+        audit: float | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
-        terms = terms.changed(confirm=confirm, policy=policy)
+        terms = terms.changed(confirm=confirm, policy=policy, audit=audit)
         given = estimator if isinstance(estimator, list) else [estimator]
         plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions, joint)
         super().__init__(plan, Optimising(optimizer, lr_scheduler), list(map(Modality.of_batches, modalities or ())))
@@ -137,7 +142,7 @@ class Cascade(JobModule):
         return self.require_fitted().explain(case)
 
     def beliefs(self, cases: pd.DataFrame | Batch, modalities: Modalities = None) -> pd.DataFrame:
-        """Probabilities, AU and EU from some modalities, as the model that `load` returns gives them."""
+        """Probabilities, AU, EU and `unfamiliar` from some modalities, as the model that `load` returns gives them."""
         return self.require_fitted().beliefs(cases, modalities)
 
     def frontier(self, cases: pd.DataFrame | None = None) -> pd.DataFrame:
@@ -153,6 +158,16 @@ class Cascade(JobModule):
         recalibrate(model, costs or {}, terms)
         self.plan.terms, self.results, self.metrics = model.terms, None, {}
         self.hparams.update(self.plan.describe())
+        return self
+
+    def update(
+        self, cases: pd.DataFrame | Batch, decisions: pd.DataFrame | None = None, deadline: int | None = None
+    ) -> Self:
+        """Learn from later cases and their labels, and follow the audits among the `decisions` that they were given."""
+        self.record.require_rows()
+        model = self.require_fitted()
+        update(model, self.record.split, Later.in_memory(model, cases, decisions), deadline)
+        self.plan.terms, self.results, self.metrics = model.terms, None, {}
         return self
 
     @classmethod

@@ -74,6 +74,7 @@ class Modality:
         encoder: Your own nn.Module or Encoder, as module.Class or with `class_path` and `init_args`.
         empty: More spellings of an empty cell in its own columns, such as 0 for a test that was not done.
         plausible: The least and the greatest value of some columns, as in {AST: [1, 20000]}. Others get no answer.
+        settles: Its answer is trusted, as a barcode's is. A case that it plainly names teaches the other modalities.
     """
 
     name: Name
@@ -97,6 +98,7 @@ class Modality:
     encoder: OwnClass = None
     empty: list[Mark] = field(default_factory=list)
     plausible: dict[Name, list[float]] = field(default_factory=dict)
+    settles: bool = False
 
     def __post_init__(self) -> None:
         own = f"Modality {quote(self.name)}"

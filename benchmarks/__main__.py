@@ -20,6 +20,8 @@ NAMES = [
     "terms",
     "verdict",
     "monitor",
+    "in_use",
+    "streams",
     "records",
     "results",
     "files",

@@ -13,7 +13,7 @@ LAYERS = [
     "study drafts serving",
     "datamodules single_case checks",
     "cascade",
-    "controller",
+    "controller updating",
     "labelling",
     "training",
     "report",

@@ -5,7 +5,7 @@ from typing import Any
 
 # What stands in the model's file in place of each. A split of None is one that lies elsewhere.
 PRIVATE: dict[str, dict[str, Any]] = {
-    "model": {"held_out": None, "held_out_strata": {}, "trained": None},
+    "model": {"held_out": None, "held_out_strata": {}, "trained": None, "learnt": None, "track": None},
     "record": {"split": None, "ledger": {}},
 }
 ROWS = "alma.rows"
@@ -15,9 +15,14 @@ def rows_file(checkpoint: Path) -> Path:
     return checkpoint.with_name(f"{checkpoint.name.removesuffix('.ckpt')}.rows")
 
 
+def rows_under_way(checkpoint: Path, digest: str) -> Path:
+    """Where new rows lie until their checkpoint has replaced the old one."""
+    return rows_file(checkpoint).with_suffix(f".{digest[:8]}.rows")
+
+
 def parted(saved: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A checkpoint's own part without its cases, and those."""
-    rows = {part: {name: saved[part][name] for name in names} for part, names in PRIVATE.items()}
+    rows = {part: {name: saved[part].get(name) for name in names} for part, names in PRIVATE.items()}
     return joined(saved, PRIVATE), rows
 
 

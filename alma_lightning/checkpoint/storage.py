@@ -15,7 +15,7 @@ import torch
 
 from alma_lightning.checkpoint import format1, format2, format3, rows
 from alma_lightning.errors import InputError, require
-from alma_lightning.files.atomic import ANYONE, mode_like, replacing
+from alma_lightning.files.atomic import ANYONE, mode_like, replacing, writing
 from alma_lightning.files.opening import require_file
 
 FORMAT = 4
@@ -37,12 +37,21 @@ def save(checkpoint: dict[str, Any], path: Path) -> None:
     """A finished model's cases go to a file beside it. A job under way keeps them, and is as private as its table."""
     saved = checkpoint["alma"]
     model, mode = saved["model"], saved["record"]["mode"]
-    if model["calibrated"] and model["held_out"]:
-        saved, private = rows.parted(saved)
-        saved["rows"] = hashlib.blake2b(content := _packed(private)).hexdigest()
-        _write(content, rows.rows_file(path), mode)
-    is_harmless = model["calibrated"] and not model["keeps_rows"]
-    _write(_packed(checkpoint | {"alma": saved}), path, ANYONE if is_harmless else mode)
+    own_mode = ANYONE if model["calibrated"] and not model["keeps_rows"] else mode
+    if not (model["calibrated"] and model["held_out"]):
+        _write(_packed(checkpoint), path, own_mode)
+        return
+    saved, private = rows.parted(saved)
+    saved["rows"] = hashlib.blake2b(content := _packed(private)).hexdigest()
+    # Whenever this is killed, the checkpoint that stands has its rows.
+    _write(content, new_rows := rows.rows_under_way(path, saved["rows"]), mode)
+    try:
+        _write(_packed(checkpoint | {"alma": saved}), path, own_mode)
+    except InputError:
+        new_rows.unlink()
+        raise
+    with writing(rows.rows_file(path)):
+        new_rows.replace(rows.rows_file(path))
 
 
 def _packed(content: dict[str, Any]) -> bytes:
@@ -62,7 +71,9 @@ def load(path: Path) -> dict[str, Any]:
     checkpoint = load_without_rows(path)
     with reading(path):
         digest, source = checkpoint["alma"].pop("rows", None), path
-        for file in (rows.rows_file(path), path.with_name(rows.ROWS)) if digest else ():
+        for file in (
+            (rows.rows_file(path), path.with_name(rows.ROWS), rows.rows_under_way(path, digest)) if digest else ()
+        ):
             if os.access(file, os.R_OK) and hashlib.blake2b(content := file.read_bytes()).hexdigest() == digest:
                 private = torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
                 checkpoint["alma"], source = rows.joined(checkpoint["alma"], private), file

@@ -27,7 +27,7 @@ COMMANDS = {
     "test": ("training", "Check a checkpoint on its test rows, or monitor it on later cases."),
     "validate": ("training", "Fit again on many splits, or without each site or period, for steady figures."),
     "calibrate": ("rewriting", "Change a checkpoint's alpha, guarantee or prices, without retraining."),
-    "update": ("updating", "Add verified specimens and new species to the references, and calibrate again."),
+    "update": ("updating", "Learn from later cases or verified specimens, and follow the audits."),
     "export": ("rewriting", "Write a checkpoint without held-out rows or ids, or a flowchart as SQL."),
     "prepare": ("training", "Write shards and tables, and fetch pretrained weights, ahead of `fit`."),
     "study": ("studying", "Compare methods over training sizes and repeats."),

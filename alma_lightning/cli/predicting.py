@@ -61,7 +61,7 @@ def predict(arguments: list[str]) -> None:
     tally = Tally(model)
 
     def decided() -> Iterator[pd.DataFrame]:
-        for chunk in _cases(given, model, decider.columns):
+        for chunk in read_cases(given, model, decider.columns):
             chunk = fasta.fill(chunk) if fasta else chunk
             if not any(name in chunk for name in decider.columns):
                 chunk.expand(modalities[0].columns[0], "nor any other that the checkpoint knows")
@@ -107,7 +107,7 @@ def _require_replaceable(output: Path) -> None:
     raise InputError(f"{output} holds no decisions of ALMA's, and would be destroyed. Name another file.")
 
 
-def _cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[Table]:
+def read_cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[Table]:
     """The input in chunks, each with its `--results`."""
     layout = model.layout
     if is_fasta(given.input):

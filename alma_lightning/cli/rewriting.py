@@ -30,6 +30,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     ),
     "confirm": (dict[Any, Any], "What a class needs to be the answer, as in {diabetes: [glucose]}."),
     "policy": (str | dict, "A Policy of your own, as module.Class, which competes with ALMA's."),
+    "audit": (float, "The usual share of answers whose true class is to be checked."),
     "current": (list[str], "The modalities that every case gets today, as in [TSH, TT4]."),
     "strata": (str, "The column within whose values the promise is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
@@ -44,6 +45,7 @@ _OPTIONAL = [
     "min_probability",
     "confirm",
     "policy",
+    "audit",
     "current",
     "strata",
 ]

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from alma_lightning.cli.options import checkpoint_parser, prepared
 from alma_lightning.errors import InputError, require, require_extra
-from alma_lightning.inference.loading import load
+from alma_lightning.serving.reloading import Checkpoint
 from alma_lightning.serving.service import Service
 from alma_lightning.serving.tokens import token_beside
 
@@ -33,7 +33,8 @@ def serve(arguments: list[str]) -> None:
     require(not given.no_token or is_loopback(given.host), f"Others can reach {given.host}. Leave out --no_token.")
     require(not (given.no_token and chosen), "ALMA_TOKEN is set. Unset it, or leave out --no_token.")
     require(chosen.isascii() and chosen.isprintable(), "ALMA_TOKEN must be plain ASCII, as a header is.")
-    model, log = load(given.ckpt_path, given.trust), given.log or given.ckpt_path.with_name(_USUAL_LOG)
+    checkpoint = Checkpoint(given.ckpt_path, given.trust)
+    model, log = checkpoint.first_model, given.log or given.ckpt_path.with_name(_USUAL_LOG)
     warnings.simplefilter("ignore")  # a warning may quote a cell. What concerns a case is in its note
     with _listening(given.host, given.port) as listener, closing(Service(model, log)) as service:
         with service.writing():  # so that two services that start at once make one
@@ -41,7 +42,7 @@ def serve(arguments: list[str]) -> None:
         host = f"[{given.host}]" if ":" in given.host else given.host
         link = f"http://{host}:{listener.getsockname()[1]}/" + f"?token={quote(made)}" * bool(made)
         print(f"Model {model.fingerprint} is at {link} and logs to {log}. Ctrl-C stops it.", flush=True)
-        app = application(service, chosen or made or None)
+        app = application(service, chosen or made or None, checkpoint)
         settings = {"log_level": "error", "access_log": False, "lifespan": "off", "ws": "none", "server_header": False}
         uvicorn.Server(uvicorn.Config(app, timeout_graceful_shutdown=10, **settings)).run([listener])
 

@@ -22,10 +22,11 @@ from alma_lightning.modalities import Modality
 from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.report.findings import monitoring
 from alma_lightning.study import validating
+from alma_lightning.study.replaying import validate_in_use
 from alma_lightning.training.folder import CONFIG, LAST, Folder
 from alma_lightning.training.sources import as_source
 
-_FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits")
+_FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits", "in_use", "every")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
 
 
@@ -70,6 +71,9 @@ class _CLI(LightningCLI):
         if self.command == "validate":
             parser.add_argument("--by", type=str | None, help="A column of sites or dates. Each is left out in turn.")
             parser.add_argument("--splits", type=int, default=10, help="How many random splits, without --by.")
+            replaying = "Replay the table in the order of --by, with audits and updates, beside a model left alone."
+            parser.add_argument("--in_use", action="store_true", help=replaying)
+            parser.add_argument("--every", type=int, default=100, help="The cases between two updates, for --in_use.")
         add_import_option(parser)
         add_trust_option(parser)
 
@@ -158,7 +162,10 @@ def validate(arguments: list[str]) -> None:
     cli = _CLI("validate", arguments)
     require(not cli.config.ckpt_path, "`alma validate` fits anew, and takes no --ckpt_path. For that, use `alma test`.")
     job = cli.model, cli.table_data(), cli.config_init.controller, cli.trainer
-    print(validating.validate(*job, cli.config.by, cli.config.splits))
+    if cli.config.in_use:
+        print(validate_in_use(*job, cli.config.by, cli.config.every))
+    else:
+        print(validating.validate(*job, cli.config.by, cli.config.splits))
 
 
 def prepare(arguments: list[str]) -> None:

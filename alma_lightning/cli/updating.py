@@ -1,118 +1,131 @@
-"""update, which needs a checkpoint and no Lightning."""
+"""update. A search of references needs no Lightning for it."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
-from jsonargparse import Namespace
-from torch import Tensor
-from torch.nn.functional import pad
+from filelock import FileLock, Timeout
+from jsonargparse import ArgumentParser, Namespace
 
-from alma_lightning import seeds
-from alma_lightning.cases import Split
 from alma_lightning.checkpoint import storage
-from alma_lightning.cli.options import add_file_options, checkpoint_parser, prepared, require_new
-from alma_lightning.errors import require, some, warn
+from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared, require_new
+from alma_lightning.cli.predicting import read_cases
+from alma_lightning.errors import InputError, require, some, warn
+from alma_lightning.files.atomic import mode_like, writing
 from alma_lightning.files.fasta import Fastas
-from alma_lightning.files.ids import read_ids
 from alma_lightning.files.lineages import LINEAGE
+from alma_lightning.files.log import Log, is_log
 from alma_lightning.files.readers import read_table
-from alma_lightning.files.related import named_groups
 from alma_lightning.files.sequences import is_fasta, read_references, under_names
 from alma_lightning.files.table import Table
+from alma_lightning.inference.audits import USUAL_DEADLINE
 from alma_lightning.inference.loading import model_in, with_model
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.modality import fasta_columns
-from alma_lightning.planning.updating import Update, references_of, relabelled
+from alma_lightning.predictors.choice import PREDICTORS
+from alma_lightning.report import audits
 from alma_lightning.report.words import cautions, promise
+from alma_lightning.updating import update as updating
+from alma_lightning.updating.fit_rows import recall_fit_rows
+from alma_lightning.updating.later import DECISION_COLUMNS, Later, columns_of
 
 
 def update(arguments: list[str]) -> None:
-    parser = checkpoint_parser("update", "The new checkpoint.")
-    parser.add_argument("--input", type=Path, required=True, help="Verified specimens: a table, or FASTA.")
+    given = _parser().parse_args(prepared(arguments))
+    if given.output.resolve() != given.ckpt_path.resolve():
+        require_new(given.output)
+        _update(given, None)
+        return
+    with _alone_with(given.ckpt_path):
+        _update(given, given.output.with_name(f"{given.output.stem}.previous{given.output.suffix}"))
+
+
+def _parser() -> ArgumentParser:
+    parser = checkpoint_parser("update", "A new file; or the checkpoint itself, which a running service then takes up.")
+    later = "Later cases with any known outcomes: a table, the log of `serve`, or FASTA with lineages."
+    parser.add_argument("--input", type=Path, required=True, help=later)
+    parser.add_argument(
+        "--decisions", type=Path, nargs="+", help="What `predict` wrote for a table, the earliest first."
+    )
+    waiting = f"After how many later cases an audit counts as wrong until it returns. At first {USUAL_DEADLINE}."
+    parser.add_argument("--deadline", type=int | None, help=waiting)
+    parser.add_argument(
+        "--table", type=Path | None, help="The table of the fit, once, for a checkpoint of 1.2 or older."
+    )
     parser.add_argument("--taxonomy", type=Path | None, help="The lineages of a FASTA file, as QIIME 2 writes them.")
     add_file_options(parser)
-    given = parser.parse_args(prepared(arguments))
-    require_new(given.output)
+    add_results_options(parser, "A table with a row for each result, laid out as at `fit`.")
+    return parser
+
+
+@contextmanager
+def _alone_with(checkpoint: Path) -> Iterator[None]:
+    """Or the later of two updates would undo the earlier."""
+    lock = FileLock(checkpoint.with_name(f".{checkpoint.name}.lock"), blocking=False)
+    try:
+        with writing(checkpoint):
+            try:
+                lock.acquire()
+            except Timeout as error:
+                raise InputError(f"Another update of {checkpoint} is running. Wait for it.") from error
+        yield
+    finally:
+        lock.release()
+
+
+def _update(given: Namespace, previous: Path | None) -> None:
     checkpoint = storage.load(given.ckpt_path)
-    model, split = model_in(checkpoint, given.ckpt_path, given.trust), checkpoint["alma"]["record"]["split"]
-    references_of(model)
-    specimens, ids = _new_specimens(given, model, split)
-    groups = _groups_of(specimens, ids, model.layout.group, split)
-    apart = _apart_from_calibration(ids, groups, split)
-    change = Update(model, specimens.take(apart), ids[apart], groups[apart])
-    change.apply()
-    if model.layout.id_column:
-        _count_as_training_rows(split, change.ids, change.groups)
-    metrics, conflicts = untested_metrics(model), list(change.conflicts())
+    retrains = PREDICTORS[checkpoint["alma"]["model"]["predictor_class"]].retrains
+    model = model_in(checkpoint, given.ckpt_path, given.trust, trainable=retrains)
+    record, before = checkpoint["alma"]["record"], model.fingerprint
+    if retrains and given.table and not model.require_rows().learnt:
+        table = _table(Namespace(**vars(given) | {"input": given.table}), model)
+        recall_fit_rows(model, record["split"], Later.of(model, table, []), record["ledger"])
+    model.require_rows()
+    table = _table(given, model)  # before the decisions, so that a log has one for each of its cases
+    later = Later.of(model, table, _decisions(given))
+    change = updating.update(model, record["split"], later, given.deadline)
+    record["mode"] &= mode_like(given.input, given.results)
+    metrics = untested_metrics(model)
+    if previous and model.fingerprint != before:
+        storage.save(storage.load(given.ckpt_path), previous)
     storage.save(with_model(checkpoint, model), given.output)
-    print(f"References added: {len(change.ids):,}. New classes: {some(change.new_classes) or 'none'}.")
-    print(promise(metrics))
-    for caution in (*cautions(metrics), *conflicts):
+    print("\n".join([*_account(model, change), promise(metrics)]))
+    for caution in (*cautions(metrics), *change.conflicts):
         warn(caution)
-    if not conflicts:
+    if change.labels and not (model.predictor.retrains or later.decisions or change.conflicts):
         print("Each comes back under its own name.")
-    print(f"The checkpoint is {given.output}")
+    if model.terms.audit and later.decisions is None and change.cases:
+        warn("Without their decisions, the new cases only train. To follow their audits, add --decisions.")
+    kept = f", and the one before is {previous}" if previous and model.fingerprint != before else ""
+    print(f"The checkpoint is {given.output} (model {model.fingerprint}){kept}")
 
 
-def _new_specimens(given: Namespace, model: FittedModel, split: dict[str, Any]) -> tuple[Table, pd.Series]:
-    """The specimens that the model lacks, and their ids."""
-    table, id_column = _read(given, model), model.layout.id_column
-    table.expand(model.layout.label, "the label")
-    if not id_column:
-        return table, f"{given.input.name}:" + read_ids(table, None)
-    ids = read_ids(table, table.expand(id_column, "the id")[0])
-    # A test row has taught and calibrated nothing, so it may become a reference.
-    keys = seeds.keys_of(ids)
-    was_used = np.isin(keys, split["keys"][split["split"] <= Split.CALIBRATION])
-    was_in_the_pool = np.isin(keys, split["keys"][split["split"] == Split.TRAIN]) & ~_are_references(model, ids)
-    is_known = was_used & ~was_in_the_pool
-    if is_known.any():
-        remedy = "To correct a reference, change it in the table and fit again."
-        renamed = some(relabelled(model, table.take(is_known), ids[is_known]))
-        require(not renamed, f"{given.input} gives {renamed} another name than the model has. {remedy}")
-        require(not is_known.all(), f"The model has every specimen of {given.input} already. {remedy}")
-        warn(f"The model has {some(ids[is_known])} already, so they are left out.")
-    return table.take(~is_known), ids[~is_known]
+def _account(model: FittedModel, change: updating.Change) -> Iterator[str]:
+    what = f"New cases: {change.cases:,}. Labels learnt from" if model.predictor.retrains else "References added"
+    yield f"{what}: {change.labels:,}. New classes: {some(change.new_classes) or 'none'}."
+    if change.settled:
+        yield f"{change.settled:,} of those labels are the model's own."
+    if change.unnamed:
+        yield f"It could not name {some(change.unnamed, 10)}. Have a person label them."
+    if model.terms.audit and (track := model.require_rows().track):
+        yield from audits.findings(track, model.calibrated.guarantee)
+    elif model.predictor.retrains:
+        yield "The rows of the fit have calibrated it again. To follow cases that change, set `alma calibrate --audit`."
 
 
-def _groups_of(specimens: Table, ids: pd.Series, column: str | None, split: dict[str, Any]) -> Tensor:
-    """Each one's group (rows,). A specimen of the fit's table keeps the one that it had there."""
-    named = seeds.keys_of(named_groups(specimens.cells, ids, column if column in specimens else None))
-    earlier = dict(zip(split["keys"].tolist(), split["groups"].tolist(), strict=True))
-    return torch.tensor(list(map(earlier.get, seeds.keys_of(ids).tolist(), named.tolist())))
-
-
-def _apart_from_calibration(ids: pd.Series, groups: Tensor, split: dict[str, Any]) -> np.ndarray:
-    """A calibration row that found its own group among the references would make the thresholds too bold."""
-    related = torch.isin(groups, split["groups"][split["split"] == Split.CALIBRATION]).numpy()
-    found = f"The groups of {some(ids[related])} calibrate this model, so those specimens cannot be references."
-    remedy = "Add them to your table, and fit again."
-    require(not related.all(), f"{found} {remedy}")
-    if related.any():
-        warn(f"{found} They are left out. {remedy}")
-    return ~related
-
-
-def _are_references(model: FittedModel, ids: pd.Series) -> np.ndarray:
-    """A row of the pool is none. A checkpoint that kept no ids cannot tell, and counts each as one."""
-    known = {name for modality in range(len(model.names)) for name in references_of(model).ids_of(modality)}
-    return np.array([name in known for name in ids], bool) | ("" in known)
-
-
-def _read(given: Namespace, model: FittedModel) -> Table:
-    layout, markers = model.layout, fasta_columns(model.modalities)
-    labels = model.taxonomy.ranks if model.taxonomy else [layout.label]
-    wanted = [*model.decider().columns, *labels, *filter(None, [layout.group])]
+def _table(given: Namespace, model: FittedModel) -> Table:
+    layout, markers, wanted = model.layout, fasta_columns(model.modalities), columns_of(model)
     if is_fasta(given.input):
         require(not given.fasta, "--fasta goes with a table, and --input is FASTA itself. Give one of them.")
-        references = read_references(given.input, given.taxonomy, given.charset, labels)
+        ranks = model.taxonomy.ranks if model.taxonomy else [layout.label]
+        references = read_references(given.input, given.taxonomy, given.charset, ranks)
         return under_names(references, layout.id_column, markers).select([*wanted, LINEAGE])
     require(not given.taxonomy, "--taxonomy goes with a FASTA file. A table has a column for each rank.")
-    table = layout.blanked(read_table(given.input, wanted, given.sheet, given.charset))
+    chunks = list(read_cases(given, model, wanted))
+    table = chunks[0].holding(pd.concat([chunk.cells for chunk in chunks]))
     if given.fasta:
         fasta = Fastas(given.fasta, layout.id_column, markers, given.charset)
         table = fasta.fill(table)
@@ -120,14 +133,9 @@ def _read(given: Namespace, model: FittedModel) -> Table:
     return table
 
 
-def _count_as_training_rows(split: dict[str, Any], ids: pd.Series, groups: Tensor) -> None:
-    """So that `alma test` never takes them, or the rest of their groups, for new cases."""
-    keys = torch.tensor(seeds.keys_of(ids))
-    split["split"][torch.isin(split["groups"], groups) & (split["split"] == Split.TEST)] = Split.UNUSED
-    split["split"][torch.isin(split["keys"], keys)] = Split.TRAIN
-    is_new = ~torch.isin(keys, split["keys"])
-    padding = (0, int(is_new.sum()))
-    split["keys"] = torch.cat([split["keys"], keys[is_new]])
-    split["groups"] = torch.cat([split["groups"], groups[is_new]])
-    split["split"] = pad(split["split"], padding, value=Split.TRAIN)
-    split["marks"] = {name: pad(own, padding) for name, own in split["marks"].items()}
+def _decisions(given: Namespace) -> list[Table]:
+    if not is_log(given.input):
+        return [read_table(file, DECISION_COLUMNS) for file in given.decisions or ()]
+    require(not given.decisions, f"{given.input} is a log, and holds its own decisions. Leave out --decisions.")
+    with closing(Log(given.input)) as log:
+        return [Table.in_file(given.input, log.decisions_of_cases(DECISION_COLUMNS))]

@@ -12,6 +12,7 @@ from alma_lightning.drafts.columns import Guess
 from alma_lightning.drafts.prices import Priced
 from alma_lightning.drafts.rows import Proposal
 from alma_lightning.errors import plain
+from alma_lightning.inference.audits import USUAL_AUDIT
 from alma_lightning.policy import USUAL_ALPHA
 from alma_lightning.predictors.masks import MOST_MODALITIES
 
@@ -74,11 +75,22 @@ def write_up(
         "model:",
         *(["  within_orders: true   # a case buys only among what was ordered for it"] * proposal.within_orders),
         f"  alpha: {USUAL_ALPHA}       # the share of each class's cases that may be missed",
+        *(_audits(modalities) if source["id"] else []),
         *([] if proposal.novelty is None else _terms_of_a_reference(proposal.novelty)),
         "controller:",
         '  purpose: ""   # in your own words, for the protocol',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _audits(modalities: list[Priced]) -> list[str]:
+    prices = [each.price for each in modalities if each.price is not None]
+    price = f"{USUAL_AUDIT * sum(prices):.3g}" if len(prices) == len(modalities) else f"{USUAL_AUDIT:.0%} of all prices"
+    return [
+        "  # Audits keep that true as cases change: check the answers that are drawn, and run `alma update`.",
+        f"  # They cost a label for 1 case in {1 / USUAL_AUDIT:.0f}, and up to {price} a case if measured in full.",
+        f"  audit: {USUAL_AUDIT}       # remove it if nobody will check them",
+    ]
 
 
 def _terms_of_a_reference(novelty: float) -> list[str]:

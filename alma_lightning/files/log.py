@@ -46,7 +46,12 @@ INSERT INTO cases (id, latest, model, is_open, cells, group_name, encoded, outco
 ON CONFLICT (id) DO UPDATE SET latest = excluded.latest, model = excluded.model, is_open = excluded.is_open,
     cells = excluded.cells, group_name = excluded.group_name, encoded = excluded.encoded, outcome = excluded.outcome
 """
+# JSON escapes the quotes in a user's text, so that cannot match.
+_IS_DUE = """(instr(decision, '"audit": "yes"') OR instr(decision, '"decision": "abstain"'))"""
 _LISTS = {
+    "due": f"""(SELECT id AS due, number AS latest FROM decisions INDEXED BY due WHERE {_IS_DUE})
+        CROSS JOIN (SELECT id, latest AS last, is_open, outcome FROM cases)
+        WHERE id = due AND last = latest AND is_open IS NOT NULL AND outcome = '' """,
     "open": "cases WHERE is_open = 1",
     "lacking": "cases INDEXED BY lacking_outcome WHERE is_open = 0 AND outcome = ''",
     "closed": "cases WHERE is_open = 0",
@@ -54,7 +59,7 @@ _LISTS = {
     "found": "cases WHERE number IN (SELECT number FROM cases WHERE instr(lower(id), lower(:search)))",
 }
 Cells = dict[str, Any]
-ListName = Literal["open", "lacking", "closed", "cancelled", "found"]
+ListName = Literal["open", "due", "lacking", "closed", "cancelled", "found"]
 
 
 class Columns(NamedTuple):
@@ -235,6 +240,15 @@ class Log:
             rows = [json.loads(decision) | {"time": time, "inputs": cells} for time, cells, decision in chunk]
             yield pd.DataFrame(rows, columns=[*names, "inputs"])
 
+    def decisions_of_cases(self, names: list[str]) -> pd.DataFrame:
+        """These columns of every decision since its case was last started. A log from before audits has no history."""
+        query = "SELECT decision FROM decisions AS own"
+        if self._one("PRAGMA user_version") > 1:
+            query += " WHERE time >= (SELECT coalesce(max(time), '') FROM history WHERE id = own.id AND name = '')"
+        chunks = self._chunks(f"{query} ORDER BY number")
+        parts = [pd.DataFrame([json.loads(decision) for (decision,) in chunk], columns=names) for chunk in chunks]
+        return pd.concat(parts, ignore_index=True)
+
     def _inputs_as_json(self, values: Cells) -> str:
         return json.dumps({name: cell for name, cell in values.items() if name not in (CASE, self.columns.label)})
 
@@ -269,6 +283,7 @@ class Log:
         with self.transaction():
             if self._one("PRAGMA user_version") == 1:
                 log_format1.upgrade(self._db, columns.label)
+            self._db.execute(f"CREATE INDEX IF NOT EXISTS due ON decisions (number) WHERE {_IS_DUE}")
             stored = self._stored_columns()
             inputs, files = (list(dict.fromkeys(old + new)) for old, new in zip(stored[2:], columns[2:], strict=True))
             self.columns = columns._replace(inputs=[name for name in inputs if name != columns.id], files=files)

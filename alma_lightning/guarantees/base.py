@@ -130,6 +130,10 @@ class Guarantee:
         return self.promises and self.about_answers
 
     @property
+    def follows_audits(self) -> bool:
+        return self.promises and bool(self.terms.audit)
+
+    @property
     def skipping(self) -> bool:
         """May a case pass over a modality?"""
         return self.terms.economise and self.allows_any_route

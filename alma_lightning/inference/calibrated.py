@@ -1,11 +1,13 @@
 """All that calibration adds to a trained model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from torch import Tensor
 
 from alma_lightning.guarantees import Guarantee, guarantee_for
+from alma_lightning.inference.familiarity import Surroundings
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.inference.profiles import Profile
 from alma_lightning.policy import Policy, Prices, Terms
@@ -20,6 +22,8 @@ class Calibrated:
     margins: Tensor  # (modalities,) how much surer a case must be once that modality has failed
     strata: list[str] | None = None  # the thresholds then have these, and a last for any other, in front
     novelty: Novelty | None = None
+    surroundings: Sequence[Surroundings | None] = ()  # of each modality, for `unfamiliar`
+    secret: int = 0  # from which audits are drawn. Whatever is made of this model keeps it
     # These are worked out from the held-out rows when they are first needed, and then serve without those.
     forecast: dict[str, Any] | None = None
     usual: dict[str, Any] | None = None
@@ -37,6 +41,7 @@ class Calibrated:
             "policy": describe_policy(self.policy),
             "guarantee": {name: own for name, own in vars(self.guarantee).items() if name != "terms"},
             "novelty": self.novelty and vars(self.novelty),
+            "surroundings": [each and list(each) for each in self.surroundings],
             "profiles": profiles and [each and each._asdict() for each in profiles],
         }
 
@@ -46,6 +51,7 @@ class Calibrated:
             "policy": rebuild_policy(saved["policy"], prices, trust),
             "guarantee": guarantee_for(terms, **saved["guarantee"]),
             "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
+            "surroundings": [each and Surroundings(*each) for each in saved.get("surroundings", ())],
             "profiles": saved["profiles"] and [each and Profile(**each) for each in saved["profiles"]],
         }
         return cls(**saved | parts)

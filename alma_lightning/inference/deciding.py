@@ -13,19 +13,22 @@ from alma_lightning.beliefs import places_for
 from alma_lightning.cases import UNLABELLED, Layout
 from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.errors import quote, some, warn
+from alma_lightning.files.cells import text
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.related import named_groups
 from alma_lightning.files.table import Table
+from alma_lightning.inference import audits
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.explaining import Explainer, Step
+from alma_lightning.inference.familiarity import unfamiliar
 from alma_lightning.inference.lineages import Format, lineage_column
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.on_hand import UNWEIGHED, second_opinions, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
 from alma_lightning.inference.profiles import DriftWatch
-from alma_lightning.inference.spelling import text_column
+from alma_lightning.inference.spelling import BLANK, spell, text_column
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy import Cohort, Read, Reading, situation_of, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor
@@ -112,9 +115,20 @@ class Decider:
         _warn_of_notes(measured)
         complete = ((had & cohort.within_reach(masks)) == masks).all(1) & masks.any(1)
         belief = cohort.believe(complete.nonzero()[:, 0], masks[complete])
-        figures = torch.full((len(cases), len(self.classes) + 2), torch.nan, dtype=torch.float64)
-        figures[complete] = torch.column_stack([belief.in_full(len(self.classes)), belief.aleatoric, belief.epistemic])
-        return pd.DataFrame(figures.numpy(), cases.cells.index, [*self.classes, "aleatoric", "epistemic"])
+        names = [*self.classes, "aleatoric", "epistemic", "unfamiliar"]
+        figures = torch.full((len(cases), len(names)), torch.nan, dtype=torch.float64)
+        figures[complete] = torch.column_stack(
+            [belief.in_full(len(self.classes)), *belief[1:], self._unfamiliar(cohort, had)[complete]]
+        )
+        return pd.DataFrame(figures.numpy(), cases.cells.index, names)
+
+    @torch.no_grad()
+    def measure_all(self, cases: Table) -> Measurements:
+        """Read whatever these cases have, with no regard to their orders or their strata."""
+        measured = self._measurements(cases)
+        with measured.table.naming_cases(self.layout.id_column), measured.problems:
+            measured.check(torch.ones(len(cases), len(self.names), dtype=torch.bool))
+        return measured
 
     @torch.no_grad()
     def encode(self, cases: Table) -> tuple[Cohort, Tensor]:
@@ -203,8 +217,23 @@ class Decider:
         unpromised = measured.notes | self._unusual_orders(cohort) | unpromised
         columns = output.columns(routes, end, unpromised, remarks, further.masked_fill(end.doubted, NOTHING))
         columns |= self._of_specimens(measured.features, routes, end)
+        columns |= self._audits(table, cohort, routes, end)
         decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.cells.index, copy=False)
         return Decided(decisions, measured, cohort, routes)
+
+    def _unfamiliar(self, cohort: Cohort, bought: Tensor) -> Tensor:
+        return unfamiliar(self.calibrated.surroundings, self.predictor.encoders, cohort.features, bought)
+
+    def _audits(self, table: Table, cohort: Cohort, routes: Routes, end: NamedOutcome) -> dict[str, Any]:
+        """The columns of a model under audit. A case without an id cannot be followed up, and gets empty cells."""
+        if not (share := self.calibrated.guarantee.terms.audit):
+            return {}
+        ids = text(table.cells.get(self.columns[-1], pd.Series("", table.cells.index)))
+        if (nameless := torch.tensor((ids == "").to_numpy())).any():
+            warn(f"{table.source} has cases with no {quote(self.columns[-1])}, and those cannot be audited. Add ids.")
+        chance = audits.chances(share, self._unfamiliar(cohort, routes.bought)) * (end.rank >= 0)
+        drawn = audits.are_drawn(self.calibrated.secret, ids, chance).long().masked_fill(nameless, BLANK)
+        return {"audit": spell(["no", "yes"], drawn), "audit_chance": chance.masked_fill(nameless, torch.nan).numpy()}
 
     def _unusual_orders(self, cohort: Cohort) -> Notes:
         if cohort.available is None:

@@ -21,9 +21,11 @@ def load(path: str | Path, trust: bool = False, modalities: Sequence[Any] = ()) 
     return model_in(storage.load_without_rows(Path(path)), Path(path), trust, modalities)
 
 
-def model_in(checkpoint: dict[str, Any], path: Path, trust: bool, modalities: Sequence[Any] = ()) -> FittedModel:
+def model_in(
+    checkpoint: dict[str, Any], path: Path, trust: bool, modalities: Sequence[Any] = (), trainable: bool = False
+) -> FittedModel:
     with storage.reading(path):
-        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable=False, trust=trust, passed=modalities)
+        model = FittedModel.rebuild(checkpoint["alma"]["model"], trainable, trust=trust, passed=modalities)
         weights = {name.removeprefix(_WEIGHTS_PREFIX): tensor for name, tensor in checkpoint["state_dict"].items()}
         model.load_state_dict(weights)
     return model.eval()

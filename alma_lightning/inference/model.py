@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from alma_lightning import drift
 from alma_lightning.batches import Batch, present_in
-from alma_lightning.cases import Layout
+from alma_lightning.cases import UNLABELLED, Layout
 from alma_lightning.checkpoint.storage import plain_data
 from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.estimators.names import describe_estimator, name_of, rebuild_estimator
 from alma_lightning.files.redcap import without_unopened_forms
 from alma_lightning.files.table import Table
+from alma_lightning.inference.audits import Track
 from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.explaining import Step
+from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.profiles import DriftWatch, Profile, profiles_of, without_promise
 from alma_lightning.inference.tensors import as_table, features_in, reading_of, require_same_reading
 from alma_lightning.modalities import Modality
@@ -42,12 +44,14 @@ NO_ROWS = (
 
 
 class HeldOut(NamedTuple):
-    """The rows that a model keeps so that it can be calibrated again."""
+    """The rows that a model keeps so that it can be calibrated and trained again."""
 
     tuning: CompleteRows
     calibration: CompleteRows
     strata: dict[str, dict[str, Any]]  # from `possible_strata`
     trained: Tensor  # (classes,) the groups of each class that the model has learnt from
+    learnt: LearntRows | None = None  # a search of references holds those of its fit itself
+    track: Track | None = None
 
 
 class FittedModel(nn.Module):
@@ -81,12 +85,12 @@ class FittedModel(nn.Module):
         widen its set. Without `read_all` they stay unread, for a dry run on complete rows.
         """
         decider = self.decider(acquire)
-        table = self._as_table(cases, decider)
+        table = self.as_table(cases, decider)
         decider.read_all, decider.watch = read_all, self.drift_watch() if len(table) >= drift.FEWEST_ROWS else None
         decisions = decider.decide(table)
         return without_promise(decisions, decider.watch.finding_with_warning() if decider.watch else "")
 
-    def _as_table(self, cases: pd.DataFrame | Table | Batch, decider: Decider) -> Table:
+    def as_table(self, cases: pd.DataFrame | Table | Batch, decider: Decider) -> Table:
         if isinstance(cases, pd.DataFrame | Table):
             return without_unopened_forms(Table.of(cases), decider.columns)
         require(not decider.acquire, "`acquire` fills the cells of a table. With a batch, add the tensors yourself.")
@@ -107,12 +111,12 @@ class FittedModel(nn.Module):
         return pd.DataFrame(map(vars, self.decider().explain(Table(table))), columns=list(vars(Step())))
 
     def beliefs(self, cases: pd.DataFrame | Batch, modalities: Modalities = None) -> pd.DataFrame:
-        """Each class's probability, `aleatoric` and `epistemic`, from just these modalities. None means all of them.
+        """Each class's probability, `aleatoric`, `epistemic` and `unfamiliar`, from these modalities, or from all.
 
         A mask (cases, modalities) gives each case its own.
         """
         decider = self.decider()
-        table = self._as_table(cases, decider)
+        table = self.as_table(cases, decider)
         return decider.beliefs(table, self._masks(modalities, len(table)))
 
     def _masks(self, modalities: Any, cases: int) -> Tensor:
@@ -201,7 +205,23 @@ class FittedModel(nn.Module):
         return own.profiles or []
 
     def drift_watch(self) -> DriftWatch:
-        return DriftWatch(self.encoders, self.profiles())
+        return DriftWatch(self.encoders, self.profiles(), self.calibrated.guarantee.follows_audits)
+
+    def labelled_rows(self, modality: int) -> tuple[Tensor, Tensor, Tensor]:
+        """The features, labels and groups of the training rows that have it; failing those, of the tuning rows."""
+        if self.predictor.searches_references:
+            search = self.predictor.estimators[modality]
+            return search.points.cpu(), search.labels.cpu(), search.row_groups.cpu()
+        if learnt := self.require_rows().learnt:
+            has = learnt.present[:, modality] & (learnt.labels != UNLABELLED)
+            return (
+                learnt.features.split(self.predictor.widths, 1)[modality][has],
+                learnt.labels[has],
+                learnt.groups[has],
+            )
+        features, labels, groups, _, ordered = self.require_rows().tuning
+        rows = slice(None) if ordered is None else ordered[:, modality]
+        return features[modality][rows], labels[rows], groups[rows]
 
     def keep_references(self, data: TrainingData) -> None:
         """The training rows, from which `novelty` measures how far a case lies."""
@@ -227,7 +247,10 @@ class FittedModel(nn.Module):
 
     def grow_classes(self, classes: list[str], taxonomy: Taxonomy | None) -> None:
         """Its own classes come first."""
-        self.terms, self.classes, self.taxonomy = self.terms.grown(classes), classes, taxonomy
+        is_grown, self.taxonomy = len(classes) > len(self.classes), taxonomy
+        if not is_grown:
+            return
+        self.terms, self.classes = self.terms.grown(classes), classes
         self.predictor.grow(len(classes))
         for encoder in self.encoders:
             if encoder.trainable:
@@ -254,6 +277,8 @@ class FittedModel(nn.Module):
             "held_out": self.held_out and [rows._asdict() for rows in self.held_out[:2]],
             "held_out_strata": self.held_out.strata if self.held_out else {},
             "trained": self.held_out and self.held_out.trained,
+            "learnt": self.held_out and self.held_out.learnt and self.held_out.learnt._asdict(),
+            "track": self.held_out and self.held_out.track and self.held_out.track._asdict(),
         }
 
     @classmethod
@@ -274,7 +299,9 @@ class FittedModel(nn.Module):
             model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms, trust)
         if saved["held_out"]:
             tuning, calibration = (CompleteRows(**rows) for rows in saved["held_out"])
-            model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"], saved["trained"])
+            learnt, track = saved.get("learnt"), saved.get("track")
+            later = learnt and LearntRows(**learnt), track and Track(**track)
+            model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"], saved["trained"], *later)
         return model
 
     def require_known(self, names: Iterable[str]) -> None:

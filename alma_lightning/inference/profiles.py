@@ -14,6 +14,7 @@ from alma_lightning.errors import quote, some, warn
 from alma_lightning.modalities import Encoder
 
 _MOST_CELLS = 64  # of one class each
+_BY_AUDITS = "The guarantee rests on the audits now, so find their classes and run `alma update`."
 _DEEPEST = 3  # purchases after a modality. Longer routes count alike
 _OTHER = -1  # the classes that have too few rows for a cell of their own
 
@@ -66,8 +67,8 @@ def _with_those_that_went_further(cells: list[Tensor], kinds: Tensor) -> list[Te
 class DriftWatch:
     """Counts an input chunk by chunk, to judge the whole of it once."""
 
-    def __init__(self, encoders: Sequence[Encoder], profiles: Sequence[Profile | None]) -> None:
-        self._encoders = encoders
+    def __init__(self, encoders: Sequence[Encoder], profiles: Sequence[Profile | None], is_audited: bool) -> None:
+        self._encoders, self._is_audited = encoders, is_audited
         self._profiles = {modality: own for modality, own in enumerate(profiles) if own}
         self._counts = {modality: torch.zeros(own.counts.shape[1:]).long() for modality, own in self._profiles.items()}
         self._groups = dict.fromkeys(self._profiles, 0)
@@ -91,12 +92,14 @@ class DriftWatch:
 
     def finding_with_warning(self) -> str:
         if finding := self.finding():
-            warn(f"{finding} None is promised. Check the units and the source.")
+            consequence = _BY_AUDITS if self._is_audited else "None is promised."
+            warn(f"{finding} {consequence} Check the units and the source.")
         return finding
 
 
 def without_promise(decisions: pd.DataFrame, finding: str) -> pd.DataFrame:
-    """The decisions of an input that has drifted, if there is such a `finding`."""
+    """The decisions of an input that has drifted, if there is such a `finding`. Those under audit keep theirs."""
     if not finding:
         return decisions
-    return decisions.assign(promised="no", note=(f"{finding} " + decisions.note).str.rstrip())
+    promised = decisions.promised.where(decisions.audit != "", "no") if "audit" in decisions else "no"
+    return decisions.assign(promised=promised, note=(f"{finding} " + decisions.note).str.rstrip())

@@ -34,6 +34,7 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
         model=model.fingerprint,
         within_orders=model.layout.within_orders,
         cross=model.layout.cross,
+        settling=[each.name for each in model.modalities if each.settles],
         kept_rows=model.kept_rows(),
     )
 

@@ -153,6 +153,7 @@ class Metrics:
     model: str  # its fingerprint
     within_orders: bool
     cross: bool
+    settling: list[str]  # the modalities whose answers may serve as labels
     test: Totals = field(default_factory=Totals)
     classes: list[Totals] = field(default_factory=list)
     parts: list[Totals] = field(default_factory=list)  # the classes and pools that each have a guarantee

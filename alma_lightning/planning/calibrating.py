@@ -11,12 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from alma_lightning import seeds
 from alma_lightning.cases import Layout
 from alma_lightning.conformal.routes import Outcome, Routes
 from alma_lightning.conformal.scores import reachable
 from alma_lightning.errors import quote, require, some, suggest
 from alma_lightning.guarantees import Census, Guarantee, guarantee_for
+from alma_lightning.inference.audits import following
 from alma_lightning.inference.calibrated import Calibrated
+from alma_lightning.inference.familiarity import Surroundings
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
 from alma_lightning.modality import Modality
@@ -28,6 +31,7 @@ from alma_lightning.planning.orders import ORDERS
 from alma_lightning.policy import Cohort, Policy, Prices, Terms, walk
 
 _MOST_USUAL_ROWS = 5000
+_SECRET_ROWS = 20
 _FEWEST_ROWS_OF_A_ROUTINE = 100  # fewer may all have had a test by chance
 
 
@@ -153,13 +157,34 @@ def calibrate(
     if guarantee.terms.novelty:
         novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
     _mark_novel_rows(model, calibration, guarantee, novelty)
-    thresholds = held_out.thresholds(policy, guarantee)
+    routes = walk(calibration, policy, guarantee)
+    thresholds = held_out.thresholds_along(walk(tuning, policy, guarantee), routes, guarantee)
     margins = failure_margins(policy, guarantee, thresholds, calibration)
-    model.calibration = Calibrated(policy, guarantee, thresholds, margins, strata, novelty)
+    secret = (model.calibration and model.calibration.secret) or _new_secret(tuning, calibration, thresholds)
+    if guarantee.follows_audits and (track := model.require_rows().track):
+        thresholds = following(track, guarantee, thresholds, _least_confidence(routes, thresholds))
+    model.calibration = Calibrated(
+        policy, guarantee, thresholds, margins, strata, novelty, _surroundings(model), secret
+    )
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)
     usual(model, held_out)
     model.profiles()
+
+
+def _new_secret(tuning: Cohort, calibration: Cohort, thresholds: Tensor) -> int:
+    """From rows that the checkpoint does not hold, and not by chance, so that one seed gives one model."""
+    private = [own[:_SECRET_ROWS].numpy().tobytes() for own in (*tuning.features, *calibration.features)]
+    return int(seeds.digest((private, thresholds.tolist()), 8), 16) >> 1
+
+
+def _least_confidence(routes: Routes, thresholds: Tensor) -> float:
+    answering = routes.confidence[routes.stops(thresholds) & routes.confidence.isfinite()]
+    return answering.min().item() if len(answering) else 0
+
+
+def _surroundings(model: FittedModel) -> list[Surroundings | None]:
+    return [Surroundings.fit(own, *model.labelled_rows(number)[::2]) for number, own in enumerate(model.encoders)]
 
 
 def thresholds_in_use(model: FittedModel, held_out: HeldOutCohorts, guarantee: Guarantee) -> Tensor:

@@ -41,6 +41,7 @@ class Terms:
     max_requests: int | None = None
     confirm: dict[str, list[str]] | None = None
     policy: dict[str, Any] | None = None  # the user's own: its `class_path` and `init_args`
+    audit: float | None = None
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
@@ -55,6 +56,8 @@ class Terms:
         for least in self.class_floors.values() or [self.min_probability]:
             sound = least in (None, AUTO) or (isinstance(least, int | float) and 0 <= least < 1)
             require(sound, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")
+        sound = self.audit is None or 1e-4 <= self.audit <= 1
+        require(sound, f"audit is the share of answers to check, such as 0.05, or null. It cannot be {self.audit}.")
         require_positive(max_cost=self.max_cost, abstention_cost=self.abstention_cost, mean_cost=self.mean_cost)
         requests = 1 if self.max_requests is None else self.max_requests
         require(requests >= 1 and not requests % 1, f"max_requests must be a whole number from 1, not {requests}.")

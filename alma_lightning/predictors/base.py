@@ -70,6 +70,7 @@ class Predictor(nn.Module):
     """
 
     searches_references: ClassVar[bool] = False  # and so one training row is enough for a class
+    retrains: ClassVar[bool] = True  # to learn from more rows; or does it only add them?
     serves_any_subset: ClassVar[bool] = True  # or has it learnt only those that its order leads to?
     learns_from_validation: ClassVar[bool] = False  # do its estimators train on the validation rows too?
     most_cross_rows: ClassVar[int] = 50_000  # that calibrate out of fold
@@ -112,8 +113,9 @@ class Predictor(nn.Module):
         return list(islice(cycle(self.estimators), len(self.names)))
 
     def grow(self, classes: int) -> None:
-        """Take more classes, after its own."""
-        raise NotImplementedError
+        """Take more classes, after its own. If it `retrains`, it must then do so from the start."""
+        self.classes = classes
+        self.build()
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -171,6 +173,10 @@ class Predictor(nn.Module):
 
     def prepare(self, data: TrainingData) -> None:
         """Fit what the estimators' training rests on. Called before the first of them begins, in every round."""
+
+    def prepare_again(self, data: TrainingData) -> None:
+        """As `prepare`, for estimators that go on from their weights, whose inputs must keep their meaning."""
+        self.prepare(data)
 
     def conclude(self, data: TrainingData) -> None:
         """Fit what rests on the trained estimators. Called after the last of them, in every round."""

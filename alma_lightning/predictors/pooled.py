@@ -12,7 +12,7 @@ from alma_lightning.errors import require
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.estimators.plain.reference import PlainReference
 from alma_lightning.learner import Training
-from alma_lightning.predictors.base import TrainingData
+from alma_lightning.predictors.base import Predictor, TrainingData
 from alma_lightning.predictors.reference import Poll, ReferencePredictor, Searches
 from alma_lightning.predictors.subset import SubsetPredictor
 from alma_lightning.references import voting
@@ -28,12 +28,14 @@ class PooledPredictor(ReferencePredictor):
     `fitted["searched"]` names the modalities whose searches vote.
     """
 
+    retrains = True
+
     def build(self) -> None:
         super().build()
         self._learnt = torch.tensor([name not in self.fitted["searched"] for name in self.names])
-        classes, fitted = self.fitted.setdefault("learnt_classes", self.classes), self.fitted.get("learnt", {})
+        fitted = self.fitted.get("learnt", {})
         parts = self._of_learnt(self.encoders), self.estimators[len(self.names) :]
-        self._parts = [SubsetPredictor(*parts, classes, self.measure, fitted, self.sees_orders)]  # or saved twice
+        self._parts = [SubsetPredictor(*parts, self.classes, self.measure, fitted, self.sees_orders)]  # or saved twice
 
     @property
     def learnt(self) -> SubsetPredictor:
@@ -58,6 +60,12 @@ class PooledPredictor(ReferencePredictor):
     def prepare(self, data: TrainingData) -> None:
         self.learnt.prepare(self._learnt_data(data))
         self.fitted["learnt"] = self.learnt.fitted
+
+    def prepare_again(self, data: TrainingData) -> None:
+        self.learnt.prepare_again(self._learnt_data(data))
+
+    def grow(self, classes: int) -> None:
+        Predictor.grow(self, classes)
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         if number < len(self.names):
@@ -95,9 +103,7 @@ class PooledPredictor(ReferencePredictor):
         return belief
 
     def _as_search(self, belief: Belief) -> Nearest:
-        """A class that was added later is neither likely nor unlikely."""
-        known = self.learnt.classes
-        probabilities = pad(belief.in_full(known), (0, self.classes - known), value=1 / known)
+        probabilities = belief.in_full(self.classes)
         highest, classes = pad(probabilities, (0, 1)).topk(min(self.classes, SHORTLIST) + 1)
         classes[:, -1] = NO_CLASS
         classes[classes == self.classes] = NO_CLASS

@@ -1,6 +1,7 @@
 """Nearest references in each modality, weighed together. It serves any subset, and any number of classes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -37,6 +38,7 @@ class ReferencePredictor(Predictor):
     """Validation rows are references too: as a tuning row, none is compared with its own group."""
 
     searches_references = learns_from_validation = True
+    retrains = False
     most_cross_rows = 5000  # each is searched among all references
 
     def build(self) -> None:
@@ -82,9 +84,13 @@ class ReferencePredictor(Predictor):
             self.fitted.setdefault("ids", {})[self.names[number]] = data.ids.iloc[rows.numpy()].tolist()
         return self.estimators[number]
 
-    def add(self, modality: int, points: Tensor, labels: Tensor, groups: Tensor, ids: list[str]) -> None:
-        self.fitted.setdefault("ids", {})[self.names[modality]] = self.ids_of(modality) + ids
-        self.estimators[modality].add(points, labels, groups)
+    def replace(
+        self, modality: int, outdated: Collection[str], new: tuple[Tensor, Tensor, Tensor], ids: list[str]
+    ) -> None:
+        """Drop the references with the `outdated` ids, and add these points with their labels and groups."""
+        kept = [name not in outdated for name in self.ids_of(modality)]
+        self.fitted.setdefault("ids", {})[self.names[modality]] = [*compress(self.ids_of(modality), kept), *ids]
+        self.estimators[modality].replace(torch.tensor(kept), *new)
 
     def ids_of(self, modality: int) -> list[str]:
         """Of its references. They are empty where the checkpoint has not kept them."""

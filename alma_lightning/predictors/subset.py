@@ -98,12 +98,17 @@ class SubsetPredictor(Predictor):
         rows = _learning_rows(data)
         features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
         columns, cuts = find_cuts(features[:, self._narrow], present[:, self._owners[self._narrow]], labels)
-        counts = labels.bincount(minlength=self.classes).double() + 0.5
-        self.fitted = {"ramp_columns": self._narrow[columns], "cuts": cuts, "log_prior": (counts / counts.sum()).log()}
+        self.fitted = {"ramp_columns": self._narrow[columns], "cuts": cuts}
         if len(self.widths) > _MANY_MODALITIES:
             costs = torch.tensor([encoder.modality.cost for encoder in self.encoders])
             self.fitted["turns"] = linear_turns(features, self._owners, labels, costs)
-        self.fitted["linear"] = []
+        self.prepare_again(data)
+
+    def prepare_again(self, data: TrainingData) -> None:
+        rows = _learning_rows(data)
+        features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
+        counts = labels.bincount(minlength=self.classes).double() + 0.5
+        self.fitted |= {"log_prior": (counts / counts.sum()).log(), "linear": []}
         for fold in range(self.folds if self.classes <= _MOST_CLASSES_WITH_LINEAR else 0):
             own = self._outside(fold, data.groups[rows])
             model = Discriminant.fit(features[own], present[own], self._owners, labels[own], self.classes)

@@ -30,10 +30,12 @@ class Tally:
     def __init__(self, model: FittedModel) -> None:
         self.model = model
         self._kinds: Counter[tuple[str, ...]] = Counter()  # by their cells in the tallied columns
+        self._audits = 0
         self._to_measure = torch.zeros(len(model.names), dtype=torch.long)
         self._bills = torch.zeros(len(model.names), dtype=torch.float64)
 
     def add(self, decisions: pd.DataFrame) -> None:
+        self._audits += int((decisions.get("audit", decisions.id[:0]) == "yes").sum())
         self._kinds.update(decisions.value_counts(_TALLIED).to_dict())
 
     def add_requests(self, decided: Decided) -> None:
@@ -54,6 +56,9 @@ class Tally:
         if self.model.terms.novelty:
             yield from self._on_novelty(self.model.terms.novelty)
         yield from self._on_the_promise()
+        if self.model.terms.audit:
+            found = f"Answers drawn for an audit: {self._audits:,}."
+            yield f"{found} Find their true class, and that of the abstentions, for `alma update`."
         yield from self._on_what_to_measure()
 
     def _on_novelty(self, false_alarms: float) -> Iterator[str]:

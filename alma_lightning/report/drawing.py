@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
 
-from alma_lightning.report import findings, verdict, words
+from alma_lightning.report import audits, findings, verdict, words
 
 BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK, GREY = PALETTE = (
     "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999",
@@ -50,7 +50,11 @@ def data_url(content: bytes, form: str) -> str:
 
 
 def fill(template: str, **values: Any) -> str:
-    return _templates().get_template(template).render(words=words, findings=findings, verdict=verdict, **values)
+    return (
+        _templates()
+        .get_template(template)
+        .render(audits=audits, words=words, findings=findings, verdict=verdict, **values)
+    )
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from alma_lightning.errors import plain
 from alma_lightning.judging.metrics import Metrics
-from alma_lightning.report import findings, verdict, words
+from alma_lightning.report import audits, findings, verdict, words
 
 
 def summarise(metrics: Metrics) -> str:
@@ -26,6 +26,7 @@ def summarise(metrics: Metrics) -> str:
         found = f"{words.share(expected['answered'])} get one class and {words.share(expected['error'])} are missed"
         lines.append(("Forecast", f"Of {rows}, {found}. `alma validate` tests it on held-out rows."))
     lines += [
+        ("Audits", audits.promise(metrics.guarantee, metrics.settling)),
         ("Novel", findings.novelty(metrics)),
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),
         ("Plan", metrics.order != "listed" and words.choice(metrics)),

@@ -46,7 +46,11 @@ def photo(service: Service, cell: str) -> bytes:
 
 def open_case(service: Service, name: str) -> dict[str, Any]:
     with service.lock:
-        return _view(service, _known(service.log.case(name)))
+        decision = _known(service.log.case(name)).decision
+        if decision["decision"] == "acquire" and decision["model"] in service.replaced - {service.model.fingerprint}:
+            with service.writing():
+                service.keep(service.judge([changes.typed(service.log.case(name), {})]))
+        return _view(service, service.log.case(name))
 
 
 def save(service: Service, given: Save) -> dict[str, Any]:
@@ -71,7 +75,7 @@ def save(service: Service, given: Save) -> dict[str, Any]:
 def _read(service: Service, given: Save) -> Cells:
     label, outcome = service.columns.label, {}
     if label in given.cells:
-        may_be_new = given.is_new_class and bool(service.model.terms.novelty)
+        may_be_new = given.is_new_class and service.takes_new_classes
         try:
             outcome[label] = service.classes_named([given.cells[label]], may_be_new)[0]
         except InputError as error:

@@ -49,7 +49,7 @@ class LogMonitor:
     """
 
     def __init__(self, model: FittedModel, path: Path) -> None:
-        self._model, self._path = model, path
+        self.model, self._path = model, path
         self._worker, self._asking = ThreadPoolExecutor(1), Lock()
         self._next: Future[Check] | None = None
         self._process: BaseProcess | None = None
@@ -78,7 +78,7 @@ class LogMonitor:
         self._worker.shutdown()
 
     def _last(self, log: Log) -> Check:
-        last = log.last_check(self._model.fingerprint) or _described(_NO_CASES, ["It has not been checked yet."])
+        last = log.last_check(self.model.fingerprint) or _described(_NO_CASES, ["It has not been checked yet."])
         return last | {"current": last.get("changes") == log.changes}
 
     def _checked(self) -> Check:
@@ -86,8 +86,8 @@ class LogMonitor:
             if (last := self._last(log))["current"]:
                 return last
             if log.size <= MOST_CHECKED_QUICKLY:
-                return _check(self._model, log) | {"current": True}
-            process = get_context("spawn").Process(target=_check_apart, args=(pickle.dumps(self._model), self._path))
+                return _check(self.model, log) | {"current": True}
+            process = get_context("spawn").Process(target=_check_apart, args=(pickle.dumps(self.model), self._path))
             process.start()
             self._process = process
             process.join()

@@ -23,6 +23,7 @@ from alma_lightning.files.sheets import delimited_text
 from alma_lightning.serving import bench, requests
 from alma_lightning.serving.description import describe, example_case
 from alma_lightning.serving.guard import Guard, refusal
+from alma_lightning.serving.reloading import Checkpoint
 from alma_lightning.serving.requests import MOST_BYTES, MOST_CASES, Refusal, Save, by_id, checked_id
 from alma_lightning.serving.service import Service
 
@@ -37,9 +38,10 @@ _ABOUT = (
 _LAST_NUMBER = 2**63 - 1
 
 
-def application(service: Service, token: str | None) -> Guard:
+def application(service: Service, token: str | None, checkpoint: Checkpoint | None = None) -> Guard:
     refused: Any = {"4XX": {"model": Refusal, "description": "Refused"}}
     about: Any = {"title": "ALMA", "version": version("alma-lightning"), "description": _ABOUT}
+    about["dependencies"] = [Depends(lambda: checkpoint.follow(service))] if checkpoint else []
     app = FastAPI(**about, docs_url=None, redoc_url=None, responses=refused)
     _add_routes(app, service)
     _add_pages(app, service)
@@ -81,9 +83,9 @@ def _add_routes(app: FastAPI, service: Service) -> None:
         return {"added": len(given)}
 
     @app.get("/model")
-    async def model() -> Response:
+    def model() -> Response:
         """The modalities with their columns and prices, the classes, the promise, and the fingerprint under "model"."""
-        return JSONResponse(description)
+        return JSONResponse(describe(service))
 
     @app.get("/monitor")
     async def monitor(

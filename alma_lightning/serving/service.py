@@ -19,6 +19,7 @@ from alma_lightning.files.orders import NOTHING_ORDERED, ORDERED, spell_order
 from alma_lightning.files.table import Table
 from alma_lightning.inference.deciding import Decided, Decider
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.tensors import reading_of
 from alma_lightning.serving import changes
 from alma_lightning.serving.changes import Change, Source
 from alma_lightning.serving.monitoring import LogMonitor, encoded
@@ -55,8 +56,19 @@ class Service:
         self.log, self.reception = Log(log, self.columns), Reception(model, log)
         self.lock = RLock()  # over the log's connection, and so over deciding
         self.monitor = LogMonitor(model, log)
+        self.replaced: set[str] = set()  # the fingerprints of the models before its updates
         if self.log.size:
             self.monitor.check()
+
+    def take_up(self, model: FittedModel) -> None:
+        """Go on with an update of its model."""
+        is_update = self.model.calibrated.secret in (0, model.calibrated.secret) and model.layout == self.model.layout
+        is_update &= reading_of(model.encoders, ()) == reading_of(self.model.encoders, ())
+        require(is_update, "It is another model, and no update of this one. Start the service again to use it.")
+        with self.lock:
+            self.replaced.add(self.model.fingerprint)
+            self.model = self.monitor.model = model
+            self.reception = Reception(model, self.log.path)
 
     def close(self) -> None:
         self.monitor.close()
@@ -121,7 +133,11 @@ class Service:
             case, values = change.case, change.values
             lacks_order = self.model.layout.within_orders and ORDERED not in values
             unusual = _IS_CANCELLED if values[CASE] == CANCELLED else _NO_ORDER * lacks_order
-            withhold_guarantee(decision, unusual, alarm, verdicts.drift)
+            if is_audited := self.model.calibrated.guarantee.follows_audits:
+                decision["note"] = f"{verdicts.drift} {decision['note']}".strip()
+            withhold_guarantee(decision, unusual, alarm, "" if is_audited else verdicts.drift)
+            if case.decision.get("audit_chance") and CASE not in change.cells:  # its lot was cast with its first answer
+                decision |= {name: case.decision[name] for name in ("audit", "audit_chance")}
             number = self.log.add_decision(decision, values, change.post)
             self.log.add_history(case.id, change.cells, change.source)
             if change.cells or any(decision[key] != case.decision[key] for key in ("model", "promised")):
@@ -142,8 +158,8 @@ class Service:
         return check is not None and check["status"] == "alarm"
 
     def add_outcomes(self, outcomes: dict[str, Any]) -> None:
-        """An empty label takes an outcome back. Only a model that knows of novelty takes a class that it lacks."""
-        labels, column = self.classes_named(list(outcomes.values()), bool(self.model.terms.novelty)), self.columns.label
+        """An empty label takes an outcome back."""
+        labels, column = self.classes_named(list(outcomes.values()), self.takes_new_classes), self.columns.label
         with self.writing():
             cases = list(map(self.log.case, outcomes))
             unknown = some(case.id for case in cases if case.values.get(CASE, CANCELLED) == CANCELLED)
@@ -154,6 +170,11 @@ class Service:
                 if label != case.values.get(column) and not is_restated:
                     self.log.keep_outcome(case.id, label, Source.POST)
         self.monitor.keep_up()
+
+    @property
+    def takes_new_classes(self) -> bool:
+        """As outcomes. An audit that finds one must be able to say so."""
+        return bool(self.model.terms.novelty or self.model.terms.audit)
 
     def classes_named(self, labels: list[Any], may_be_new: bool) -> list[str | None]:
         """In the model's spelling."""

@@ -53,7 +53,7 @@ def validate(
             seed_everything((seed + part.seed) % 2**32, verbose=False)
             data.held_back = part.held_back
             try:
-                fits.append(Fit(part.name, _fit(cascade, data, controller, trainer, folder.path)))
+                fits.append(Fit(part.name, _tested(fit_apart(cascade, data, controller, trainer, folder.path))))
             except InputError as error:
                 fits.append(Fit(part.name, None, str(error)))
         if not (first := next((fit.metrics for fit in fits if fit.metrics), None)):
@@ -66,7 +66,9 @@ def validate(
     return f"{report.summarise(validation, first)}\n\nThe page is {folder.path / VALIDATION_PAGE}"
 
 
-def _fit(cascade: Cascade, data: TableDataModule, template: ALMAController, given: Trainer, folder: Path) -> Metrics:
+def fit_apart(
+    cascade: Cascade, data: TableDataModule, template: ALMAController, given: Trainer, folder: Path
+) -> Metrics:
     """In a folder of its own. It uses the labels that the job has paid for, and asks for no more."""
     controller = copy.copy(template)
     controller.oracle, controller.draws_pages = None, False
@@ -79,8 +81,12 @@ def _fit(cascade: Cascade, data: TableDataModule, template: ALMAController, give
         callbacks = [controller, *copy.deepcopy(given.early_stopping_callbacks)]
         Trainer(callbacks=callbacks, default_root_dir=scratch, **settings).fit(cascade, datamodule=data)
     assert cascade.results
-    require(cascade.results.test.rows, "No row is fit to test on: each lacks something, or has its group in the fit.")
     return cascade.results
+
+
+def _tested(metrics: Metrics) -> Metrics:
+    require(metrics.test.rows, "No row is fit to test on: each lacks something, or has its group in the fit.")
+    return metrics
 
 
 def _at_random(data: TableDataModule, splits: int) -> tuple[str, list[_Part]]:

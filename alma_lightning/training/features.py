@@ -10,10 +10,12 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Cases, Split
 from alma_lightning.errors import AlmaWarning, quote, require
 from alma_lightning.guarantees import Census
+from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.inference.strata import possible_strata, strata_in, stratum_names
 from alma_lightning.modalities import Encoder
 from alma_lightning.predictors.base import CompleteRows, TrainingData
+from alma_lightning.references.settling import plain_matches
 from alma_lightning.training.coarse_labels import resolve_coarse_labels
 
 _MOST_HELD_OUT = {Split.VALIDATION: 3000, Split.CALIBRATION: 50_000}  # rows that the checkpoint keeps
@@ -23,6 +25,7 @@ class FeatureStore:
     def __init__(self, cases: Cases, encoders: Sequence[Encoder]) -> None:
         self.cases, self.encoders = cases, list(encoders)
         self.labels = cases.labels.clone()  # with those that the job has bought
+        self.settled_by: Tensor | None = None  # (cases, modalities) where a label is the model's own
         self._features: dict[str, Tensor] = {}
         self._resolved: tuple[Tensor, Tensor] | None = None  # the labels without and with the coarse ones
         for encoder in encoders:
@@ -71,6 +74,25 @@ class FeatureStore:
         self._features.pop(name, None)
         self._resolved = None
 
+    def settle(self) -> None:
+        """Label the training rows that a modality which `settles` plainly names. Only given labels are its guide."""
+        settling = [pair for pair in enumerate(self.encoders) if pair[1].modality.settles]
+        if not settling:
+            return
+        if self.settled_by is not None:
+            self.labels[self.settled_by.any(1)] = UNLABELLED
+        given, self.settled_by = self.labelled, torch.zeros_like(self.present)
+        for number, encoder in settling:
+            is_fixed = not (encoder.trainable or (self.cases.feed and self.cases.feed.is_streamed))
+            found = f"Modality {quote(encoder.modality.name)} `settles`, so its features must stay as they are."
+            require(is_fixed, f"{found} Set `training: frozen`, and give its cases in a table or a map-style data set.")
+            features, has = self.features_of(encoder), self.present[:, number]
+            waiting = has & (self.cases.split == Split.TRAIN) & (self.labels == UNLABELLED)
+            waiting &= (self.present.sum(1) > 1) & (self.cases.coarse is None or self.cases.coarse == UNLABELLED)
+            known = features[given & has], self.labels[given & has], self.cases.groups[given & has]
+            self.labels[waiting] = plain_matches(encoder.index_class, known, features[waiting])
+            self.settled_by[:, number] = waiting & (self.labels != UNLABELLED)
+
     def held_out(self, split: Split) -> Tensor:
         """A split's rows in a random order, so that any first part of them is a fair sample."""
         rows = self.cases.rows(split)
@@ -82,9 +104,16 @@ class FeatureStore:
         queried = self.labels != self.cases.labels
         if self.cases.queried is not None:
             queried |= self.cases.queried
+        present = self.present
+        if self.settled_by is not None:  # a modality must not learn from its own answers
+            present = present & ~self.settled_by
+            features = [
+                own * has[:, None] if each.modality.settles else own
+                for own, has, each in zip(features, present.T, self.encoders, strict=True)
+            ]
         data = TrainingData(
             features=features,
-            present=self.present,
+            present=present,
             labels=self.labels,
             groups=self.cases.groups,
             training=training,
@@ -111,7 +140,8 @@ class FeatureStore:
             calibration = model.predictor.out_of_fold_rows(data)
         assert tuning.positions is not None and calibration.positions is not None
         strata = possible_strata(self.cases, tuning.positions, calibration.positions)
-        return HeldOut(tuning, calibration, strata, census_of(self.cases, self.labels).trained)
+        learnt = LearntRows.of(data, model.predictor.searches_references) if model.predictor.retrains else None
+        return HeldOut(tuning, calibration, strata, census_of(self.cases, self.labels).trained, learnt)
 
     def complete_rows(self, split: Split) -> CompleteRows:
         return self.encoded(self.held_out(split))

@@ -119,6 +119,7 @@ class Job:
                 self.store.features_of(encoder)  # a bad cell or batch stops the job before anything is written
         is_binding = guarantee_for(self.model.terms).promises and not self.data.has_own_split
         self.store.cases.notes += check_complete_rows(self.store, is_binding)
+        self.store.settle()
         source = Path(str(self.trainer.ckpt_path)) if self.resumed else None
         on_first_rank(self.trainer, lambda: self.folder.make_room(source, config))
         self.model.calibration = self.model.held_out = None
@@ -167,6 +168,7 @@ class Job:
 
     def next_round(self) -> None:
         self.position.round += 1
+        self.store.settle()
         self._plan = self.model.held_out = None
         self._fill_queue()
 
@@ -200,7 +202,7 @@ class Job:
         model.keep_references(store.training_data())
         calibrate(model, *plan, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
-        caveats = [*store.cases.notes, *_discarded_tuning(model)]
+        caveats = [*store.cases.notes, *_discarded_tuning(model), *_own_labels(store)]
         self.module.record.history |= {"device": device_name(self.trainer), "caveats": caveats}
         self.module.record.history["trained_on"] = self._digest()
         self.module.evaluate(store, is_the_fit=True)
@@ -301,6 +303,15 @@ def _discarded_tuning(model: FittedModel) -> Iterator[str]:
         if encoder.fitted.get("tuned") is False:
             found = f"Training did not improve {quote(encoder.modality.name)} on the validation rows"
             yield f"{found}, so it keeps its first weights. Try a lower `learning_rate`, or set `training: frozen`."
+
+
+def _own_labels(store: FeatureStore) -> Iterator[str]:
+    for encoder, count in zip(
+        store.encoders, [] if store.settled_by is None else store.settled_by.sum(0), strict=False
+    ):
+        if count:
+            found = f"{count:,} rows had no label, and {quote(encoder.modality.name)} named them."
+            yield f"{found} Those labels are the model's own. They train the other modalities, and calibrate nothing."
 
 
 def _trained_parts(model: FittedModel) -> tuple[str, dict[str, Any], dict[str, Any]]:

@@ -166,11 +166,10 @@ def test_update_adds_species_that_come_back_and_never_calibrate(fitted):
     )
 
 
-def test_update_takes_a_table_and_only_references(run):
+def test_update_takes_a_table():
     barcodes(insects(12))
     insects(13, 1, seed=1).drop(columns="family").to_csv("added.csv", sep=";", index=False)
     update = ["update", "--input", "added.csv", "--output", "grown.ckpt", "--ckpt_path"]
-    assert "Only NearestReference" in refusal(*update, run / "alma.ckpt")
     assert "References added: 13." in succeeds(*update, "out/alma.ckpt").out
     assert load("grown.ckpt").taxonomy.as_cells().iloc[-1].tolist() == ["G4 s12", "G4", ""]
 

@@ -6,7 +6,7 @@ from threading import Thread
 import pytest
 import uvicorn
 
-from alma_lightning import load
+from alma_lightning.serving.reloading import Checkpoint
 from alma_lightning.serving.routes import application
 from alma_lightning.serving.service import Service
 from benchmarks.service import Client
@@ -17,10 +17,11 @@ from tests.support import succeeds
 
 @contextmanager
 def in_a_thread(checkpoint, token=None, log="log.sqlite", port=0):
-    service, listener = Service(load(checkpoint), Path(log)), socket.create_server(("127.0.0.1", port))
+    watched = Checkpoint(Path(checkpoint), trust=False)
+    service, listener = Service(watched.first_model, Path(log)), socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     settings = {"lifespan": "off", "log_config": None, "timeout_keep_alive": 300}
-    server = uvicorn.Server(uvicorn.Config(application(service, token), **settings))
+    server = uvicorn.Server(uvicorn.Config(application(service, token, watched), **settings))
     with closing(service), closing(Client(listener.getsockname()[1])) as client:
         client.service = service
         (thread := Thread(target=server.run, args=[[listener]])).start()

@@ -33,9 +33,10 @@ class PlainReference(PlainEstimator):
             self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.row_groups.cpu())
         return self._index
 
-    def add(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
-        self.points, self.labels = torch.cat([self.points, points]), torch.cat([self.labels, labels])
-        self.row_groups = torch.cat([self.row_groups, groups])
+    def replace(self, kept: Tensor, points: Tensor, labels: Tensor, groups: Tensor) -> None:
+        """All but the `kept` (references,), by these."""
+        self.points, self.labels = torch.cat([self.points[kept], points]), torch.cat([self.labels[kept], labels])
+        self.row_groups = torch.cat([self.row_groups[kept], groups])
         self._forget_index()
 
     def _forget_index(self, *_: Any) -> None:

@@ -132,6 +132,7 @@ function currentParts(view) {
   return [
     !view.is_current && box("caution", lines(`Another model decided this: ${decision.model}.`), second("Decide again with this model", () => save(view, {}))),
     decision.decision === "acquire" ? remark && box("caution", remark) : verdict(view),
+    decision.audit === "yes" && !view.values.has(model.columns.label) && box("caution", lines("This case was drawn for an audit. Find its true class, and enter it below.")),
     view.prices.map(request),
     results(view, model.modalities.filter(({ name }) => !awaited.includes(name))),
     details.length > 0 && section(model.columns.ordered ? "Order" : "Details", form),
@@ -272,7 +273,7 @@ function outcomeForm(view) {
     const said = "The outcome is saved.";
     const refusal = await save(view, { [label]: outcome }, { said });
     if (!refusal?.fields || !model.takes_new_classes || shownId() !== view.id) return;
-    const question = `${refusal.fields[label]} If it is a new class, the monitor will not count this case.`;
+    const question = `${refusal.fields[label]} If it is a new class, ${model.audit ? "the next update will learn it" : "the monitor will not count this case"}.`;
     if (await confirmed(question, "It is a new class")) await save(view, { [label]: outcome }, { said, is_new_class: true });
   };
   return make(

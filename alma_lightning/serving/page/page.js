@@ -4,7 +4,7 @@ import { ask, box, byId, call, complain, fields, lines, linkTo, listed, make, mo
 import { second, section, show, showAlarm, shownId, tell, when } from "./parts.js";
 
 const ALARM_EVERY_MS = 15000;
-const LISTS = { open: "Open", lacking: "Closed, with no outcome yet", closed: "All closed", cancelled: "Cancelled" };
+const LISTS = { open: "Open", due: "Audits and referrals with no outcome", lacking: "Closed, with no outcome yet", closed: "All closed", cancelled: "Cancelled" };
 const STATES = { holds: ["No sign of failure", "good"], alarm: ["Alarm", "caution"], unknown: ["Not known yet", ""] };
 
 const labelled = (words, input) => make("div", {}, make("label", { htmlFor: input.id }, words), input);
@@ -22,6 +22,7 @@ function showToken() {
 
 function stateOf(found) {
   if (found.is_cancelled) return "Cancelled";
+  if (found.audit === "yes" && !found.outcome) return `${found.label || "No answer"}; audit: find its true class`;
   if (found.decision === "acquire") return `Measure ${listed(found.next_modality)}`;
   return `${found.label || "No answer"}${found.outcome && `; outcome ${found.outcome}`}`;
 }
@@ -88,7 +89,8 @@ async function download(name, query) {
 }
 
 async function home() {
-  const [cases, monitor] = await Promise.all([casesSection(), ask("monitor", { quick: true })]);
+  const [cases, monitor, due] = await Promise.all([casesSection(), ask("monitor", { quick: true }), model.audit && caseList({ which: "due" })]);
+  const outcomes = due && section("Outcomes to find", make("p", {}, "These are audits and referrals. An audit that gets no outcome counts as wrong."), due);
   const id = make("input", { id: "case", required: true, maxLength: 200, autocomplete: "off", pattern: ".*\\S.*" });
   const open = once(() => (location.hash = linkTo(id.value.trim())));
   const downloads = [
@@ -96,7 +98,7 @@ async function home() {
     second("Download the results and outcomes", () => download("log.csv", {})),
   ];
   const form = make("form", { className: "first", onsubmit: open }, fields(labelled("Case id", id)), make("button", {}, "Open or start"));
-  return () => show("Cases", form, cases, monitorSection(monitor), section("Log", downloads));
+  return () => show("Cases", form, cases, outcomes, monitorSection(monitor), section("Log", downloads));
 }
 
 async function oneCase(id) {

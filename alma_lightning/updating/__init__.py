@@ -1,0 +1,1 @@
+"""A model in use learns from later cases, and follows their audits."""

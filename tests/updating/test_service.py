@@ -1,0 +1,93 @@
+"""Audits in the service, and an update while it runs."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from alma_lightning import load
+from tests.serving.bench import saved
+from tests.serving.conftest import serve  # noqa: F401
+from tests.serving.test_page import opened, press, shows
+from tests.support import refusal, succeeds
+from tests.updating.use import copied, drifted, track_of, update
+
+
+@pytest.fixture
+def client(serve, audited):  # noqa: F811
+    return serve(Path(copied(audited)))
+
+
+def posted(client, cases):
+    """As a lab does: each case gets what it asks for."""
+    modalities = {each["name"]: each["columns"] for each in client.ask("/model")["modalities"]}
+    cells, last = cases.set_index("record").to_dict("index"), {}
+    asked = [{"record": name} for name in cells]
+    while asked:
+        last |= {each["id"]: each for each in client.ask("/decide", {"cases": asked})["decisions"]}
+        waiting = [each for each in last.values() if each["decision"] == "acquire"]
+        asked = [
+            {"record": each["id"]} | {name: cells[each["id"]][name] for name in modalities[each["next_modality"]]}
+            for each in waiting
+        ]
+    return last
+
+
+def due(client):
+    found, page = [], {"has_more": True, "cases": [{"number": 2**62}]}
+    while page["has_more"]:
+        page = client.ask(f"/bench/cases?which=due&before={page['cases'][-1]['number']}")
+        found += [each["id"] for each in page["cases"]]
+    return found
+
+
+def test_an_update_from_the_log_is_taken_up_and_open_cases_go_on(client, audited, capfd):
+    cases = drifted(200)
+    decided, truth = posted(client, cases), dict(zip(cases.record, cases.status, strict=True))
+    audits = {name for name, own in decided.items() if own["audit"] == "yes"}
+    assert set(due(client)) == audits | {name for name, own in decided.items() if own["decision"] == "abstain"}
+    assert all(decided[name]["promised"] == "yes" for name in audits)
+    wrong = [name for name in audits if decided[name]["label"] != truth[name]]
+    for name in wrong:  # the assay shows the error, and the case is now referred
+        (again,) = client.decide({"record": name, "glucose": cases.set_index("record").glucose[name]})
+        assert again["audit"] == "yes"
+    first = saved(client, "open", {"age": "60", "sex": "male"})["decision"]
+    client.ask("/outcomes", {"outcomes": [{"id": name, "label": truth[name]} for name in due(client)]})
+    assert due(client) == []
+
+    said = succeeds(*update("alma.ckpt", "alma.ckpt", cases="log.sqlite")).out
+    assert f"{len(audits)} are back, {len(wrong)} of them wrong" in said and wrong
+    assert client.ask("/model")["model"] == load("alma.ckpt").fingerprint != first["model"]
+    view = client.ask("/bench/case?id=open")
+    assert view["is_current"] and view["prices"]
+    assert saved(client, "open", {"marker": "9", "pulse": "70", "glucose": "90"})["decision"]["label"] == "well"
+    chance = decided[wrong[0]]["audit_chance"]
+    assert client.decide({"record": wrong[0]})[0]["audit_chance"] == chance
+    assert "Labels learnt from: 0." in succeeds(*update("alma.ckpt", "alma.ckpt", cases="log.sqlite")).out
+    assert track_of("alma.ckpt").audits.sum() - len(audits) in (0, 1)
+
+
+def test_a_damaged_file_or_another_model_is_not_taken_up(client, run, capfd):
+    before = client.ask("/model")["model"]
+    Path("alma.ckpt").write_bytes(b"half")
+    assert client.ask("/model")["model"] == before
+    shutil.copy(run / "alma.ckpt", "alma.ckpt")
+    assert client.ask("/model")["model"] == before and "no update of this one" in capfd.readouterr().err
+
+
+def test_a_log_of_another_models_audits_is_refused(client, audited):
+    posted(client, drifted(60))
+    succeeds("fit", "--config", audited.parent.with_name("job.yaml"), "--seed_everything", 1, "--model.order", "listed")
+    assert "were not drawn for this checkpoint" in refusal(*update("out/alma.ckpt", "new.ckpt", cases="log.sqlite"))
+
+
+def test_the_page_lists_the_outcomes_to_find(client):
+    name = next(name for name, own in posted(client, drifted(40)).items() if own["audit"] == "yes")
+    with opened(client) as page:
+        shows(page, "Outcomes to find", "audits")
+        page.get_by_role("link", name=name).click()
+        shows(page, "This case was drawn for an audit", "audit")
+        page.get_by_label("status, once it is known").fill("well")
+        press(page, "Save the outcome")
+        shows(page, "The outcome is saved.", "audit-done")
+    assert name not in due(client)
