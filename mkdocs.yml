@@ -18,6 +18,7 @@ nav:
       - flowcharts.md
       - serving.md
       - monitoring.md
+      - in-use.md
       - safety.md
       - labelling.md
       - species.md

@@ -12,7 +12,7 @@ from tests.support import ROOT, succeeds
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-SLOW = {"deep.md", "labelling.md", "records.md", "terms.md", "verdict.md"}
+SLOW = {"deep.md", "in-use.md", "labelling.md", "records.md", "terms.md", "verdict.md"}
 
 
 def blocks(page):

@@ -87,6 +87,8 @@ def export(arguments: list[str]) -> None:
     model = model_in(checkpoint, given.ckpt_path, given.trust)
     if given.format == "sql":
         write_text(given.output, as_sql(model))
+        if model.terms.audit:
+            warn("A query draws no audits, so its answers have the guarantee only while the cases stay as they were.")
         print(f"{given.output} decides alike, on a table `cases` with numbers as numbers and NULL where not measured.")
         return
     require(given.output.suffix.lower() != ".sql", f"{given.output} would hold a checkpoint. Add --format sql.")

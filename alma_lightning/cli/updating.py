@@ -5,9 +5,11 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import pandas as pd
+import torch
 from filelock import FileLock, Timeout
 from jsonargparse import ArgumentParser, Namespace
 
+from alma_lightning import seeds
 from alma_lightning.checkpoint import storage
 from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared, require_new
 from alma_lightning.cli.predicting import read_cases
@@ -84,15 +86,16 @@ def _update(given: Namespace, previous: Path | None) -> None:
         table = _table(Namespace(**vars(given) | {"input": given.table}), model)
         recall_fit_rows(model, record["split"], Later.of(model, table, []), record["ledger"])
     model.require_rows()
-    table = _table(given, model)  # before the decisions, so that a log has one for each of its cases
-    later = Later.of(model, table, _decisions(given))
+    later = _later(given, model)
     change = updating.update(model, record["split"], later, given.deadline)
     record["mode"] &= mode_like(given.input, given.results)
     metrics = untested_metrics(model)
     if previous and model.fingerprint != before:
         storage.save(storage.load(given.ckpt_path), previous)
     storage.save(with_model(checkpoint, model), given.output)
-    print("\n".join([*_account(model, change), promise(metrics)]))
+    print("\n".join(_account(model, change)))
+    guarantee = metrics.guarantee
+    print(audits.long_run(guarantee) if guarantee.follows_audits else promise(metrics))
     for caution in (*cautions(metrics), *change.conflicts):
         warn(caution)
     if change.labels and not (model.predictor.retrains or later.decisions or change.conflicts):
@@ -133,9 +136,11 @@ def _table(given: Namespace, model: FittedModel) -> Table:
     return table
 
 
-def _decisions(given: Namespace) -> list[Table]:
+def _later(given: Namespace, model: FittedModel) -> Later:
+    table = _table(given, model)  # before the decisions, so that a log has one for each of its cases
     if not is_log(given.input):
-        return [read_table(file, DECISION_COLUMNS) for file in given.decisions or ()]
+        return Later.of(model, table, [read_table(file, DECISION_COLUMNS) for file in given.decisions or ()])
     require(not given.decisions, f"{given.input} is a log, and holds its own decisions. Leave out --decisions.")
     with closing(Log(given.input)) as log:
-        return [Table.in_file(given.input, log.decisions_of_cases(DECISION_COLUMNS))]
+        later = Later.of(model, table, [Table.in_file(given.input, log.decisions_of_cases(DECISION_COLUMNS))])
+        return later._replace(withdrawn=torch.tensor(seeds.keys_of(pd.Series(log.withdrawn_outcomes(), dtype="str"))))

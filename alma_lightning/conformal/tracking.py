@@ -24,6 +24,6 @@ def shift(excesses: Tensor, audit: float) -> float:
     return (levels[-1] - (levels.min() + _MOST_LENIENT).clamp_max(0)).item()
 
 
-def margin(alpha: float, audits: int) -> float:
+def margin(alpha: float, audits: float) -> float:
     """How far the true share of wrong answers may lie from what so many audits show, 19 times in 20."""
     return 1.96 * math.sqrt(alpha * (1 - alpha) / audits)

@@ -31,6 +31,10 @@ def are_drawn(secret: int, ids: pd.Series, chance: Tensor) -> Tensor:
     return torch.from_numpy(lots) < chance
 
 
+def places_of(keys: Tensor, among: Tensor) -> Tensor:
+    return torch.from_numpy(pd.Index(among.numpy()).get_indexer(keys.numpy()))
+
+
 class Track(NamedTuple):
     """The later cases that `update` was given, in that order. Each tensor is (cases,)."""
 
@@ -55,7 +59,12 @@ class Track(NamedTuple):
         return type(self)(*parts)
 
     def places(self, keys: Tensor) -> Tensor:
-        return torch.from_numpy(pd.Index(self.keys.numpy()).get_indexer(keys.numpy()))
+        return places_of(keys, self.keys)
+
+    def forget(self, keys: Tensor) -> None:
+        """The outcomes of these cases."""
+        own = torch.isin(self.keys, keys)
+        self.outcomes[own], self.wrong[own], self.settled[own] = UNLABELLED, False, False
 
     @property
     def audits(self) -> Tensor:

@@ -40,6 +40,10 @@ class LearntRows(NamedTuple):
         names, keys = ids.tolist() if keeps_ids else [""] * len(rows), torch.tensor(seeds.keys_of(ids))
         return cls(data.joined(rows), *parts, keys, validates[rows], torch.full_like(keys, OF_THE_FIT), names)
 
+    @property
+    def is_later(self) -> Tensor:
+        return self.arrival != OF_THE_FIT
+
     def take(self, rows: Tensor) -> Self:
         """By position, or by a mask."""
         parts: list[Any] = [part[rows] for part in self[:-1]] + [np.array(self.ids, object)[rows.numpy()].tolist()]

@@ -26,16 +26,20 @@ def promise(guarantee: Guarantee, settling: list[str]) -> str:
         return f"{words[0]} They train, and move no threshold."
     alpha = max(map(terms.alpha_of, terms.classes))
     margins = " and ".join(f"{100 * margin(alpha, count):.1f} points after {count:,}" for count in _AUDITS_QUOTED)
-    words += [
-        f"While updates follow them, at most {percent(alpha)} of all cases get a wrong answer over the long run,",
-        f"however the cases change. One month may be far worse. The margin is about {margins} audits.",
-    ]
+    words += [long_run(guarantee), f"The margin is about {margins} audits. One month may be far worse:"]
+    words.append(f"a change is caught only by several wrong audits, and each stands for {1 / terms.audit:.3g} answers.")
     if guarantee.by_class:
         rare = f"a class of {percent(_RARE)} gets one in {1 / (_RARE * terms.audit):,.0f} cases"
         words.append(f"Each class's own share holds as far as its audits reach: {rare}.")
     if settling:
         words.append(f"Where {some(settling)} names an audited case, wrong means that the answer disagrees with it.")
     return " ".join(words)
+
+
+def long_run(guarantee: Guarantee) -> str:
+    most = percent(max(map(guarantee.terms.alpha_of, guarantee.terms.classes)))
+    bound = f"at most {most} of all cases get a wrong answer over the long run"
+    return f"While updates follow the audits, {bound}, however the cases change."
 
 
 def findings(track: Track, guarantee: Guarantee) -> Iterator[str]:
@@ -50,7 +54,9 @@ def findings(track: Track, guarantee: Guarantee) -> Iterator[str]:
         weights = 1 / track.chances[returned]
         answered = (track.answers != REFERRED).double().mean()
         error = (answered * (weights * track.wrong[returned]).sum() / weights.sum()).item()
-        half = answered * margin(max(error, guarantee.terms.alpha), int(returned.sum()))
+        half = answered * margin(
+            max(error, guarantee.terms.alpha), (weights.sum().square() / weights.square().sum()).item()
+        )
         found = f"So about {error:.1%} of the {cases:,} later cases got a wrong answer"
         yield f"{found}, give or take {100 * half:.1f} points."
     parts = guarantee.stated_parts() if guarantee.by_class and returned.any() else []

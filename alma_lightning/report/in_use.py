@@ -18,6 +18,7 @@ from alma_lightning.report.words import money, share
 RUNS = {"in_use": "With audits", "left_alone": "Left alone"}
 _MEANS = ["wrong", "answered", "audited", "labelled", "cost", "tests"]
 _MOST_PERIODS, _FEWEST_CASES_A_PERIOD = 25, 100
+_FEW = 10  # cases of a class, which say little of it
 _CHARTS = {"wrong": "Cases with a wrong answer", "labelled": "Cases that a person labels", "cost": "Cost a case"}
 
 
@@ -39,9 +40,11 @@ def findings(found: dict[str, Any]) -> dict[str, str]:
     said = {"Replay": f"{fitted}, and decided the next {found['cases']:,}, with an update every {found['every']:,}."}
     for name, title in RUNS.items():
         own = found[name]
-        wrong = f"{share(own['wrong'])} of the cases got a wrong answer, and {share(max(own['periods']['wrong']))}"
+        worst, of_it = max(own["classes"].items(), key=lambda pair: pair[1]["wrong"] / (1 + _FEW / pair[1]["cases"]))
+        wrong = f"{share(own['wrong'])} of the cases got a wrong answer: {share(max(own['periods']['wrong']))}"
+        wrong += f" in the worst period, and {share(of_it['wrong'])} of {quote(worst)}."
         labelled = f"{share(own['answered'])} were answered, and a person labelled {share(own['labelled'])}."
-        said[title] = f"{wrong} in the worst period. {labelled} A case cost {money(own['cost'])}."
+        said[title] = f"{wrong} {labelled} A case cost {money(own['cost'])}."
     full = "Referrals and audits are measured in full"
     return said | {"Costs": f"{full}, and a label costs {money(found['label_cost'])} (`controller.label_cost`)."}
 

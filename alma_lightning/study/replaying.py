@@ -30,7 +30,9 @@ from alma_lightning.training.folder import Folder
 from alma_lightning.updating.classes import classes_with
 from alma_lightning.updating.fit_rows import SplitRecord
 from alma_lightning.updating.later import DECISION_COLUMNS, Later, keys_of_names
-from alma_lightning.updating.update import are_wrong, settle, update
+from alma_lightning.updating.rows import settle
+from alma_lightning.updating.scoring import are_wrong
+from alma_lightning.updating.update import update
 
 FIGURES, PAGE = "in_use.json", "in_use.html"
 _FITTED = 0.2  # the first values of the column that have this share of the rows

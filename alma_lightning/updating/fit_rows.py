@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -12,6 +11,7 @@ from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.errors import require, some, warn
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.related import named_groups
+from alma_lightning.inference.audits import places_of
 from alma_lightning.inference.learnt import OF_THE_FIT
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.predictors.reference import ReferencePredictor
@@ -29,7 +29,7 @@ def used_by_the_fit(model: FittedModel, split: SplitRecord, later: Later) -> Ten
     rows, parts = model.require_rows(), split["split"]
     held_out = torch.isin(later.keys, split["keys"][(parts == Split.VALIDATION) | (parts == Split.CALIBRATION)])
     if model.predictor.retrains and rows.learnt:
-        return held_out | torch.isin(later.keys, rows.learnt.keys[rows.learnt.arrival < 0])
+        return held_out | torch.isin(later.keys, rows.learnt.keys[~rows.learnt.is_later])
     trained = torch.isin(later.keys, split["keys"][parts == Split.TRAIN]) & are_references(model, later)
     return held_out | (trained & ~torch.isin(later.keys, rows.track.keys) if rows.track else trained)
 
@@ -80,7 +80,7 @@ def count_as_training_rows(split: SplitRecord, keys: Tensor, groups: Tensor) -> 
 def recall_fit_rows(model: FittedModel, split: SplitRecord, table: Later, bought: dict[str, Any]) -> None:
     """For a checkpoint that has not kept them. The `table` is the fit's, and the labels `bought` are its ledger."""
     keys = table.keys if model.layout.id_column else torch.tensor(seeds.keys_of(read_ids(table.table, None)))
-    places = torch.from_numpy(pd.Index(split["keys"].numpy()).get_indexer(keys.numpy()))
+    places = places_of(keys, split["keys"])
     wanted, parts = split["split"] <= Split.VALIDATION, split["split"][places].where(places >= 0, Split.UNUSED)
     lacking = int(wanted.sum() - (parts <= Split.VALIDATION).sum())
     found = f"{table.table.source} lacks {lacking:,} of the {wanted.sum():,} rows that this model has learnt from."

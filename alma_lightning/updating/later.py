@@ -22,6 +22,7 @@ from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.policy import Reading
 
+_NO_KEYS = torch.zeros(0, dtype=torch.long)
 DECISION_COLUMNS = ["id", "decision", "label", "model", "audit", "audit_chance"]
 
 
@@ -84,6 +85,7 @@ class Later(NamedTuple):
     keys: Tensor  # (cases,) by which a case is known again
     decider: Decider  # that can encode the table
     decisions: FirstDecisions | None
+    withdrawn: Tensor = _NO_KEYS  # of the cases whose outcome was taken back
 
     @classmethod
     def of(cls, model: FittedModel, table: Table, decisions: list[Table], decider: Decider | None = None) -> Self:
@@ -113,6 +115,13 @@ class Later(NamedTuple):
     def take(self, rows: Tensor) -> Self:
         chosen = rows.numpy()
         return self._replace(table=self.table.take(chosen), ids=self.ids.iloc[chosen], keys=self.keys[rows])
+
+    def without(self, rows: Tensor) -> Self:
+        """And without their decisions, whose audits could never come back."""
+        if not (first := self.decisions):
+            return self.take(~rows)
+        kept = ~torch.isin(first.keys, self.keys[rows])
+        return self.take(~rows)._replace(decisions=FirstDecisions(*(part[kept] for part in first)))
 
     def encoded(self, labels: Tensor, groups: Tensor, arrival: Tensor) -> LearntRows:
         """The range checks warn of nothing here: a case that failed them was referred, and has much to teach."""

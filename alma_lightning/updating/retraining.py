@@ -5,7 +5,7 @@ import math
 import torch
 
 from alma_lightning import seeds
-from alma_lightning.inference.learnt import OF_THE_FIT, LearntRows
+from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.learner import Learner
 from alma_lightning.planning.calibrating import HeldOutCohorts
@@ -41,7 +41,7 @@ def retrain(model: FittedModel, rows: LearntRows, cases_seen: int, warm: bool) -
 
 def _repeated(rows: LearntRows, cases_seen: int) -> LearntRows:
     """A row's repeats share its group, and so its fold. Together the later rows gain at most as many as all have."""
-    is_later = rows.arrival != OF_THE_FIT
+    is_later = rows.is_later
     half_life = max(int((~is_later).sum()) / 2, _SHORTEST_HALF_LIFE)
     extra = (_MOST_REPEATS - 1) * 0.5 ** ((cases_seen - rows.arrival) / half_life) * is_later
     extra *= min(len(extra) / max(extra.sum().item(), 1), 1)

@@ -113,6 +113,13 @@ def test_audits_that_stay_out_make_it_more_careful_until_they_return(audited):
     assert shifts_of(model).equal(shifts_of(at_once)) and model.fitted.fingerprint == at_once.fitted.fingerprint
 
 
+def test_cases_with_no_audit_among_them_change_nothing(audited):
+    cases = visits(30, 4)
+    decisions = load(audited).decide(cases, read_all=False).query("decision == 'answer' and audit == 'no'")
+    model = updated(audited, cases.loc[decisions.index].assign(status=""), decisions)
+    assert model.fitted.fingerprint == load(audited).fingerprint and len(track_of(model).keys) == len(decisions)
+
+
 def test_an_audit_is_held_against_the_first_answer(audited):
     cases = drifted(400)
     model = load(audited)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from alma_lightning import load
+from alma_lightning import Cascade, load
 from tests.serving.bench import saved
 from tests.serving.conftest import serve  # noqa: F401
 from tests.serving.test_page import opened, press, shows
@@ -41,7 +41,7 @@ def due(client):
     return found
 
 
-def test_an_update_from_the_log_is_taken_up_and_open_cases_go_on(client, audited, capfd):
+def test_an_update_from_the_log_is_taken_up_and_open_cases_go_on(client, audited):
     cases = drifted(200)
     decided, truth = posted(client, cases), dict(zip(cases.record, cases.status, strict=True))
     audits = {name for name, own in decided.items() if own["audit"] == "yes"}
@@ -65,6 +65,13 @@ def test_an_update_from_the_log_is_taken_up_and_open_cases_go_on(client, audited
     assert client.decide({"record": wrong[0]})[0]["audit_chance"] == chance
     assert "Labels learnt from: 0." in succeeds(*update("alma.ckpt", "alma.ckpt", cases="log.sqlite")).out
     assert track_of("alma.ckpt").audits.sum() - len(audits) in (0, 1)
+
+    client.ask("/outcomes", {"outcomes": [{"id": wrong[0], "label": None}]})
+    before = Cascade.load_from_checkpoint("alma.ckpt").fitted.held_out.learnt.labels
+    assert f"{len(wrong) - 1} of them wrong" in succeeds(*update("alma.ckpt", "alma.ckpt", cases="log.sqlite")).out
+    assert (Cascade.load_from_checkpoint("alma.ckpt").fitted.held_out.learnt.labels >= 0).sum() == (
+        before >= 0
+    ).sum() - 1
 
 
 def test_a_damaged_file_or_another_model_is_not_taken_up(client, run, capfd):

@@ -80,6 +80,9 @@ def test_reads_label_the_audits_and_a_person_what_they_cannot_name():
         track.wrong[track.settled].tolist()
         == (decided.label != later.kind)[track.settled.numpy()].where(decided.label != "", False).tolist()
     )
+    later[["specimen"]].assign(kind="").to_csv("ids.csv", index=False)
+    succeeds(*update("new.ckpt", "same.ckpt", cases="ids.csv"))
+    assert track_of("same.ckpt").outcomes.equal(track.outcomes)
     first = later[is_read & is_new].index[:1]
     later.assign(kind=later.kind.where(later.index.isin(first), ""), read=later.read.where(is_read, "")).to_csv(
         "later.csv", index=False

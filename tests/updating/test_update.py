@@ -117,6 +117,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_learns_a_new_class(name):
     model = fit(source(specimens()), audit=0.1, **MODELS[name])

@@ -1,0 +1,40 @@
+"""Entering first decisions in the track, and holding outcomes against them."""
+
+import torch
+from torch import Tensor
+
+from alma_lightning.cases import UNLABELLED
+from alma_lightning.errors import require, some
+from alma_lightning.inference.audits import REFERRED, Track
+from alma_lightning.inference.learnt import LearntRows
+from alma_lightning.taxonomy import Taxonomy
+from alma_lightning.updating.later import Later, keys_of_names
+
+
+def entered(track: Track, later: Later, labels: Tensor) -> Track:
+    """With these cases. An answer that was entered once stays as it is."""
+    if (first := later.decisions) is None:
+        return track.with_cases(later.keys)
+    track = track.with_cases(first.keys)
+    unknown = some(later.ids[((labels != UNLABELLED) & ~torch.isin(later.keys, track.keys)).numpy()])
+    found = f"{later.table.source} has outcomes of {unknown}, and the decisions have no such case."
+    require(not unknown, f"{found} Correct the ids, or give those cases without decisions, so that they only train.")
+    places = track.places(first.keys)
+    is_news = (track.answers[places] == REFERRED) & (first.are_answers | (first.chances > 0))
+    track.answers[places[is_news]], track.chances[places[is_news]] = first.answers[is_news], first.chances[is_news]
+    return track.with_cases(later.keys)
+
+
+def score(track: Track, rows: LearntRows, classes: list[str], taxonomy: Taxonomy | None) -> None:
+    answers, track.outcomes[rows.arrival] = track.answers[rows.arrival], rows.labels
+    is_judged = (rows.labels != UNLABELLED) & (answers != REFERRED)
+    track.wrong[rows.arrival] = is_judged & are_wrong(answers, rows.labels, classes, taxonomy)
+
+
+def are_wrong(answers: Tensor, labels: Tensor, classes: list[str], taxonomy: Taxonomy | None) -> Tensor:
+    """`answers` (cases,) are keys of names. One at a coarser rank is right if the class lies within it."""
+    names = keys_of_names(classes)[:, None]
+    if taxonomy:
+        of_ranks = zip(taxonomy.names, taxonomy.lineage.T, strict=True)
+        names = torch.column_stack([names, *(keys_of_names([*own, ""])[taxa] for own, taxa in of_ranks)])
+    return (names[labels] != answers[:, None]).all(1)
