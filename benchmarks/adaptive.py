@@ -62,14 +62,6 @@ def accuracy_at(model, store, bills):
     return 100 * np.interp(bills, costs, accuracies, left=np.nan)
 
 
-def spam():
-    """One policy, chosen at alpha = 0.075. Where that is a fixed panel, no threshold makes it any cheaper."""
-    found = np.array([accuracy_at(*adaptive("spam", seed, alpha=0.075), [5, 10]) for seed in range(SPLITS)])
-    reached = [own[np.isfinite(own)] for own in found.T]
-    rows = [[features, spread(own, 1), len(own)] for features, own in zip((5, 10), reached, strict=True)]
-    table("spam", ["mean features", "accuracy, %", "splits whose plan can buy so few"], rows)
-
-
 def best_linear_panel(store, model):
     """The test bills of logistic regression on the panel that is cheapest out of fold, calibrated at the same alpha."""
     alpha, abstaining = model.terms.alpha, 2 * model.prices.full
@@ -127,5 +119,5 @@ def effort():
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or [*TERMS, "spam", "unseen", "effort"]:
+    for part in sys.argv[1:] or [*TERMS, "unseen", "effort"]:
         bills(part) if part in TERMS else globals()[part]()

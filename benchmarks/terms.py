@@ -1,7 +1,6 @@
 """Priced errors beside the best fixed panel, and budgets. Real data."""
 
 import sys
-from collections import defaultdict
 
 import numpy as np
 import pandas as pd
@@ -10,7 +9,6 @@ from sklearn.linear_model import LogisticRegression
 
 from alma_lightning import TableDataModule
 from benchmarks import data
-from benchmarks.adaptive import adaptive
 from benchmarks.common import fit, on_test, spread, table, without_verdict
 from benchmarks.panels import out_of_fold, panels, parts
 
@@ -74,22 +72,6 @@ def priced(names=ERROR_COSTS):
         table("Tests plus errors, a case", ["data", "ALMA", "best fixed panel", "difference", ""], rows[-1:])
 
 
-def budgets():
-    spent = defaultdict(list)
-    for name, budget in (("thyroid", 15), ("thyroid", 23), ("wine", 4)):
-        for seed in SPLITS[:10]:
-            model, store = adaptive(name, seed, mean_cost=budget)
-            end = on_test(model, store)[0]
-            spent[name, budget].append(
-                [end.cost.mean() / budget, model.fitted.terms.alpha, (~end.covered).double().mean()]
-            )
-    rows = [[*key, *map(spread, np.array(own).T)] for key, own in spent.items()]
-    table(
-        "Budgets, 10 splits", ["data", "`mean_cost`", "spent, as a share of it", "alpha that follows", "missed"], rows
-    )
-
-
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ["priced", "budgets"]:
-        with without_verdict():
-            priced([part]) if part in ERROR_COSTS else globals()[part]()
+    with without_verdict():
+        priced(sys.argv[1:] or ERROR_COSTS)
