@@ -75,7 +75,7 @@ def write_up(
         "model:",
         *(["  within_orders: true   # a case buys only among what was ordered for it"] * proposal.within_orders),
         f"  alpha: {USUAL_ALPHA}       # the share of each class's cases that may be missed",
-        *(_audits(modalities) if source["id"] else []),
+        *(_audits(modalities) if source["id"] and not (is_reference and len(modalities) == 1) else []),
         *([] if proposal.novelty is None else _terms_of_a_reference(proposal.novelty)),
         "controller:",
         '  purpose: ""   # in your own words, for the protocol',

@@ -241,22 +241,17 @@ class Log:
             yield pd.DataFrame(rows, columns=[*names, "inputs"])
 
     def decisions_of_cases(self, names: list[str]) -> pd.DataFrame:
-        """These columns of every decision since its case was last started."""
-        query = "SELECT decision FROM decisions AS own"
-        if self._has_histories:
-            query += " WHERE time >= (SELECT coalesce(max(time), '') FROM history WHERE id = own.id AND name = '')"
+        """These columns of every decision on a case that is not cancelled."""
+        query = "SELECT decision FROM decisions WHERE id IN (SELECT id FROM cases WHERE is_open IS NOT NULL)"
         chunks = self._chunks(f"{query} ORDER BY number")
         parts = [pd.DataFrame([json.loads(decision) for (decision,) in chunk], columns=names) for chunk in chunks]
         return pd.concat(parts, ignore_index=True)
 
     def withdrawn_outcomes(self) -> list[str]:
         """The cases that once had an outcome, and have none now."""
+        has_histories = self._one("PRAGMA user_version") > 1
         query = "SELECT id FROM cases WHERE outcome = '' AND id IN (SELECT id FROM history WHERE name = ?)"
-        return [name for (name,) in self._db.execute(query, (self.columns.label,))] if self._has_histories else []
-
-    @property
-    def _has_histories(self) -> bool:
-        return self._one("PRAGMA user_version") > 1
+        return [name for (name,) in self._db.execute(query, (self.columns.label,))] if has_histories else []
 
     def _inputs_as_json(self, values: Cells) -> str:
         return json.dumps({name: cell for name, cell in values.items() if name not in (CASE, self.columns.label)})

@@ -35,6 +35,7 @@ class EveryPool(EachClass):
     calibrating: Tensor | None = None  # (classes,) its rows' pool. It is the last if their model never saw the class
     pool_groups: Tensor | None = None  # (pools,) the calibration groups, in the stratum that has the fewest
     widening: float = 0  # of the set of a case that is referred
+    takes_new_classes = True
     if_nothing_is_answered = Guarantee.if_nothing_is_answered
 
     def promise(self) -> str:

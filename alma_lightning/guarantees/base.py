@@ -93,6 +93,7 @@ class Guarantee:
     allows_any_route: ClassVar[bool] = True  # or must every case go down the list?
     allows_cross: ClassVar[bool] = True  # may training rows calibrate it, out of fold?
     by_class: ClassVar[bool] = False  # is it kept within each true class?
+    takes_new_classes: ClassVar[bool] = True  # that no calibration row has?
     about_answers: ClassVar[bool] = False  # is it judged by the answers of one class alone, and not by every set?
     if_nothing_is_answered: ClassVar[str] = _TOO_UNSURE  # what to tell the user
 

@@ -32,6 +32,7 @@ class EachClass(Guarantee):
     discount: float | None = None  # above the floor, the offset is minus this times the share of the full price spent
     is_shared: bool = False  # one threshold for all classes
     by_class = True
+    takes_new_classes = False
     if_nothing_is_answered = ""  # the warning of scarce classes says more
 
     def promise(self) -> str:

@@ -93,7 +93,7 @@ class Track(NamedTuple):
         for part in guarantee.stated_parts() if guarantee.by_class else ():
             own = shift(self.wrong, torch.isin(self.outcomes, torch.tensor(part.classes)), part.alpha)
             shifts[part.classes] = shifts[part.classes].clamp_min(own)
-        return shifts
+        return shifts.clamp_min(0) if guarantee.certifies_answers else shifts  # no certificate covers a lower one
 
 
 def following(track: Track, guarantee: Guarantee, thresholds: Tensor, least_confidence: float) -> Tensor:

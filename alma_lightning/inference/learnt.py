@@ -62,7 +62,7 @@ class LearntRows(NamedTuple):
             groups=self.groups,
             training=~self.validates,
             labelled=labelled,
-            queried=torch.zeros_like(labelled),
+            queried=(self.ordered & ~self.present).any(1) & within_orders,
             validation=self.validates.nonzero()[:, 0],
             ordered=self.ordered if within_orders else None,
             ids=pd.Series(self.ids, dtype="str"),

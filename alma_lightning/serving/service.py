@@ -17,6 +17,7 @@ from alma_lightning.files.log import CANCELLED, CASE, Cells, Columns, Log, files
 from alma_lightning.files.numbers import Notation
 from alma_lightning.files.orders import NOTHING_ORDERED, ORDERED, spell_order
 from alma_lightning.files.table import Table
+from alma_lightning.inference.audits import are_drawn
 from alma_lightning.inference.deciding import Decided, Decider
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.tensors import reading_of
@@ -136,8 +137,11 @@ class Service:
             if is_audited := self.model.calibrated.guarantee.follows_audits:
                 decision["note"] = f"{verdicts.drift} {decision['note']}".strip()
             withhold_guarantee(decision, unusual, alarm, "" if is_audited else verdicts.drift)
-            if case.decision.get("audit_chance") and CASE not in change.cells:  # its lot was cast with its first answer
-                decision |= {name: case.decision[name] for name in ("audit", "audit_chance")}
+            if "audit" in decision and (chance := case.decision.get("audit_chance")):  # that of its first answer
+                is_drawn = are_drawn(
+                    self.model.calibrated.secret, pd.Series([case.id]), torch.tensor([chance], dtype=torch.float64)
+                )
+                decision |= {"audit": "yes" if is_drawn else "no", "audit_chance": chance}
             number = self.log.add_decision(decision, values, change.post)
             self.log.add_history(case.id, change.cells, change.source)
             if change.cells or any(decision[key] != case.decision[key] for key in ("model", "promised")):

@@ -2,17 +2,18 @@
 
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
-from alma_lightning.errors import require, some, warn
+from alma_lightning.errors import quote, require, some, warn
 from alma_lightning.files.ids import read_ids
 from alma_lightning.files.related import named_groups
 from alma_lightning.inference.audits import places_of
-from alma_lightning.inference.learnt import OF_THE_FIT
+from alma_lightning.inference.learnt import OF_THE_FIT, LearntRows
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.predictors.reference import ReferencePredictor
 from alma_lightning.updating.classes import classes_with
@@ -44,11 +45,29 @@ def are_references(model: FittedModel, later: Later) -> Tensor:
 def groups_of(model: FittedModel, split: SplitRecord, later: Later) -> Tensor:
     """(cases,) A row of the fit's table keeps the one that it had there."""
     column = model.layout.group if model.layout.group in later.table else None
+    if (
+        model.layout.group
+        and not column
+        and any(name in later.table for each in model.modalities for name in each.columns)
+    ):
+        found = f"{later.table.source} has no column {quote(model.layout.group)}, so each case is a group of its own."
+        warn(f"{found} If any shares one with a row of the fit, the thresholds will be too bold. Add the column.")
     named = torch.tensor(seeds.keys_of(named_groups(later.table.cells, later.ids, column)))
     if not model.layout.id_column:
         return named
     earlier = dict(zip(split["keys"].tolist(), split["groups"].tolist(), strict=True))
     return torch.tensor(list(map(earlier.get, later.keys.tolist(), named.tolist())), dtype=torch.long)
+
+
+def are_copies(model: FittedModel, rows: LearntRows) -> Tensor:
+    """(rows,) Where the fit had no ids, its rows are known by their features."""
+    held_out = model.require_rows()
+    if model.layout.id_column:
+        return torch.zeros(len(rows.keys), dtype=torch.bool)
+    known = [torch.cat(own.features, 1) for own in (held_out.tuning, held_out.calibration)]
+    known += [held_out.learnt.features[~held_out.learnt.is_later]] if held_out.learnt else []
+    theirs, ours = ([row.tobytes() for row in own.numpy()] for own in (torch.cat(known), rows.features))
+    return torch.tensor(pd.Index(ours).isin(theirs))
 
 
 def calibrating(split: SplitRecord, groups: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from alma_lightning.errors import AlmaWarning, quote, require, some, warn
 from alma_lightning.files.cells import fold, text
 from alma_lightning.files.columns import read_values
 from alma_lightning.files.ids import read_ids
+from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.readers import read_frame
 from alma_lightning.files.table import Table
 from alma_lightning.inference.audits import REFERRED, are_drawn
@@ -96,7 +97,9 @@ class Later(NamedTuple):
             ids = names = read_ids(table, table.expand(decider.columns[-1], "the id")[0])
         else:
             ids = f"{table.source.rpartition('/')[2]}:" + read_ids(table, None)
-            content = pd.util.hash_pandas_object(table.cells.apply(text), index=False).astype("str")
+            content = pd.util.hash_pandas_object(table.only(decider.columns).cells.apply(text), index=False).astype(
+                "str"
+            )
             names = content + " " + content.groupby(content).cumcount().astype("str")
         first = FirstDecisions.of(model, decisions) if decisions else None
         return cls(table, ids, torch.tensor(seeds.keys_of(names)), decider, first)
@@ -127,10 +130,13 @@ class Later(NamedTuple):
         """The range checks warn of nothing here: a case that failed them was referred, and has much to teach."""
         with catch_warnings(action="ignore", category=AlmaWarning):
             measured = self.decider.measure_all(self.table)
-        present = measured.readings == Reading.PRESENT
+        present = ordered = measured.readings == Reading.PRESENT
+        if self.decider.layout.within_orders and ORDERED in self.table:
+            with measured.table.naming_cases(self.decider.layout.id_column):
+                ordered = measured.orders()
         features = [own.where(has[:, None], 0) for own, has in zip(measured.features, present.T, strict=True)]
         ids = self.ids.tolist() if self.decider.predictor.searches_references else [""] * len(labels)
-        parts = torch.cat(features, 1), present, present, labels, groups, self.keys
+        parts = torch.cat(features, 1), present, ordered.clone(), labels, groups, self.keys
         return LearntRows(*parts, torch.zeros_like(labels, dtype=torch.bool), arrival, ids)
 
 

@@ -11,7 +11,7 @@ from alma_lightning.inference.model import FittedModel
 from alma_lightning.references.settling import plain_matches
 from alma_lightning.updating.later import Later
 
-_FEWEST_ALTERED = 10
+_FEWEST_ALTERED = 3  # cases, in most of their values. A correction alters few
 _ROUNDING = 1e-3  # of a feature, which another file or batch may bring
 
 
@@ -59,12 +59,14 @@ def _merged(model: FittedModel, later: Later, rows: LearntRows) -> LearntRows:
     widths = torch.tensor(model.predictor.widths)
     has, had = (own.present.repeat_interleave(widths, 1) for own in (now, earlier))
     differs = has & ~now.features.isclose(earlier.features, atol=_ROUNDING)
-    altered, compared = int((differs & had).any(1).sum()), int((has & had).any(1).sum())
+    twice = has & had & ((now.features != 0) | (earlier.features != 0))
+    altered, compared = int((2 * (differs & had).sum(1) > twice.sum(1)).sum()), int(twice.any(1).sum())
     found = f"{altered:,} cases of {later.table.source} have the ids of earlier ones, and other values."
     require(altered < max(_FEWEST_ALTERED, compared / 2), f"{found} Give each case an id of its own.")
     rows.features[places] = now.features.where(differs, earlier.features)
     rows.present[places], rows.groups[places] = now.present | earlier.present, earlier.groups
-    return rows._replace(ordered=rows.present.clone())
+    rows.ordered[places] |= earlier.ordered
+    return rows
 
 
 def lessons_in(rows: LearntRows, earlier: LearntRows) -> LearntRows:

@@ -7,7 +7,7 @@ from alma_lightning.cases import UNLABELLED
 from alma_lightning.errors import require, some
 from alma_lightning.inference.audits import REFERRED, Track
 from alma_lightning.inference.learnt import LearntRows
-from alma_lightning.taxonomy import Taxonomy
+from alma_lightning.taxonomy import NO_TAXON, Taxonomy
 from alma_lightning.updating.later import Later, keys_of_names
 
 
@@ -26,15 +26,21 @@ def entered(track: Track, later: Later, labels: Tensor) -> Track:
 
 
 def score(track: Track, rows: LearntRows, classes: list[str], taxonomy: Taxonomy | None) -> None:
-    answers, track.outcomes[rows.arrival] = track.answers[rows.arrival], rows.labels
-    is_judged = (rows.labels != UNLABELLED) & (answers != REFERRED)
-    track.wrong[rows.arrival] = is_judged & are_wrong(answers, rows.labels, classes, taxonomy)
+    """All cases, since a decision may come after its outcome."""
+    track.outcomes[rows.arrival] = rows.labels
+    judged = (track.outcomes != UNLABELLED) & (track.answers != REFERRED)
+    track.wrong.fill_(False)[judged] = are_wrong(track.answers[judged], track.outcomes[judged], classes, taxonomy)
 
 
 def are_wrong(answers: Tensor, labels: Tensor, classes: list[str], taxonomy: Taxonomy | None) -> Tensor:
-    """`answers` (cases,) are keys of names. One at a coarser rank is right if the class lies within it."""
-    names = keys_of_names(classes)[:, None]
-    if taxonomy:
-        of_ranks = zip(taxonomy.names, taxonomy.lineage.T, strict=True)
-        names = torch.column_stack([names, *(keys_of_names([*own, ""])[taxa] for own, taxa in of_ranks)])
-    return (names[labels] != answers[:, None]).all(1)
+    """`answers` (cases,) are keys of names. With ranks, either the answer or the outcome may lie within the other."""
+    if not taxonomy:
+        return keys_of_names(classes)[labels] != answers
+    of_ranks = zip(taxonomy.names, taxonomy.lineage.T, strict=True)
+    names = torch.column_stack([keys_of_names([*own, ""])[taxa] for own, taxa in of_ranks])  # (classes, ranks)
+    finest = names.gather(1, (taxonomy.lineage != NO_TAXON).byte().argmax(1, keepdim=True))
+    member = dict(
+        zip(names.flatten().tolist(), torch.arange(len(names)).repeat_interleave(names.shape[1]).tolist(), strict=True)
+    )
+    answered = names[[member.get(key, 0) for key in answers.tolist()]]
+    return (names[labels] != answers[:, None]).all(1) & (answered != finest[labels]).all(1)

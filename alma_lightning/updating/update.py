@@ -48,11 +48,17 @@ def update(model: FittedModel, split: SplitRecord, later: Later, deadline: int |
     before = held_out.track or Track.blank(later.keys[:0])
     classes, taxonomy, labels = classes_with(model, later.table)
     require_no_bars(new_classes := classes[len(model.classes) :])
+    found = f"Under `guarantee: {model.terms.guarantee}`, the new class {some(new_classes)} would block every answer."
+    remedy = "If it is a slip, correct it. If not, fit again, or first run `alma calibrate --guarantee balanced`."
+    require(
+        not new_classes or model.calibrated.guarantee.takes_new_classes or _are_specimens(model, later),
+        f"{found} {remedy}",
+    )
     track = entered(before._replace(deadline=before.deadline if deadline is None else deadline), later, labels)
     track.forget(later.withdrawn)
     rows, unnamed = rows_of(model, later, labels, fit_rows.groups_of(model, split, later), track)
     score(track, rows, classes, taxonomy)
-    rows, earlier = _teaching(split, later, rows), held_out.learnt or rows.take(rows.labels[:0])
+    rows, earlier = _teaching(model, split, later, rows), held_out.learnt or rows.take(rows.labels[:0])
     is_withdrawn = torch.isin(earlier.keys, later.withdrawn) & earlier.is_later
     learnt = earlier.take(~(torch.isin(earlier.keys, rows.keys) & earlier.is_later | is_withdrawn)).followed_by(rows)
     news, lost = lessons_in(learnt, earlier), lessons_in(earlier, learnt)
@@ -96,7 +102,7 @@ def _without_known_cases(model: FittedModel, split: SplitRecord, later: Later) -
     return later.without(known)
 
 
-def _teaching(split: SplitRecord, later: Later, rows: LearntRows) -> LearntRows:
+def _teaching(model: FittedModel, split: SplitRecord, later: Later, rows: LearntRows) -> LearntRows:
     found = f"{later.table.source} has no label, and there are no decisions to follow."
     require(len(rows.keys) or later.decisions, f"{found} Fill in the labels, or add the decisions.")
     is_measured, related = rows.present.any(1), fit_rows.calibrating(split, rows.groups)
@@ -104,7 +110,9 @@ def _teaching(split: SplitRecord, later: Later, rows: LearntRows) -> LearntRows:
     fit_rows.warn_of_calibrating_groups(
         later, torch.isin(later.keys, rows.keys[left_out]), not later.decisions and bool(left_out.all())
     )
-    return rows.take(is_measured & ~related)
+    if (copies := fit_rows.are_copies(model, rows)).any():
+        warn(f"{copies.sum():,} rows of {later.table.source} equal rows of the fit, so they are left out.")
+    return rows.take(is_measured & ~related & ~copies)
 
 
 def _trained(trained: Tensor, earlier: LearntRows, learnt: LearntRows, classes: int) -> Tensor:

@@ -14,8 +14,11 @@ from sklearn.metrics import roc_auc_score
 from alma_lightning import AlmaWarning, Cascade, InputError, load
 from alma_lightning.conformal import tracking
 from alma_lightning.inference.audits import are_drawn
+from alma_lightning.taxonomy import Taxonomy
+from alma_lightning.updating.later import keys_of_names
+from alma_lightning.updating.scoring import are_wrong
 from benchmarks import streams
-from tests.support import refusal, succeeds
+from tests.support import fit, refusal, source, specimens, succeeds
 from tests.updating.use import drifted, followed_up, predicted, shifts_of, track_of, visits
 
 pytestmark = pytest.mark.filterwarnings("ignore::alma_lightning.AlmaWarning")
@@ -168,3 +171,27 @@ def test_a_bad_share_is_refused(audited):
     with pytest.raises(InputError, match="share of answers"):
         Cascade(audit=5)
     assert "cannot be 0" in refusal("calibrate", "--ckpt_path", audited, "--audit", 0, "--output", "new.ckpt")
+
+
+def test_decisions_may_come_after_their_outcomes(audited):
+    cases = drifted(300)
+    decisions = load(audited).decide(cases, read_all=False)
+    known = followed_up(cases, decisions)
+    late = updated(audited, known, None).update(known[:5], decisions)
+    assert shifts_of(late).equal(shifts_of(updated(audited, known, decisions))) and shifts_of(late).max() > 1
+
+
+def test_a_certified_threshold_is_never_lowered():
+    model, cases = fit(source(specimens(800)), guarantee="answers", alpha=0.2, audit=0.5), specimens(200, 1)
+    decisions = model.decide(cases)
+    model.update(cases.assign(kind=decisions.label), decisions)
+    assert not shifts_of(model).any() and shifts_of(model.recalibrate(guarantee="cascade")).max() < -1
+
+
+def test_an_outcome_known_only_to_its_genus_agrees_with_its_species():
+    classes, names = ["Aus a", "Aus b", "Bus c", "Aus sp."], ["Aus", "Bus"]
+    lineage = torch.tensor([[0, 0], [1, 0], [2, 1], [-1, 0]])
+    taxonomy = Taxonomy(["species", "genus"], [classes, names], lineage, [classes, names])
+    answers, outcomes = ["Aus a", "Aus a", "Aus", "Bus", "Aus b", "Bus c", "Aus"], torch.tensor([0, 1, 1, 1, 3, 3, 3])
+    wrong = are_wrong(keys_of_names(answers), outcomes, classes, taxonomy)
+    assert wrong.tolist() == [False, True, False, True, False, True, False]

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from alma_lightning import Cascade, load
@@ -51,6 +52,8 @@ def test_an_update_from_the_log_is_taken_up_and_open_cases_go_on(client, audited
     for name in wrong:  # the assay shows the error, and the case is now referred
         (again,) = client.decide({"record": name, "glucose": cases.set_index("record").glucose[name]})
         assert again["audit"] == "yes"
+    for action in ("cancel", "restore"):
+        saved(client, wrong[-1], action=action)
     first = saved(client, "open", {"age": "60", "sex": "male"})["decision"]
     client.ask("/outcomes", {"outcomes": [{"id": name, "label": truth[name]} for name in due(client)]})
     assert due(client) == []
@@ -82,10 +85,13 @@ def test_a_damaged_file_or_another_model_is_not_taken_up(client, run, capfd):
     assert client.ask("/model")["model"] == before and "no update of this one" in capfd.readouterr().err
 
 
-def test_a_log_of_another_models_audits_is_refused(client, audited):
+def test_a_log_of_another_models_audits_is_refused_until_it_has_some_of_its_own(client, audited, serve):  # noqa: F811
     posted(client, drifted(60))
     succeeds("fit", "--config", audited.parent.with_name("job.yaml"), "--seed_everything", 1, "--model.order", "listed")
     assert "were not drawn for this checkpoint" in refusal(*update("out/alma.ckpt", "new.ckpt", cases="log.sqlite"))
+    serve.stop()
+    posted(serve("out/alma.ckpt"), pd.concat([drifted(60), drifted(30, 2)]))
+    assert "only train" in succeeds(*update("out/alma.ckpt", "new.ckpt", cases="log.sqlite")).err
 
 
 def test_the_page_lists_the_outcomes_to_find(client):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from alma_lightning import Cascade, load
+from alma_lightning import AlmaWarning, Cascade, InputError, load
 from alma_lightning.checkpoint import storage
 from tests.defaults.clinic import default_job
 from tests.support import ROOT, fit, refusal, source, specimens, succeeds
@@ -76,6 +76,7 @@ def test_mistakes_get_one_line_and_change_nothing(audited, decisions):
     assert Path(checkpoint).read_bytes() == before
     succeeds(*update(checkpoint, checkpoint, *DECISIONS))
     assert "id of its own" in refused(visits(300, 5).assign(record=later.record))
+    assert "id of its own" in refused(visits(30, 5).assign(record=later.record[:30]))
 
 
 def test_another_models_audits_are_refused(audited, decisions):
@@ -136,6 +137,29 @@ def test_cases_without_ids_are_known_by_their_cells():
     model, later = fit(source(specimens(), id=None)), specimens(60, 1).drop(columns="specimen")
     once = model.update(later).fitted.fingerprint
     assert model.update(later[::-1]).fitted.fingerprint == once and len(track_of(model).keys) == 60
+    rows = len(model.fitted.held_out.learnt.keys)
+    assert len(model.update(later.assign(kind=later.kind.shift().fillna("bee"))).fitted.held_out.learnt.keys) == rows
+    with pytest.warns(AlmaWarning, match="340 rows .* equal rows of the fit"):
+        model.update(specimens().drop(columns="specimen"))
+    assert len(model.fitted.held_out.learnt.keys) == rows + 60  # the test rows
+
+
+def test_a_class_that_would_block_every_answer_is_refused_and_a_lacking_group_named():
+    table = specimens().assign(tray=lambda own: own.index // 2)
+    model, later = fit(source(table, group="tray"), guarantee="classwise"), specimens(30, 1)
+    with pytest.raises(InputError, match='"wasp" would block'):
+        model.update(later.assign(kind=["wasp", *later.kind[1:]]))
+    with pytest.warns(AlmaWarning, match='no column "tray"'):
+        assert len(model.update(later).fitted.classes) == 3
+
+
+def test_an_audit_that_is_measured_in_full_keeps_its_order():
+    table = specimens()
+    table.loc[::3, "weight"] = table.loc[::4, ["gene_a", "gene_b"]] = float("nan")
+    model = fit(source(table), order="adaptive", within_orders=True)
+    later = specimens(40, 1).assign(ordered=["look", "look|lab"] * 20)
+    learnt = model.update(later).update(later[["specimen", "kind"]]).fitted.held_out.learnt
+    assert learnt.ordered[learnt.is_later].sum(0).tolist() == [40, 0, 20] and learnt.present[learnt.is_later].all()
 
 
 @pytest.mark.parametrize("name", ["flowchart", "requests"])
