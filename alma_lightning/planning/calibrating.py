@@ -118,25 +118,22 @@ def choose_plan(
         require(len(calibration), "`mean_cost` needs calibration rows. Fit again with some under `calibration`.")
         shared = _shared_among(guarantee, strata or [""])
         policy, tuned = within_budget(shared, tuning, guarantee.fewest_groups(held_out.census), choose)
-        guarantee = guarantee.under(
-            alpha=_alpha_that_spends_the_budget(
-                held_out, policy, replace(tuned, terms=guarantee.terms), tuned.terms.alpha
-            )
-        )
+        guarantee = guarantee.under(alpha=tuned.terms.alpha)
     require_rows(guarantee, calibration.labels, calibration.groups, column, strata, calibration.strata)
     if not terms.mean_cost:
         policy, tuned = choose(guarantee)
     return policy, replace(tuned, terms=guarantee.terms)
 
 
-def _alpha_that_spends_the_budget(
-    held_out: HeldOutCohorts, policy: Policy, guarantee: Guarantee, foreseen: float
-) -> float:
+def spending_the_budget(
+    model: FittedModel, policy: Policy, guarantee: Guarantee, column: str | None
+) -> tuple[Policy, Guarantee]:
     """The budget fixes the thresholds, and the calibration rows say which alpha those keep. So their luck moves alpha,
     and not the cost. A certificate needs its alpha ahead.
     """
-    if guarantee.certifies_answers:
-        return foreseen
+    if guarantee.certifies_answers or not guarantee.terms.mean_cost:
+        return policy, guarantee
+    held_out, foreseen = HeldOutCohorts.of(model, column), guarantee.terms.alpha
     tuning, calibration = (walk(rows, policy, guarantee) for rows in held_out[:2])
 
     def outcome(alpha: float) -> list[Outcome]:
@@ -145,7 +142,7 @@ def _alpha_that_spends_the_budget(
         return [guarantee.outcome(routes, thresholds) for routes in (tuning, calibration)]
 
     alphas = alphas_between(guarantee, guarantee.fewest_groups(held_out.census), foreseen / 2, 2 * foreseen)
-    return least_affordable(alphas, outcome, guarantee.terms.mean_cost or 0)[0] or foreseen
+    return policy, guarantee.under(alpha=least_affordable(alphas, outcome, guarantee.terms.mean_cost)[0] or foreseen)
 
 
 def calibrate(
@@ -254,7 +251,7 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     if set(changes) == {"alpha"} and not costs:
         plan = model.calibrated.policy, retuned(model, HeldOutCohorts.of(model, column), terms)
     else:
-        plan = choose_plan(model, terms, modalities, column)
+        plan = spending_the_budget(model, *choose_plan(model, terms, modalities, column), column)
     calibrate(model, *plan, modalities, column)
 
 

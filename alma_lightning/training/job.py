@@ -24,7 +24,7 @@ from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.judging.evaluation import scalars
 from alma_lightning.learner import Training, validate
-from alma_lightning.planning.calibrating import calibrate, choose_plan
+from alma_lightning.planning.calibrating import calibrate, choose_plan, spending_the_budget
 from alma_lightning.policy import Policy
 from alma_lightning.training import tasks
 from alma_lightning.training.distributed import on_first_rank, share_gradients
@@ -200,6 +200,7 @@ class Job:
         model, store, plan = self.model, self.store, self.choose_plan()
         self._bar.set_description_str("Calibrating")
         model.keep_references(store.training_data())
+        plan = spending_the_budget(model, *plan, model.layout.strata)
         calibrate(model, *plan, model.modalities, model.layout.strata)
         model.calibration = self.trainer.strategy.broadcast(model.calibration)
         caveats = [*store.cases.notes, *_discarded_tuning(model), *_own_labels(store)]
