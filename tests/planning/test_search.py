@@ -112,11 +112,14 @@ def test_subsets_of_256_modalities_are_told_apart():
 
 @pytest.mark.slow
 def test_the_few_genes_that_matter_are_bought_among_256():
-    table = pd.DataFrame(np.random.default_rng(0).normal(size=(700, 256))).add_prefix("g")
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(2700, 256))).add_prefix("g")
     table["kind"] = table.index % 2
     table[["g100", "g255"]] += 2.5 * table[["kind"]].to_numpy()
-    data = TableDataModule(table, "kind", [{"name": name, "cost": 1, "columns": [name]} for name in table.columns[:-1]])
+    known, new = table[:700], table[700:]
+    data = TableDataModule(known, "kind", [{"name": name, "cost": 1, "columns": [name]} for name in table.columns[:-1]])
     with without_verdict():
-        model = fit(data, estimator=DeepEnsemble(**QUICK), abstention_cost=20)
-    assert model.results.test.coverage > 0.9 and model.results.test.mean_cost < 4
-    assert load("out/alma.ckpt").decide(table[:5], read_all=False).bought.str.match("g100|g255").all()
+        fit(data, estimator=DeepEnsemble(**QUICK), order="adaptive", abstention_cost=20)
+    decided = load("out/alma.ckpt").decide(new, read_all=False)
+    assert np.mean([str(kind) in own for kind, own in zip(new.kind, decided["set"], strict=True)]) > 0.9
+    assert (decided.decision == "answer").mean() > 0.9 and decided.cost.mean() < 4
+    assert decided.bought.str.match("g100|g255").all()

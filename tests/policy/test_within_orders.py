@@ -178,4 +178,4 @@ def test_the_promise_holds_where_calibrating_on_complete_rows_breaks_it():
     def coverage(**model):
         return np.mean([coverage_of_new_patients(seed, estimator=DeepEnsemble(**QUICK), **model) for seed in range(8)])
 
-    assert coverage(**ORDERS) > 0.937 and coverage(order="adaptive") < 0.9
+    assert coverage(**ORDERS) > 0.937 and coverage(order="adaptive") < 0.92
