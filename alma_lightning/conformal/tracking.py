@@ -11,6 +11,7 @@ from torch import Tensor
 
 _GAIN = 0.2  # of the log scores, for each standard deviation that an audit adds to the debt
 _MOST_LENIENT = 1.5  # how far below the calibrated thresholds errors that were saved may be spent
+_TOLERATED = 1.5  # of a rise
 
 
 def excess(wrong: Tensor, chance: Tensor, alpha: float) -> Tensor:
@@ -22,6 +23,11 @@ def shift(excesses: Tensor, audit: float) -> float:
     """What is added to the thresholds after these cases, in their order. Good years save up for no bad ones."""
     levels = torch.cat([excesses.new_zeros(1), excesses * _GAIN * math.sqrt(audit)]).cumsum(0)
     return (levels[-1] - (levels.min() + _MOST_LENIENT).clamp_max(0)).item()
+
+
+def beyond_chance(shift: float) -> float:
+    """A wrong audit or two may be luck, and to follow each could double the cost of tests."""
+    return min(shift, max(shift - _TOLERATED, 0))
 
 
 def margin(alpha: float, audits: float) -> float:

@@ -87,10 +87,10 @@ class Track(NamedTuple):
             return tracking.shift(tracking.excess(wrong, self.chances * counted, alpha), audit)
 
         # Wrong answers may be the slow ones to come back, so nothing is eased unless all that are out may be wrong.
-        of_all = shift(self.wrong | self.overdue, ~self.pending | self.overdue, loosest)
+        of_all = tracking.beyond_chance(shift(self.wrong | self.overdue, ~self.pending | self.overdue, loosest))
         at_worst = shift(self.wrong | self.pending, torch.ones_like(self.wrong), loosest)
         shifts = torch.full([len(terms.classes)], max(of_all, min(at_worst, 0)), dtype=torch.float64)
-        for part in guarantee.stated_parts() if guarantee.by_class else ():
+        for part in guarantee.stated_parts() if guarantee.by_class else ():  # a class has too few audits to wait
             own = shift(self.wrong, torch.isin(self.outcomes, torch.tensor(part.classes)), part.alpha)
             shifts[part.classes] = shifts[part.classes].clamp_min(own)
         return shifts.clamp_min(0) if guarantee.certifies_answers else shifts  # no certificate covers a lower one

@@ -29,6 +29,7 @@ def test_the_debt_by_hand():
     excesses = tracking.excess(wrong, chances, 0.1)
     assert excesses.tolist() == pytest.approx([-0.4, 3.6, 0, -0.1])
     assert tracking.shift(excesses, 0.25) == pytest.approx(0.2 * math.sqrt(0.25) * 3.1)
+    assert [tracking.beyond_chance(shift) for shift in (-1, 0.85, 4)] == [-1, 0, 2.5]
     good_years = torch.cat([torch.full([1000], -0.4), excesses[1:2]])
     assert tracking.shift(good_years, 0.25) == pytest.approx(-1.5 + 0.36)
 
