@@ -12,7 +12,7 @@ from tests.support import ROOT, succeeds
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-SLOW = {"deep.md", "in-use.md", "labelling.md", "records.md", "terms.md", "verdict.md"}
+SLOW = {"adaptive", "deep", "in-use", "labelling", "lightning", "monitoring", "records", "tables", "terms", "verdict"}
 
 
 def blocks(page):
@@ -20,7 +20,7 @@ def blocks(page):
 
 
 def example(page):
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW))
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW))
 
 
 @pytest.mark.parametrize("page", [example(page) for page in PAGES if blocks(page)])

@@ -62,6 +62,7 @@ def test_a_new_policy_is_tried_and_stored(add, monkeypatch):
 
 
 @pytest.mark.parametrize("order", ["listed", "adaptive"])
+@pytest.mark.slow
 def test_a_new_guarantee(add, order):
     add("guarantees")
     job = ["--config", config(specimens(1000)), "--model.guarantee", "throughout", "--model.order", order]

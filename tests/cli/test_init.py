@@ -20,6 +20,7 @@ def sheet():
     return table.assign(treated=table.kind.map({"1": "a", "NA": "b", "bee": "c"}), site="north", no=np.arange(400) % 4)
 
 
+@pytest.mark.slow
 def test_ids_leaks_and_prices_are_marked_and_one_edit_makes_a_protocol():
     table = sheet().replace({"kind": {"bee": NASTY}})
     Path("lab data.csv").write_text("Export;2026\n\n" + table.to_csv(index=False, sep=";", decimal=","))

@@ -138,6 +138,7 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
     assert from_emergency and table.bmi.max() < 120 and table.height.min() > 36
 
 
+@pytest.mark.slow
 def test_the_demo_from_raw_tables_to_decisions(hosp):
     options = ["--config", "mimic-demo", "--data.path", ".", "--data.cache", "cache"]
     prepared = succeeds("prepare", *options).out.splitlines()[0].split("from ")[1]
@@ -194,6 +195,7 @@ def test_a_bad_source_gets_one_line_without_patient_values_and_leaves_no_cache(h
     assert message in error and "secret" not in error and not list(Path("cache").rglob("*.*"))
 
 
+@pytest.mark.slow
 def test_the_recommended_config_runs_on_the_demo(hosp):
     out = succeeds("fit", "--config", "mimic", "--data.path", ".", "--data.cache", "cache").out
     assert "at least 80% of " in out and "pool" in out

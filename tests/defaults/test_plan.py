@@ -64,6 +64,7 @@ def weak_signals(rows, seed):
 
 
 @pytest.mark.parametrize("order", ["adaptive", "listed"])
+@pytest.mark.slow
 def test_no_case_is_referred_before_the_tests_that_could_settle_it(order):
     prices, new = {"exam": 0, "count": 8, "crp": 5, "noise": 40}, weak_signals(2000, 1)
     tests = [{"name": name, "cost": cost, "columns": [name]} for name, cost in prices.items()]
@@ -95,6 +96,7 @@ def test_a_likely_patient_column_stops_the_fit_until_the_user_says():
     assert [fitted(visits, PLAIN, group=own).layout.group for own in ("patient", False)] == ["patient", None]
 
 
+@pytest.mark.slow
 def test_complete_rows_that_are_the_sickest_stop_the_fit_and_each_choice_works():
     table = patients(1500, prevalence=0.3)
     sampled = table.index % 4 == 0
@@ -111,6 +113,7 @@ def test_a_few_odd_rows_that_lack_a_test_do_not_stop_it():
     assert fitted(table.assign(glucose=table.glucose.mask(table.pulse.rank() <= 25)), PLAIN).calibration
 
 
+@pytest.mark.slow
 def test_the_table_of_alphas_is_what_calibrate_gives(clinic):
     frontier = json.loads((clinic / "out/metrics.json").read_text())["frontier"]
     assert [point["alpha"] for point in frontier] == [0.01, 0.02, 0.05, 0.1, 0.2]
@@ -132,6 +135,7 @@ def test_the_report_names_a_subgroup_that_falls_short(clinic):
     assert f"{first['missed']} of {first['rows']} held-out cases of" in (clinic / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_no_subgroup_is_named_where_none_falls_short():
     table = patients(3000, prevalence=0.2)
     fitted(table.assign(age=table.age.to_numpy()[::-1]))

@@ -119,6 +119,7 @@ def test_fit_predict_and_test_take_results_as_they_take_columns():
 
 
 @pytest.mark.parametrize("one_file", [False, True])
+@pytest.mark.slow
 def test_init_finds_the_columns_of_an_export(one_file):
     exported(specimens(), "cases.csv", "lab.csv")
     if one_file:

@@ -124,6 +124,7 @@ def test_the_drawing_decides_as_the_model_does(terms):
     assert model.decide(specimens(400, 1), read_all=False).equals(decided)
 
 
+@pytest.mark.slow
 def test_other_terms_cut_the_same_tree():
     succeeds("fit", "--config", job := config(specimens(1500), {"order": "flowchart", "alpha": 0.08}))
     before = load("out/alma.ckpt").decide(specimens(400, 1))

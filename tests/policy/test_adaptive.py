@@ -84,6 +84,7 @@ def test_a_result_that_says_only_what_to_buy_is_followed(fork, monkeypatch):
     assert bill() > 7
 
 
+@pytest.mark.slow
 def test_the_rounds_and_the_trace_follow_the_plan_that_runs():
     data = TableDataModule(forked(900), "kind", FORKED, initial_labels=400)
     model = fit(
@@ -131,6 +132,7 @@ def test_noise_does_not_beat_the_one_modality_that_tells():
     assert model.metrics["chosen"]["modalities"] == ["side"] and "A fixed panel is as good" in summarise(model.results)
 
 
+@pytest.mark.slow
 def test_given_after_fees_a_cap_and_failures():
     look, scale, lab = MODALITIES
     fee = {"fees": {"handling": 2}}

@@ -45,6 +45,7 @@ def test_a_policy_that_loses_is_in_the_verdict_beside_the_other_baselines():
     assert all(name in Path("out/report.html").read_text() for name in ("The best reflex rule", "Your policy"))
 
 
+@pytest.mark.slow
 def test_a_policy_that_wins_is_stored_and_needs_its_class(run, monkeypatch):
     stepwise = adaptive_search._stepwise
     monkeypatch.setattr(adaptive_search, "_stepwise", lambda *arguments: stepwise(*arguments)[-2:-1])

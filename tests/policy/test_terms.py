@@ -73,6 +73,7 @@ def test_an_alpha_for_each_class_holds_where_their_mean_does_not(checkpoint):
 
 
 @pytest.mark.parametrize("order", ["listed", "adaptive"])
+@pytest.mark.slow
 def test_priced_errors_shift_the_answers_and_every_case_gets_one(order):
     new, model = specimens(3000, 1), fit(TableDataModule(specimens(1500), "kind", MODALITIES), order=order)
 

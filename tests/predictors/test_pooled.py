@@ -24,6 +24,7 @@ def fitted(estimator, folder="out", **settings):
     return fit(data, folder, estimator=estimator, **DEFAULTS | {"alpha": 0.1} | settings)
 
 
+@pytest.mark.slow
 def test_each_modality_is_served_by_its_own_and_new_species_can_be_added():
     pooled, new = fitted([DeepEnsemble(**QUICK), "NearestReference"], novelty=0.02), photographed(each=50, seed=1)
     searched = fitted("NearestReference", "searched")

@@ -275,6 +275,7 @@ def test_a_function_labels_the_first_random_cases_once():
     assert len(asked) == len(set(asked)) == 100 + 10 and model.metrics["test"]["rows"] == 15
 
 
+@pytest.mark.slow
 def test_bioscan_species_on_a_folder_in_its_layout():
     table = insects(30, 20).rename(columns={"specimen": "processid", "read": "dna_barcode", "lat": "coord-lat"})
     table["split"] = np.where(

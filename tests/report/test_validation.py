@@ -34,6 +34,7 @@ def test_the_interval_holds_the_truth_where_a_plain_one_does_not():
     assert widened >= 0.92 and plain < 0.75
 
 
+@pytest.mark.slow
 def test_its_first_split_is_the_fits_and_the_protocol_of_that_job_quotes_it():
     succeeds("fit", "--config", config())
     own, model = json.loads(Path("out/metrics.json").read_text())["test"], Path("out/alma.ckpt").read_bytes()

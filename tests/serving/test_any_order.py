@@ -110,7 +110,8 @@ class Bench:
         }
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(5))
 def test_no_order_of_events_loses_a_result(serve, run, seed):
     bench = Bench([serve(run / "alma.ckpt") for _ in range(2)], seed)
     for _ in range(300):

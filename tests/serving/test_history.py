@@ -190,6 +190,7 @@ def test_the_monitor_never_holds_up_a_decision(client, monkeypatch):
 
 
 @with_stored_classifier
+@pytest.mark.slow
 def test_a_large_log_is_checked_in_a_process_of_its_own(serve, monkeypatch):
     shutil.copytree(ROOT / "tests" / "format-2" / "every-kind", ".", dirs_exist_ok=True)
     client, cases = serve("alma.ckpt"), pd.read_parquet("cases.parquet")
@@ -201,6 +202,7 @@ def test_a_large_log_is_checked_in_a_process_of_its_own(serve, monkeypatch):
     assert client.ask("/monitor")["known"] == len(cases)
 
 
+@pytest.mark.slow
 def test_alma_test_agrees_with_the_monitor_on_orders_that_grew(serve, orders):
     client, later = serve(orders), visits(200, 1)
     for place, case in enumerate(later.drop(columns="status").to_dict("records")):

@@ -214,6 +214,7 @@ def test_a_second_tab_is_told_what_changed_and_keeps_what_was_typed(client):
         shows(page, "weight: changed from 0.9 to 0.2", "stale-saved")
 
 
+@pytest.mark.slow
 def test_saving_one_of_two_requested_forms_leaves_the_other(serve):
     modalities = [MODALITIES[0] | {"given": True}, *MODALITIES[1:]]
     terms = {"order": "adaptive", "max_requests": 1, "alpha": 0.02}

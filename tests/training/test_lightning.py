@@ -145,6 +145,7 @@ class Mine(LightningDataModule):
         return TableDataModule(self.table, "kind", MODALITIES, id="specimen", split_column="fold")
 
 
+@pytest.mark.slow
 def test_a_users_own_data_module_with_its_own_splits():
     model, data = quick(), Mine()
     trainer().fit(model, datamodule=data)

@@ -81,6 +81,7 @@ def test_a_loader_is_never_ignored_and_a_table_of_tensors_decides_as_its_batch()
     pd.testing.assert_frame_equal(model.decide(table), model.decide(collate(cases)), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_rounds_buy_labels_for_a_map_style_data_set():
     def unlabelled(sample):
         return sample | {"label": sample["label"] if sample["chart"][0] % 1 < 0.1 else -1}
@@ -166,6 +167,7 @@ class Average(Callback):
         self.last, self.weights = now, 0.9 * self.weights + 0.1 * now if hasattr(self, "weights") else now
 
 
+@pytest.mark.slow
 def test_averaged_weights_are_the_ones_that_are_calibrated_and_saved():
     model, average, saver = cascade(modalities=None), Average(), ModelCheckpoint("kept", monitor="val_loss")
     trainer(callbacks=[EMAWeightAveraging(decay=0.9), average, saver]).fit(model, source(specimens()))
@@ -177,6 +179,7 @@ def test_averaged_weights_are_the_ones_that_are_calibrated_and_saved():
 
 
 @pytest.mark.parametrize("step", [25, 100])
+@pytest.mark.slow
 def test_a_job_on_loaders_resumes_to_the_same_decisions_with_averaging_and_early_stopping(step, monkeypatch):
     monkeypatch.setattr("alma_lightning.training.job.SAVE_EVERY", 0)
 

@@ -34,6 +34,7 @@ def save(table, number=1):
     book.save(f"out/labels/round-{number:03}.xlsx")
 
 
+@pytest.mark.slow
 def test_a_job_with_people_from_start_to_end(job):
     first = sheet(1)
     assert len(first) == 100 and not Path("out/alma.ckpt").exists()
@@ -71,6 +72,7 @@ def test_a_job_with_people_from_start_to_end(job):
     assert json.loads(Path("out/metrics.json").read_text())["rounds"][0]["labels"] >= 251
 
 
+@pytest.mark.slow
 def test_faults_in_a_sheet_are_named_and_cost_nothing(job):
     clean = sheet(1).assign(label=lambda table: TRUTH[table.id].to_numpy())
     faults = {

@@ -90,6 +90,7 @@ def test_a_trainers_own_limit_leaves_a_job_that_resumes():
     )
 
 
+@pytest.mark.slow
 def test_the_sanity_check_of_a_resumed_job_changes_no_weight(monkeypatch):
     def run(folder, *callbacks, **settings):
         model = Cascade(estimator=DeepEnsemble(**QUICK | {"epochs": 50}))

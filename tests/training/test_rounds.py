@@ -97,6 +97,7 @@ def test_each_stage_trains_on_all_rows_that_have_its_modalities():
     assert "look unlike the rest" in model.metrics["notes"][0]
 
 
+@pytest.mark.slow
 def test_the_reports_numbers_reach_a_logger():
     model, logger = Cascade(estimator="EvidentialKNN"), CSVLogger("logs")
     trainer(callbacks=[ALMAController()], logger=logger).fit(model, source(specimens()))
