@@ -198,7 +198,7 @@ def test_validate_replays_a_history():
     found = json.loads(Path("out/in_use.json").read_text())
     alone, loop = found["left_alone"], found["in_use"]
     assert found["cases"] == 900 and found["periods"][0]["first"] == "13/2/2025" and alone["audited"] == 0
-    assert max(loop["periods"]["wrong"][2:]) < 0.07 and loop["wrong"] < 0.08 < alone["wrong"]
+    assert max(loop["periods"]["wrong"][2:]) < 0.07 < alone["wrong"] and loop["wrong"] < alone["wrong"] / 2
     assert loop["labelled"] == pytest.approx(loop["audited"] + 1 - loop["answered"])
     assert loop["tests"] + 7 * loop["labelled"] <= loop["cost"] <= loop["tests"] + 35 * loop["labelled"]
     assert Path("out/in_use.html").read_text().count("<img") == 3
