@@ -157,7 +157,8 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (gas, beetles, thyroid, unfamiliar, timing)}
     parts["gas_uniform"] = partial(gas, times_if_unfamiliar=1)
     parts["gas_as_many"] = partial(gas, times_if_unfamiliar=1, audit=0.065)  # the share that `unfamiliar` leads to
-    parts |= {f"{name}_balanced": partial(parts[name], guarantee="balanced") for name in ("gas", "beetles", "thyroid")}
+    loops = ("gas", "gas_uniform", "gas_as_many", "beetles", "thyroid")
+    parts |= {f"{name}_balanced": partial(parts[name], guarantee="balanced") for name in loops}
     with chdir(data.SCRATCH):
         for part in sys.argv[1:] or parts:
             parts[part](range(SEEDS))
