@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import sys
 from zipfile import ZIP_DEFLATED, ZipFile
 
 import numpy as np
@@ -59,9 +60,9 @@ def limits():
     table("Refused by `init`, with start-up", ["file", "seconds", "peak GiB"], rows)
 
 
-def job(name, rows, columns):
-    random, labels = np.random.default_rng(0), np.arange(rows) % 2
-    values = random.normal(size=(rows, columns)) + 0.3 * random.normal(size=(2, columns))[labels]
+def job(name, rows, columns, classes=2, apart=0.3):
+    random, labels = np.random.default_rng(0), np.arange(rows) % classes
+    values = random.normal(size=(rows, columns)) + apart * random.normal(size=(classes, columns))[labels]
     cells = pd.DataFrame(values.round(3)).add_prefix("g").assign(age=random.integers(90, size=rows), y=labels)
     cells.to_csv(file := data.SCRATCH / f"{name}.csv", index=False)
     modalities = [{"name": "age", "cost": 0, "columns": ["age"]}, {"name": "genes", "cost": 1, "columns": ["g*"]}]
@@ -86,6 +87,7 @@ def commands(file, fitted=None):
 def growth():
     commands(fitted := job("fitted", 2000, 10))
     pairs = {
+        "10,000 and 100,000 rows": [commands(job(f"rows-{n}", n, 10)) for n in (10**4, 10**5)],
         "100,000 and a million rows": [commands(job(f"rows-{n}", n, 10), fitted) for n in (10**5, 10**6)],
         "2,000 and 20,000 columns": [commands(job(f"columns-{n}", 300, n)) for n in (2000, 20_000)],
     }
@@ -97,10 +99,16 @@ def growth():
     table("With start-up", ["tables", "command", "seconds", "at ten times the size", "ratio"], rows)
 
 
-def main():
-    limits()
-    growth()
+def many_classes():
+    rows = []
+    for classes in (100, 1000):
+        config = job(f"classes-{classes}", 100 * classes, 10, classes, apart=3).with_suffix(".yaml")
+        seconds, peak, _ = measured("-m", "alma_lightning", "fit", "--config", config, "--model.guarantee", "classwise")
+        rows.append([f"{classes:,}", f"{100 * classes:,}", f"{seconds:.0f}", f"{peak:.2f}"])
+    table("`classwise`, with start-up", ["classes", "rows", "seconds", "peak GiB"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    parts = {part.__name__: part for part in (limits, growth, many_classes)}
+    for part in sys.argv[1:] or parts:
+        parts[part]()
