@@ -52,7 +52,7 @@ def init(arguments: list[str]) -> None:
     has_reads = any(guesses[column].kind == "dna" for each in modalities for column in each.columns)
     require(has_reads or not given.primers, f"--primers is for reads, and {given.table} has none. Leave it out.")
     if finer or ranks or is_fasta(given.table):
-        proposal = propose_references(table, label, ranks)
+        proposal = propose_references(table, label, ranks, roles["group"])
         if len(modalities) == 1 and modalities[0].price is None:  # there is nothing to weigh it against
             modalities = [modalities[0]._replace(price=1)]
     else:

@@ -13,7 +13,7 @@ from alma_lightning.files.columns import CATEGORY, column_type, describe, read_v
 from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.pictures import SUFFIXES
 from alma_lightning.files.problems import rows_named
-from alma_lightning.files.related import likely_group, named_as_an_id
+from alma_lightning.files.related import likely_group, named_as_a_catch, named_as_an_id
 from alma_lightning.files.table import Table
 
 _SAMPLED_ROWS = 5000
@@ -65,6 +65,8 @@ def guess(table: Table, name: str, labels: pd.Series) -> Guess:
         return Guess("id", "likely an id: every row has its own")
     if likely_group(column) or (counting and values < len(filled)):
         return Guess("group", f"likely an id that rows share: {values:,} values")
+    if named_as_a_catch(name) and whole:
+        return Guess("useless", f"no measurement, and too few ({values}) to be the `group`. New ones may differ")
     if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
     try:

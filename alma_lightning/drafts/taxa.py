@@ -55,14 +55,16 @@ def ranks_around(table: Table, label: str) -> tuple[list[str], list[str]]:
     return ranks[:place], ranks[place + 1 :]
 
 
-def propose_references(table: Table, label: str, ranks: list[str]) -> Proposal:
+def propose_references(table: Table, label: str, ranks: list[str], group: str | None) -> Proposal:
     names = read_taxa(table.only([label, *ranks])).names[label]
-    sizes, calibrating = names.value_counts(), _calibrating(names)
+    sizes, sharing = names.value_counts(), _calibrating(names)
+    calibrating = min(sharing, table[group].nunique()) if group else sharing
     novelty = next((each for each in _NOVELTIES if calibrating >= _COMFORTABLE * rows_needed(each)), _NOVELTIES[-1])
     found = f"{sizes.sum():,} of {len(table):,} specimens name their {quote(label)}, of which there are {len(sizes):,}."
     lines = [
         found + (f" Where that is unsure, the answer is at {some(ranks, 8)}." if ranks else ""),
-        f"All become references. {calibrating:,} share their taxon with another, and calibrate by being left out.",
+        f"All become references. {sharing:,} share their taxon with another, and calibrate by being left out.",
+        *([f"They count as {calibrating:,}, since those of one {quote(group)} go together."] if group else []),
     ]
     if calibrating < rows_needed(novelty):
         lines.append(f"That is TOO FEW: {rows_needed(novelty)} are needed. Add specimens, or take a coarser --label.")

@@ -14,8 +14,10 @@ from alma_lightning.files.cells import NO_RESULT, distinct, strings, text
 NO_COPY = -1
 _NUMBER = r"(id|no|nr|nbr|num|number|key|uid|uuid)"
 _AN_ID = re.compile(rf"(?i)(.*[\W_]|process|sample|record)?({_NUMBER}|index|accession|mrn)\.?|.*[a-z](?-i:I[Dd])")
-_AN_OWNER = r"(patient|pat|pt|subject|subj|person|participant|donor|animal|individual|tray|plate|recording|household)"
-_OF_AN_OWNER = re.compile(rf"(?i){_AN_OWNER}[\W_]?({_NUMBER}|code|name)?\.?|mrn")
+_A_PERSON = "patient|pat|pt|subject|subj|person|participant|donor|animal|individual|recording|household"
+_A_CATCH, _ITS_NAME = "tray|trap|plate", rf"[\W_]?({_NUMBER}|code|name)?\.?"
+_OF_AN_OWNER = re.compile(rf"(?i)({_A_PERSON}|{_A_CATCH}){_ITS_NAME}|mrn")
+_OF_A_CATCH = re.compile(rf"(?i)({_A_CATCH}){_ITS_NAME}")
 _FEWEST_GROUPS = 20
 _LARGEST_MEAN_GROUP = 50  # rows. A column of fewer values is more likely a kind of case than an owner of cases
 _CHANCE = 1e-3  # that some other row would equal a given one
@@ -30,6 +32,10 @@ def named_as_an_id(name: str) -> bool:
 
 def named_as_an_owner(name: str) -> bool:
     return bool(_OF_AN_OWNER.fullmatch(name))
+
+
+def named_as_a_catch(name: str) -> bool:
+    return bool(_OF_A_CATCH.fullmatch(name))
 
 
 def likely_group(column: pd.Series) -> bool:
