@@ -80,6 +80,7 @@ class Cascade(JobModule):
         policy: A Policy of your own, as module.Class or with `class_path` and `init_args`. It competes with ALMA's.
         audit: The usual share of answers whose true class is to be checked, such as 0.05. Unfamiliar cases get four
             times that. `alma update` then keeps the guarantee while the cases change.
+        rank: One of the data's `ranks`, such as genus. An answer at that rank is enough, and the guarantee is about it.
     """
 
     def __init__(
@@ -110,13 +111,15 @@ class Cascade(JobModule):
         confirm: dict[Any, Any] | None = None,
         policy: OwnClass = None,
         audit: float | None = None,
+        rank: str | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
         terms = terms.changed(confirm=confirm, policy=policy, audit=audit)
         given = estimator if isinstance(estimator, list) else [estimator]
-        plan = Plan(terms, list(map(_template, given)), measure, reorder, order, within_orders, max_questions, joint)
+        templates = list(map(_template, given))
+        plan = Plan(terms, templates, measure, reorder, order, within_orders, max_questions, joint, rank)
         super().__init__(plan, Optimising(optimizer, lr_scheduler), list(map(Modality.of_batches, modalities or ())))
         if modalities is not None:
             check_modalities(self.modalities)
@@ -155,6 +158,7 @@ class Cascade(JobModule):
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, `strata`, or any term, such as alpha or novelty, without retraining."""
         model = self.require_fitted()
+        require("rank" not in terms, "`rank` says which classes the model learns. Fit again with it.")
         recalibrate(model, costs or {}, terms)
         self.plan.terms, self.results, self.metrics = model.terms, None, {}
         self.hparams.update(self.plan.describe())

@@ -13,12 +13,17 @@ from alma_lightning.taxonomy import Taxonomy
 
 
 class Ranks:
-    def __init__(self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added_classes: list[str]) -> None:
-        """`table` has the label and the ranks. Only the `counted` rows (rows,) are read."""
+    def __init__(
+        self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added_classes: list[str], finer: int
+    ) -> None:
+        """`table` has the label and the ranks. Only the `counted` rows (rows,) are read. The first `finer` columns only
+        fill gaps in the others.
+        """
         own = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
-        added = pd.DataFrame({own.columns[0]: added_classes}, range(-len(added_classes), 0), dtype="str")
+        added = pd.DataFrame({own.columns[finer]: added_classes}, range(-len(added_classes), 0), dtype="str")
         both = pd.concat([own, added])
-        self._taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
+        taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
+        self._taxa = taxa.above(finer)
         self._rows = len(table)
         self.labels = self._taxa.names.iloc[: self._rows, 0]
 

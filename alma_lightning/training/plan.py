@@ -51,6 +51,7 @@ class Plan:
     within_orders: bool = False
     max_questions: int | None = None
     joint: bool = False
+    rank: str | None = None
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
 
     def __post_init__(self) -> None:
@@ -89,6 +90,7 @@ class Plan:
             within_orders=model.layout.within_orders,
             max_questions=model.predictor.settings.get("max_questions"),
             joint=model.joint,
+            rank=model.layout.rank,
             stage_names=() if is_shared else model.names,
         )
 
@@ -128,7 +130,8 @@ class Plan:
 
     def describe(self) -> dict[str, Any]:
         """As plain data, for a logger."""
-        settings = {key: getattr(self, key) for key in ("measure", "reorder", "order", "within_orders", "joint")}
+        names = ("measure", "reorder", "order", "within_orders", "joint", "rank")
+        settings = {name: getattr(self, name) for name in names}
         return plain_data(
             self.terms.describe() | settings | {"estimator": list(map(describe_estimator, self.templates))}
         )
