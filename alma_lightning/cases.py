@@ -159,7 +159,7 @@ class Source(Protocol):
     sizes: Sizes
     cross: bool | None  # None leaves it to the rows
     initial_labels: int | None
-    added_classes: list[str]  # that label sheets have brought
+    added_classes: dict[str, list[str]]  # that label sheets have brought, each with its coarser taxa, finest first
     cases: Cases  # once they are split
     encoders: list[Any]  # by which its loaders make their tensors. A job lends it the model's
 
@@ -179,8 +179,8 @@ class Source(Protocol):
     def follow_model(self, layout: Layout) -> None:
         """Read the cases by the rules of a model that is fitted already."""
 
-    def amend(self, labels: dict[int, str], classes: list[str]) -> None:
-        """Take labels, by row position, as if the table had them; and classes that no row of it has."""
+    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, list[str]]) -> None:
+        """Take labels, by column and row position, as if the table had them; and classes that no row of it has."""
 
     def draw_split(self, queried: Tensor, every_class: bool, prefers_cross: Callable[[Cases, Cases], bool]) -> None:
         """Rows that were once `queried` are never held out. With `every_class`, each class gets a training row.

@@ -121,7 +121,7 @@ class TableDataModule(LoadingDataModule):
         self.timezone = timezone and zone_named(timezone).key
         self._of_tests: dict[str, Any] = {}  # their units and fluids, once the results are read
         self._account: list[str] = []
-        self.added_classes: list[str] = []  # that label sheets have brought
+        self.added_classes: dict[str, list[str]] = {}
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
         self.modalities = [Modality.of(each) for each in modalities]
@@ -242,7 +242,7 @@ class TableDataModule(LoadingDataModule):
         listed = f"They are {some(ranks, 12)}." if self.ranks else "List them under the data's `ranks`."
         require(place >= 0, f"`rank` names {quote(rank)}, which is none of the table's ranks. {listed}")
         if place != self._finer:
-            written, self._finer, self.added_classes = self.read_cases().written, int(place), []
+            written, self._finer, self.added_classes = self.read_cases().written, int(place), {}
             with catch_warnings(action="ignore"):  # the first reading gave them
                 self._source = self._checked(written)
 
@@ -257,12 +257,14 @@ class TableDataModule(LoadingDataModule):
                     table = self._read()
                     self._source = self._checked(table.holding(table.cells.assign(**{self.label: labels})))
 
-    def amend(self, labels: dict[int, str], classes: list[str]) -> None:
+    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, list[str]]) -> None:
         source = self.read_cases()
         if labels or set(classes) - set(source.classes):
-            table, column = source.table.copy(deep=False), text(source.table[self._answered]).copy()
-            column.iloc[list(labels)] = list(labels.values())
-            table[self._answered] = text(source.table[self._answered]).where(lambda own: own != "", column)
+            table = source.table.copy(deep=False)
+            for name, cells in labels.items():
+                column = text(table[name]).copy()
+                column.iloc[list(cells)] = list(cells.values())
+                table[name] = text(table[name]).where(lambda own: own != "", column)
             self.added_classes = classes
             self._source = self._checked(source.written.holding(table))
 
@@ -285,7 +287,7 @@ class TableDataModule(LoadingDataModule):
             with problems.noting():
                 ids = read_ids(table, self.id)
             with problems.noting():
-                classes, labels = checks.classes(named.mask(unseen), self.added_classes, table.source)
+                classes, labels = checks.classes(named.mask(unseen), list(self.added_classes), table.source)
             with problems.noting():
                 parsed = checks.parse(table, modalities, self.id, strictly=is_to_fit)
         cases = Cases.unsplit(table, layout, ids, modalities, parsed)

@@ -17,7 +17,8 @@ from alma_lightning.files.cells import fold, text
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.readers import EXCEL, read_table
 from alma_lightning.files.sheets import Link, write_table
-from alma_lightning.labelling.oracles import NEW, Reply, Request, cannot_tell, read_classes
+from alma_lightning.labelling.answers import read_answers
+from alma_lightning.labelling.oracles import Reply, Request, cannot_tell, read_classes
 
 ROUND, START = "round", "start"  # sheets of chosen cases, and of random ones, whose labels count as the table's
 
@@ -32,18 +33,23 @@ class Sheets:
     def __init__(self, folder: Path, cases: Cases) -> None:
         self.folder, self.cases = folder, cases
 
-    def named(self) -> tuple[dict[int, str], list[str]]:
-        """The labels on the sheets of random cases, by row position; and the classes that any sheet adds."""
-        labels: dict[int, str] = {}
-        added: list[str] = []
+    def named(self) -> tuple[dict[str, dict[int, str]], dict[str, list[str]]]:
+        """What the table is to take, by column and row position: the labels of random cases, and all coarser taxa. And
+        the classes that any sheet adds, with the taxa above them.
+        """
+        labels: dict[str, dict[int, str]] = {}
+        added: dict[str, tuple[str, list[str]]] = {}
         for file in self._files():
             ids, names = self._cells(file)
-            bare, rows = names.str.replace(NEW, "", regex=True), self._rows(ids)
-            added += list(bare[(bare != names) & (bare != "")])
-            if file.name.startswith(START):
-                given = (rows >= 0) & (~cannot_tell(bare) | (bare == "NA").to_numpy())  # a class, as in a table
-                labels |= dict(zip(rows[given].tolist(), bare[given], strict=True))
-        return labels, sorted({fold(name): name for name in reversed(added)}.values())
+            answers = read_answers(names, self.cases).assign(row=self._rows(ids))
+            for name, above in answers.loc[answers.is_new, ["name", "above"]].to_numpy():
+                first, known = added.get(fold(name), (name, above))
+                added[fold(name)] = first, max(known, above, key=len)
+            is_told = ~cannot_tell(answers["name"]) | (answers["name"] == "NA")  # a class, as in a table
+            is_taken = (answers.column != self.cases.layout.label) | file.name.startswith(START)
+            for column, own in answers[(answers.row >= 0) & is_told & is_taken].groupby("column"):
+                labels.setdefault(str(column), {}).update(zip(own.row, own["name"], strict=True))
+        return labels, dict(sorted(added.values()))
 
     def drawn(self) -> tuple[Tensor, Path | None]:
         """The rows on the sheets of random cases, and the latest of those if a row of it is still empty."""
@@ -88,6 +94,7 @@ class Sheets:
 
     def waiting(self, sheet: Path) -> Waiting:
         classes = f'one of {some(self.cases.classes, 20)}, "new: NAME" for a class that is not among them,'
+        classes += " a coarser taxon," * bool(self.cases.taxonomy)
         return Waiting(
             f"Waiting for labels. Open {sheet}, fill in the column `label` and save it.\n"
             f'Write {"its class" if sheet.name.startswith(START) else classes} or "can\'t tell". '
@@ -114,7 +121,9 @@ class Sheets:
     def _read(self, file: Path) -> pd.DataFrame:
         ids, names = self._cells(file)
         rows = self._rows(ids)
-        labels, strange = read_classes(names, self.cases.classes)
+        answers = read_answers(names, self.cases)
+        of_classes = answers["name"].where(answers.column == self.cases.layout.label, "")
+        labels, strange = read_classes(of_classes, self.cases.classes)
         with Problems() as problems:
             for line, case in ids[(rows < 0) & (names != "").to_numpy()].items():
                 problems.add(f"{file}, row {line}: no case has the id {quote(case)}. Correct it or clear its label.")

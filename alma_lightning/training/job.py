@@ -83,7 +83,8 @@ class Job:
     def check_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """A class that a sheet has added needs a new model. That starts from all the labels in the folder."""
         self.watchers.forget_foreign_files(checkpoint.get("callbacks", {}))
-        if set(self.data.added_classes) - set(self.model.classes):
+        lacking = set(self._asked_for.classes) - set(self.model.classes)
+        if lacking & set(self.data.added_classes) or any(map(self._asked_for.terms.is_unnamed, lacking)):
             checkpoint["optimizer_states"] = []
             self.module.start(self._asked_for)
 
