@@ -132,6 +132,9 @@ class ALMAController(JobCallback):
             "round": job.position.round,
             "labels": int(data.labelled.sum()),
             "spent": spent(record.ledger),
+            "bought": sum("label" in entry for entry in record.ledger.values()),
+            "at_hand": int(data.labelled[~job.store.cases.ids.isin(list(record.ledger)).to_numpy()].sum()),
+            "asked": self._labeller.rounds_in_folder() or job.position.round,  # a new class begins at round 0 again
         }
         tuning, assessment = job.held_out.tuning, None
         if len(tuning.labels):

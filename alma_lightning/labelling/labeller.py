@@ -66,6 +66,18 @@ class Labeller:
         present = self.store.present
         return pool & answerable & (present.any(1) if self.model.predictor.serves_any_subset else present[:, 0])
 
+    def _repeats(self, pool: Tensor) -> Tensor:
+        """(cases,) those whose barcode is that of a case with a label, of one that was asked about, or of an earlier
+        one in the `pool`.
+        """
+        repeats, known = torch.zeros_like(pool), self._asked | (self.store.labels != UNLABELLED)
+        for modality in self.model.modalities:
+            if modality.encoder_class.takes_fasta:
+                rows = torch.cat([(own & self.cases.present[modality.name]).nonzero()[:, 0] for own in (known, pool)])
+                reads = text(self.cases.cells(modality, rows).iloc[:, 0]).str.upper()
+                repeats[rows[torch.tensor(reads.duplicated().to_numpy())]] = True
+        return repeats
+
     def pool_for(self, subset: Tensor, rows: Tensor, unresolved: Tensor, generator: torch.Generator) -> Pool:
         """These rows of the pool as seen with this subset, beside the inputs of the cases that it left open."""
         predictor, features, present = self.model.predictor, self.store.features, self.store.present
@@ -83,6 +95,7 @@ class Labeller:
         """The cases to label, and the price of the modalities that each lacks for the stage that asks."""
         predictor, pool, present = self.model.predictor, self.pool(), self.store.present
         tuning = predictor.tuning_rows(self.store.training_data())
+        pool &= ~self._repeats(pool)
         chosen, lacks, why = [torch.zeros(0, dtype=torch.long)], [present[:0]], []
         if self.model.terms.novelty:
             rows, sizes = (part[:count] for part in novel_clusters(self.model, self.store.training_data(), pool, seed))

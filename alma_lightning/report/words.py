@@ -180,8 +180,10 @@ def labelling(metrics: Metrics) -> str:
     first, last = metrics.rounds[0], metrics.rounds[-1]
     if last["round"] == 0 and "no rounds" in metrics.stopped:
         return f"Trained on the {last['labels']:,} labels at hand."
-    bought = f"{last['labels'] - first['labels']:,} bought for {money(last['spent'])} in {last['round']} rounds"
-    return f"{first['labels']:,} at hand and {bought}. Rounds ended because {metrics.stopped}."
+    # The rounds of 1.2 did not count these.
+    own = {"at_hand": first["labels"], "bought": last["labels"] - first["labels"], "asked": last["round"]} | last
+    bought = f"{own['bought']:,} bought for {money(own['spent'])} in {own['asked']} round{'s' * (own['asked'] != 1)}"
+    return f"{own['at_hand']:,} at hand and {bought}. Rounds ended because {metrics.stopped}."
 
 
 def columns(metrics: Metrics) -> str:
