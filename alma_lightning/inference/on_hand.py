@@ -34,7 +34,9 @@ def second_opinions(
     known[unread] = measured.read(cases, modalities, asked=False) == Reading.PRESENT
     rows = (known != routes.bought).any(1).nonzero()[:, 0]
     ordered = None if cohort.available is None else cohort.available | known
-    belief = predictor.believer(cohort.features, None, ordered)(rows, known[rows])
+    belief = predictor.believer(cohort.features, None, ordered)(
+        rows, predictor.telling(cohort.features, rows, known[rows])
+    )
     favoured = belief.classes_at(guarantee.scores(belief.probabilities).argmin(1, keepdim=True))[:, 0]
     return rows, torch.stack([favoured, favoured if guarantee.terms.error_costs else belief.likeliest])
 

@@ -129,6 +129,18 @@ class Encoder(nn.Module):
     def index_class(self) -> type[Index]:
         return Index
 
+    def serve_taxa(self) -> None:
+        """The classes are taxa. Called once, after `fit`."""
+
+    @property
+    def is_circumstance(self) -> bool:
+        """Does it describe where or when a specimen was found, and not the specimen? Then it makes no case novel."""
+        return False
+
+    def tells(self, features: Tensor) -> Tensor:
+        """Which of these cases (cases,) it says anything about. A place that training never saw says nothing."""
+        return torch.ones(len(features), dtype=torch.bool)
+
     # For a kind that takes a flowchart's questions.
 
     def serve_questions(self, cells: pd.DataFrame) -> None:

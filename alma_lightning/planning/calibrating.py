@@ -152,7 +152,8 @@ def calibrate(
     tuning, calibration, strata, *_ = held_out = HeldOutCohorts.of(model, column)
     novelty = None
     if guarantee.terms.novelty:
-        novelty = Novelty.fit(model.indexes(), tuning, calibration, guarantee.terms, model.taxonomy)
+        circumstances = model.predictor.circumstances
+        novelty = Novelty.fit(model.indexes(), circumstances, tuning, calibration, guarantee.terms, model.taxonomy)
     _mark_novel_rows(model, calibration, guarantee, novelty)
     routes = walk(calibration, policy, guarantee)
     thresholds = held_out.thresholds_along(walk(tuning, policy, guarantee), routes, guarantee)

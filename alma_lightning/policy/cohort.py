@@ -32,7 +32,8 @@ class Cohort:
         unlimited = predictor.believer(rows.features, rows.groups if tuning else None, ordered)
 
         def believe(own: Tensor, bought: Tensor) -> Belief:
-            return unlimited(own, bought if ordered is None else bought & ordered[own])
+            bought = bought if ordered is None else bought & ordered[own]
+            return unlimited(own, predictor.telling(rows.features, own, bought))
 
         return cls(believe, rows.labels, rows.groups, predictor.classes, rows.features, available=ordered)
 

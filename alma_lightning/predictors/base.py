@@ -142,6 +142,19 @@ class Predictor(nn.Module):
 
         return self.in_chunks(believe, max(_CHUNK_PROBABILITIES // self.classes, 1))
 
+    @property
+    def circumstances(self) -> Tensor:
+        """(modalities,) those that do not describe the specimen itself."""
+        return torch.tensor([encoder.is_circumstance for encoder in self.encoders])
+
+    def telling(self, features: Sequence[Tensor], rows: Tensor, bought: Tensor) -> Tensor:
+        """What these rows have `bought` (rows, modalities), less the circumstances that training never saw."""
+        for modality, encoder in enumerate(self.encoders if self.serves_any_subset else ()):
+            if encoder.is_circumstance:
+                bought = bought.clone()
+                bought[:, modality] &= encoder.tells(features[modality][rows])
+        return bought
+
     def in_chunks(self, believe: Believe, size: int) -> Believe:
         def chunked(rows: Tensor, bought: Tensor) -> Belief:
             if 0 < len(rows) <= size:
@@ -158,7 +171,7 @@ class Predictor(nn.Module):
         likelier, and none is empty.
         """
         costs = torch.tensor([encoder.modality.cost for encoder in self.encoders])
-        given = present & torch.tensor([encoder.modality.given for encoder in self.encoders])
+        given = present & torch.tensor([each.modality.given and not each.is_circumstance for each in self.encoders])
         dearness = (costs + 1e-9) / (costs[costs > 0].median() if costs.any() else 1)
         rate = torch.rand(len(present), 1, generator=generator).pow(1.5).mul(1 + _SHARE_IN_FULL).clamp_max(1)
         lots = torch.rand(present.shape, generator=generator).pow(dearness.pow(-0.3).clamp(0.5, 2))

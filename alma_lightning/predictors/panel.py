@@ -68,6 +68,9 @@ class PanelPredictor:
 
         return believe
 
+    def telling(self, features: Sequence[Tensor], rows: Tensor, bought: Tensor) -> Tensor:
+        return bought
+
     def _inputs(
         self, features: Sequence[Tensor], rows: Tensor, bought: Tensor, ordered: Tensor | None
     ) -> tuple[Tensor, Tensor]:

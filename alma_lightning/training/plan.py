@@ -249,6 +249,8 @@ def fit_encoders(cases: Cases, searched: Collection[str] = (), is_asked: bool = 
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with cases.naming_bad_cells():
             encoders.append(fit_encoder(modality, cases, rows))
+            if cases.taxonomy or any(each.encoder_class.takes_fasta for each in cases.modalities):
+                encoders[-1].serve_taxa()
             if modality.name in searched:
                 encoders[-1].serve_search(cases.cells(modality, rows))
             if is_asked:

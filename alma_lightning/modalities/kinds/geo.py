@@ -1,5 +1,6 @@
 """Places: coordinates, and names such as country and province."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -22,6 +23,8 @@ from alma_lightning.modality import Modality
 
 _DEGREES, _POINT = {"kind": "number"}, {"kind": "point"}
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
+_WIDTH = 2 * len(_WAVES) + 1  # of one coordinate's features
+_SQUARE = 1  # degrees
 _NO_PLACE = "is no place. Give latitude and longitude, as in 48.09, 11.29."
 _NO_COORDINATE = "is no {0}. Give degrees from -{1} to {1}, as in 48.09 or 48° 5' 24\"."
 
@@ -64,8 +67,10 @@ class GeoEncoder(TableEncoder):
         points = [name for name in cells if types[name] == _POINT]
         places = {name: fit_categories(cells[name]) for name in cells if types[name] == CATEGORY}
         coordinates = len(axes) + 2 * len(points)
-        width = coordinates * (2 * len(_WAVES) + 1) + sum(place["width"] for place in places.values())
-        return cls(modality, {"axes": axes, "points": points, "places": places, "width": width})
+        width = coordinates * _WIDTH + sum(place["width"] for place in places.values())
+        encoder = cls(modality, {"axes": axes, "points": points, "places": places, "width": width})
+        encoder.fitted |= {"circumstance": True, "squares": encoder._squares(encoder(cells)).unique(dim=0)}
+        return encoder
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
         blocks = [_waves(cells[name].to_numpy(float)) for name in self.fitted["axes"]]
@@ -75,16 +80,34 @@ class GeoEncoder(TableEncoder):
         return torch.from_numpy(np.concatenate(blocks, dtype=np.float32)).T.contiguous()
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
-        """Every place on the globe is one. Whether it is unlike any seen is a question for `novelty`."""
+        """Every place on the globe is one."""
         return {}
+
+    def serve_taxa(self) -> None:
+        """A place is a circumstance of any case."""
+
+    def tells(self, features: Tensor) -> Tensor:
+        """By its coordinates if it has any: they lie in a square that training saw, or beside one."""
+        if not (self.is_circumstance and self.fitted["squares"].shape[1]):
+            return super().tells(features)
+        squares, which = self._squares(features).unique(dim=0, return_inverse=True)
+        is_near = torch.cdist(squares, self.fitted["squares"], p=math.inf).amin(1) <= 1
+        return is_near[which]
+
+    def _squares(self, features: Tensor) -> Tensor:
+        """(cases, coordinates) on a grid. An empty coordinate has a square of its own."""
+        count = len(self.fitted["axes"]) + 2 * len(self.fitted["points"])
+        waves = features[:, : count * _WIDTH].unflatten(1, (count, _WIDTH))
+        degrees = waves[..., 0].atan2(waves[..., len(_WAVES)]).rad2deg() + 1000 * waves[..., -1]
+        return (degrees / _SQUARE).round()
 
     def watched_features(self) -> Tensor:
         """A new place is no drift."""
         return torch.arange(0)
 
     def column_of(self, feature: int) -> str:
-        widths = dict.fromkeys(self.fitted["axes"], 2 * len(_WAVES) + 1)
-        widths |= dict.fromkeys(self.fitted["points"], 2 * (2 * len(_WAVES) + 1))
+        widths = dict.fromkeys(self.fitted["axes"], _WIDTH)
+        widths |= dict.fromkeys(self.fitted["points"], 2 * _WIDTH)
         widths |= {name: place["width"] for name, place in self.fitted["places"].items()}
         return [name for name, width in widths.items() for _ in range(width)][feature]
 

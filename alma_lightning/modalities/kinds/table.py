@@ -115,8 +115,18 @@ class TableEncoder(Encoder):
             if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
                 filled = _filled(text(cells[name])).to_numpy()
                 found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
-                found[UNSEEN.format(quote(name))] = strange & filled & own["whole"]
+                found[UNSEEN.format(quote(name))] = strange & filled & (own["whole"] and not self.is_circumstance)
         return found
+
+    def serve_taxa(self) -> None:
+        self.fitted["circumstance"] = all(own["kind"] != "number" for own in self.types.values())
+
+    @property
+    def is_circumstance(self) -> bool:
+        return self.fitted.get("circumstance", False)
+
+    def tells(self, features: Tensor) -> Tensor:
+        return features.any(1) | (not self.is_circumstance)
 
     def serve_questions(self, cells: pd.DataFrame) -> None:
         for name, column in self.fitted["columns"].items():
@@ -132,9 +142,9 @@ class TableEncoder(Encoder):
         return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
 
     def watched_features(self) -> Tensor:
-        """Dates move on by themselves."""
+        """Dates move on by themselves, and a new site is no drift."""
         is_steady = [own["kind"] != "date" for own in self.fitted["columns"].values() for _ in range(own["width"])]
-        return torch.tensor(is_steady).nonzero()[:, 0]
+        return (torch.tensor(is_steady) & (not self.is_circumstance)).nonzero()[:, 0]
 
     def describe_columns(self) -> dict[str, str]:
         return {name: describe(fitted) for name, fitted in self.fitted["columns"].items()}
@@ -146,7 +156,8 @@ class TableEncoder(Encoder):
             if own["kind"] != "date" and (pair := _yes_and_no(values, own)):
                 found[name] = {"choices": pair}
             elif own["kind"] == "category":
-                found[name] = {"choices" if own["whole"] and len(values) > 1 else "suggestions": values}
+                is_closed = own["whole"] and len(values) > 1 and not self.is_circumstance
+                found[name] = {"choices" if is_closed else "suggestions": values}
             elif own["kind"] == "number" and np.isfinite(own["seen"]).all():
                 found[name] = {"range": own["seen"]}
         return found
