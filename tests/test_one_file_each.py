@@ -19,9 +19,10 @@ PROMISE = "every set on the way holds the true class"
 def add(monkeypatch):
     added = []
 
-    def add(folder):
+    def add(folder, edit=str):
         page = (ROOT / "docs" / "architecture.md").read_text()
         name, code = re.search(rf"(?s)```python\n# alma_lightning/{folder}/(\w+).py\n(.*?)```", page).groups()
+        name, code = edit(name), edit(code)
         Path("more").mkdir()
         Path(f"more/{name}.py").write_text(code)
         package = import_module(f"alma_lightning.{folder}".replace("/", "."))
@@ -32,8 +33,8 @@ def add(monkeypatch):
     sys.modules.pop(added[0], None)
 
 
-def test_a_new_kind(add):
-    add("modalities/kinds")
+def test_a_new_kind_which_may_store_numpys_numbers(add):
+    add("modalities/kinds", lambda code: code.replace('{"width"', '{"rows": cells.count().to_numpy()[0], "width"'))
     letters = {"name": "name", "cost": 1, "kind": "letters", "columns": ["word"], "options": {"alphabet": "be1"}}
     table = specimens().assign(word=lambda table: "word " + table.kind)
     succeeds("fit", "--config", config(table, modalities=[letters]))
@@ -43,10 +44,10 @@ def test_a_new_kind(add):
 
 
 def test_a_new_estimator(add):
-    add("estimators")
-    succeeds("fit", "--config", config(model={"estimator": "NearestMean"}))
+    add("estimators", lambda code: code.replace("NearestMean", "NearestAVG").replace("nearest_mean", "nearest_avg"))
+    succeeds("fit", "--config", config(model={"estimator": "NearestAVG"}))
     model, new = load("out/alma.ckpt"), specimens(300, 1)
-    assert type(model.predictor.estimators[0]).__name__ == "NearestMean"
+    assert type(model.predictor.estimators[0]).__name__ == "NearestAVG"
     assert (model.beliefs(new)[model.classes].idxmax(axis=1) == new.kind).mean() > 0.85
 
 

@@ -1,6 +1,5 @@
 """Estimators by name. A user's class is found only if it is already imported, so a checkpoint cannot make code run."""
 
-import re
 from importlib import import_module
 from typing import Any
 
@@ -24,8 +23,9 @@ def find(name: str) -> Any:
     """The class that can be trained. For a built-in one, this imports Lightning."""
     if name in BUILT_IN:
         return getattr(estimators, name)
-    if (file := re.sub(r"\B(?=[A-Z])", "_", name).lower()) in plugins.names_in(estimators.__name__):
-        import_module(f"{estimators.__name__}.{file}")
+    for file in plugins.names_in(estimators.__name__):
+        if file.replace("_", "") == name.lower():
+            import_module(f"{estimators.__name__}.{file}")
     kinds = [kind for kind in descendants(PlainEstimator) if not kind.__module__.startswith(_ABSTRACT)]
     # A class that was defined in a script when it was fitted may live in a module now.
     known = {kind.__name__: kind for kind in kinds} | {name_of(kind): kind for kind in kinds}

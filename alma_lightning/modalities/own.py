@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from alma_lightning.batches import size_of, take
 from alma_lightning.cases import Cases
@@ -28,11 +28,14 @@ _BATCHES_READ_AT_ONCE = 32
 _MOST_SAMPLED_ROWS = 2000
 _LEARNING_RATE = 0.002
 _FARTHEST = 10  # standard deviations
+_OF_NUMPY = np.generic, np.ndarray
 
 
 def fit_encoder(modality: Modality, cases: Cases, rows: Tensor) -> Encoder:
     """Of any modality, on these rows."""
     encoder = modality.encoder_class.fit_cases(modality, cases, rows)
+    if any(isinstance(leaf, _OF_NUMPY) for leaf in tree_leaves(encoder.fitted)):  # or its checkpoint would not load
+        encoder.fitted |= tree_map_only(_OF_NUMPY, lambda own: own.tolist(), encoder.fitted)
     encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
     if not _needs_wrapping(modality):
         return encoder
