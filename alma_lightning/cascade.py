@@ -135,10 +135,14 @@ class Cascade(JobModule):
         return [] if has_one else [ALMAController()]
 
     def decide(
-        self, cases: pd.DataFrame | Batch, acquire: Acquire | None = None, read_all: bool = True
+        self,
+        cases: pd.DataFrame | Batch,
+        acquire: Acquire | None = None,
+        read_all: bool = True,
+        budget: float | None = None,
     ) -> pd.DataFrame:
         """Decide on each row, as the model that `load` returns does."""
-        return self.require_fitted().decide(cases, acquire, read_all)
+        return self.require_fitted().decide(cases, acquire, read_all, budget)
 
     def explain(self, case: Case) -> pd.DataFrame:
         """One case's route, result by result, as the model that `load` returns gives it."""

@@ -25,6 +25,7 @@ from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.inference.lineages import FORMATS
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.priorities import Bill
 from alma_lightning.inference.profiles import without_promise
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.decisions import Tally
@@ -45,6 +46,8 @@ def predict(arguments: list[str]) -> None:
     parser.add_argument("--keep_going", action="store_true", help="Note a cell that cannot be read, and go on.")
     unread = "Let results that were not asked for widen a set. false leaves them unread, for a dry run."
     parser.add_argument("--read_all", type=bool, nargs="?", const=True, default=True, help=unread)
+    budget = "Ask only for the most useful measurements that this sum buys. The other cases wait."
+    parser.add_argument("--budget", type=float | None, help=budget)
     add_results_options(parser, "A table with a row for each result, laid out as at `fit`.")
     given = parser.parse_args(prepared(arguments))
     fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
@@ -58,23 +61,22 @@ def predict(arguments: list[str]) -> None:
     decider.format = FORMATS.get(given.format)
     require(model.taxonomy or not decider.format, f"--format {given.format} needs lineages. Fit with `ranks`.")
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities), given.charset)
-    tally = Tally(model)
+    decider.bill = bill = Bill(model.prices, given.budget)
+    tally = Tally(model, bill)
 
     def decided() -> Iterator[pd.DataFrame]:
         for chunk in read_cases(given, model, decider.columns):
             chunk = fasta.fill(chunk) if fasta else chunk
             if not any(name in chunk for name in decider.columns):
                 chunk.expand(modalities[0].columns[0], "nor any other that the checkpoint knows")
-            for part in decider.in_chunks(chunk):
-                tally.add_requests(part)
-                yield part.table
+            yield from (part.table for part in decider.in_chunks(chunk))
 
     def judged() -> Iterator[pd.DataFrame]:
-        """Drift is judged once, on the whole input, so no decision is written before the last is made."""
+        """Drift and a budget are about the whole input, so no decision is written before the last is made."""
         with spooled(decided(), given.output.parent) as tables:
             finding = watch.finding_with_warning()
             for table in tables:
-                tally.add(table := without_promise(table, finding))
+                tally.add(table := without_promise(bill.rationed(table), finding))
                 yield table
 
     mode = mode_like(given.input, given.results, *fastas)

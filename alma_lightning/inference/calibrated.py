@@ -24,6 +24,7 @@ class Calibrated:
     novelty: Novelty | None = None
     surroundings: Sequence[Surroundings | None] = ()  # of each modality, for `unfamiliar`
     secret: int = 0  # from which audits are drawn. Whatever is made of this model keeps it
+    settling: Tensor | None = None  # (modalities, 2) from which `priority` is worked out
     # These are worked out from the held-out rows when they are first needed, and then serve without those.
     forecast: dict[str, Any] | None = None
     usual: dict[str, Any] | None = None

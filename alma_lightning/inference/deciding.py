@@ -27,6 +27,7 @@ from alma_lightning.inference.lineages import Format, lineage_column
 from alma_lightning.inference.measurements import Acquire, Measurements
 from alma_lightning.inference.on_hand import UNWEIGHED, second_opinions, unread_results, widened
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
+from alma_lightning.inference.priorities import Bill, priorities
 from alma_lightning.inference.profiles import DriftWatch
 from alma_lightning.inference.spelling import BLANK, spell, text_column
 from alma_lightning.inference.strata import strata_in
@@ -62,6 +63,7 @@ class Decider:
     read_all: bool = True  # the results that a finished case did not ask for
     format: Format | None = None  # another tool's, whose columns are added
     watch: DriftWatch | None = None  # is shown every chunk
+    bill: Bill | None = None  # likewise
     on_hand: int = 0  # the cases so far that have such results
     contradicted: int = 0  # those in which they speak for a class outside the set
 
@@ -218,6 +220,10 @@ class Decider:
         columns = output.columns(routes, end, unpromised, remarks, further.masked_fill(end.doubted, NOTHING))
         columns |= self._of_specimens(measured.features, routes, end)
         columns |= self._audits(table, cohort, routes, end)
+        prices, likeliest = self.calibrated.policy.prices, routes.beliefs_at(end).probabilities.amax(1)
+        columns["priority"] = (priority := priorities(self.calibrated.settling, prices, routes, likeliest)).numpy()
+        if self.bill:
+            self.bill.add(routes, measured.pending, priority)
         decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.cells.index, copy=False)
         return Decided(decisions, measured, cohort, routes)
 

@@ -22,6 +22,7 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.explaining import Step
 from alma_lightning.inference.learnt import LearntRows
+from alma_lightning.inference.priorities import Bill
 from alma_lightning.inference.profiles import DriftWatch, Profile, profiles_of, without_promise
 from alma_lightning.inference.tensors import as_table, features_in, reading_of, require_same_reading
 from alma_lightning.modalities import Modality
@@ -76,18 +77,26 @@ class FittedModel(nn.Module):
                 encoder.add_head(len(self.classes))
 
     def decide(
-        self, cases: pd.DataFrame | Table | Batch, acquire: Acquire | None = None, read_all: bool = True
+        self,
+        cases: pd.DataFrame | Table | Batch,
+        acquire: Acquire | None = None,
+        read_all: bool = True,
+        budget: float | None = None,
     ) -> pd.DataFrame:
         """One decision for each row of a table, or each case of a batch: answer, acquire or abstain.
 
         `acquire` maps a modality to a function. It gets the rows that need the modality and lack it, and returns
         their values; an empty one means that the measurement failed. Results that a case has and did not ask for may
-        widen its set. Without `read_all` they stay unread, for a dry run on complete rows.
+        widen its set. Without `read_all` they stay unread, for a dry run on complete rows. With a `budget`, only the
+        requests of the highest `priority` that it buys are to be acquired, and the other cases wait.
         """
+        require(budget is None or not acquire, "`acquire` measures all that is asked for. Leave out it or `budget`.")
         decider = self.decider(acquire)
+        decider.bill = None if budget is None else Bill(self.prices, budget)
         table = self.as_table(cases, decider)
         decider.read_all, decider.watch = read_all, self.drift_watch() if len(table) >= drift.FEWEST_ROWS else None
         decisions = decider.decide(table)
+        decisions = decider.bill.rationed(decisions) if decider.bill else decisions
         return without_promise(decisions, decider.watch.finding_with_warning() if decider.watch else "")
 
     def as_table(self, cases: pd.DataFrame | Table | Batch, decider: Decider) -> Table:

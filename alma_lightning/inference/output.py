@@ -18,6 +18,7 @@ from alma_lightning.taxonomy import Taxonomy
 Notes = dict[str, Tensor]  # each sentence, with the cases (rows,) that it is about
 MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 UNFINISHED = "It is unfinished."
+WAIT = "wait"  # the decision of a case whose request a budget does not cover
 FURTHER = "{} might settle it, but no promise covers a test that is added now."
 _MOST_NOTES = 4  # of one case
 

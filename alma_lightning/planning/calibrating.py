@@ -22,6 +22,7 @@ from alma_lightning.inference.calibrated import Calibrated
 from alma_lightning.inference.familiarity import Surroundings
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.novelty import Novelty
+from alma_lightning.inference.priorities import fit_settling
 from alma_lightning.modality import Modality
 from alma_lightning.planning.adaptive_search import sample_of
 from alma_lightning.planning.budget import alphas_between, least_affordable, within_budget
@@ -155,14 +156,22 @@ def calibrate(
         circumstances = model.predictor.circumstances
         novelty = Novelty.fit(model.indexes(), circumstances, tuning, calibration, guarantee.terms, model.taxonomy)
     _mark_novel_rows(model, calibration, guarantee, novelty)
-    routes = walk(calibration, policy, guarantee)
-    thresholds = held_out.thresholds_along(walk(tuning, policy, guarantee), routes, guarantee)
+    tuned, routes = (walk(rows, policy, guarantee) for rows in (tuning, calibration))
+    thresholds = held_out.thresholds_along(tuned, routes, guarantee)
     margins = failure_margins(policy, guarantee, thresholds, calibration)
     secret = (model.calibration and model.calibration.secret) or _new_secret(tuning, calibration, thresholds)
     if guarantee.follows_audits and (track := model.require_rows().track):
         thresholds = following(track, guarantee, thresholds, _least_confidence(routes, thresholds))
     model.calibration = Calibrated(
-        policy, guarantee, thresholds, margins, strata, novelty, _surroundings(model), secret
+        policy,
+        guarantee,
+        thresholds,
+        margins,
+        strata,
+        novelty,
+        _surroundings(model),
+        secret,
+        fit_settling(tuned, thresholds),
     )
     model.reprice(modalities, guarantee.terms)
     model.layout = model.layout._replace(strata=column)

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 
 import pandas as pd
-import torch
 
 from alma_lightning.errors import plain
 from alma_lightning.files.orders import ADDED, ORDERED
-from alma_lightning.inference.deciding import Decided
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.inference.output import UNFINISHED
+from alma_lightning.inference.output import UNFINISHED, WAIT
+from alma_lightning.inference.priorities import Bill
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.words import money
 
@@ -27,29 +26,21 @@ _OTHER_MEASUREMENTS = "So many flags point to a change in how the cases were mea
 class Tally:
     """Counts the decisions chunk by chunk, so that none has to be kept."""
 
-    def __init__(self, model: FittedModel) -> None:
-        self.model = model
+    def __init__(self, model: FittedModel, bill: Bill) -> None:
+        self.model, self.bill = model, bill
         self._kinds: Counter[tuple[str, ...]] = Counter()  # by their cells in the tallied columns
         self._audits = 0
-        self._to_measure = torch.zeros(len(model.names), dtype=torch.long)
-        self._bills = torch.zeros(len(model.names), dtype=torch.float64)
 
     def add(self, decisions: pd.DataFrame) -> None:
         self._audits += int((decisions.get("audit", decisions.id[:0]) == "yes").sum())
         self._kinds.update(decisions.value_counts(_TALLIED).to_dict())
 
-    def add_requests(self, decided: Decided) -> None:
-        under_way = decided.routes.awaited & decided.measured.pending
-        to_measure = decided.routes.awaited & ~under_way
-        self._to_measure += to_measure.sum(0)
-        self._bills += self.model.prices.itemised(
-            decided.routes.bought | decided.routes.failed | under_way, to_measure
-        ).sum(0)
-
     def lines(self) -> Iterator[str]:
         answered, waiting, abstained = (self._count(decision=each) for each in ("answer", "acquire", "abstain"))
         decided = f"{answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained"
         yield f"{self._kinds.total():,} cases: {decided}."
+        if put_off := self._count(decision=WAIT):
+            yield f"{put_off:,} more wait, since the budget does not cover them. No promise is about those."
         if taxonomy := self.model.taxonomy:
             by_rank = ", ".join(f"{plain(rank)} {self._count(rank=rank):,}" for rank in taxonomy.ranks)
             yield f"Answers by rank: {by_rank}."
@@ -81,7 +72,8 @@ class Tally:
             yield f"{count:>8,}  {plain(note)}"
 
     def _on_what_to_measure(self) -> Iterator[str]:
-        for name, count, bill in zip(self.model.names, self._to_measure.tolist(), self._bills.tolist(), strict=True):
+        counts, costs = self.bill.counts.tolist(), self.bill.costs.tolist()
+        for name, count, bill in zip(self.model.names, counts, costs, strict=True):
             if count:
                 yield f"Measure {plain(name)} for {count:,} of them, at a cost of {money(bill)}."
         if further := self._count(decision="abstain") - self._count(decision="abstain", next_modality=""):
@@ -89,7 +81,7 @@ class Tally:
             remedy = f"If you add it, write it in `{ORDERED}` with {ADDED} in front. No promise covers that."
             yield f"{found} and might help. {remedy}"
         if self._count(decision="acquire"):
-            total = f"That is {money(self._bills.sum().item())} in all. " if self._to_measure.any() else ""
+            total = f"That is {money(sum(costs))} in all. " if any(counts) else ""
             yield f"{total}Fill in those cells (`failed` if one cannot be had) and run this again."
 
     def _with(self, **cells: str) -> pd.DataFrame:
