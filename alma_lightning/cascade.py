@@ -51,7 +51,8 @@ class Cascade(JobModule):
             most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
             none: nothing; spend least on measurements and `error_costs` together.
         estimator: DeepEnsemble, LaplaceNetwork, DUQ, RandomForest, EvidentialKNN, NearestReference, a scikit-learn
-            classifier or your own; or a list with one for each modality.
+            classifier or your own; or a list with one for each modality. Null means DeepEnsemble, and NearestReference
+            for the reads of a table with `ranks`.
         measure: How to split uncertainty. DUQ and EvidentialKNN bring their own.
         delta: The chance that the answers guarantee fails.
         max_cost: The most to spend on one case.
@@ -87,7 +88,7 @@ class Cascade(JobModule):
         self,
         alpha: float | ByClass = 0.05,
         guarantee: str = "balanced",
-        estimator: AnyEstimator | list[AnyEstimator] = "DeepEnsemble",
+        estimator: AnyEstimator | list[AnyEstimator] | None = None,
         measure: Literal["entropy", "variance", "credal"] = "entropy",
         delta: float = 0.05,
         max_cost: float | None = None,
@@ -117,9 +118,10 @@ class Cascade(JobModule):
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
         terms = terms.changed(confirm=confirm, policy=policy, audit=audit)
-        given = estimator if isinstance(estimator, list) else [estimator]
+        given = estimator if isinstance(estimator, list) else ["DeepEnsemble" if estimator is None else estimator]
         templates = list(map(_template, given))
         plan = Plan(terms, templates, measure, reorder, order, within_orders, max_questions, joint, rank)
+        plan.chooses_estimators = estimator is None
         super().__init__(plan, Optimising(optimizer, lr_scheduler), list(map(Modality.of_batches, modalities or ())))
         if modalities is not None:
             check_modalities(self.modalities)

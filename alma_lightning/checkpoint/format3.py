@@ -7,6 +7,7 @@ import torch
 from alma_lightning.files.atomic import OWNER_ONLY
 
 DEFAULTS = {"model.order": "listed", "model.guarantee": "cascade", "model.min_probability": None}
+DEFAULTS |= {"model.estimator": "DeepEnsemble"}
 _NEVER_DRIFT = ("geo", "dna")
 
 

@@ -95,7 +95,6 @@ def _audits(modalities: list[Priced]) -> list[str]:
 
 def _terms_of_a_reference(novelty: float) -> list[str]:
     return [
-        "  estimator: NearestReference   # one specimen is enough for a taxon",
         f"  novelty: {novelty}   # the share of known taxa's cases that may be taken for new ones",
         "  min_probability: 0.9   # when less sure, answer at a coarser rank",
     ]

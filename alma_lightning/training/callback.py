@@ -71,6 +71,7 @@ class JobCallback(Callback):
         if stage == "fit":
             require_named_groups((data := source_of_job(trainer)).read_cases())
             data.follow_orders(pl_module.plan.within_orders)
+            pl_module.plan.suit(data.read_cases())
             self.before_building(trainer, pl_module, data, self._folder.path)
             self.job, self._fitting = Job(trainer, pl_module, self._folder, self.warm_start), True
 

@@ -17,6 +17,7 @@ from alma_lightning.estimators.ensemble import DeepEnsemble
 from alma_lightning.estimators.names import describe_estimator
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.estimators.plain.reference import PlainReference
+from alma_lightning.estimators.reference import NearestReference
 from alma_lightning.files.labels import check_labels
 from alma_lightning.guarantees import Guarantee, guarantee_for
 from alma_lightning.inference.model import FittedModel
@@ -53,6 +54,7 @@ class Plan:
     joint: bool = False
     rank: str | None = None
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
+    chooses_estimators: bool = False  # or has the user named them?
 
     def __post_init__(self) -> None:
         skipping = guarantee_for(self.terms).skipping  # it refuses terms that contradict it
@@ -93,6 +95,19 @@ class Plan:
             rank=model.layout.rank,
             stage_names=() if is_shared else model.names,
         )
+
+    def suit(self, cases: Cases) -> None:
+        """For taxa, reads are searched among their references, unless some setting needs a network for them."""
+        if not self.chooses_estimators:
+            return
+        modalities, self.templates = cases.modalities, [DeepEnsemble()]
+        are_reads = [each.encoder_class.takes_fasta and not each.encoder for each in modalities]
+        needs_network = (
+            self.reorder or self.joint or self.measure != "entropy" or any(each.alone for each in modalities)
+        )
+        if cases.taxonomy and any(are_reads) and not needs_network:
+            templates = [NearestReference() if is_read else DeepEnsemble() for is_read in are_reads]
+            self.templates = templates[:1] if all(are_reads) else templates
 
     def build(self, cases: Cases, device: torch.device) -> tuple[FittedModel, FeatureStore]:
         """The encoders are fitted, and the estimators have their shapes."""
