@@ -81,6 +81,8 @@ class Cascade(JobModule):
         policy: A Policy of your own, as module.Class or with `class_path` and `init_args`. It competes with ALMA's.
         audit: The usual share of answers whose true class is to be checked, such as 0.05. Unfamiliar cases get four
             times that. `alma update` then keeps the guarantee while the cases change.
+        alpha_new: The share of new taxa's specimens that may get a known name. auto means 0.1 with `ranks` or
+            references, or the least that the number of taxa allows. Null lifts it.
         rank: One of the data's `ranks`, such as genus. An answer at that rank is enough, and the guarantee is about it.
     """
 
@@ -112,12 +114,13 @@ class Cascade(JobModule):
         confirm: dict[Any, Any] | None = None,
         policy: OwnClass = None,
         audit: float | None = None,
+        alpha_new: float | Literal["auto"] | None = "auto",
         rank: str | None = None,
     ) -> None:
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
-        terms = terms.changed(confirm=confirm, policy=policy, audit=audit)
+        terms = terms.changed(confirm=confirm, policy=policy, audit=audit, alpha_new=alpha_new)
         given = estimator if isinstance(estimator, list) else ["DeepEnsemble" if estimator is None else estimator]
         templates = list(map(_template, given))
         plan = Plan(terms, templates, measure, reorder, order, within_orders, max_questions, joint, rank)

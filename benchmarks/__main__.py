@@ -32,6 +32,7 @@ NAMES = [
     "deep",
     "species",
     "references",
+    "trays",
     "speed",
     "serving",
     "signals",

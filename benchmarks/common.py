@@ -21,7 +21,7 @@ warnings.simplefilter("ignore")
 TRAINER = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
 
 # What a benchmark uses where it names nothing else. Only `defaults` measures the product's own defaults.
-PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0}
+PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0, "alpha_new": None}
 
 
 def fit(data, seed, controller=None, **model):

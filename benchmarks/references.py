@@ -37,10 +37,13 @@ def write_fasta(name, headers, reads):
     Path(name).write_text("".join(f">{header}\n{read}\n" for header, read in zip(headers, reads, strict=True)))
 
 
+def vsearch(options):
+    subprocess.run(["vsearch", "--quiet", "--threads", str(torch.get_num_threads()), *options.split()], check=True)
+
+
 def sintax(reads, database):
     write_fasta("reads.fa", reads.index, reads.sequence)
-    options = f"--sintax reads.fa --db {database} --sintax_cutoff 0.8 --threads {torch.get_num_threads()} --randseed 1"
-    subprocess.run(["vsearch", "--quiet", *options.split(), "--tabbedout", "hits"], check=True)
+    vsearch(f"--sintax reads.fa --db {database} --sintax_cutoff 0.8 --randseed 1 --tabbedout hits")
     hits = pd.read_csv("hits", sep="\t", header=None, index_col=0)
     return hits[3].str.extract("g:([^,]+)")[0].reindex(reads.index)
 

@@ -35,7 +35,7 @@ with_stored_classifier = pytest.mark.skipif(
 EVERY_KIND = pytest.param("every-kind", marks=with_stored_classifier)
 QUICK = {"members": 3, "hidden": [16], "epochs": 30, "learning_rate": 0.02}
 # The quickest kind of job, for the tests of whatever does not depend on it. tests/defaults has the defaults' own.
-PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0}
+PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0, "alpha_new": None}
 DEFAULTS = {name: signature(Cascade).parameters[name].default for name in PLAIN}
 
 

@@ -7,7 +7,7 @@ import torch
 from alma_lightning.files.atomic import OWNER_ONLY
 
 DEFAULTS = {"model.order": "listed", "model.guarantee": "cascade", "model.min_probability": None}
-DEFAULTS |= {"model.estimator": "DeepEnsemble"}
+DEFAULTS |= {"model.estimator": "DeepEnsemble", "model.alpha_new": None}
 _NEVER_DRIFT = ("geo", "dna")
 
 

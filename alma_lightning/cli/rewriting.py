@@ -10,6 +10,7 @@ from alma_lightning.files.atomic import write_text
 from alma_lightning.inference.loading import exported, model_in, with_model
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.planning.calibrating import recalibrate, usual
+from alma_lightning.report.findings import new_taxa
 from alma_lightning.report.sql import as_sql
 from alma_lightning.report.words import cautions, money, promise
 
@@ -24,6 +25,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "error_costs": (dict[Any, float], "The price of a wrong answer by true class, as in {sick: 5000, well: 500}."),
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
+    "alpha_new": (float | Literal["auto"], "The share of new taxa's specimens that may get a known name."),
     "min_probability": (
         float | dict[Any, float] | Literal["auto"],
         "Never answer when less sure than this; 0 lifts it.",
@@ -42,6 +44,7 @@ _OPTIONAL = [
     "error_costs",
     "mean_cost",
     "novelty",
+    "alpha_new",
     "min_probability",
     "confirm",
     "policy",
@@ -72,6 +75,8 @@ def calibrate(arguments: list[str]) -> None:
         print(f"On tuning rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
         priced = f" Wrong answers add {money(point['error_cost'])} a case." if "error_cost" in point else ""
         print(f"{point['error']:.1%} of them are missed, and {point['worst_class']:.1%} of the worst class.{priced}")
+    if said := new_taxa(metrics):
+        print(said)
     for caution in cautions(metrics):
         warn(caution)
     print(f"The checkpoint is {given.output}, and its rows are in {rows_file(given.output)}")

@@ -159,10 +159,11 @@ class Decider:
         else:
             rank, taxon = end.answered.long() - 1, belief.classes_at(end.sets.byte().argmax(1, keepdim=True))[:, 0]
             lineage = support = torch.empty(len(rank), 0)
-        novel = torch.zeros_like(end.answered)
+        novel = routes.set_aside[end.step, torch.arange(len(rank))] & (routes.awaiting == NOTHING)
+        rank = rank.masked_fill(novel, -1)
         if novelty := self.calibrated.novelty:
             judged = novelty.judge(self.indexes(), features, routes.bought, taxonomy)
-            novel = judged.novel
+            novel |= judged.novel
             rank = judged.rank.where(novel, rank)
             taxon = judged.taxon.where(novel, taxon)
             lineage = judged.lineage.where(novel[:, None], lineage)

@@ -31,6 +31,7 @@ from alma_lightning.own_classes import PASSED, Named
 from alma_lightning.policy import Cohort, Prices, Terms, walk
 from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
 from alma_lightning.predictors.choice import PREDICTORS
+from alma_lightning.predictors.recognition import Recognition
 from alma_lightning.references.index import Index
 from alma_lightning.taxonomy import Taxonomy
 
@@ -173,6 +174,10 @@ class FittedModel(nn.Module):
         return self._fingerprinted[1]
 
     @property
+    def expects_new_classes(self) -> bool:
+        return bool(self.terms.novelty or self.predictor.recognition)
+
+    @property
     def modalities(self) -> list[Modality]:
         return [encoder.modality for encoder in self.encoders]
 
@@ -280,6 +285,7 @@ class FittedModel(nn.Module):
             "measure": self.predictor.measure,
             "predictor_class": type(self.predictor).__name__,
             "predictor": self.predictor.fitted,
+            "recognition": self.predictor.recognition and self.predictor.recognition.describe(),
             "taxonomy": self.taxonomy and self.taxonomy._asdict(),
             "references": self.references,
             "calibrated": self.calibration and self.calibration.describe(),
@@ -300,6 +306,7 @@ class FittedModel(nn.Module):
         estimators = [rebuild_estimator(each, trainable, trust) for each in saved["estimators"]]
         kind, layout = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"])
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
+        predictor.recognition = saved.get("recognition") and Recognition.rebuild(saved["recognition"])
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
         terms = Terms(**saved["terms"]).aimed(classes, ranked=bool(taxonomy))
         model = cls(saved["order"], predictor, terms, layout, taxonomy, saved["joint"])

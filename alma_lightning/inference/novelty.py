@@ -4,6 +4,7 @@ A modality's distance to the training rows becomes a p-value among the tuning ro
 strangest modality, so the calibration rows, which have them all, bound the false alarms on every route.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -67,16 +68,17 @@ class Novelty:
         found, rows, share = tuned, tuning, terms.novelty or 0
         if calibration is not None:
             rows = calibration.first(_MOST_CALIBRATION_ROWS)
-            require_rows_for_novelty(share, len(rows.groups.unique()))
+            if share:
+                require_rows_for_novelty(share, len(rows.groups.unique()))
             found = [index.nearest(own, rows.groups) for index, own in zip(indexes, rows.features, strict=True)]
         by_modality = [novelty.strangeness(number, each.distances[:, 0]) for number, each in enumerate(found)]
         strangest = torch.stack(by_modality).amax(0)
         possible = reachable(share, len(rows.groups.unique()))
-        novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9
+        novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9 if share else math.inf
         if taxonomy and calibration is not None:
             novelty.sureness = torch.stack([_fit_sureness(each, tuning.labels, taxonomy) for each in tuned])
             novelty.farthest = as_new.amax(1)
-            limits = [novelty._sure_above(*each, rows.labels, terms.alpha, taxonomy) for each in enumerate(found)]
+            limits = [novelty._sure_above(*each, rows, terms.alpha, taxonomy) for each in enumerate(found)]
             novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
         return novelty
 
@@ -100,7 +102,7 @@ class Novelty:
         rank, taxon = torch.full((2, len(bought)), NO_TAXON)
         lineage, support = torch.full(shape, NO_TAXON), torch.zeros(shape, dtype=torch.float64)
         for modality in self.weights.argsort(stable=True).tolist():
-            if len(rows := bought[:, modality].nonzero()[:, 0]):
+            if self.weights[modality] and len(rows := bought[:, modality].nonzero()[:, 0]):
                 nearest = indexes[modality].nearest(features[modality][rows])
                 novel[rows] |= self.strangeness(modality, nearest.distances[:, 0]) > self.limit
                 if taxonomy and self.sure_above is not None:
@@ -119,10 +121,11 @@ class Novelty:
             logits[nearest.distances[:, 0] > self.farthest[modality]] = -torch.inf
         return taxa, logits.masked_fill(taxa == NO_TAXON, -torch.inf)
 
-    def _sure_above(self, modality: int, nearest: Nearest, labels: Tensor, alpha: float, taxonomy: Taxonomy) -> float:
+    def _sure_above(self, modality: int, nearest: Nearest, rows: Cohort, alpha: float, taxonomy: Taxonomy) -> float:
         """Calibrated on rows whose whole species is left out of the search. It must hold by species and by rows."""
-        nearest = nearest.without(labels)
+        nearest, labels = nearest.without(rows.labels), rows.labels
         flagged = self.strangeness(modality, nearest.distances[:, 0]) > self.limit
+        flagged |= bool(rows.recognition)  # it sets nearly all of them aside
         taxa, logits = self._coarser(modality, nearest.take(flagged), taxonomy)
         truth = taxonomy.lineage[labels[flagged], 1:]
         surest_wrong = logits.masked_fill((taxa == truth) | (truth == NO_TAXON), -torch.inf).amax(1)

@@ -111,7 +111,7 @@ class Output:
         reasons = {}
         for modality in routes.failed.any(0).nonzero()[:, 0].tolist():
             reasons[f"The measurement {quote(self.names[modality])} failed."] = routes.failed[:, modality]
-        if self.calibrated.novelty:
+        if end.novel.any():
             reasons["It is unlike any case in training."] = end.novel
         if strata:
             reasons[f"Its {quote(self.strata_column)} is no known stratum."] = routes.strata == len(strata)

@@ -49,7 +49,7 @@ def evaluate(model: FittedModel, test: Cohort, routes: Routes, end: NamedOutcome
         metrics.strata = [tested.totals(name, routes.strata == place) for place, name in enumerate(strata)]
     if model.taxonomy:
         metrics.ranks = tested.ranks(model.taxonomy.ranks, model.taxonomy.lineage)
-    if model.calibrated.novelty:
+    if model.expects_new_classes:
         metrics.test.novel = mean(end.novel)
     return metrics
 

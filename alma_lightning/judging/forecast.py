@@ -1,6 +1,7 @@
 """What can be expected of a calibrated model, as far as its held-out rows tell."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -59,8 +60,23 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     held_out, calibrated = held_out.replaying(), model.calibrated
     # Of the tuning rows, so that a choice among these points rests on no calibration or test row's own outcome.
     expected = point(model, held_out.tuning, calibrated.guarantee, calibrated.thresholds)
+    forecast.new_taxa = _new_taxa(model, held_out)
     if not calibrated.guarantee.calibrates:
         return replace(forecast, frontier=[], expected=expected)
     frontier = [] if model.terms.class_alphas else [expected]
     frontier += points(model, held_out, held_out.tuning, set(_ALPHAS) - {each["alpha"] for each in frontier})
     return replace(forecast, frontier=sorted(frontier, key=lambda each: each["alpha"]), expected=expected)
+
+
+def _new_taxa(model: FittedModel, held_out: HeldOutCohorts) -> dict[str, Any] | None:
+    if not (recognition := model.predictor.recognition):
+        return None
+    own, (tuning, calibration) = model.calibrated, (rows.without_recognition() for rows in held_out[:2])
+    thresholds = held_out._replace(tuning=tuning, calibration=calibration).thresholds(own.policy, own.guarantee)
+    return {
+        "alpha_new": recognition.share,
+        "left_out": recognition.classes,
+        "recognised": {model.names[each.modality]: each.known for each in recognition.witnesses},
+        "has_learnt_them": any(model.encoders[each.modality].trainable for each in recognition.witnesses),
+        "without": point(model, tuning, own.guarantee, thresholds),
+    }

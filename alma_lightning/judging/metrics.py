@@ -138,6 +138,7 @@ class Forecast:
     validation_rows: int
     frontier: Table  # the `error`, `worst_class`'s error, `answered` and `mean_cost` at each `alpha`
     expected: dict[str, float] | None  # the same, under the thresholds in use
+    new_taxa: dict[str, Any] | None = None  # `alpha_new` as it is kept, what it rests on, and the same without it
 
 
 @dataclass

@@ -137,6 +137,10 @@ class Encoder(nn.Module):
         """Does it describe where or when a specimen was found, and not the specimen? Then it makes no case novel."""
         return False
 
+    def places(self, features: Tensor) -> Tensor:
+        """For a circumstance, coordinates (cases, any) in which cases from one place differ by 1 at most."""
+        return (2 * features).round()
+
     def tells(self, features: Tensor) -> Tensor:
         """Which of these cases (cases,) it says anything about. A place that training never saw says nothing."""
         return torch.ones(len(features), dtype=torch.bool)

@@ -15,7 +15,7 @@ from alma_lightning import seeds
 from alma_lightning.cases import Layout
 from alma_lightning.conformal.routes import Outcome, Routes
 from alma_lightning.conformal.scores import reachable
-from alma_lightning.errors import quote, require, some, suggest
+from alma_lightning.errors import InputError, quote, require, some, suggest
 from alma_lightning.guarantees import Census, Guarantee, guarantee_for
 from alma_lightning.inference.audits import following
 from alma_lightning.inference.calibrated import Calibrated
@@ -28,6 +28,7 @@ from alma_lightning.planning.adaptive_search import sample_of
 from alma_lightning.planning.budget import alphas_between, least_affordable, within_budget
 from alma_lightning.planning.candidates import Trials
 from alma_lightning.planning.failures import failure_margins
+from alma_lightning.planning.new_taxa import recognition_for
 from alma_lightning.planning.orders import ORDERS
 from alma_lightning.policy import Cohort, Policy, Prices, Terms, walk
 
@@ -105,6 +106,7 @@ def choose_plan(
     model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None
 ) -> tuple[Policy, Guarantee]:
     """The policy for these terms and prices, and the guarantee as tuned for it. Calibration rows are only counted."""
+    model.predictor.recognition = recognition_for(model, terms)
     order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
     prices = Prices(modalities, terms.max_cost, terms.max_requests)
     tuning, calibration, strata, *_ = held_out
@@ -151,10 +153,11 @@ def calibrate(
 ) -> None:
     """Give the model this plan, these prices and these strata. If they are refused, nothing changes."""
     tuning, calibration, strata, *_ = held_out = HeldOutCohorts.of(model, column)
-    novelty = None
-    if guarantee.terms.novelty:
-        circumstances = model.predictor.circumstances
-        novelty = Novelty.fit(model.indexes(), circumstances, tuning, calibration, guarantee.terms, model.taxonomy)
+    novelty, predictor = None, model.predictor
+    names_strangers = predictor.recognition and model.taxonomy and predictor.searches_references and len(calibration)
+    if guarantee.terms.novelty or (names_strangers and not model.layout.within_orders):
+        rows = predictor.circumstances, tuning, calibration
+        novelty = Novelty.fit(model.indexes(), *rows, guarantee.terms, model.taxonomy)
     _mark_novel_rows(model, calibration, guarantee, novelty)
     tuned, routes = (walk(rows, policy, guarantee) for rows in (tuning, calibration))
     thresholds = held_out.thresholds_along(tuned, routes, guarantee)
@@ -258,11 +261,16 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     terms = model.calibrated.guarantee.terms.grown(model.classes)  # `update` may have added some
     terms = terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
     column = changes.get("strata", model.layout.strata)
-    if set(changes) == {"alpha"} and not costs:
-        plan = model.calibrated.policy, retuned(model, HeldOutCohorts.of(model, column), terms)
-    else:
-        plan = spending_the_budget(model, *choose_plan(model, terms, modalities, column), column)
-    calibrate(model, *plan, modalities, column)
+    recognition = model.predictor.recognition
+    try:
+        if set(changes) == {"alpha"} and not costs:
+            plan = model.calibrated.policy, retuned(model, HeldOutCohorts.of(model, column), terms)
+        else:
+            plan = spending_the_budget(model, *choose_plan(model, terms, modalities, column), column)
+        calibrate(model, *plan, modalities, column)
+    except InputError:
+        model.predictor.recognition = recognition
+        raise
 
 
 def check_layout(guarantee: Guarantee, layout: Layout) -> None:

@@ -10,7 +10,7 @@ from alma_lightning.modalities import Modality
 from alma_lightning.planning.adaptive_search import choose_adaptive_policy
 from alma_lightning.planning.flowchart.search import choose_flowchart_policy
 from alma_lightning.planning.listed_search import choose_listed_policy
-from alma_lightning.policy import Cohort, Policy, Prices
+from alma_lightning.policy import AUTO, Cohort, Policy, Prices
 from alma_lightning.predictors.base import Predictor
 from alma_lightning.predictors.flowchart import FlowchartPredictor
 
@@ -67,7 +67,9 @@ def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> No
     _check_adaptive(guarantee, modalities)
     _require_no_adaptive_terms(guarantee)
     remedy = "Remove it, or use `order: adaptive`."
-    require(not guarantee.terms.novelty, f"`novelty` cannot be written as questions in a flowchart. {remedy}")
+    for setting in ("novelty", "alpha_new"):
+        is_unset = getattr(guarantee.terms, setting) in (None, AUTO)
+        require(is_unset, f"`{setting}` cannot be written as questions in a flowchart. {remedy}")
     require(
         not guarantee.terms.confirm, f"A flowchart buys only what its questions need, so it cannot `confirm`. {remedy}"
     )

@@ -55,6 +55,11 @@ class Policy:
     def advise(self, situation: Situation) -> Advice:
         raise NotImplementedError
 
+    @property
+    def addable(self) -> Tensor:
+        """What the walk may add to a route (modalities,), for a specimen that is not yet recognised."""
+        return torch.ones(len(self.prices), dtype=torch.bool)
+
     def checked_advice(self, situation: Situation) -> Advice:
         """A user's policy is held to the rules. ALMA's own may ask for a test together with its prerequisite."""
         if self.is_built_in():

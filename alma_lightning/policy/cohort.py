@@ -12,6 +12,7 @@ from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.predictors.masks import by_subset, codes_of, subsets_of
 from alma_lightning.predictors.panel import PanelPredictor
+from alma_lightning.predictors.recognition import Recognise, Recognition, Specimens
 
 
 @dataclass
@@ -24,18 +25,24 @@ class Cohort:
     strata: Tensor | None = None  # (rows,)
     available: Tensor | None = None  # (rows, modalities) what each case may buy. None allows everything
     strange: Tensor | None = None  # (rows, modalities) what makes each case novel, where that is known ahead
+    recognition: Recognition | None = None  # under `alpha_new`
+    recognise: Recognise | None = None  # these rows by it
 
     @classmethod
     def of(cls, predictor: Predictor | PanelPredictor, rows: CompleteRows, tuning: bool = False) -> Self:
         """With `tuning`, the predictor may have learnt from these rows, and believes them out of fold."""
-        ordered = rows.ordered
-        unlimited = predictor.believer(rows.features, rows.groups if tuning else None, ordered)
+        ordered, groups = rows.ordered, rows.groups if tuning else None
+        unlimited = predictor.believer(rows.features, groups, ordered)
 
         def believe(own: Tensor, bought: Tensor) -> Belief:
             bought = bought if ordered is None else bought & ordered[own]
             return unlimited(own, predictor.telling(rows.features, own, bought))
 
-        return cls(believe, rows.labels, rows.groups, predictor.classes, rows.features, available=ordered)
+        cohort = cls(believe, rows.labels, rows.groups, predictor.classes, rows.features, available=ordered)
+        if isinstance(predictor, Predictor) and (recognition := predictor.recognition):
+            specimens = Specimens(predictor.encoders, predictor.indexes, rows.features, groups, ordered)
+            cohort.recognition, cohort.recognise = recognition, recognition.recogniser(specimens)
+        return cohort
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -48,7 +55,14 @@ class Cohort:
 
         features = [own[chosen] for own in self.features]
         optional = (None if part is None else part[chosen] for part in (self.strata, self.available, self.strange))
-        return Cohort(believe, self.labels[chosen], self.groups[chosen], self.classes, features, *optional)
+        taken = Cohort(believe, self.labels[chosen], self.groups[chosen], self.classes, features)
+        taken.strata, taken.available, taken.strange = optional
+        if recognise := self.recognise:
+            taken.recognition, taken.recognise = self.recognition, lambda rows, *had: recognise(chosen[rows], *had)
+        return taken
+
+    def without_recognition(self) -> Self:
+        return replace(self, recognition=None, recognise=None)
 
     def first(self, count: int) -> "Cohort":
         """Held-out rows come in random order, so these are a fair sample."""

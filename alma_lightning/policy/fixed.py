@@ -37,6 +37,10 @@ class FixedPolicy(Policy):
         return situation.untried & (self.panel if self.idle is None else self.panel & ~self.idle)
 
     @property
+    def addable(self) -> Tensor:
+        return super().addable if self.panel is None else self.panel
+
+    @property
     def sequence(self) -> Tensor:
         return self.order
 

@@ -42,6 +42,7 @@ class Terms:
     confirm: dict[str, list[str]] | None = None
     policy: dict[str, Any] | None = None  # the user's own: its `class_path` and `init_args`
     audit: float | None = None
+    alpha_new: float | Literal["auto"] | None = None
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
@@ -50,6 +51,7 @@ class Terms:
 
     def __post_init__(self) -> None:
         shares = [("alpha", self.alpha), ("delta", self.delta), ("novelty", self.novelty)]
+        shares += [] if self.alpha_new == AUTO else [("alpha_new", self.alpha_new)]
         for name, share in shares + [("alpha", each) for each in (self.class_alphas or {}).values()]:
             sound = share is None or 1e-6 <= share < 1
             require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")

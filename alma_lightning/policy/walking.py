@@ -76,13 +76,16 @@ def walk(
         here, bought = (steps_taken[rows], rows), routes.bought[rows]
         belief = cohort.believe(rows, bought)
         routes.beliefs.put(here, belief)
-        routes.scores[here] = scores = scoring.floored_scores(
-            belief.probabilities, policy.prices.lacking(confirming, bought)
-        )
+        unconfirmed = policy.prices.lacking(confirming, bought)
+        if cohort.recognise:
+            routes.set_aside[here] = unrecognised = ~cohort.recognise(rows, bought, routes.failed[rows])
+            of_any_class = unrecognised[:, None].expand_as(belief.probabilities)
+            unconfirmed = of_any_class if unconfirmed is None else unconfirmed | of_any_class
+        routes.scores[here] = scores = scoring.floored_scores(belief.probabilities, unconfirmed)
         routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
         routes.stage[here] = newest[rows]
         if cohort.strange is not None:
-            routes.set_aside[here] = (cohort.strange[rows] & bought).any(1)
+            routes.set_aside[here] |= (cohort.strange[rows] & bought).any(1)
         steps_taken[rows] += 1
         newest[rows] = NOTHING
 
@@ -92,6 +95,8 @@ def walk(
         request, offset = _advice(policy, cohort, routes, rows, routes.beliefs.probabilities[here])
         if confirming is not None and not policy.keeps_its_order:
             request = _confirming_first(policy.prices, cohort, routes, here, request, confirming)
+        if cohort.recognition:
+            request = _until_recognised(policy, cohort, routes, here, request)
         if margins is not None:
             offset = offset - margins.where(routes.failed[rows], 0).amax(1)
         share_spent = routes.spent[here] / (routes.full_price or 1)
@@ -153,6 +158,17 @@ def _confirming_first(
     needs = confirming[situation.probabilities.argmax(1)] | (always_in.double() @ confirming.double() > 0)
     due = first_of(prices.with_prerequisites(needs & situation.untried) & situation.allowed)
     return due.where((due & situation.bought.any(1, keepdim=True)).any(1, keepdim=True), request)
+
+
+def _until_recognised(
+    policy: Policy, cohort: Cohort, routes: Routes, here: tuple[Tensor, Tensor], request: Tensor
+) -> Tensor:
+    """A route does not end while the specimen may be of a new class, and something could still tell."""
+    assert cohort.recognition
+    prices, situation = policy.prices, situation_of(policy.prices, cohort, routes, here[1], request[:, :0])
+    wanted = cohort.recognition.wanted(situation.bought) & situation.untried & policy.addable
+    due = first_of(prices.with_prerequisites(wanted) & situation.allowed)
+    return due.where((routes.set_aside[here] & ~request.any(1))[:, None], request)
 
 
 def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:

@@ -13,6 +13,7 @@ from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.estimators.plain import PlainEstimator
 from alma_lightning.learner import Training
 from alma_lightning.modalities import Encoder
+from alma_lightning.predictors.recognition import Recognition
 from alma_lightning.references.index import Index
 
 _CHUNK_PROBABILITIES = 4_000_000
@@ -92,6 +93,7 @@ class Predictor(nn.Module):
         self.estimators: Any = nn.ModuleList(estimators)
         self.classes, self.measure, self.fitted = classes, measure, fitted
         self.sees_orders = sees_orders  # what was ordered for a case tells of its class, at no cost
+        self.recognition: Recognition | None = None  # under `alpha_new`, once its plan is chosen
         self.build()
 
     def build(self) -> None:

@@ -44,17 +44,19 @@ class Tally:
         if taxonomy := self.model.taxonomy:
             by_rank = ", ".join(f"{plain(rank)} {self._count(rank=rank):,}" for rank in taxonomy.ranks)
             yield f"Answers by rank: {by_rank}."
-        if self.model.terms.novelty:
-            yield from self._on_novelty(self.model.terms.novelty)
+        if self.model.expects_new_classes:
+            yield from self._on_novelty()
         yield from self._on_the_promise()
         if self.model.terms.audit:
             found = f"Answers drawn for an audit: {self._audits:,}."
             yield f"{found} Find their true class, and that of the abstentions, for `alma update`."
         yield from self._on_what_to_measure()
 
-    def _on_novelty(self, false_alarms: float) -> Iterator[str]:
-        novel = self._count(reason="novel")
-        yield f"{novel:,} are unlike any case seen. Of ordinary cases, at most {false_alarms:.1%} would be."
+    def _on_novelty(self) -> Iterator[str]:
+        novel, recognition = self._count(reason="novel"), self.model.predictor.recognition
+        false_alarms = max(self.model.terms.novelty or 0, 1 - recognition.witnesses[-1].known if recognition else 0)
+        usual = f"{'about' if recognition else 'at most'} {false_alarms:.1%}"
+        yield f"{novel:,} are unlike any case seen. Of ordinary cases, {usual} would be."
         if novel >= _FEWEST_FLAGS and novel > max(_MANY_FLAGS, 3 * false_alarms) * self._kinds.total():
             yield _POOR_READS if fasta_columns(self.model.modalities) else _OTHER_MEASUREMENTS
 

@@ -3,6 +3,8 @@
 from alma_lightning.conformal.monitoring import too_many
 from alma_lightning.errors import plain
 from alma_lightning.judging.metrics import Check, Metrics, Monitor, Table
+from alma_lightning.planning.new_taxa import USUAL_ALPHA_NEW
+from alma_lightning.policy import AUTO
 from alma_lightning.report.words import misses, money, share
 
 
@@ -11,9 +13,31 @@ def ranks(table: Table) -> str:
     return f"{', '.join(listed)}."
 
 
+def new_taxa(metrics: Metrics) -> str:
+    """The promise of `alpha_new`, and its price."""
+    if not ((own := metrics.forecast.new_taxa) and (expected := metrics.forecast.expected)):
+        return ""
+    bound = f"On average over new taxa, at most {share(own['alpha_new'])} of their specimens get a known name."
+    words = [f"{bound} {own['left_out']:,} taxa were left out to calibrate that"]
+    is_raised = metrics.terms.alpha_new == AUTO and own["alpha_new"] > USUAL_ALPHA_NEW
+    words[0] += f", which are too few for the usual {share(USUAL_ALPHA_NEW)}." if is_raised else "."
+    costs, answered = ([own["without"][name], expected[name]] for name in ("mean_cost", "answered"))
+    price = "It takes the cost from {} to {} a case".format(*map(money, costs))
+    words.append(
+        price + ", and the share answered from {} to {}. `alpha_new: null` lifts it.".format(*map(share, answered))
+    )
+    if own["has_learnt_them"]:
+        words.append(
+            "An encoder has learnt from those taxa, so the bound is approximate. `training: frozen` mends that."
+        )
+    return " ".join(words)
+
+
 def novelty(metrics: Metrics) -> str:
     words = []
-    if metrics.terms.novelty and metrics.test.rows:
+    if metrics.forecast.new_taxa and metrics.test.rows:
+        words.append(f"{share(metrics.test.novel)} of the test cases were set aside as novel.")
+    elif metrics.terms.novelty and metrics.test.rows:
         novel, allowed = share(metrics.test.novel), share(metrics.terms.novelty)
         words.append(f"{novel} of the test cases were set aside as novel; {allowed} may be, on average.")
     if metrics.unseen:

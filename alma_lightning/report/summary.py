@@ -27,6 +27,7 @@ def summarise(metrics: Metrics) -> str:
         lines.append(("Forecast", f"Of {rows}, {found}. `alma validate` tests it on held-out rows."))
     lines += [
         ("Audits", audits.promise(metrics.guarantee, metrics.settling)),
+        ("New taxa", findings.new_taxa(metrics)),
         ("Novel", findings.novelty(metrics)),
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),
         ("Plan", metrics.order != "listed" and words.choice(metrics)),

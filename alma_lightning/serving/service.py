@@ -178,7 +178,7 @@ class Service:
     @property
     def takes_new_classes(self) -> bool:
         """As outcomes. An audit that finds one must be able to say so."""
-        return bool(self.model.terms.novelty or self.model.terms.audit)
+        return self.model.expects_new_classes or bool(self.model.terms.audit)
 
     def classes_named(self, labels: list[Any], may_be_new: bool) -> list[str | None]:
         """In the model's spelling."""

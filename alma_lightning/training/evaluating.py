@@ -59,7 +59,7 @@ class TestRows(_EncodedRows):
 
     def __init__(self, model: FittedModel, data: Source, split: dict[str, Any]) -> None:
         data.follow_model(model.layout)
-        cases = data.restore_split(split, model.classes, Split.TEST, novel=bool(model.terms.novelty))
+        cases = data.restore_split(split, model.classes, Split.TEST, novel=model.expects_new_classes)
         self._tested = (cases.split == Split.TEST) | cases.later
         require(self._tested.any(), "No row is fit to test on: the fit has used them all.")
         self._store = FeatureStore(cases, model.encoders)

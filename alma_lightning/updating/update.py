@@ -16,6 +16,7 @@ from alma_lightning.inference.audits import Track
 from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.planning.calibrating import calibrate, recalibrate
+from alma_lightning.planning.new_taxa import recognition_for
 from alma_lightning.predictors.reference import ReferencePredictor
 from alma_lightning.updating import fit_rows, specimens
 from alma_lightning.updating.classes import classes_with
@@ -76,6 +77,7 @@ def update(model: FittedModel, split: SplitRecord, later: Later, deadline: int |
     if new_classes or (is_taught and (model.predictor.asks_questions or not model.predictor.retrains)):
         recalibrate(model, {}, {})
     else:  # the routes stay, so open cases go on as they began
+        model.predictor.recognition = recognition_for(model, model.terms)
         calibrate(model, model.calibrated.policy, model.calibrated.guarantee, model.modalities, model.layout.strata)
     is_own = track.settled[news.arrival]
     change = Change(len(track.keys) - len(before.keys), len(news.keys), int(is_own.sum()), new_classes, unnamed)

@@ -69,7 +69,7 @@ class GeoEncoder(TableEncoder):
         coordinates = len(axes) + 2 * len(points)
         width = coordinates * _WIDTH + sum(place["width"] for place in places.values())
         encoder = cls(modality, {"axes": axes, "points": points, "places": places, "width": width})
-        encoder.fitted |= {"circumstance": True, "squares": encoder._squares(encoder(cells)).unique(dim=0)}
+        encoder.fitted |= {"circumstance": True, "squares": encoder.places(encoder(cells)).unique(dim=0)}
         return encoder
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
@@ -88,15 +88,20 @@ class GeoEncoder(TableEncoder):
 
     def tells(self, features: Tensor) -> Tensor:
         """By its coordinates if it has any: they lie in a square that training saw, or beside one."""
-        if not (self.is_circumstance and self.fitted["squares"].shape[1]):
+        if not (self.is_circumstance and self._coordinates):
             return super().tells(features)
-        squares, which = self._squares(features).unique(dim=0, return_inverse=True)
+        squares, which = self.places(features).unique(dim=0, return_inverse=True)
         is_near = torch.cdist(squares, self.fitted["squares"], p=math.inf).amin(1) <= 1
         return is_near[which]
 
-    def _squares(self, features: Tensor) -> Tensor:
-        """(cases, coordinates) on a grid. An empty coordinate has a square of its own."""
-        count = len(self.fitted["axes"]) + 2 * len(self.fitted["points"])
+    @property
+    def _coordinates(self) -> int:
+        return len(self.fitted["axes"]) + 2 * len(self.fitted["points"])
+
+    def places(self, features: Tensor) -> Tensor:
+        """The squares of a grid. An empty coordinate has a square of its own."""
+        if not (count := self._coordinates):
+            return super().places(features)
         waves = features[:, : count * _WIDTH].unflatten(1, (count, _WIDTH))
         degrees = waves[..., 0].atan2(waves[..., len(_WAVES)]).rad2deg() + 1000 * waves[..., -1]
         return (degrees / _SQUARE).round()
