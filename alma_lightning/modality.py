@@ -18,6 +18,7 @@ else:
     Name = str | int  # YAML reads a column named 2020 as a number
 
 _BACKBONE_EPOCHS, _OWN_EPOCHS = 10, 60
+_BEST_BACKBONE, _QUICK_BACKBONE = "vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k"
 _OF_SOME_KINDS = ("encoding", "k", "backbone", "size")
 _KINDS = "alma_lightning.modalities.kinds"
 _OF_AN_ENCODER = "encode_cases"  # a method by which to know one. That class is built on this one
@@ -62,7 +63,8 @@ class Modality:
         categorical: Columns of a table whose numbers are codes, not amounts.
         encoding: For a table's numbers: ranks with flags for empty cells, or z-scores with the mean in empty cells.
         k: The length of DNA's k-mers.
-        backbone: The model for images: a timm name, or a Hugging Face id such as facebook/dinov2-small.
+        backbone: The model for images: a timm name, or a Hugging Face id such as facebook/dinov2-base. Null means DINOv2
+            (vit_small_patch14_dinov2.lvd142m), or resnet18.a1_in1k if it is trained, has `weights` or a smaller `size`.
         training: frozen, finetune or scratch. Null keeps a backbone frozen, and trains an `encoder`.
         weights: A local file with the pretrained weights of the backbone or the `encoder`.
         size: The side of an image, in pixels, as the backbone sees it.
@@ -86,7 +88,7 @@ class Modality:
     # These options of some kinds are documented as keywords. Each kind checks its own.
     encoding: Literal["rank", "standard"] = "rank"
     k: int = 4
-    backbone: str = "resnet18.a1_in1k"
+    backbone: str | None = None
     training: Literal["frozen", "finetune", "scratch"] | None = None
     weights: str | None = None
     size: int = 224
@@ -106,6 +108,9 @@ class Modality:
         require(self.columns and not isinstance(self.columns, str), f"{own} needs a list of columns.")
         require_choice(f"{own}: kind", self.kind, plugins.names_in(_KINDS))
         self.training = self.training or ("finetune" if self.encoder else "frozen")
+        if self.backbone is None:
+            is_as_published = self.training == "frozen" and not self.weights and self.size >= Modality.size
+            self.backbone = _BEST_BACKBONE if self.kind == "image" and is_as_published else _QUICK_BACKBONE
         if self.epochs is None:
             self.epochs = _OWN_EPOCHS if self.encoder else _BACKBONE_EPOCHS
         self.name, self.cost = str(self.name), float(self.cost)
@@ -146,7 +151,7 @@ class Modality:
         vouch_for(modality.encoder_class, modality.options)
         taken = [option.name for option in fields(modality.encoder_class.Options)]
         for name in _OF_SOME_KINDS if modality.network or not modality.encoder else ():
-            if name not in taken and getattr(modality, name) != getattr(cls, name):
+            if name not in taken and getattr(modality, name) not in (getattr(cls, name), _QUICK_BACKBONE):
                 warn(f"Modality {quote(modality.name)}: `{name}` has no effect on the kind {modality.kind}. Remove it.")
         return modality
 

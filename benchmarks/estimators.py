@@ -91,7 +91,7 @@ def barcodes(splits=5):
 
 
 def photos(splits=20):
-    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"]}
+    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "resnet18.a1_in1k"}
     source = TableDataModule(
         data.folder() / "bioscan-photos" / "photos.csv", "quality", [photo], id="id", cache=data.SCRATCH
     )

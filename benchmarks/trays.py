@@ -21,12 +21,13 @@ from benchmarks import data, references
 from benchmarks.common import fit_as_given, spread, table, without_verdict
 
 SPLITS = 10
-BACKBONES = ["facebook/dinov2-small", "resnet18.a1_in1k"]
+BACKBONES = ["vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k"]
 MODALITIES = [
     {"name": "site", "cost": 0, "columns": ["site"]},
     {"name": "photo", "cost": 1, "columns": ["photo_*"], "encoding": "standard"},
     {"name": "barcode", "cost": 40, "columns": ["read"], "kind": "dna"},
 ]
+DRAFTED = {"novelty": 0.02, "min_probability": 0.9}
 PLATE, TRAY = 96, 500
 CUT_OFFS, IDENTITIES = 1 - np.geomspace(1e-6, 0.9, 400), np.arange(90, 100.1, 0.5)
 KEPT = Path("runs/trays").absolute()
@@ -49,12 +50,12 @@ def beetles(backbone=BACKBONES[0]):
 
 
 def fitted(known, seed, **terms):
-    """With the default settings, as `init` drafts the data."""
+    """With the settings that `init` drafts."""
     source = TableDataModule(
         known, "species", MODALITIES, id="id", group="trap", ranks=["genus", "tribe"], calibration="cross", test=0
     )
     with without_verdict():
-        return fit_as_given(source, seed, **terms)[0]
+        return fit_as_given(source, seed, **DRAFTED | terms)[0]
 
 
 def split(seed, backbone=BACKBONES[0]):
@@ -227,7 +228,7 @@ def reads(seeds, marker):
         later, dna = pd.concat([tested, new]), {"name": "barcode", "cost": 1, "kind": "dna", "columns": ["read"]}
         source = TableDataModule(known, rank, [dna], ranks=ranks[1:], calibration="cross", test=0)
         with without_verdict():
-            model = fit_as_given(source, seed)[0]
+            model = fit_as_given(source, seed, **DRAFTED)[0]
 
         def scored(named, new=new, tested=tested, rank=rank):
             return {
