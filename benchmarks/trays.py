@@ -76,10 +76,15 @@ def names(model, cases, rank="species"):
     return decided.label.where(decided["rank"] == rank), decided.bought.str.contains("barcode")
 
 
+def with_and_without(model):
+    yield "default", model
+    yield "`alpha_new: null`", model.recalibrate(alpha_new=None)
+
+
 def figures(later, named, sequenced):
     new, old = later[later.is_new], ~later.is_new
     return {
-        "new species named": named[new.index].notna().groupby(new.species).mean().mean(),
+        "new taxa named": named[new.index].notna().groupby(new.species).mean().mean(),
         "known sequenced": sequenced[old].mean(),
         "known right": (named == later.species)[old].mean(),
         "known wrong": (named.notna() & (named != later.species))[old].mean(),
@@ -154,8 +159,8 @@ def species(seeds, backbone=BACKBONES[0]):
         known, later = split(seed, backbone)
         model, script, runs = fitted(known, seed), by_the_script(known, later), {}
         plates.append({"a plate": plate(model, later, seed)})
-        for run in ("default", "`alpha_new: null`"):
-            named, sequenced = names(model if run == "default" else model.recalibrate(alpha_new=None), later)
+        for run, under in with_and_without(model):
+            named, sequenced = names(under, later)
             own = figures(later, named, sequenced) | {"right names": (named == later.species).sum()}
             runs[run] = own | beside_the_script(own, script)
         found.append(runs)
@@ -171,10 +176,12 @@ def genus(seeds):
     found = []
     for seed in seeds:
         known, later = split(seed)
-        named, sequenced = names(fitted(known, seed, rank="genus"), later, "genus")
+        model, runs = fitted(known, seed, rank="genus"), {}
         at_genus = later.assign(species=later.genus, is_new=~later.genus.isin(known.genus))
-        found.append({"`rank: genus`": figures(at_genus, named, sequenced)})
-    show("Real beetles with stand-in barcodes", found)
+        for run, own in with_and_without(model):
+            runs[run] = figures(at_genus, *names(own, later, "genus"))
+        found.append(runs)
+    show("Real beetles with stand-in barcodes, under `rank: genus`", found)
 
 
 def sites(_):
