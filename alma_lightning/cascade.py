@@ -120,10 +120,10 @@ class Cascade(JobModule):
         terms = Terms(USUAL_ALPHA, guarantee, delta, max_cost, abstention_cost, economise, novelty=novelty)
         terms = terms.changed(alpha=alpha, error_costs=error_costs, mean_cost=mean_cost)
         terms = terms.changed(min_probability=min_probability, current=current, max_requests=max_requests)
-        terms = terms.changed(confirm=confirm, policy=policy, audit=audit, alpha_new=alpha_new)
+        terms = terms.changed(confirm=confirm, policy=policy, audit=audit, alpha_new=alpha_new, rank=rank)
         given = estimator if isinstance(estimator, list) else ["DeepEnsemble" if estimator is None else estimator]
         templates = list(map(_template, given))
-        plan = Plan(terms, templates, measure, reorder, order, within_orders, max_questions, joint, rank)
+        plan = Plan(terms, templates, measure, reorder, order, within_orders, max_questions, joint)
         plan.chooses_estimators = estimator is None
         super().__init__(plan, Optimising(optimizer, lr_scheduler), list(map(Modality.of_batches, modalities or ())))
         if modalities is not None:
@@ -167,7 +167,6 @@ class Cascade(JobModule):
     def recalibrate(self, costs: Mapping[str, float] | None = None, **terms: Any) -> Self:
         """Change prices, `strata`, or any term, such as alpha or novelty, without retraining."""
         model = self.require_fitted()
-        require("rank" not in terms, "`rank` says which classes the model learns. Fit again with it.")
         recalibrate(model, costs or {}, terms)
         self.plan.terms, self.results, self.metrics = model.terms, None, {}
         self.hparams.update(self.plan.describe())

@@ -56,7 +56,6 @@ class Layout(NamedTuple):
     group: str | None = None  # the column that names a case's patient or tray
     timezone: str | None = None  # of the times that name none
     fluids: dict[str, list[str]] | None = None  # of the tests whose export names one
-    rank: str | None = None  # if the `label` is not the table's own, but this one of its ranks
 
     def for_results(self) -> OfTheCases:
         empty = {"*": self.empty} | (self.empty_in or {})
@@ -172,9 +171,6 @@ class Source(Protocol):
 
     def follow_orders(self, within_orders: bool) -> None:
         """Say whether a case may buy only what was ordered for it, before the cases are split."""
-
-    def follow_rank(self, rank: str | None) -> None:
-        """Take the taxa of this rank for the classes. None means the label's own."""
 
     def follow_model(self, layout: Layout) -> None:
         """Read the cases by the rules of a model that is fitted already."""

@@ -63,8 +63,8 @@ class Modality:
         categorical: Columns of a table whose numbers are codes, not amounts.
         encoding: For a table's numbers: ranks with flags for empty cells, or z-scores with the mean in empty cells.
         k: The length of DNA's k-mers.
-        backbone: The model for images: a timm name, or a Hugging Face id such as facebook/dinov2-base. Null means DINOv2
-            (vit_small_patch14_dinov2.lvd142m), or resnet18.a1_in1k if it is trained, has `weights` or a smaller `size`.
+        backbone: The model for images: a timm name, or a Hugging Face id such as facebook/dinov2-base. Null means
+            vit_small_patch14_dinov2.lvd142m, or resnet18.a1_in1k if it is trained, has `weights` or a smaller `size`.
         training: frozen, finetune or scratch. Null keeps a backbone frozen, and trains an `encoder`.
         weights: A local file with the pretrained weights of the backbone or the `encoder`.
         size: The side of an image, in pixels, as the backbone sees it.

@@ -8,6 +8,7 @@ import tarfile
 import time
 from contextlib import chdir
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -176,12 +177,16 @@ def genus(seeds):
     found = []
     for seed in seeds:
         known, later = split(seed)
-        model, runs = fitted(known, seed, rank="genus"), {}
+        model, runs = fitted(known, seed), {}
         at_genus = later.assign(species=later.genus, is_new=~later.genus.isin(known.genus))
-        for run, own in with_and_without(model):
-            runs[run] = figures(at_genus, *names(own, later, "genus"))
+        for rank, alpha_new in product((None, "genus"), ("auto", None)):
+            decided = model.recalibrate(rank=rank, alpha_new=alpha_new).decide(later, read_all=False)
+            named = decided.label.str.partition(" ")[0].where(decided["rank"].isin(["species", "genus"]))
+            runs[f"rank {rank}, alpha_new {alpha_new}"] = figures(
+                at_genus, named, decided.bought.str.contains("barcode")
+            )
         found.append(runs)
-    show("Real beetles with stand-in barcodes, under `rank: genus`", found)
+    show("Real beetles with stand-in barcodes, judged by their genus", found)
 
 
 def sites(_):

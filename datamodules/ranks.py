@@ -14,16 +14,13 @@ from alma_lightning.taxonomy import Taxonomy
 
 class Ranks:
     def __init__(
-        self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added: dict[str, list[str]], finer: int
+        self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added: dict[str, list[str]]
     ) -> None:
-        """`table` has the label and the ranks. Only the `counted` rows (rows,) are read. The first `finer` columns only
-        fill gaps in the others.
-        """
+        """`table` has the label and the ranks. Only the `counted` rows (rows,) are read."""
         own = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
-        lines = [dict(zip(own.columns[finer:], [name, *taxa], strict=False)) for name, taxa in added.items()]
+        lines = [dict(zip(own.columns, [name, *taxa], strict=False)) for name, taxa in added.items()]
         both = pd.concat([own, pd.DataFrame(lines, range(-len(added), 0), own.columns, dtype="str")])
-        taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
-        self._taxa = taxa.above(finer)
+        self._taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
         self._rows = len(table)
         self.labels = self._taxa.names.iloc[: self._rows, 0]
 

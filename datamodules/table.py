@@ -12,9 +12,9 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
 from alma_lightning.cases import Cases, Layout, Sizes
-from alma_lightning.errors import quote, require, require_positive, some
+from alma_lightning.errors import require, require_positive
 from alma_lightning.files.atomic import OWNER_ONLY, mode_like
-from alma_lightning.files.cells import positions, text
+from alma_lightning.files.cells import text
 from alma_lightning.files.dates import zone_named
 from alma_lightning.files.exports import Results
 from alma_lightning.files.fasta import Fastas
@@ -116,7 +116,6 @@ class TableDataModule(LoadingDataModule):
         self.taxonomy = Path(taxonomy).expanduser() if taxonomy else None
         require(is_fasta(self.path) or not taxonomy, "`taxonomy` goes with a FASTA `path`. A table has its `ranks`.")
         self.ranks, self.strata = [ranks] if isinstance(ranks, str) else list(ranks), strata
-        self._finer = 0  # how many of the label and the ranks lie below the model's `rank`
         self.date, self.results = date, Results(**results) if isinstance(results, dict) else results
         self.timezone = timezone and zone_named(timezone).key
         self._of_tests: dict[str, Any] = {}  # their units and fluids, once the results are read
@@ -184,8 +183,7 @@ class TableDataModule(LoadingDataModule):
 
     def _layout(self, modalities: list[Modality]) -> Layout:
         empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
-        layout = Layout(self.id, self.empty, self._answered, self.strata, empty_in, cross=bool(self.cross))
-        layout = layout._replace(date=self.date, rank=self._answered if self._finer else None)
+        layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=bool(self.cross), date=self.date)
         results = {name: own for name, own in vars(self.results).items() if name != "path"} if self.results else None
         return layout._replace(group=self.group, timezone=self.timezone, results=results, **self._of_tests)
 
@@ -231,24 +229,8 @@ class TableDataModule(LoadingDataModule):
         """Lightning calls this on one rank, before the others read what it has written to the cache."""
         self.read_cases()
 
-    @property
-    def _answered(self) -> str:
-        """The column of the classes."""
-        return [self.label, *self.ranks][self._finer]
-
-    def follow_rank(self, rank: str | None) -> None:
-        ranks = [self.label, *self.ranks]
-        (place,) = positions(pd.Series([rank or self.label]), ranks)
-        listed = f"They are {some(ranks, 12)}." if self.ranks else "List them under the data's `ranks`."
-        require(place >= 0, f"`rank` names {quote(rank)}, which is none of the table's ranks. {listed}")
-        if place != self._finer:
-            written, self._finer, self.added_classes = self.read_cases().written, int(place), {}
-            with catch_warnings(action="ignore"):  # the first reading gave them
-                self._source = self._checked(written)
-
     def follow_model(self, layout: Layout) -> None:
         self.follow_orders(layout.within_orders)
-        self.follow_rank(layout.rank)
         if self.results and layout.results:
             rules = replace(self.results, take=layout.results["take"]), self.timezone or layout.timezone
             if rules != (self.results, self.timezone):
@@ -279,7 +261,7 @@ class TableDataModule(LoadingDataModule):
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)
         lineages = table[LINEAGE] if is_fasta(self.path) else None
         taxa = table.only([self.label, *self.ranks])
-        ranks = Ranks(taxa, lineages, ~unseen, self.added_classes, self._finer) if self.ranks else None
+        ranks = Ranks(taxa, lineages, ~unseen, self.added_classes) if self.ranks else None
         named = ranks.labels if ranks else table[self.label]
         # A model that is only put to use reads the cells as its own fit did, and not as this table suggests.
         is_to_fit = not (self.trainer and self.trainer.state.fn in (TrainerFn.TESTING, TrainerFn.PREDICTING))

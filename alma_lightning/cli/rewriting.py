@@ -26,6 +26,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "mean_cost": (float, "The most to spend on a case on average. Alpha follows from it."),
     "novelty": (float, "The share of ordinary cases that may be set aside as unlike any seen."),
     "alpha_new": (float | Literal["auto"], "The share of new taxa's specimens that may get a known name."),
+    "rank": (str, "One of the data's ranks, at which an answer is enough."),
     "min_probability": (
         float | dict[Any, float] | Literal["auto"],
         "Never answer when less sure than this; 0 lifts it.",
@@ -45,6 +46,7 @@ _OPTIONAL = [
     "mean_cost",
     "novelty",
     "alpha_new",
+    "rank",
     "min_probability",
     "confirm",
     "policy",

@@ -21,7 +21,7 @@ from alma_lightning.conformal.scores import group_weights
 NOTHING = -1  # in place of a modality
 _ALL = slice(None)
 _BY_ROW = ("labels", "groups", "strata", "purchases", "bought", "failed", "awaiting", "awaited", "requests")
-_BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores", "set_aside")
+_BY_STEP = ("stage", "spent", "offsets", "runner_up", "scores", "set_aside", "leader")
 
 
 @dataclass
@@ -62,6 +62,8 @@ class Routes:
     runner_up: Tensor  # (steps, rows) the second lowest score
     scores: Tensor  # (steps, rows, places)
     set_aside: Tensor  # (steps, rows) a case that stops here is novel, and gets no answer
+    leader: Tensor  # (steps, rows) under `rank`, the place that stands for the leading taxon
+    kin: Tensor | None  # (classes + 1,) under `rank`, each class's taxon
     beliefs: Belief  # (steps, rows)
     full_price: float  # of buying everything
 
@@ -96,7 +98,12 @@ class Routes:
 
     @cached_property
     def label_place(self) -> Tensor:
-        return self.beliefs.place_of(self.labels).clamp_min(0)  # a row may have no label
+        places = self.beliefs.place_of(self.labels).clamp_min(0)  # a row may have no label
+        if self.kin is None:
+            return places
+        shortlist = self.beliefs.shortlist
+        leading = self.leader if shortlist is None else shortlist.gather(2, self.leader[..., None])[..., 0]
+        return self.leader.where(self.kin[leading] == self.kin[self.labels], places)
 
     @cached_property
     def label_score(self) -> Tensor:

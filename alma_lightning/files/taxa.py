@@ -26,10 +26,6 @@ class Taxa(NamedTuple):
     spelled: list[dict[str, str]]  # for each rank, how the source spells each name
     written: list[dict[str, str]]  # and the lineage that it writes down to that name, if it writes any
 
-    def above(self, finer: int) -> "Taxa":
-        """Less its first few ranks."""
-        return Taxa(self.names.iloc[:, finer:], self.spelled[finer:], self.written[finer:])
-
     def classes(self) -> pd.Series:
         """Each row's finest taxon. One that stops at a coarser rank gets that taxon's unnamed class."""
         classes = self.names.iloc[:, 0]

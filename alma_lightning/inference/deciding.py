@@ -32,10 +32,11 @@ from alma_lightning.inference.profiles import DriftWatch
 from alma_lightning.inference.spelling import BLANK, spell, text_column
 from alma_lightning.inference.strata import strata_in
 from alma_lightning.policy import Cohort, Read, Reading, situation_of, walk
+from alma_lightning.policy.kinship import with_kin
 from alma_lightning.predictors.base import CompleteRows, Predictor
 from alma_lightning.predictors.reference import ReferencePredictor
 from alma_lightning.references.index import Index
-from alma_lightning.taxonomy import NO_TAXON, Taxonomy
+from alma_lightning.taxonomy import NO_TAXON, Taxonomy, lowest_of
 
 _CHUNK_NUMBERS = 4_000_000
 
@@ -150,7 +151,9 @@ class Decider:
 
     def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> NamedOutcome:
         """Say what each case is called in the end: its class, a coarser taxon, or nothing."""
-        belief, taxonomy = routes.beliefs_at(end), self.taxonomy
+        belief, taxonomy, depth = routes.beliefs_at(end), self.taxonomy, self.calibrated.guarantee.terms.depth
+        if routes.kin is not None:
+            end.sets = with_kin(end.sets, belief, routes.kin)
         if taxonomy:
             rank, taxon = taxonomy.lowest(end.sets, belief.shortlist)
             likeliest = belief.classes_at(belief.probabilities.where(end.sets, -1).argmax(1, keepdim=True))[:, 0]
@@ -160,16 +163,19 @@ class Decider:
             rank, taxon = end.answered.long() - 1, belief.classes_at(end.sets.byte().argmax(1, keepdim=True))[:, 0]
             lineage = support = torch.empty(len(rank), 0)
         novel = routes.set_aside[end.step, torch.arange(len(rank))] & (routes.awaiting == NOTHING)
-        rank = rank.masked_fill(novel, -1)
+        rank, finest = rank.masked_fill(novel, -1), depth + novel.long()  # what is not recognised gets no known name
         if novelty := self.calibrated.novelty:
             judged = novelty.judge(self.indexes(), features, routes.bought, taxonomy)
-            novel |= judged.novel
+            novel = novel | judged.novel
             rank = judged.rank.where(novel, rank)
             taxon = judged.taxon.where(novel, taxon)
             lineage = judged.lineage.where(novel[:, None], lineage)
             support = judged.support.where(novel[:, None], support)
         rank = rank.masked_fill((routes.awaiting != NOTHING) | (end.stage == NOTHING), -1)
-        end.answered, taxon = rank == 0, taxon.masked_fill(rank < 0, NO_TAXON)
+        if depth:
+            is_sure = (torch.arange(lineage.shape[1]) >= rank.maximum(finest)[:, None]) & (rank >= 0)[:, None]
+            rank, taxon = lowest_of(lineage, is_sure & (lineage != NO_TAXON))
+        end.answered, taxon = rank == depth, taxon.masked_fill(rank < 0, NO_TAXON)
         named = {"rank": rank, "taxon": taxon, "lineage": lineage, "support": support}
         return NamedOutcome(**vars(end), **named, novel=novel, doubted=torch.zeros_like(novel))
 

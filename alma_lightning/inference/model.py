@@ -257,14 +257,14 @@ class FittedModel(nn.Module):
         by_name = {modality.name: modality for modality in modalities}
         for encoder in self.encoders:
             encoder.modality = encoder.modality.priced_as(by_name[encoder.modality.name])
-        self.terms = terms.aimed(self.classes)
+        self.terms = terms.aimed(self.classes, self.taxonomy)
 
     def grow_classes(self, classes: list[str], taxonomy: Taxonomy | None) -> None:
         """Its own classes come first."""
         is_grown, self.taxonomy = len(classes) > len(self.classes), taxonomy
         if not is_grown:
             return
-        self.terms, self.classes = self.terms.grown(classes), classes
+        self.terms, self.classes = self.terms.grown(classes, taxonomy), classes
         self.predictor.grow(len(classes))
         for encoder in self.encoders:
             if encoder.trainable:
@@ -308,7 +308,7 @@ class FittedModel(nn.Module):
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
         predictor.recognition = saved.get("recognition") and Recognition.rebuild(saved["recognition"])
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
-        terms = Terms(**saved["terms"]).aimed(classes, ranked=bool(taxonomy))
+        terms = Terms(**saved["terms"]).aimed(classes, taxonomy)
         model = cls(saved["order"], predictor, terms, layout, taxonomy, saved["joint"])
         model.references = saved["references"]
         if saved["calibrated"]:

@@ -116,7 +116,7 @@ class Output:
         if strata:
             reasons[f"Its {quote(self.strata_column)} is no known stratum."] = routes.strata == len(strata)
         if guarantee.about_answers and self.taxonomy:
-            reasons["Only answers of one class are certified."] = end.rank > 0
+            reasons["Only answers of one class are certified."] = end.rank > guarantee.terms.depth
         if not guarantee.promises:
             reasons[f"`guarantee: {guarantee.terms.guarantee}` promises nothing."] = torch.ones_like(end.novel)
         return reasons | {UNFINISHED: routes.awaiting != NOTHING}

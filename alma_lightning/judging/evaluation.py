@@ -177,7 +177,8 @@ class _Test:
         classes = self.model.classes
         pairs, counts = (self.rows.labels * len(classes) + self.end.taxon)[self.end.wrong].unique(return_counts=True)
         named = [(*divmod(int(pairs[place]), len(classes)), int(counts[place])) for place in _commonest(counts, 10)]
-        return [{"class": classes[truth], "answer": classes[answer], "rows": rows} for truth, answer, rows in named]
+        answers = self.model.taxonomy.names[self.model.terms.depth] if self.model.taxonomy else classes
+        return [{"class": classes[truth], "answer": answers[answer], "rows": rows} for truth, answer, rows in named]
 
 
 def _commonest(counts: Tensor, most: int) -> list[int]:

@@ -106,11 +106,12 @@ def choose_plan(
     model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None
 ) -> tuple[Policy, Guarantee]:
     """The policy for these terms and prices, and the guarantee as tuned for it. Calibration rows are only counted."""
+    terms = terms.aimed(model.classes, model.taxonomy)
     model.predictor.recognition = recognition_for(model, terms)
     order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
     prices = Prices(modalities, terms.max_cost, terms.max_requests)
     tuning, calibration, strata, *_ = held_out
-    guarantee = held_out.guarantee(terms.aimed(model.classes))
+    guarantee = held_out.guarantee(terms)
     order.check(guarantee, modalities)
     check_layout(guarantee, model.layout)
 
@@ -258,7 +259,7 @@ def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping
     """Change some prices, terms or the strata of a model that is calibrated already."""
     model.require_known(costs)
     modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in model.modalities]
-    terms = model.calibrated.guarantee.terms.grown(model.classes)  # `update` may have added some
+    terms = model.calibrated.guarantee.terms.grown(model.classes, model.taxonomy)  # `update` may have added some
     terms = terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
     column = changes.get("strata", model.layout.strata)
     recognition = model.predictor.recognition

@@ -61,11 +61,12 @@ def recognition_for(model: FittedModel, terms: Terms) -> Recognition | None:
     if asked is None or (asked == AUTO and not (has_taxa and guarantee.promises)):
         return None
     tuning, of_specimen = model.require_rows().tuning, (~predictor.circumstances).nonzero()[:, 0].tolist()
-    specimens = Specimens(predictor.encoders, predictor.indexes, tuning.features, tuning.groups, tuning.ordered)
+    kin = torch.arange(len(model.classes) + 1) if terms.kin is None else terms.kin
+    specimens = Specimens(predictor.encoders, predictor.indexes, tuning.features, tuning.groups, tuning.ordered, kin)
     is_named = torch.tensor([not terms.is_unnamed(name) for name in model.classes])[tuning.labels]
     rows = is_named.nonzero()[:_MOST_ROWS, 0]
     rows_of = {each: rows[specimens.within_reach(rows)[:, each]] for each in of_specimen}
-    counts = {each: len(tuning.labels[own].unique()) for each, own in rows_of.items()}
+    counts = {each: len(kin[tuning.labels[own]].unique()) for each, own in rows_of.items()}
     classes = max(counts.values(), default=0)
     needed = _FEWEST_CLASSES if asked == AUTO else max(rows_needed(float(asked)), _FEWEST_CLASSES)
     if classes < needed and asked == AUTO:
@@ -78,8 +79,8 @@ def recognition_for(model: FittedModel, terms: Terms) -> Recognition | None:
     free = predictor.circumstances & (model.prices.marginal(torch.zeros(1, len(model.names)).bool())[0] == 0)
     ranges = [_ranges(model, each) for each in (free | predictor.circumstances & model.prices.given).nonzero()[:, 0]]
     trials = [_trial(model, specimens, ranges, each, rows_of[each]) for each in counts]
-    witnesses = _dealt_out(trials, max(share * (classes + 1) - 1, 0) / classes)
-    return Recognition(share, classes, witnesses, ranges)
+    witnesses = _dealt_out(trials, max(share * (classes + 1) - 1, 0) / classes, in_full=bool(terms.depth))
+    return Recognition(share, classes, witnesses, ranges, kin)
 
 
 def _ranges(model: FittedModel, modality: Tensor) -> Ranges:
@@ -93,13 +94,13 @@ def _ranges(model: FittedModel, modality: Tensor) -> Ranges:
 
 
 def _trial(model: FittedModel, specimens: Specimens, ranges: list[Ranges], modality: int, rows: Tensor) -> _Trial:
-    labels, centres = model.require_rows().tuning.labels[rows], list[Centres]()
+    labels, centres = specimens.kin[model.require_rows().tuning.labels[rows]], list[Centres]()
     if model.encoders[modality].index_class is Index:
         centres, left_out = _by_centres(model, specimens, ranges, modality, rows)
     else:
         index = specimens.indexes()[modality]
-        nearest = index.nearest_outside(specimens.features[modality][rows], labels, index.labels).distances
-        left_out = evidence_of(nearest[:, 0], nearest[:, 1] - nearest[:, 0]).expand(2, -1, -1)
+        nearest = index.nearest_outside(specimens.features[modality][rows], labels, specimens.kin[index.labels])
+        left_out = evidence_of(nearest, specimens.kin).expand(2, -1, -1)
     known = torch.stack([specimens.evidence(modality, centres, own, rows) for own in ([], ranges)])
     weights = torch.stack([_weights(*pair, labels) for pair in zip(known, left_out, strict=True)])
     known, left_out = ((evidence * weights[:, None]).sum(2) for evidence in (known, left_out))
@@ -111,15 +112,18 @@ def _by_centres(
 ) -> tuple[list[Centres], Tensor]:
     """The witness's centres, and the evidence (2, rows, 2) by centres whose axes never saw each row's class."""
     features, labels, groups = model.labelled_rows(modality)
-    classes, asked = len(labels.unique()), model.require_rows().tuning.labels[rows]
+    classes, asked, taxa = (
+        len(labels.unique()),
+        model.require_rows().tuning.labels[rows],
+        specimens.kin[labels].unique(),
+    )
     axes = min(max(classes - math.ceil(classes / _CLASS_FOLDS) - 1, 1), _MOST_AXES)
 
     def without(left_out: Tensor) -> Centres:
         kept = ~left_out | left_out.all()
         return Centres.fit(features[kept], labels[kept], len(model.classes), axes)
 
-    fold_of = torch.zeros(len(model.classes), dtype=torch.long)
-    fold_of[labels.unique()] = torch.arange(classes) % _CLASS_FOLDS
+    fold_of = torch.searchsorted(taxa, specimens.kin) % _CLASS_FOLDS
     evidence = torch.empty(2, len(rows), 2, dtype=torch.float64)
     for fold in fold_of[asked].unique().tolist():
         own, centres = fold_of[asked] == fold, without(fold_of[labels] == fold)
@@ -140,8 +144,10 @@ def _weights(known: Tensor, left_out: Tensor, labels: Tensor) -> Tensor:
     return torch.tensor([min(distance, -0.1), max(lead, 0)], dtype=torch.float64)  # far from all is never reassuring
 
 
-def _dealt_out(trials: list[_Trial], share: float) -> list[Witness]:
-    """Each part of the share goes where it gets most known specimens recognised, and what gains none is not spent."""
+def _dealt_out(trials: list[_Trial], share: float, in_full: bool) -> list[Witness]:
+    """Each part of the share goes where it gets most known specimens recognised. What gains none is not spent, unless
+    `in_full`: a known genus has new species too, which no tuning row stands for.
+    """
     options = [[trial.witness(share * step / _STEPS) for step in range(_STEPS + 1)] for trial in trials]
     best = max(range(len(trials)), key=lambda number: options[number][-1].known)
     known = torch.tensor([[witness.known for witness in own] for own in options])
@@ -154,6 +160,7 @@ def _dealt_out(trials: list[_Trial], share: float) -> list[Witness]:
             break
         number, step = divmod(int(gains.argmax()), _STEPS + 1)
         taken[number] = step
+    taken[best] += in_full * (_STEPS - taken.sum())
     # A modality with no share could still let through what lies nearer than any left-out class did.
     chosen = [
         own[step] for number, (own, step) in enumerate(zip(options, taken[:, 0], strict=True)) if step or number == best

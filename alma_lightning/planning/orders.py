@@ -67,7 +67,7 @@ def _check_flowchart(guarantee: Guarantee, modalities: Sequence[Modality]) -> No
     _check_adaptive(guarantee, modalities)
     _require_no_adaptive_terms(guarantee)
     remedy = "Remove it, or use `order: adaptive`."
-    for setting in ("novelty", "alpha_new"):
+    for setting in ("novelty", "alpha_new", "rank"):
         is_unset = getattr(guarantee.terms, setting) in (None, AUTO)
         require(is_unset, f"`{setting}` cannot be written as questions in a flowchart. {remedy}")
     require(

@@ -40,7 +40,9 @@ class Cohort:
 
         cohort = cls(believe, rows.labels, rows.groups, predictor.classes, rows.features, available=ordered)
         if isinstance(predictor, Predictor) and (recognition := predictor.recognition):
-            specimens = Specimens(predictor.encoders, predictor.indexes, rows.features, groups, ordered)
+            specimens = Specimens(
+                predictor.encoders, predictor.indexes, rows.features, groups, ordered, recognition.kin
+            )
             cohort.recognition, cohort.recognise = recognition, recognition.recogniser(specimens)
         return cohort
 

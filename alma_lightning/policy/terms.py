@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Final, Literal, Self
 
 import pandas as pd
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL
 from alma_lightning.checkpoint.storage import plain_data
@@ -16,6 +18,7 @@ from alma_lightning.files.cells import positions
 from alma_lightning.files.taxa import UNNAMED
 from alma_lightning.own_classes import find_class, import_classes, named
 from alma_lightning.policy.base import Policy
+from alma_lightning.taxonomy import NO_TAXON, Taxonomy
 
 USUAL_ALPHA = 0.05
 AUTO: Final = "auto"
@@ -43,11 +46,12 @@ class Terms:
     policy: dict[str, Any] | None = None  # the user's own: its `class_path` and `init_args`
     audit: float | None = None
     alpha_new: float | Literal["auto"] | None = None
+    rank: str | None = None
     # These belong to the data, and are not stored.
     classes: Sequence[str] = ()
     calibration_groups: int = 0
     cross: bool = False  # are the tuning rows those that calibrate?
-    ranked: bool = False  # may a class stand for the unnamed specimens of a taxon?
+    taxonomy: Taxonomy | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         shares = [("alpha", self.alpha), ("delta", self.delta), ("novelty", self.novelty)]
@@ -97,9 +101,9 @@ class Terms:
         require(affordable, f"`mean_cost` is above `max_cost`, which no case may pass. {remedy}")
         return terms
 
-    def aimed(self, classes: Sequence[str], ranked: bool | None = None) -> Self:
+    def aimed(self, classes: Sequence[str], taxonomy: Taxonomy | None = None) -> Self:
         """Aim them at these classes. What is given for each class is then in their order and spelling."""
-        terms = replace(self, classes=classes, calibration_groups=0, ranked=self.ranked if ranked is None else ranked)
+        terms = replace(self, classes=classes, calibration_groups=0, taxonomy=taxonomy or self.taxonomy)
         if self.error_costs or self.class_floors or self.confirm:
             terms.require_few_classes()
         alphas = self.class_alphas and _for_each(self.class_alphas, terms, "alpha", USUAL_ALPHA)
@@ -109,17 +113,18 @@ class Terms:
             class_alphas=alphas,
             error_costs=self.error_costs and _for_each(self.error_costs, terms, "error_costs"),
             min_probability=_spelled(self.class_floors, classes, "min_probability") or self.min_probability,
+            rank=self.rank and _spelled_rank(self.rank, terms.taxonomy),
             confirm=self.confirm and _spelled(self.confirm, classes, "confirm"),
         )
 
-    def grown(self, classes: Sequence[str]) -> Self:
+    def grown(self, classes: Sequence[str], taxonomy: Taxonomy | None) -> Self:
         """Aim them at more classes. A new one gets the strictest alpha and the dearest error."""
         alphas, costs = self.class_alphas, self.error_costs
         return replace(
             self,
             class_alphas=alphas and dict.fromkeys(classes, min(alphas.values())) | alphas,
             error_costs=costs and dict.fromkeys(classes, max(costs.values())) | costs,
-        ).aimed(classes)
+        ).aimed(classes, taxonomy)
 
     def require_few_classes(self) -> None:
         """A shortlist has no place for each class."""
@@ -139,15 +144,28 @@ class Terms:
             return None
         return torch.tensor([[each in self.confirm.get(name, ()) for each in modalities] for name in self.classes])
 
+    @property
+    def depth(self) -> int:
+        """Of the rank at which cases are answered. That of the classes is 0."""
+        return self.taxonomy.ranks.index(self.rank) if self.rank and self.taxonomy else 0
+
+    @cached_property
+    def kin(self) -> Tensor | None:
+        """Under `rank`, a number for each class's taxon (classes + 1,). The last is for those that a belief omits."""
+        if not (self.depth and self.taxonomy):
+            return None
+        taxa = pad(self.taxonomy.lineage[:, self.depth], (0, 1), value=NO_TAXON)
+        return taxa.where(taxa != NO_TAXON, torch.arange(len(taxa)) + len(taxa))
+
     def alpha_of(self, name: str) -> float:
         return (self.class_alphas or {}).get(name, self.alpha)
 
     def is_unnamed(self, name: str) -> bool:
         """No case's true class is such a class, so nothing is promised of it."""
-        return self.ranked and name.endswith(UNNAMED)
+        return bool(self.taxonomy) and name.endswith(UNNAMED)
 
     def describe(self) -> dict[str, Any]:
-        of_the_data = ("classes", "calibration_groups", "cross", "ranked")
+        of_the_data = ("classes", "calibration_groups", "cross", "taxonomy")
         return plain_data({name: own for name, own in vars(self).items() if name not in of_the_data})
 
     @property
@@ -162,6 +180,14 @@ class Terms:
             return None
         prices = self.error_prices
         return prices / prices.mean() * (1 - _TIE_BREAK * torch.arange(len(prices)).double())
+
+
+def _spelled_rank(rank: str, taxonomy: Taxonomy | None) -> str:
+    ranks = taxonomy.ranks if taxonomy else []
+    (place,) = positions(pd.Series([rank]), ranks)
+    listed = f"They are {some(ranks, 12)}." if ranks else "List them under the data's `ranks`."
+    require(place >= 0, f"`rank` names {quote(rank)}, which is none of the ranks. {listed}")
+    return ranks[place]
 
 
 def _by_name(given: Any, setting: str) -> dict[str, float]:

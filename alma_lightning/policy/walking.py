@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from enum import IntEnum
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -12,6 +13,7 @@ from alma_lightning.beliefs import Belief
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.policy.base import Advice, Policy, Situation, first_of
 from alma_lightning.policy.cohort import Cohort
+from alma_lightning.policy.kinship import scored_by_taxon
 from alma_lightning.policy.prices import Prices
 from alma_lightning.policy.terms import Terms
 
@@ -52,7 +54,7 @@ def walk(
     Without `thresholds`, every case goes to the end of its route. Without `read`, every modality is present.
     After a failure, a case's offsets are lowered by the largest of its failed modalities' `margins` (modalities,).
     """
-    routes, sequence = _blank_routes(cohort, policy), policy.sequence
+    routes, sequence = _blank_routes(cohort, policy, scoring.terms.kin), policy.sequence
     requests, confirming = torch.zeros_like(routes.bought), scoring.terms.confirming(policy.prices.names)
     steps_taken = torch.zeros_like(cohort.labels)
     newest = torch.full_like(cohort.labels, NOTHING)  # bought, and not yet in the case's belief
@@ -81,7 +83,12 @@ def walk(
             routes.set_aside[here] = unrecognised = ~cohort.recognise(rows, bought, routes.failed[rows])
             of_any_class = unrecognised[:, None].expand_as(belief.probabilities)
             unconfirmed = of_any_class if unconfirmed is None else unconfirmed | of_any_class
-        routes.scores[here] = scores = scoring.floored_scores(belief.probabilities, unconfirmed)
+        score = partial(scoring.floored_scores, unconfirmed=unconfirmed)
+        if routes.kin is None:
+            scores = score(belief.probabilities)
+        else:
+            scores, routes.leader[here] = scored_by_taxon(belief, routes.kin, score)
+        routes.scores[here] = scores
         routes.runner_up[here] = scores.topk(2, largest=False).values[:, 1]
         routes.stage[here] = newest[rows]
         if cohort.strange is not None:
@@ -171,7 +178,7 @@ def _until_recognised(
     return due.where((routes.set_aside[here] & ~request.any(1))[:, None], request)
 
 
-def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:
+def _blank_routes(cohort: Cohort, policy: Policy, kin: Tensor | None) -> Routes:
     rows, modalities = len(cohort), len(policy.prices)
     beliefs = Belief.blank([modalities, rows], cohort.classes, shortlisted=True)
     beliefs.probabilities[0] = 1 / cohort.classes
@@ -191,6 +198,8 @@ def _blank_routes(cohort: Cohort, policy: Policy) -> Routes:
         runner_up=torch.full_like(beliefs.aleatoric, -math.inf),
         scores=torch.full_like(beliefs.probabilities, -math.inf),
         set_aside=torch.zeros(modalities, rows, dtype=torch.bool),
+        leader=torch.zeros(modalities, rows, dtype=torch.long),
+        kin=kin,
         beliefs=beliefs,
         full_price=policy.prices.full,
     )

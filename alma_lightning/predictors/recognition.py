@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning.modalities import Encoder
-from alma_lightning.references.index import Index
+from alma_lightning.references.index import Index, Nearest
 
 FOLDS = 5  # of the groups
 _MOST_FEATURES, _MOST_RESIDUALS, _CHUNK_DISTANCES = 1024, 10_000, 4_000_000
@@ -44,14 +44,16 @@ class Centres(NamedTuple):
         projection = (whitening @ torch.linalg.eigh(apart.T @ apart).eigenvectors[:, -axes:]).float()
         return cls(projection, means @ projection, counts == 0)
 
-    def evidence(self, features: Tensor, strays: Callable[[slice], Tensor] | None) -> Tensor:
+    def evidence(self, features: Tensor, kin: Tensor, strays: Callable[[slice], Tensor] | None) -> Tensor:
         """`strays` marks, for some rows, the classes (rows, classes) that were never found at their places."""
         parts, size = [torch.empty(0, 2).double()], max(_CHUNK_DISTANCES // len(self.means), 1)
         for rows in (slice(first, first + size) for first in range(0, len(features), size)):
             points = _narrowed(features[rows]).double() @ self.projection.double()
             squares = torch.cdist(points, self.means.double()).square().masked_fill(self.absent, 1e9)
-            nearest, classes = (squares + _OUT_OF_RANGE * strays(rows) if strays else squares).topk(2, largest=False)
-            parts.append(evidence_of(squares.gather(1, classes)[:, 0], nearest.diff()[:, 0], self.means.shape[1]))
+            here = squares + _OUT_OF_RANGE * strays(rows) if strays else squares
+            least, nearest = here.min(1, keepdim=True)
+            lead = here.masked_fill(kin[:-1] == kin[nearest], 1e9).amin(1) - least[:, 0]
+            parts.append(_evidence(squares.gather(1, nearest)[:, 0], lead, self.means.shape[1]))
         return torch.cat(parts)
 
 
@@ -86,6 +88,7 @@ class Recognition:
     classes: int  # that were left out to calibrate it
     witnesses: list[Witness]  # the best one last. The best that a case has bought decides
     ranges: list[Ranges]  # of the circumstances that cost nothing
+    kin: Tensor  # (classes + 1,) under `rank`, a taxon's classes are left out together, and are no rivals
 
     def wanted(self, bought: Tensor) -> Tensor:
         """What could still get these rows recognised (rows, modalities)."""
@@ -132,7 +135,9 @@ class Recognition:
     @classmethod
     def rebuild(cls, saved: dict[str, Any]) -> Self:
         witnesses = [Witness(one, [Centres(*each) for each in own], *rest) for one, own, *rest in saved["witnesses"]]
-        return cls(saved["share"], saved["classes"], witnesses, [Ranges(*each) for each in saved["ranges"]])
+        return cls(
+            saved["share"], saved["classes"], witnesses, [Ranges(*each) for each in saved["ranges"]], saved["kin"]
+        )
 
 
 class Specimens(NamedTuple):
@@ -143,6 +148,7 @@ class Specimens(NamedTuple):
     features: Sequence[Tensor]
     groups: Tensor | None  # (rows,) if they are training rows. Each is then judged without its own
     ordered: Tensor | None  # (rows, modalities)
+    kin: Tensor
 
     def within_reach(self, rows: Tensor) -> Tensor:
         return (
@@ -159,8 +165,7 @@ class Specimens(NamedTuple):
     def evidence(self, modality: int, centres: list[Centres], ranges: list[Ranges], rows: Tensor) -> Tensor:
         groups = None if self.groups is None else self.groups[rows]
         if not centres:
-            nearest = self.indexes()[modality].nearest(self.features[modality][rows], groups).distances
-            return evidence_of(nearest[:, 0], nearest[:, 1] - nearest[:, 0])
+            return evidence_of(self.indexes()[modality].nearest(self.features[modality][rows], groups), self.kin)
         if groups is None:
             return self.evidence_by(modality, centres[-1], ranges, rows, None)
         evidence = torch.empty(len(rows), 2, dtype=torch.float64)
@@ -178,11 +183,17 @@ class Specimens(NamedTuple):
             )
             return torch.stack(list(of_each)).any(0)
 
-        return centres.evidence(self.features[modality][rows], strays if ranges else None)
+        return centres.evidence(self.features[modality][rows], self.kin, strays if ranges else None)
 
 
-def evidence_of(distance: Tensor, lead: Tensor, unit: float = 1) -> Tensor:
-    """(rows, 2) from the distance to the nearest class, and how much farther the next one is."""
+def evidence_of(nearest: Nearest, kin: Tensor) -> Tensor:
+    taxa, distances = kin[nearest.classes], nearest.distances
+    rival = distances.where(taxa != taxa[:, :1], distances[:, -1:]).amin(1)
+    return _evidence(distances[:, 0], rival - distances[:, 0])
+
+
+def _evidence(distance: Tensor, lead: Tensor, unit: float = 1) -> Tensor:
+    """(rows, 2) from the distance to the nearest class, and how much farther that of any other taxon is."""
     return (torch.stack([distance, lead], 1) / unit + _NEGLIGIBLE).log()
 
 

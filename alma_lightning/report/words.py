@@ -47,6 +47,8 @@ def money(value: float) -> str:
 
 def promise(metrics: Metrics) -> str:
     words = metrics.guarantee.promise()
+    if metrics.terms.depth:
+        words += f" A set holds whole taxa of the rank {quote(metrics.terms.rank)}, and one of those is an answer."
     if metrics.cross and metrics.guarantee.promises:
         words += " That is measured, not proven: the rows that set the thresholds also trained the model."
     if metrics.within_orders and metrics.guarantee.promises:

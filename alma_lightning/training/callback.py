@@ -66,7 +66,6 @@ class JobCallback(Callback):
         self._folder = Folder(Path(trainer.default_root_dir))
         on_first_rank(trainer, self._folder.claim)
         if stage == "fit" or users_loader(trainer, "test") is None:
-            source_of_job(trainer).follow_rank(pl_module.plan.rank)
             self.read_sheets(source_of_job(trainer), self._folder.path)
         if stage == "fit":
             require_named_groups((data := source_of_job(trainer)).read_cases())

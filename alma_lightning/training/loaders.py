@@ -139,9 +139,6 @@ class LoaderSource:
     def follow_orders(self, within_orders: bool) -> None:
         require(not within_orders, "`within_orders` reads the orders from a table. Use a TableDataModule.")
 
-    def follow_rank(self, rank: str | None) -> None:
-        require(not rank, "`rank` needs the `ranks` of a table. Give your batches their labels at that rank.")
-
     def follow_model(self, layout: Layout) -> None:
         """Tensors are read in one way only."""
 

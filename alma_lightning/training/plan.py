@@ -52,7 +52,6 @@ class Plan:
     within_orders: bool = False
     max_questions: int | None = None
     joint: bool = False
-    rank: str | None = None
     stage_names: Sequence[str] = ()  # whose each template is, where that is known
     chooses_estimators: bool = False  # or has the user named them?
 
@@ -92,7 +91,6 @@ class Plan:
             within_orders=model.layout.within_orders,
             max_questions=model.predictor.settings.get("max_questions"),
             joint=model.joint,
-            rank=model.layout.rank,
             stage_names=() if is_shared else model.names,
         )
 
@@ -145,8 +143,7 @@ class Plan:
 
     def describe(self) -> dict[str, Any]:
         """As plain data, for a logger."""
-        names = ("measure", "reorder", "order", "within_orders", "joint", "rank")
-        settings = {name: getattr(self, name) for name in names}
+        settings = {key: getattr(self, key) for key in ("measure", "reorder", "order", "within_orders", "joint")}
         return plain_data(
             self.terms.describe() | settings | {"estimator": list(map(describe_estimator, self.templates))}
         )
@@ -166,7 +163,7 @@ class Plan:
         return ORDERS[order].predictor or predictor_class(in_folds, skipping, self.templates, modalities)
 
     def _guarantee_of(self, cases: Cases) -> Guarantee:
-        return guarantee_for(self.terms.aimed(cases.classes, ranked=cases.taxonomy is not None))
+        return guarantee_for(self.terms.aimed(cases.classes, cases.taxonomy))
 
     def _prefers_cross(self, split: Cases, crossed: Cases) -> bool:
         """Of the same cases with calibration rows of their own, and without. It never changes the kind of model."""

@@ -96,7 +96,7 @@ def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, 
             given = [taxonomy.spelled[rank][taxon] for taxon in end.taxon[end.rank == rank]]
             truths = text(table[column])[(end.rank == rank).numpy()]
             wrong += sum(fold(truth) not in ("", fold(name)) for name, truth in zip(given, truths, strict=True))
-    counts = {"novel": end.novel, "misnamed": end.answered, "coarser": end.rank > 0}
+    counts = {"novel": end.novel, "misnamed": end.rank == 0, "coarser": end.rank > 0}
     return {"rows": len(rows), "coarser_wrong": wrong} | {name: int(own.sum()) for name, own in counts.items()}
 
 

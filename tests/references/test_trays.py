@@ -108,7 +108,6 @@ def test_too_few_taxa_raise_the_default_and_refuse_a_value_that_was_set():
 
 def test_a_genus_is_enough():
     table, later = catch(), catch(seed=1)
-    table.loc[::3, "genus"] = ""  # its species tells it
     job = config(
         table,
         AS_GIVEN | {"rank": "Genus", "alpha_new": None, "alpha": 0.02},
@@ -117,14 +116,36 @@ def test_a_genus_is_enough():
         modalities=[SITE, LOOK, DNA],
     )
     succeeds("fit", "--config", job)
-    models = load("out/alma.ckpt"), fitted(table, folder="species", alpha_new=None, alpha=0.02)
-    decided, by_species = (each.decide(later, read_all=False) for each in models)
+    succeeds("calibrate", "--ckpt_path", "out/alma.ckpt", "--output", "species.ckpt", "--without", "rank")
+    decided, by_species = (load(each).decide(later, read_all=False) for each in ("out/alma.ckpt", "species.ckpt"))
     assert (decided.label == later.genus).mean() > 0.93 and "species" not in set(decided["rank"])
     assert decided.cost.mean() < by_species.cost.mean()
-    coverage = json.loads(Path("out/metrics.json").read_text())["test"]["coverage"]
-    succeeds("test", "--config", job, "--model.rank", "null", "--ckpt_path", "out/alma.ckpt")
-    assert json.loads(Path("out/metrics.json").read_text())["test"]["coverage"] == coverage
-    assert Cascade.load_from_checkpoint("out/alma.ckpt").hparams["rank"] == "genus"
+    assert set(decided.set[decided.decision == "answer"].str.count(r"\|")) == {2}  # the genus's three species
+    assert json.loads(Path("out/metrics.json").read_text())["test"]["answered"] > 0.9
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::alma_lightning.AlmaWarning")
+def test_over_many_splits_the_guarantee_is_about_the_rank_and_new_genera_seldom_get_a_known_one():
+    found = []
+    for world in range(12):
+        table, later = catch(60, 8, world=world), catch(60, 20, seed=1, world=world)
+        for each in (table, later):
+            each["look_0"], each["look_1"], each["look_2"], each["look_3"] = 0, 0, 0, 0  # so that genera are mistaken
+        model, is_new = fitted(table[table.family != "F4"], (LOOK,), rank="genus"), later.family == "F4"
+        named = (model.decide(later[is_new])["rank"] == "genus").mean()
+        known, sets = later[~is_new], model.recalibrate(alpha_new=None).decide(later[~is_new])
+        covered = [genus + " " in own or "more" in own for genus, own in zip(known.genus, sets.set, strict=True)]
+        found.append([named, np.mean(covered), (sets.set.str.partition(" ")[0] == known.genus).mean()])
+    (named, covered, control), errors = np.mean(found, 0), np.std(found, 0, ddof=1) / 12**0.5
+    assert named < 0.1 + 2 * errors[0] and abs(covered - 0.95) < 0.01 + 2 * errors[1] and control < 0.9
+
+
+def test_a_rank_among_thousands_of_classes():
+    table = insects(1020, 2, letters=60)
+    model = fitted(table, (DNA,), rank="genus", order="listed", alpha_new=None)
+    later = insects(1020, 1, seed=1, letters=60)[::5]
+    assert (model.decide(later).label == later.genus).mean() > 0.9
 
 
 def test_a_budget_buys_the_requests_of_the_highest_priority(checkpoint, monkeypatch):
