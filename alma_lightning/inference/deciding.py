@@ -228,7 +228,9 @@ class Decider:
         columns |= self._of_specimens(measured.features, routes, end)
         columns |= self._audits(table, cohort, routes, end)
         prices, likeliest = self.calibrated.policy.prices, routes.beliefs_at(end).probabilities.amax(1)
-        columns["priority"] = (priority := priorities(self.calibrated.settling, prices, routes, likeliest)).numpy()
+        columns["priority"] = (
+            priority := priorities(self.calibrated.settling, prices, cohort, routes, likeliest)
+        ).numpy()
         if self.bill:
             self.bill.add(routes, measured.pending, priority)
         decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.cells.index, copy=False)

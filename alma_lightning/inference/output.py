@@ -130,7 +130,7 @@ class Output:
         )
 
     def _spell_sets(self, belief: Belief, sets: Tensor) -> Any:
-        ranked = belief.probabilities.argsort(dim=1, descending=True, stable=True)
+        ranked = belief.probabilities.where(sets, -1).argsort(dim=1, descending=True, stable=True)
         members = belief.classes_at(ranked).where(sets.gather(1, ranked), BLANK)
         if belief.shortlist is None and not self.taxonomy:
             return spell_lists(self.classes, members)

@@ -11,10 +11,11 @@ from torch import Tensor
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.errors import require
 from alma_lightning.inference.output import WAIT
-from alma_lightning.policy import Prices
+from alma_lightning.policy import Cohort, Prices
 
 _USUAL = torch.tensor([0, 0.5], dtype=torch.float64)  # where rows are few: the surer a case is, the sooner it settles
 _PULL_TO_USUAL = 2  # in rows
+_KNOWN_TO_NEW = math.log(4)  # among the cases that ask. Nothing measures it, and it hardly changes their order
 _NEWTON_STEPS = 12
 _ROUNDING = 1e-9
 _LEAST_PRICE = 1e-3  # of buying everything, so that a free request has a finite priority
@@ -37,13 +38,15 @@ def fit_settling(routes: Routes, thresholds: Tensor) -> Tensor:
     return weights
 
 
-def priorities(settling: Tensor | None, prices: Prices, routes: Routes, likeliest: Tensor) -> Tensor:
+def priorities(settling: Tensor | None, prices: Prices, cohort: Cohort, routes: Routes, likeliest: Tensor) -> Tensor:
     """(rows,) The chance that each case's request settles it, over its price. It is NaN where there is none."""
     found = torch.full_like(likeliest, math.nan)
     if settling is not None and len(rows := (routes.awaiting != NOTHING).nonzero()[:, 0]):
         evidence = _evidence(likeliest[rows].where(routes.bought[rows].any(1), 0.5))
         price = prices.itemised(routes.bought[rows] | routes.failed[rows], routes.awaited[rows]).sum(1)
         chance = (evidence * settling[routes.awaiting[rows]]).sum(1).sigmoid()
+        if cohort.recognise:  # no measurement names a species that the model lacks
+            chance *= (cohort.recognise(rows, routes.bought[rows], routes.failed[rows])[1] + _KNOWN_TO_NEW).sigmoid()
         found[rows] = chance / price.clamp_min(_LEAST_PRICE * (prices.full or 1))
     return found
 

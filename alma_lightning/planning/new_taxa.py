@@ -40,7 +40,7 @@ class _Trial(NamedTuple):
 
     modality: int
     centres: list[Centres]
-    weights: Tensor  # (2, 2)
+    weights: Tensor  # (2, 3)
     known: Tensor  # (2, rows)
     left_out: Tensor  # (2, rows)
     labels: Tensor  # (rows,)
@@ -110,7 +110,7 @@ def _trial(model: FittedModel, specimens: Specimens, ranges: list[Ranges], modal
 def _by_centres(
     model: FittedModel, specimens: Specimens, ranges: list[Ranges], modality: int, rows: Tensor
 ) -> tuple[list[Centres], Tensor]:
-    """The witness's centres, and the evidence (2, rows, 2) by centres whose axes never saw each row's class."""
+    """The witness's centres, and the evidence (2, rows, 3) by centres whose axes never saw each row's class."""
     features, labels, groups = model.labelled_rows(modality)
     classes, asked, taxa = (
         len(labels.unique()),
@@ -124,7 +124,7 @@ def _by_centres(
         return Centres.fit(features[kept], labels[kept], len(model.classes), axes)
 
     fold_of = torch.searchsorted(taxa, specimens.kin) % _CLASS_FOLDS
-    evidence = torch.empty(2, len(rows), 2, dtype=torch.float64)
+    evidence = torch.empty(2, len(rows), 3, dtype=torch.float64)
     for fold in fold_of[asked].unique().tolist():
         own, centres = fold_of[asked] == fold, without(fold_of[labels] == fold)
         for placed in (0, 1):
@@ -133,15 +133,15 @@ def _by_centres(
 
 
 def _weights(known: Tensor, left_out: Tensor, labels: Tensor) -> Tensor:
-    """(2,) that tell the evidence (rows, 2) of a known class from that of one that is left out."""
+    """(3,) that tell the evidence (rows, 3) of a known class from that of one that is left out."""
     from sklearn.linear_model import LogisticRegression  # slow to import
 
     by_class = group_weights(labels)
     counted = torch.cat([torch.ones_like(by_class), by_class / by_class.mean()])
     is_known = torch.arange(len(counted)) < len(known)
-    fitted = LogisticRegression().fit(torch.cat([known, left_out]).numpy(), is_known.numpy(), counted.numpy())
+    fitted = LogisticRegression().fit(torch.cat([known, left_out])[:, :2].numpy(), is_known.numpy(), counted.numpy())
     distance, lead = fitted.coef_[0]
-    return torch.tensor([min(distance, -0.1), max(lead, 0)], dtype=torch.float64)  # far from all is never reassuring
+    return torch.tensor([min(distance, -0.1), max(lead, 0), *fitted.intercept_])  # to be far is never reassuring
 
 
 def _dealt_out(trials: list[_Trial], share: float, in_full: bool) -> list[Witness]:

@@ -80,7 +80,7 @@ def walk(
         routes.beliefs.put(here, belief)
         unconfirmed = policy.prices.lacking(confirming, bought)
         if cohort.recognise:
-            routes.set_aside[here] = unrecognised = ~cohort.recognise(rows, bought, routes.failed[rows])
+            routes.set_aside[here] = unrecognised = ~cohort.recognise(rows, bought, routes.failed[rows])[0]
             of_any_class = unrecognised[:, None].expand_as(belief.probabilities)
             unconfirmed = of_any_class if unconfirmed is None else unconfirmed | of_any_class
         score = partial(scoring.floored_scores, unconfirmed=unconfirmed)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from alma_lightning.modalities import Encoder
 from alma_lightning.references.index import Index, Nearest
@@ -21,7 +22,8 @@ _SHRINKAGE = 0.1
 _OUT_OF_RANGE = 36  # added to the squared distance of a class that was never found at the specimen's place
 _NEGLIGIBLE = 0.01  # distances are on a scale of about 1
 
-Recognise = Callable[[Tensor, Tensor, Tensor], Tensor]  # rows, what each has bought and what failed -> (rows,)
+# From rows, what each has bought and what failed: are they recognised, and by what log odds against a new class?
+Recognise = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Centres(NamedTuple):
@@ -46,7 +48,7 @@ class Centres(NamedTuple):
 
     def evidence(self, features: Tensor, kin: Tensor, strays: Callable[[slice], Tensor] | None) -> Tensor:
         """`strays` marks, for some rows, the classes (rows, classes) that were never found at their places."""
-        parts, size = [torch.empty(0, 2).double()], max(_CHUNK_DISTANCES // len(self.means), 1)
+        parts, size = [torch.empty(0, 3).double()], max(_CHUNK_DISTANCES // len(self.means), 1)
         for rows in (slice(first, first + size) for first in range(0, len(features), size)):
             points = _narrowed(features[rows]).double() @ self.projection.double()
             squares = torch.cdist(points, self.means.double()).square().masked_fill(self.absent, 1e9)
@@ -77,7 +79,7 @@ class Witness(NamedTuple):
 
     modality: int
     centres: list[Centres]  # without each fold, and then of all rows. Reads have none, and are searched
-    weights: Tensor  # (2, 2) of the evidence in each score
+    weights: Tensor  # (2, 3) of the evidence in each score
     limits: Tensor  # (2,) it vouches for a score above its own
     known: float  # the share of known classes' specimens that it vouches for
 
@@ -109,7 +111,8 @@ class Recognition:
         """Each row is scored once by each witness, and only when it has bought that."""
         scores = torch.full((len(self.witnesses), 2, len(specimens.features[0])), math.nan, dtype=torch.float64)
 
-        def recognise(rows: Tensor, bought: Tensor, failed: Tensor) -> Tensor:
+        def recognise(rows: Tensor, bought: Tensor, failed: Tensor) -> tuple[Tensor, Tensor]:
+            log_odds = torch.zeros(len(rows), dtype=torch.float64)
             recognised, undecided = torch.zeros(len(rows), dtype=torch.bool), torch.ones(len(rows), dtype=torch.bool)
             is_placed = specimens.are_placed(self.ranges, rows, bought)
             has_asked = (bought | failed | ~specimens.within_reach(rows))[:, self.circumstances].all(1)
@@ -123,8 +126,9 @@ class Recognition:
                     if len(new := rows[chosen][own[placed, rows[chosen]].isnan()].unique()):
                         evidence = specimens.evidence(witness.modality, witness.centres, self.ranges * placed, new)
                         own[placed, new] = evidence @ witness.weights[placed]
-                    recognised[chosen] = own[placed, rows[chosen]] > witness.limits[placed]
-            return recognised
+                    log_odds[chosen] = own[placed, rows[chosen]]
+                    recognised[chosen] = log_odds[chosen] > witness.limits[placed]
+            return recognised, log_odds
 
         return recognise
 
@@ -168,7 +172,7 @@ class Specimens(NamedTuple):
             return evidence_of(self.indexes()[modality].nearest(self.features[modality][rows], groups), self.kin)
         if groups is None:
             return self.evidence_by(modality, centres[-1], ranges, rows, None)
-        evidence = torch.empty(len(rows), 2, dtype=torch.float64)
+        evidence = torch.empty(len(rows), 3, dtype=torch.float64)
         for fold in range(FOLDS):
             own = groups % FOLDS == fold
             evidence[own] = self.evidence_by(modality, centres[fold], ranges, rows[own], fold)
@@ -193,8 +197,8 @@ def evidence_of(nearest: Nearest, kin: Tensor) -> Tensor:
 
 
 def _evidence(distance: Tensor, lead: Tensor, unit: float = 1) -> Tensor:
-    """(rows, 2) from the distance to the nearest class, and how much farther that of any other taxon is."""
-    return (torch.stack([distance, lead], 1) / unit + _NEGLIGIBLE).log()
+    """(rows, 3) from the distance to the nearest class, how much farther that of any other taxon is, and a 1."""
+    return pad((torch.stack([distance, lead], 1) / unit + _NEGLIGIBLE).log(), (0, 1), value=1)
 
 
 def _narrowed(features: Tensor) -> Tensor:
