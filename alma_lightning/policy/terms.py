@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, Final, Literal, Self
 
 import pandas as pd
@@ -149,7 +148,7 @@ class Terms:
         """Of the rank at which cases are answered. That of the classes is 0."""
         return self.taxonomy.ranks.index(self.rank) if self.rank and self.taxonomy else 0
 
-    @cached_property
+    @property
     def kin(self) -> Tensor | None:
         """Under `rank`, a number for each class's taxon (classes + 1,). The last is for those that a belief omits."""
         if not (self.depth and self.taxonomy):
