@@ -61,7 +61,8 @@ def findings(track: Track, guarantee: Guarantee) -> Iterator[str]:
         yield f"{found}, give or take {100 * half:.1f} points."
     parts = guarantee.stated_parts() if guarantee.by_class and returned.any() else []
     of_parts = {part.name: returned & torch.isin(track.outcomes, torch.tensor(part.classes)) for part in parts}
-    worst = sorted(of_parts.items(), key=lambda pair: (-(pair[1] & track.wrong).sum(), pair[1].sum()))
+    audited = [pair for pair in of_parts.items() if pair[1].any()]
+    worst = sorted(audited, key=lambda pair: (-(pair[1] & track.wrong).sum(), pair[1].sum()))
     if listed := [f"{(own & track.wrong).sum():,} of {own.sum():,} {name}" for name, own in worst[:_MOST_PARTS_NAMED]]:
         yield f"Wrong among the audits: {', '.join(listed)}."
     if guarantee.follows_audits:
