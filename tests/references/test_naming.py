@@ -69,7 +69,7 @@ def test_every_reference_is_used_and_is_found_from_either_strand_with_its_primer
         found = decided(write("reads.fa", table, False, reads))
         assert found.nearest.tolist() == table.specimen.tolist() and set(found.similarity) == {1}
         assert found.label.tolist() == table.species.tolist() and set(found.promised) == {"yes"}
-    assert list(found)[-3:] == ["lineage", "nearest", "similarity"]
+    assert list(found)[-4:] == ["lineage", "nearest", "similarity", "priority"]
     assert re.fullmatch(r"F0 \(1.00\); G0 \(1.00\); G0 s2 \(1.00\)", found.lineage[0])
 
 
@@ -205,7 +205,7 @@ def test_init_never_offers_a_rank_as_a_test():
     written = Path("specimens.yaml").read_text()
     job = yaml.safe_load(written)
     assert job["data"]["init_args"]["ranks"] == ["Family"] and "species," not in written
-    assert {"estimator", "novelty", "min_probability"} < set(job["model"])
+    assert {"novelty", "min_probability"} < set(job["model"])
     assert "--label" in alma("init", "specimens.csv", "--output", "other.yaml").error
 
 

@@ -238,6 +238,7 @@ def test_a_job_from_no_labels_to_a_new_class():
     )
     fill("out/labels/start-001.xlsx", truth)
     rare = insects(24, 4, seed=1).tail(8).assign(file=table.file[0])  # two new species turn up
+    rare["read"] += ["A", "C", "G", "T"] * 2  # or equal barcodes would count once
     truth = pd.concat([truth, "New: " + rare.set_index("specimen").species])
     pd.concat([table, rare]).assign(species=None, genus=None, family=None).to_csv("specimens.csv", index=False)
     assert "round-001.xlsx" in succeeds("fit", "--config", job).out
