@@ -130,6 +130,43 @@ def test_a_case_with_a_photo_goes_from_nothing_to_a_decision(serve):
     assert [file.read_bytes() for file in Path("log.sqlite.files").glob("*/*")] == [Path(case.file).read_bytes()]
 
 
+def test_a_case_is_worked_by_keyboard_alone_and_no_banner_hides_the_focus(serve, run):
+    client = serve(run / "alma.ckpt")
+    look, _, lab = client.ask("/model")["modalities"]
+    is_in_view = """element => { const box = element.getBoundingClientRect()
+        return element.contains(document.elementFromPoint(box.x + 5, box.y + box.height / 2)) }"""
+
+    def tab_to(target, *keys, key="Tab"):
+        expect(target).to_be_visible()
+        for _ in range(40):
+            if target.evaluate("element => element === document.activeElement"):
+                break
+            page.keyboard.press(key)
+        expect(target).to_be_focused()
+        assert target.evaluate(is_in_view)
+        for each in keys:
+            page.keyboard.press(each)
+
+    with opened(client) as page:
+        page.set_viewport_size({"width": WIDTHS["narrow"], "height": 500})
+        start(page, "7")
+        measure(page, look, {"length": 5.5, "colour": "blue"})
+        tab_to(page.get_by_role("button", name="It failed").first, "Enter")
+        tab_to(page.get_by_role("button", name="scale failed"), "Enter")
+        measure(page, lab, {"gene_a": 0, "gene_b": 1})
+        expect(page.locator("main")).to_contain_text("Answer: bee")
+        tab_to(page.get_by_label("kind, once it is known"), *"bee", "Enter")
+        expect(page.locator("#notice")).to_have_text("The outcome is saved.")
+        tab_to(page.get_by_text("Correct lab"), "Enter", key="Shift+Tab")
+        tab_to(page.get_by_label("gene_b"), "2", "Enter")
+        expect(page.locator("main")).to_contain_text("gene_b: changed from 1 to 2")
+        tab_to(page.get_by_role("button", name="Cancel this case"), "Enter")
+        tab_to(page.get_by_role("dialog").get_by_role("button").last, "Enter")
+        tab_to(page.get_by_role("button", name="Restore it"), "Enter")
+        expect(page.locator("main")).to_contain_text("Answer: bee")
+    assert cells_of(client, "7").items() >= {"weight": "failed", "gene_b": "2", "kind": "bee"}.items()
+
+
 def test_a_case_outlives_a_restart_a_slip_and_a_failed_test(serve, run):
     client = serve(run / "alma.ckpt")
     look, scale, lab = client.ask("/model")["modalities"]
