@@ -15,7 +15,7 @@ from alma_lightning import DeepEnsemble, NearestReference, TableDataModule
 from alma_lightning.files.table import Table
 from alma_lightning.inference.audits import TIMES_IF_UNFAMILIAR
 from alma_lightning.study.replaying import replay
-from benchmarks import data
+from benchmarks import data, trays
 from benchmarks.common import fit_as_given, spread, table, without_verdict
 from benchmarks.jobs import alma
 from benchmarks.speed import write_config
@@ -67,20 +67,15 @@ def gas(seeds, guarantee="cascade", times_if_unfamiliar=None, audit=0.05):
 
 def beetles(seeds, guarantee="cascade"):
     """The barcodes are stand-ins. Traps arrive in random order, and the first 300 beetles have labels."""
-    home, found = data.folder() / "beetles", []
-    photos = pd.DataFrame(np.load(home / "resnet18.npy").astype(np.float32)).add_prefix("photo_")
-    whole = pd.read_csv(home / "beetles.csv.gz")[["id", "site", "trap", "species", "stand_in_barcode"]].join(photos)
-    modalities = [
-        {"name": "site", "cost": 0, "columns": ["site"], "given": True},
-        {"name": "photo", "cost": 1, "columns": ["photo_*"], "encoding": "standard"},
-        {"name": "barcode", "cost": 40, "columns": ["stand_in_barcode"], "kind": "dna", "settles": True},
-    ]
+    whole, (site, photo, barcode), found = trays.beetles(), trays.MODALITIES, []
+    modalities = [site | {"given": True}, photo, barcode | {"settles": True}]
+    terms = {"guarantee": guarantee, "alpha_new": None if guarantee == "cascade" else "auto"}
     for seed in seeds:
         traps = np.random.default_rng(seed).permutation(whole.trap.nunique())[whole.trap.factorize()[0]]
         arriving = whole.iloc[traps.argsort(kind="stable")]
         source = TableDataModule(arriving[:300], "species", modalities, id="id", group="trap", test=0)
         estimators = [DeepEnsemble(), DeepEnsemble(), NearestReference()]
-        both = runs(fitted(source, seed, guarantee=guarantee, estimator=estimators), arriving[300:], 96, 40)
+        both = runs(fitted(source, seed, estimator=estimators, **terms), arriving[300:], 96, 40)
         figures = (run.rename(columns={"measured barcode": "sequenced"})[[*FIGURES, "sequenced"]] for run in both)
         found.append(dict(zip(("in use", "left alone"), (run.mean().to_dict() for run in figures), strict=True)))
     show(f"Real beetles with stand-in barcodes, {guarantee}", found)
