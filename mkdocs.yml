@@ -10,7 +10,7 @@ validation:
 exclude_docs: "*.py"
 nav:
   - index.md
-  - Tutorials: [tutorial.md, records.md, barcodes.md, text.md, signals.md, deep.md]
+  - Tutorials: [tutorial.md, records.md, barcodes.md, trays.md, text.md, signals.md, deep.md]
   - Tasks:
       - tables.md
       - terms.md

@@ -12,7 +12,19 @@ from tests.support import ROOT, succeeds
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-SLOW = {"adaptive", "deep", "in-use", "labelling", "lightning", "monitoring", "records", "tables", "terms", "verdict"}
+SLOW = {
+    "adaptive",
+    "deep",
+    "in-use",
+    "labelling",
+    "lightning",
+    "monitoring",
+    "records",
+    "tables",
+    "terms",
+    "trays",
+    "verdict",
+}
 
 
 def blocks(page):
