@@ -158,7 +158,7 @@ class Source(Protocol):
     sizes: Sizes
     cross: bool | None  # None leaves it to the rows
     initial_labels: int | None
-    added_classes: dict[str, list[str]]  # that label sheets have brought, each with its coarser taxa, finest first
+    added_classes: dict[str, dict[str, str]]  # that label sheets have brought, with the taxa above them
     cases: Cases  # once they are split
     encoders: list[Any]  # by which its loaders make their tensors. A job lends it the model's
 
@@ -175,7 +175,7 @@ class Source(Protocol):
     def follow_model(self, layout: Layout) -> None:
         """Read the cases by the rules of a model that is fitted already."""
 
-    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, list[str]]) -> None:
+    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, dict[str, str]]) -> None:
         """Take labels, by column and row position, as if the table had them; and classes that no row of it has."""
 
     def draw_split(self, queried: Tensor, every_class: bool, prefers_cross: Callable[[Cases, Cases], bool]) -> None:

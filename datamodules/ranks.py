@@ -14,11 +14,11 @@ from alma_lightning.taxonomy import Taxonomy
 
 class Ranks:
     def __init__(
-        self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added: dict[str, list[str]]
+        self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added: dict[str, dict[str, str]]
     ) -> None:
         """`table` has the label and the ranks. Only the `counted` rows (rows,) are read."""
         own = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
-        lines = [dict(zip(own.columns, [name, *taxa], strict=False)) for name, taxa in added.items()]
+        lines = [{own.columns[0]: name} | taxa for name, taxa in added.items()]
         both = pd.concat([own, pd.DataFrame(lines, range(-len(added), 0), own.columns, dtype="str")])
         self._taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
         self._rows = len(table)

@@ -120,7 +120,7 @@ class TableDataModule(LoadingDataModule):
         self.timezone = timezone and zone_named(timezone).key
         self._of_tests: dict[str, Any] = {}  # their units and fluids, once the results are read
         self._account: list[str] = []
-        self.added_classes: dict[str, list[str]] = {}
+        self.added_classes: dict[str, dict[str, str]] = {}
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
         self.modalities = [Modality.of(each) for each in modalities]
@@ -239,7 +239,7 @@ class TableDataModule(LoadingDataModule):
                     table = self._read()
                     self._source = self._checked(table.holding(table.cells.assign(**{self.label: labels})))
 
-    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, list[str]]) -> None:
+    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, dict[str, str]]) -> None:
         source = self.read_cases()
         if labels or set(classes) - set(source.classes):
             table = source.table.copy(deep=False)

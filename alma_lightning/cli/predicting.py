@@ -60,6 +60,8 @@ def predict(arguments: list[str]) -> None:
     decider.watch = watch = model.drift_watch()
     decider.format = FORMATS.get(given.format)
     require(model.taxonomy or not decider.format, f"--format {given.format} needs lineages. Fit with `ranks`.")
+    marks_them = given.budget is None or not decider.format
+    require(marks_them, f"--format {given.format} cannot say which cases --budget buys for. Leave out one of them.")
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities), given.charset)
     decider.bill = bill = Bill(model.prices, given.budget)
     tally = Tally(model, bill)

@@ -25,7 +25,14 @@ from alma_lightning.inference.explaining import Explainer, Step
 from alma_lightning.inference.familiarity import unfamiliar
 from alma_lightning.inference.lineages import Format, lineage_column
 from alma_lightning.inference.measurements import Acquire, Measurements
-from alma_lightning.inference.on_hand import UNWEIGHED, second_opinions, unread_results, widened
+from alma_lightning.inference.on_hand import (
+    NEW_BY_RESULTS,
+    UNWEIGHED,
+    second_opinions,
+    unread_results,
+    unrecognised_by,
+    widened,
+)
 from alma_lightning.inference.output import NamedOutcome, Notes, Output
 from alma_lightning.inference.priorities import Bill, priorities
 from alma_lightning.inference.profiles import DriftWatch
@@ -147,10 +154,10 @@ class Decider:
         """Take the cases as far as they go. Test rows come this way too."""
         own = self.calibrated
         routes = walk(cohort, own.policy, own.guarantee, own.thresholds, read, own.margins)
-        return routes, self._name(routes, own.guarantee.outcome(routes, own.thresholds), cohort.features)
+        return routes, self._name(routes, own.guarantee.outcome(routes, own.thresholds), cohort.features, routes.bought)
 
-    def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> NamedOutcome:
-        """Say what each case is called in the end: its class, a coarser taxon, or nothing."""
+    def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor], known: Tensor) -> NamedOutcome:
+        """Say what each case is called: its class, a coarser taxon, or nothing. `known` is (rows, modalities)."""
         belief, taxonomy, depth = routes.beliefs_at(end), self.taxonomy, self.calibrated.guarantee.terms.depth
         if routes.kin is not None:
             end.sets = with_kin(end.sets, belief, routes.kin)
@@ -164,8 +171,9 @@ class Decider:
             lineage = support = torch.empty(len(rank), 0)
         novel = routes.set_aside[end.step, torch.arange(len(rank))] & (routes.awaiting == NOTHING)
         rank, finest = rank.masked_fill(novel, -1), depth + novel.long()  # what is not recognised gets no known name
+        novel &= known[:, ~self.predictor.circumstances].any(1)  # or nothing has looked at the specimen
         if novelty := self.calibrated.novelty:
-            judged = novelty.judge(self.indexes(), features, routes.bought, taxonomy)
+            judged = novelty.judge(self.indexes(), features, known, taxonomy)
             novel = novel | judged.novel
             rank = judged.rank.where(novel, rank)
             taxon = judged.taxon.where(novel, taxon)
@@ -185,7 +193,8 @@ class Decider:
         wants_strands = bool(self.format and "strand" in self.format.written)
         strands = np.where(end.stage != NOTHING, "+", "") if wants_strands else None
         if isinstance(self.predictor, ReferencePredictor):
-            closest = self.predictor.closest(features, routes.bought, strands=wants_strands)
+            of_specimen = ~self.predictor.circumstances | self.predictor.circumstances.all()
+            closest = self.predictor.closest(features, routes.bought & of_specimen, strands=wants_strands)
             columns |= {"nearest": text_column(closest.ids), "similarity": closest.similarity}
             strands = closest.strands
         if self.format and self.taxonomy:
@@ -268,12 +277,22 @@ class Decider:
         guarantee = self.calibrated.guarantee
         opinions = second_opinions(self.predictor, guarantee, measured, cohort, routes, unread)
         wider, remarks = widened(routes, end, *opinions, self.classes)
+        known = routes.bought | (unread & (measured.readings == Reading.PRESENT))
+        if (strangers := unrecognised_by(known, cohort, routes, end)).any():
+            remarks[NEW_BY_RESULTS] = strangers
         self.on_hand += int(unread.any(1).sum())
-        self.contradicted += int((wider.sets != end.sets).any(1).sum())
+        self.contradicted += int(((wider.sets != end.sets).any(1) | strangers).sum())
         unweighed = {UNWEIGHED: unread.any(1)} if self.predictor.asks_questions else {}
         if guarantee.certifies_answers:  # a wider set would remove an answer that was certified
             return end, unweighed | remarks, {}
-        return self._name(routes, wider, cohort.features) if remarks else end, unweighed, remarks
+        if not remarks:
+            return end, unweighed, {}
+        routes.set_aside[end.step[strangers], strangers.nonzero()[:, 0]] = True
+        return (
+            self._name(routes, wider, cohort.features, known.where(strangers[:, None], routes.bought)),
+            unweighed,
+            remarks,
+        )
 
     def further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:
         """For a case that is still open and has used up its order, a modality (rows,) that would help; else NOTHING."""

@@ -11,6 +11,7 @@ from alma_lightning.policy import Cohort, Reading
 from alma_lightning.predictors.base import Predictor
 
 _AGAINST = "Results on hand that it did not ask for speak for"
+NEW_BY_RESULTS = f"{_AGAINST} a class that training lacks."
 UNWEIGHED = "It has results on hand that the flowchart cannot weigh."
 
 
@@ -39,6 +40,15 @@ def second_opinions(
     )
     favoured = belief.classes_at(guarantee.scores(belief.probabilities).argmin(1, keepdim=True))[:, 0]
     return rows, torch.stack([favoured, favoured if guarantee.terms.error_costs else belief.likeliest])
+
+
+def unrecognised_by(known: Tensor, cohort: Cohort, routes: Routes, end: Outcome) -> Tensor:
+    """The cases (rows,) that were recognised, and are not by all that is `known` (rows, modalities) of them."""
+    strangers = (known != routes.bought).any(1) & ~routes.set_aside[end.step, torch.arange(len(known))]
+    if not cohort.recognise:
+        return torch.zeros_like(strangers)
+    rows = strangers.nonzero()[:, 0]
+    return strangers.index_put((rows,), ~cohort.recognise(rows, known[rows], routes.failed[rows])[0])
 
 
 def widened(

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.frontier import point, points
+from alma_lightning.judging.intervals import mean
 from alma_lightning.judging.metrics import Forecast, Metrics, Stage
 from alma_lightning.planning.calibrating import HeldOutCohorts
+from alma_lightning.planning.orders import ORDERS
+from alma_lightning.policy import walk
 
 _ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2)
 
@@ -57,10 +60,10 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     )
     if not len(tuning):
         return forecast
+    forecast.new_taxa = _new_taxa(model, held_out)
     held_out, calibrated = held_out.replaying(), model.calibrated
     # Of the tuning rows, so that a choice among these points rests on no calibration or test row's own outcome.
     expected = point(model, held_out.tuning, calibrated.guarantee, calibrated.thresholds)
-    forecast.new_taxa = _new_taxa(model, held_out)
     if not calibrated.guarantee.calibrates:
         return replace(forecast, frontier=[], expected=expected)
     frontier = [] if model.terms.class_alphas else [expected]
@@ -71,12 +74,14 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
 def _new_taxa(model: FittedModel, held_out: HeldOutCohorts) -> dict[str, Any] | None:
     if not (recognition := model.predictor.recognition):
         return None
-    own, (tuning, calibration) = model.calibrated, (rows.without_recognition() for rows in held_out[:2])
-    thresholds = held_out._replace(tuning=tuning, calibration=calibration).thresholds(own.policy, own.guarantee)
+    tuning, calibration = (rows.without_recognition() for rows in held_out[:2])
+    held_out = held_out._replace(tuning=tuning, calibration=calibration)
+    plan = ORDERS[model.order].choose_policy(held_out.guarantee(model.terms), model.prices, tuning, model.predictor)
+    end = plan[1].outcome(walk(tuning, *plan), held_out.thresholds(*plan))
     return {
         "alpha_new": recognition.share,
         "left_out": recognition.classes,
         "recognised": {model.names[each.modality]: each.known for each in recognition.witnesses},
         "has_learnt_them": any(model.encoders[each.modality].trainable for each in recognition.witnesses),
-        "without": point(model, tuning, own.guarantee, thresholds),
+        "without": {"mean_cost": mean(end.cost), "answered": mean(end.answered)},
     }

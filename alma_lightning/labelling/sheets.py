@@ -33,23 +33,24 @@ class Sheets:
     def __init__(self, folder: Path, cases: Cases) -> None:
         self.folder, self.cases = folder, cases
 
-    def named(self) -> tuple[dict[str, dict[int, str]], dict[str, list[str]]]:
+    def named(self) -> tuple[dict[str, dict[int, str]], dict[str, dict[str, str]]]:
         """What the table is to take, by column and row position: the labels of random cases, and all coarser taxa. And
         the classes that any sheet adds, with the taxa above them.
         """
         labels: dict[str, dict[int, str]] = {}
-        added: dict[str, tuple[str, list[str]]] = {}
+        added: dict[str, tuple[str, dict[str, str]]] = {}
         for file in self._files():
-            ids, names = self._cells(file)
-            answers = read_answers(names, self.cases).assign(row=self._rows(ids))
-            for name, above in answers.loc[answers.is_new, ["name", "above"]].to_numpy():
-                first, known = added.get(fold(name), (name, above))
-                added[fold(name)] = first, max(known, above, key=len)
-            is_told = ~cannot_tell(answers["name"]) | (answers["name"] == "NA")  # a class, as in a table
-            is_taken = (answers.column != self.cases.layout.label) | file.name.startswith(START)
-            for column, own in answers[(answers.row >= 0) & is_told & is_taken].groupby("column"):
-                labels.setdefault(str(column), {}).update(zip(own.row, own["name"], strict=True))
-        return labels, dict(sorted(added.values()))
+            ids, written = self._cells(file)
+            answers = read_answers(written, self.cases)
+            names = pd.Series([answer.name for answer in answers], dtype="str")
+            are_taken = (~cannot_tell(names) | (names == "NA")) & file.name.startswith(START)  # NA, as in a table
+            for row, (name, is_new, above), is_taken in zip(self._rows(ids).tolist(), answers, are_taken, strict=True):
+                if is_new:
+                    added.setdefault(fold(name), (name, {}))[1].update(above)
+                cells = {self.cases.layout.label: name} if name and is_taken else {} if name else above
+                for column, cell in cells.items() if row >= 0 else ():
+                    labels.setdefault(column, {})[row] = cell
+        return labels, dict(sorted(added.values(), key=lambda own: own[0]))
 
     def drawn(self) -> tuple[Tensor, Path | None]:
         """The rows on the sheets of random cases, and the latest of those if a row of it is still empty."""
@@ -121,8 +122,7 @@ class Sheets:
     def _read(self, file: Path) -> pd.DataFrame:
         ids, names = self._cells(file)
         rows = self._rows(ids)
-        answers = read_answers(names, self.cases)
-        of_classes = answers["name"].where(answers.column == self.cases.layout.label, "")
+        of_classes = pd.Series([answer.name for answer in read_answers(names, self.cases)], names.index, dtype="str")
         labels, strange = read_classes(of_classes, self.cases.classes)
         with Problems() as problems:
             for line, case in ids[(rows < 0) & (names != "").to_numpy()].items():

@@ -37,7 +37,8 @@ def within_budget(
     for start in _STARTS:
         if first := plan_from(start):
             return plan_from(first[1].terms.alpha) or first  # the best policy depends on alpha, and the other way round
-    raise InputError(f"mean_cost is {budget:g}, but the cheapest plan costs {min(costs):.3g} a case. Raise it.")
+    remedy = "Raise it, or raise or lift `alpha_new`." if tuning.recognition else "Raise it."
+    raise InputError(f"mean_cost is {budget:g}, but the cheapest plan costs {min(costs):.3g} a case. {remedy}")
 
 
 def alphas_between(guarantee: Guarantee, groups: int, low: float, high: float) -> list[float]:

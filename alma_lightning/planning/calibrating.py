@@ -106,10 +106,9 @@ def choose_plan(
     model: FittedModel, terms: Terms, modalities: Sequence[Modality], column: str | None
 ) -> tuple[Policy, Guarantee]:
     """The policy for these terms and prices, and the guarantee as tuned for it. Calibration rows are only counted."""
-    terms = terms.aimed(model.classes, model.taxonomy)
-    model.predictor.recognition = recognition_for(model, terms)
+    terms, prices = terms.aimed(model.classes, model.taxonomy), Prices(modalities, terms.max_cost, terms.max_requests)
+    model.predictor.recognition = recognition_for(model, terms, prices)
     order, held_out = ORDERS[model.order], HeldOutCohorts.of(model, column)
-    prices = Prices(modalities, terms.max_cost, terms.max_requests)
     tuning, calibration, strata, *_ = held_out
     guarantee = held_out.guarantee(terms)
     order.check(guarantee, modalities)

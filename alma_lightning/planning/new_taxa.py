@@ -1,7 +1,7 @@
 """Calibrating `alpha_new`, on tuning rows whose whole class is left out.
 
-Each class counts once. The shares that the modalities let through add up to what conformal risk control allows
-(Angelopoulos et al., 2024), so the bound holds whichever of them a case buys.
+Each class counts once. Each modality keeps its own part of the share by conformal risk control, and the parts add up,
+so the bound holds whichever of them a case buys.
 """
 
 import math
@@ -14,7 +14,7 @@ from alma_lightning.conformal.scores import group_weights, rows_needed
 from alma_lightning.errors import require
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
-from alma_lightning.policy import AUTO, Terms
+from alma_lightning.policy import AUTO, Prices, Terms
 from alma_lightning.predictors.recognition import (
     FOLDS,
     Centres,
@@ -45,16 +45,19 @@ class _Trial(NamedTuple):
     left_out: Tensor  # (2, rows)
     labels: Tensor  # (rows,)
 
-    def witness(self, share: float) -> Witness:
-        """It vouches for at most this share of the left-out classes."""
+    def witness(self, share: float, in_full: bool) -> Witness:
+        """It vouches for at most this share of the left-out classes. Unless `in_full`, for no more than it needs to."""
         scores, order = self.left_out.sort(1, descending=True)
         passed = group_weights(self.labels)[order].cumsum(1) <= share * len(self.labels.unique()) + 1e-9
         limits = scores.gather(1, passed.sum(1, keepdim=True).clamp_max(scores.shape[1] - 1))[:, 0] + _ROUNDING
+        if not in_full:
+            least_known = self.known.where(self.known > limits[:, None], math.inf).amin(1)
+            limits = ((limits + least_known) / 2).where(least_known.isfinite(), limits)
         known = (self.known[1] > limits[1]).double().mean().item()
         return Witness(self.modality, self.centres, self.weights, limits, known)
 
 
-def recognition_for(model: FittedModel, terms: Terms) -> Recognition | None:
+def recognition_for(model: FittedModel, terms: Terms, prices: Prices) -> Recognition | None:
     """None where `alpha_new` is lifted, or is left to its default and does not apply."""
     asked, predictor, guarantee = terms.alpha_new, model.predictor, guarantee_for(terms)
     has_taxa = bool(model.taxonomy or predictor.searches_references) and not predictor.asks_questions
@@ -71,26 +74,29 @@ def recognition_for(model: FittedModel, terms: Terms) -> Recognition | None:
     needed = _FEWEST_CLASSES if asked == AUTO else max(rows_needed(float(asked)), _FEWEST_CLASSES)
     if classes < needed and asked == AUTO:
         return None
-    found = f"`alpha_new: {asked}` needs {needed} classes to leave out, each with a tuning row that has a measurement"
-    require(classes >= needed, f"{found} of the specimen, and has {classes}. Raise it, or add classes.")
+    require(of_specimen, "`alpha_new` needs a modality that describes the specimen, and all are places. Remove it.")
+    found = f"`alpha_new: {asked}` needs {needed} classes to leave out, and the tuning rows have {classes}."
+    require(classes >= needed, f"{found} Raise it, or add classes.")
     counts = {each: count for each, count in counts.items() if count >= max(needed, classes / 2)}
     classes = min(counts.values())
     share = max(USUAL_ALPHA_NEW, 1 / (classes + 1)) if asked == AUTO else float(asked)
-    free = predictor.circumstances & (model.prices.marginal(torch.zeros(1, len(model.names)).bool())[0] == 0)
-    ranges = [_ranges(model, each) for each in (free | predictor.circumstances & model.prices.given).nonzero()[:, 0]]
+    is_at_hand = prices.given | (prices.marginal(torch.zeros(1, len(prices), dtype=torch.bool))[0] == 0)
+    if model.order == "listed":  # a witness would wait for what is listed after it
+        is_at_hand[min(counts) :] = False
+    ranges = [_ranges(model, each) for each in (predictor.circumstances & is_at_hand).nonzero()[:, 0].tolist()]
     trials = [_trial(model, specimens, ranges, each, rows_of[each]) for each in counts]
-    witnesses = _dealt_out(trials, max(share * (classes + 1) - 1, 0) / classes, in_full=bool(terms.depth))
+    witnesses = _dealt_out(trials, share, classes, in_full=bool(terms.depth))
     return Recognition(share, classes, witnesses, ranges, kin)
 
 
-def _ranges(model: FittedModel, modality: Tensor) -> Ranges:
-    features, labels, groups = model.labelled_rows(int(modality))
-    places, which = model.encoders[int(modality)].places(features).unique(dim=0, return_inverse=True)
+def _ranges(model: FittedModel, modality: int) -> Ranges:
+    features, labels, groups = model.labelled_rows(modality)
+    places, which = model.encoders[modality].places(features).unique(dim=0, return_inverse=True)
     found = torch.zeros(len(places), len(model.classes), dtype=torch.uint8)
     for fold in range(FOLDS):
         own = groups % FOLDS == fold
         found[which[own], labels[own]] |= 1 << fold
-    return Ranges(int(modality), places, found)
+    return Ranges(modality, places, found)
 
 
 def _trial(model: FittedModel, specimens: Specimens, ranges: list[Ranges], modality: int, rows: Tensor) -> _Trial:
@@ -144,15 +150,18 @@ def _weights(known: Tensor, left_out: Tensor, labels: Tensor) -> Tensor:
     return torch.tensor([min(distance, -0.1), max(lead, 0), *fitted.intercept_])  # to be far is never reassuring
 
 
-def _dealt_out(trials: list[_Trial], share: float, in_full: bool) -> list[Witness]:
+def _dealt_out(trials: list[_Trial], share: float, classes: int, in_full: bool) -> list[Witness]:
     """Each part of the share goes where it gets most known specimens recognised. What gains none is not spent, unless
     `in_full`: a known genus has new species too, which no tuning row stands for.
     """
-    options = [[trial.witness(share * step / _STEPS) for step in range(_STEPS + 1)] for trial in trials]
-    best = max(range(len(trials)), key=lambda number: options[number][-1].known)
-    known = torch.tensor([[witness.known for witness in own] for own in options])
+    steps = torch.arange(_STEPS + 1)
+    # Each witness pays for one class more than it lets through, since the next may lie nearer than any so far.
+    allowed = (share * (classes + 1) * steps.double() / _STEPS - 1 + 1e-9) / classes
+    options = [[trial.witness(max(own, 0), in_full) for own in allowed.tolist()] for trial in trials]
+    known = torch.tensor([[witness.known for witness in own] for own in options]) * (allowed >= 0)
+    best, taken = int(known[:, -1].argmax()), torch.zeros(len(trials), 1, dtype=torch.long)
     known[best] *= 2  # a specimen that it fails is referred, and one that another fails only goes on
-    taken, steps = torch.zeros(len(trials), 1, dtype=torch.long), torch.arange(_STEPS + 1)
+    taken[best] = (allowed < 0).sum().clamp_max(_STEPS)
     while True:
         more = steps - taken
         gains = ((known - known.gather(1, taken)) / more).where((more > 0) & (more <= _STEPS - taken.sum()), 0)
@@ -161,8 +170,5 @@ def _dealt_out(trials: list[_Trial], share: float, in_full: bool) -> list[Witnes
         number, step = divmod(int(gains.argmax()), _STEPS + 1)
         taken[number] = step
     taken[best] += in_full * (_STEPS - taken.sum())
-    # A modality with no share could still let through what lies nearer than any left-out class did.
-    chosen = [
-        own[step] for number, (own, step) in enumerate(zip(options, taken[:, 0], strict=True)) if step or number == best
-    ]
+    chosen = [own[step] for own, step in zip(options, taken[:, 0], strict=True) if step]
     return sorted(chosen, key=lambda witness: (witness.modality == trials[best].modality, witness.known))

@@ -13,7 +13,7 @@ from alma_lightning.inference.priorities import Bill
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.words import money
 
-_TALLIED = ["decision", "next_modality", "promised", "reason", "rank", "note"]
+_TALLIED = ["decision", "next_modality", "promised", "reason", "rank", "note", "stage"]
 _MOST_NOTES = 5
 _FEWEST_FLAGS, _MANY_FLAGS = 5, 0.25  # cases, and a share of them
 _POOR_READS = (
@@ -54,8 +54,12 @@ class Tally:
 
     def _on_novelty(self) -> Iterator[str]:
         novel, recognition = self._count(reason="novel"), self.model.predictor.recognition
-        false_alarms = max(self.model.terms.novelty or 0, 1 - recognition.witnesses[-1].known if recognition else 0)
-        usual = f"{'about' if recognition else 'at most'} {false_alarms:.1%}"
+        false_alarms, stages = self.model.terms.novelty or 0, set(self._with(reason="novel", next_modality="").stage)
+        if recognition:  # by the weakest modality that any has ended with
+            recognised = {self.model.names[each.modality]: each.known for each in recognition.witnesses}
+            least = min((recognised.get(stage, 0) for stage in stages), default=recognition.witnesses[-1].known)
+            false_alarms = max(false_alarms, 1 - least)
+        usual = f"{'up to about' if recognition else 'at most'} {false_alarms:.1%}"
         yield f"{novel:,} are unlike any case seen. Of ordinary cases, {usual} would be."
         if novel >= _FEWEST_FLAGS and novel > max(_MANY_FLAGS, 3 * false_alarms) * self._kinds.total():
             yield _POOR_READS if fasta_columns(self.model.modalities) else _OTHER_MEASUREMENTS

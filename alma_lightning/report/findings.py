@@ -16,7 +16,11 @@ def ranks(table: Table) -> str:
 def new_taxa(metrics: Metrics) -> str:
     """The promise of `alpha_new`, and its price."""
     if not ((own := metrics.forecast.new_taxa) and (expected := metrics.forecast.expected)):
-        return ""
+        needs = (
+            "That needs three taxa among the tuning rows, a measurement of the specimen, and a guarantee that promises."
+        )
+        is_expected = metrics.terms.alpha_new == AUTO and metrics.terms.taxonomy
+        return f"Nothing bounds how often a new taxon gets a known name. {needs}" if is_expected else ""
     bound = f"On average over new taxa, at most {share(own['alpha_new'])} of their specimens get a known name."
     words = [f"{bound} {own['left_out']:,} taxa were left out to calibrate that"]
     is_raised = metrics.terms.alpha_new == AUTO and own["alpha_new"] > USUAL_ALPHA_NEW

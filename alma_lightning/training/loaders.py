@@ -76,7 +76,7 @@ class LoaderSource:
         require(loaders.get(Split.VALIDATION) is not None, f"A Cascade needs held-out cases. {remedy}")
         self.modalities, self._classes = modalities, None if classes is None else list(map(str, classes))
         self.loaders = {split: Loader(loader) for split, loader in loaders.items() if loader is not None}
-        self.added_classes: dict[str, list[str]] = {}
+        self.added_classes: dict[str, dict[str, str]] = {}
         self.encoders: list[Any] = []
         self.counts: dict[Split, int] = {}
         self._held_out: list[Any] | None = None
@@ -142,7 +142,7 @@ class LoaderSource:
     def follow_model(self, layout: Layout) -> None:
         """Tensors are read in one way only."""
 
-    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, list[str]]) -> None:
+    def amend(self, labels: dict[str, dict[int, str]], classes: dict[str, dict[str, str]]) -> None:
         remedy = "Give the validation cases their labels, and name every class under the data module's `classes`."
         require(not labels and set(classes) <= set(self._source.classes), f"A sheet cannot change a loader. {remedy}")
 

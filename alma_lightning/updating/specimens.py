@@ -36,7 +36,12 @@ def conflicts(model: FittedModel, specimens: Later, rows: LearntRows) -> Iterato
     assert isinstance(model.predictor, ReferencePredictor)
     decided, names = model.decider().decide(specimens.table), np.array(model.classes, object)[rows.labels.numpy()]
     is_named = ~np.vectorize(model.terms.is_unnamed)(names)
-    places = torch.from_numpy(np.flatnonzero(is_named & (decided.label != names)))
+    answers = names
+    if model.taxonomy and (depth := model.terms.depth):
+        answers = np.array([*model.taxonomy.names[depth], ""], object)[
+            model.taxonomy.lineage[rows.labels, depth].numpy()
+        ]
+    places = torch.from_numpy(np.flatnonzero(is_named & (decided.label != answers)))
     odd = rows.take(places)
     rivals = model.predictor.closest(odd.features.split(model.predictor.widths, 1), odd.present, odd.labels)
     for place, row in enumerate(places.tolist()):

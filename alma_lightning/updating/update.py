@@ -77,7 +77,7 @@ def update(model: FittedModel, split: SplitRecord, later: Later, deadline: int |
     if new_classes or (is_taught and (model.predictor.asks_questions or not model.predictor.retrains)):
         recalibrate(model, {}, {})
     else:  # the routes stay, so open cases go on as they began
-        model.predictor.recognition = recognition_for(model, model.terms)
+        model.predictor.recognition = recognition_for(model, model.terms, model.prices)
         calibrate(model, model.calibrated.policy, model.calibrated.guarantee, model.modalities, model.layout.strata)
     is_own = track.settled[news.arrival]
     change = Change(len(track.keys) - len(before.keys), len(news.keys), int(is_own.sum()), new_classes, unnamed)

@@ -13,6 +13,8 @@ from sklearn.linear_model import LogisticRegression
 from alma_lightning import Cascade, InputError, NearestReference, TableDataModule, load
 from alma_lightning.cases import Split
 from alma_lightning.inference.priorities import fit_settling
+from alma_lightning.judging.forecast import untested_metrics
+from alma_lightning.labelling.answers import read_answers
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import walk
 from tests.references.test_species import DNA, PLACE, RANKS, fill, insects
@@ -55,7 +57,7 @@ def test_over_many_splits_new_species_seldom_get_a_known_name_and_without_alpha_
     for world in range(12):
         table, later = catch(48, 8, world=world), catch(48, 20, seed=1, world=world)
         new = np.random.default_rng(world).choice(table.species.unique(), 12, replace=False)
-        model, is_new = fitted(table[~table.species.isin(new)], (SITE, LOOK), order="listed"), later.species.isin(new)
+        model, is_new = fitted(table[~table.species.isin(new)], order="listed"), later.species.isin(new)
         named = are_named(model, later)
         lifted = are_named(model.recalibrate(alpha_new=None), later)
         shares.append([named[is_new].mean(), named[~is_new].mean(), lifted[is_new].mean()])
@@ -89,6 +91,44 @@ def test_a_new_site_or_place_tells_nothing(estimator):
     pd.testing.assert_frame_equal(
         *(model.beliefs(later, own)[model.fitted.classes] for own in (["look"], ["site", "place", "look"]))
     )
+
+
+def test_a_barcode_on_hand_withdraws_the_name_of_a_look_alike_and_what_was_never_measured_is_not_novel(checkpoint):
+    model, later = load(checkpoint), catch(seed=1)[:240]
+    alike = later.assign(read=insects(72, 20, letters=150).read[-240:].to_numpy())  # of other families
+    by_look, in_full = (model.decide(alike, read_all=own) for own in (False, True))
+    assert (by_look["rank"] == "species").mean() > 0.4 and not (in_full["rank"] == "species").any()
+    assert (in_full.reason == "novel").all() and in_full.cost.equals(by_look.cost)
+    unseen = model.decide(later.assign(read="failed", **{f"look_{number}": "failed" for number in range(8)}))
+    assert set(unseen.reason) == {"missing"} and set(unseen.decision) == {"abstain"} and set(unseen.nearest) == {""}
+
+
+def test_characters_that_are_paid_for_are_no_place_and_the_summary_gives_the_price_or_says_that_nothing_holds():
+    table = catch(12, 20).assign(hairs=lambda own: own.genus + " hairs")
+    model = fitted(table, (SITE | {"cost": 2}, {"name": "key", "cost": 3, "columns": ["hairs"]}, LOOK, DNA))
+    assert model.fitted.predictor.circumstances.tolist() == [True, False, False, False]
+    without = model.metrics["new_taxa"]["without"]["mean_cost"]
+    assert without == pytest.approx(
+        untested_metrics(model.recalibrate(alpha_new=None).fitted).forecast.expected["mean_cost"]
+    )
+    job = config(table, AS_GIVEN, label="species", ranks=RANKS, modalities=[SITE, PLACE])
+    assert "Nothing bounds how often a new taxon" in succeeds("fit", "--config", job).out
+    assert "describes the specimen" in refusal("fit", "--config", job, "--model.alpha_new", 0.2)
+
+
+@pytest.mark.parametrize(
+    ("written", "name", "above"),
+    [
+        ("new: F1; Agonum; muelleri", "Agonum muelleri", {"genus": "Agonum", "family": "F1"}),
+        ("new: F1; Bembidion sp.", "", {"genus": "Bembidion", "family": "F1"}),
+        ("new: F1; Taxon7", "Taxon7", {"family": "F1"}),
+        ("f1 spp", "", {"family": "F1"}),
+        ("new: ;", "new: ;", {}),
+    ],
+)
+def test_a_lineage_on_a_sheet(written, name, above):
+    cases = TableDataModule(insects(24, 2), "species", [DNA], ranks=RANKS).read_cases()
+    assert read_answers(pd.Series([written]), cases)[0][::2] == (name, above)
 
 
 def test_too_few_taxa_raise_the_default_and_refuse_a_value_that_was_set():
@@ -165,7 +205,7 @@ def test_a_budget_buys_the_requests_of_the_highest_priority(checkpoint, monkeypa
         f"{len(waiting)} more wait" in said
         and plate.decision.tolist() == model.decide(tray, budget=849).decision.tolist()
     )
-    assert "of 0 or more" in refusal(*given, -1)
+    assert "of 0 or more" in refusal(*given, -1) and "which cases" in refusal(*given, 40, "--format", "qiime2")
 
 
 def test_the_chance_of_settling_is_that_of_a_logistic_regression(checkpoint, monkeypatch):

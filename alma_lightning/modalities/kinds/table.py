@@ -1,5 +1,6 @@
 """Numbers, dates and categories."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -26,6 +27,7 @@ from alma_lightning.modality import Modality
 
 MOST_CATEGORIES = 100
 _KNOTS = 64
+_A_PLACE = re.compile(r"(?i)site|place|locality|location|station|region|country|county|province|habitat")
 _YES_AND_NO = [("no", "yes"), ("false", "true"), ("f", "t"), ("n", "y"), ("0", "1")]
 _FARTHEST = 10  # standard deviations
 
@@ -119,7 +121,10 @@ class TableEncoder(Encoder):
         return found
 
     def serve_taxa(self) -> None:
-        self.fitted["circumstance"] = all(own["kind"] != "number" for own in self.types.values())
+        """Categories that are paid for are characters of the specimen, unless their names say otherwise."""
+        own, kinds = self.modality, {name: column["kind"] for name, column in self.types.items()}
+        names_places = all(kind == "date" or _A_PLACE.search(name) for name, kind in kinds.items())
+        self.fitted["circumstance"] = "number" not in kinds.values() and (own.given or not own.cost or names_places)
 
     @property
     def is_circumstance(self) -> bool:
