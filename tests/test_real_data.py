@@ -53,7 +53,7 @@ def test_barcodes_latitude_then_dna(real):
 
 @pytest.mark.slow
 def test_photos_on_frozen_features(real):
-    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"]}
+    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "resnet18.a1_in1k"}
     data = TableDataModule(real.folder() / "bioscan-photos" / "photos.csv", "quality", [photo], id="id", cache="cache")
     accuracy = [
         fit(data, f"out{seed}", seed=seed, estimator="DeepEnsemble").metrics["stages"][0]["accuracy"]

@@ -15,7 +15,7 @@ CHEAP = NEW[["specimen", *COLUMNS["look"]]]
 def test_the_output_keeps_the_contract(model):
     decided = model.decide(NEW)
     released = "id decision label set stage next_modality cost aleatoric epistemic reason"
-    assert " ".join(decided) == f"{released} probability bought promised rank model note"
+    assert " ".join(decided) == f"{released} probability bought promised rank model note priority"
     assert set(decided.promised) == {"yes"} and decided.probability.between(1 / 3, 1).all()
     assert decided.bought.map(lambda names: sum(PRICES[name] for name in names.split("|"))).eq(decided.cost).all()
     assert decided.id.tolist() == NEW.specimen.tolist()
