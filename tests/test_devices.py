@@ -58,6 +58,7 @@ gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU"
 @pytest.mark.parametrize(
     "job", [pytest.param(job, marks=[pytest.mark.slow] * (job in ("joint", "encoders"))) for job in JOBS]
 )
+@pytest.mark.slow
 def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
     (modalities, settings), table = JOBS[job], signals(130).assign(file=lambda table: table.kind + ".png")
     for number, name in enumerate(CLASSES):
@@ -83,6 +84,7 @@ def test_the_simulation_refuses_what_a_device_would():
                 fault()
 
 
+@pytest.mark.slow
 def test_a_granted_gpu_that_torch_cannot_use_is_named(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
     monkeypatch.setattr(torch.cuda, "is_available", Mock(return_value=False))

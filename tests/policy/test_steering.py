@@ -62,6 +62,7 @@ def alike(first, second):
 
 
 @pytest.mark.parametrize(("order", "terms"), PLANS)
+@pytest.mark.slow
 def test_calibration_and_test_rows_steer_nothing_but_thresholds(order, terms):
     first, second = fitted_twice(order, terms, [Split.CALIBRATION, Split.TEST])
     assert alike(chosen(first), chosen(second)) and first.record.ledger == second.record.ledger

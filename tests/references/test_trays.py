@@ -103,6 +103,7 @@ def test_a_barcode_on_hand_withdraws_the_name_of_a_look_alike_and_what_was_never
     assert set(unseen.reason) == {"missing"} and set(unseen.decision) == {"abstain"} and set(unseen.nearest) == {""}
 
 
+@pytest.mark.slow
 def test_characters_that_are_paid_for_are_no_place_and_the_summary_gives_the_price_or_says_that_nothing_holds():
     table = catch(12, 20).assign(hairs=lambda own: own.genus + " hairs")
     model = fitted(table, (SITE | {"cost": 2}, {"name": "key", "cost": 3, "columns": ["hairs"]}, LOOK, DNA))
@@ -146,6 +147,7 @@ def test_too_few_taxa_raise_the_default_and_refuse_a_value_that_was_set():
     assert model.fitted.predictor.recognition
 
 
+@pytest.mark.slow
 def test_a_genus_is_enough():
     table, later = catch(), catch(seed=1)
     job = config(
@@ -181,6 +183,7 @@ def test_over_many_splits_the_guarantee_is_about_the_rank_and_new_genera_seldom_
     assert named < 0.1 + 2 * errors[0] and abs(covered - 0.95) < 0.01 + 2 * errors[1] and control < 0.9
 
 
+@pytest.mark.slow
 def test_a_rank_among_thousands_of_classes():
     table = insects(1020, 2, letters=60)
     model = fitted(table, (DNA,), rank="genus", order="listed", alpha_new=None)

@@ -38,6 +38,7 @@ class Rates(Callback):
             self.seen.append((type(trainer.optimizers[0]), trainer.optimizers[0].param_groups[0]["lr"]))
 
 
+@pytest.mark.slow
 def test_a_plain_trainer_fits_a_dataframe_as_its_file_and_validates_tests_and_predicts():
     model, data, plain = quick(), frame(), Trainer(accelerator="cpu")
     plain.fit(model, datamodule=data)

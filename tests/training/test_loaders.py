@@ -49,6 +49,7 @@ class Seen(Callback):
 
 
 @pytest.mark.parametrize(("kind", "joint"), [(Mapped, False), (Streamed, True)])
+@pytest.mark.slow
 def test_a_users_data_module_fits_validates_tests_and_predicts(kind, joint):
     model, data, seen = cascade(joint=joint), kind(), Seen()
     (fitter := trainer(callbacks=[seen])).fit(model, data)
@@ -69,6 +70,7 @@ def test_a_users_data_module_fits_validates_tests_and_predicts(kind, joint):
     assert trainer("again").test(cascade(), data, ckpt_path="out/alma.ckpt")[0] == tested
 
 
+@pytest.mark.slow
 def test_a_loader_is_never_ignored_and_a_table_of_tensors_decides_as_its_batch():
     model, fitter = cascade(), trainer()
     fitter.fit(model, loader(range(300), shuffle=True), loader(range(1000, 1400)))

@@ -137,6 +137,7 @@ def test_each_strategy_takes_what_its_name_says():
     ]
 
 
+@pytest.mark.slow
 def test_algorithm_1_follows_the_rule_and_leaves_the_model_alone():
     data, new = source(specimens(), initial_labels=30), specimens(40, 1)
     fit(data, estimator=RandomForest(trees=20, min_leaf=1))
