@@ -141,7 +141,8 @@ def barcodes_alone(seed):
 
 
 def place_first(seed):
-    source = data.insects(split(seed)[0], place=True, **SIZES)
+    """Of the specimens that have a place."""
+    source = data.insects(split(seed)[0].dropna(subset=["lat", "lon", "country"], how="all"), place=True, **SIZES)
     test = fit(source, seed, estimator="NearestReference", alpha=0.02, novelty=0.02)[0].metrics["test"]
     return {
         "place first: coverage": test["coverage"],

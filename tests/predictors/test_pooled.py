@@ -21,7 +21,7 @@ def photographed(species=12, each=60, seed=0):
 
 def fitted(estimator, folder="out", **settings):
     data = TableDataModule(photographed(), "species", [LOOK, DNA], id="specimen", ranks=RANKS)
-    return fit(data, folder, estimator=estimator, **DEFAULTS | {"alpha": 0.1} | settings)
+    return fit(data, folder, estimator=estimator, **DEFAULTS | {"alpha": 0.1, "alpha_new": None} | settings)
 
 
 @pytest.mark.slow
