@@ -28,12 +28,11 @@ def new_taxa(metrics: Metrics) -> str:
     costs, answered = ([own["without"][name], expected[name]] for name in ("mean_cost", "answered"))
     price = "It takes the cost from {} to {} a case".format(*map(money, costs))
     words.append(
-        price + ", and the share answered from {} to {}. Setting alpha_new to null lifts it.".format(*map(share, answered))
+        price
+        + ", and the share answered from {} to {}. Setting alpha_new to null lifts it.".format(*map(share, answered))
     )
     if own["has_learnt_them"]:
-        words.append(
-            "An encoder has learnt from those taxa, so the bound is approximate. A frozen one mends that."
-        )
+        words.append("An encoder has learnt from those taxa, so the bound is approximate. A frozen one mends that.")
     return " ".join(words)
 
 
