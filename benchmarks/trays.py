@@ -228,9 +228,10 @@ def reads_of(marker):
     return whole.assign(read=whole.sequence, **coarser), ranks
 
 
-def reads(seeds, marker):
+def reads(seeds, marker, depth=0):
     """A fifth of the taxa are left out, and up to 500 reads of the others. Of a new taxon, five reads are tried."""
     (whole, ranks), found = reads_of(marker), []
+    ranks = ranks[depth:]
     for seed in seeds:
         shuffled, rank = whole.sample(frac=1, random_state=seed).reset_index(drop=True), ranks[0]
         taxa = shuffled[rank].unique()
@@ -269,9 +270,13 @@ def coi(seeds):
     reads(seeds, "COI")
 
 
+def coi_genera(seeds):
+    reads(seeds, "COI", depth=1)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    parts = {part.__name__: part for part in (species, resnet, genus, sites, sixteen_s, coi)}
+    parts = {part.__name__: part for part in (species, resnet, genus, sites, sixteen_s, coi, coi_genera)}
     seeds = [int(each) for each in sys.argv[1:] if each.isdigit()] or range(SPLITS)
     with chdir(data.SCRATCH):
         for part in [each for each in sys.argv[1:] if not each.isdigit()] or parts:
