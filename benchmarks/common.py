@@ -87,3 +87,10 @@ def spread(values, digits=3):
 def table(title, header, rows):
     lines = [header, ["---"] * len(header), *rows]
     print(f"\n{title}\n", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)
+
+
+def show(title, found):
+    """`found` has, for each seed, each run's figures."""
+    names = list(next(iter(found[0].values())))
+    rows = [[run, *(spread([own[run][name] for own in found]) for name in names)] for run in found[0]]
+    table(f"{title}, {len(found)} seeds", ["run", *names], rows)

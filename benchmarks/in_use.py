@@ -16,7 +16,7 @@ from alma_lightning.files.table import Table
 from alma_lightning.inference.audits import TIMES_IF_UNFAMILIAR
 from alma_lightning.study.replaying import replay
 from benchmarks import data, trays
-from benchmarks.common import fit_as_given, spread, table, without_verdict
+from benchmarks.common import fit_as_given, show, table, without_verdict
 from benchmarks.jobs import alma
 from benchmarks.speed import write_config
 
@@ -34,13 +34,6 @@ def runs(cascade, history, every, price):
     model, history = cascade.fitted, Table(history.reset_index(drop=True))
     alone = replay(copy.deepcopy(model), None, history, every, price)
     return replay(model, cascade.record.split, history, every, price), alone
-
-
-def show(title, found):
-    """`found` has, for each seed, each run's figures."""
-    names = list(next(iter(found[0].values())))
-    rows = [[run, *(spread([own[run][name] for own in found]) for name in names)] for run in found[0]]
-    table(f"{title}, {len(found)} seeds", ["run", *names], rows)
 
 
 def gas_table():

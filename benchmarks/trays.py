@@ -19,7 +19,7 @@ from sklearn.preprocessing import StandardScaler
 
 from alma_lightning import Modality, TableDataModule
 from benchmarks import data, references
-from benchmarks.common import fit_as_given, spread, table, without_verdict
+from benchmarks.common import fit_as_given, show, table, without_verdict
 
 SPLITS = 10
 BACKBONES = ["vit_small_patch14_dinov2.lvd142m", "resnet18.a1_in1k"]
@@ -145,13 +145,6 @@ def plate(model, later, seed):
         "at random": asking.sample(min(PLATE, len(asking)), random_state=seed).index,
     }
     return {name: is_settled[rows].sum() for name, rows in chosen.items()} | {"asking": len(asking)}
-
-
-def show(title, found):
-    """`found` has, for each split, each run's figures."""
-    columns = list(next(iter(found[0].values())))
-    rows = [[run, *(spread([own[run][name] for own in found]) for name in columns)] for run in found[0]]
-    table(f"{title}, {len(found)} splits", ["run", *columns], rows)
 
 
 def species(seeds, backbone=BACKBONES[0]):

@@ -193,8 +193,7 @@ class Decider:
         wants_strands = bool(self.format and "strand" in self.format.written)
         strands = np.where(end.stage != NOTHING, "+", "") if wants_strands else None
         if isinstance(self.predictor, ReferencePredictor):
-            of_specimen = ~self.predictor.circumstances | self.predictor.circumstances.all()
-            closest = self.predictor.closest(features, routes.bought & of_specimen, strands=wants_strands)
+            closest = self.predictor.closest(features, routes.bought & self.predictor.compared, strands=wants_strands)
             columns |= {"nearest": text_column(closest.ids), "similarity": closest.similarity}
             strands = closest.strands
         if self.format and self.taxonomy:
@@ -236,10 +235,8 @@ class Decider:
         columns = output.columns(routes, end, unpromised, remarks, further.masked_fill(end.doubted, NOTHING))
         columns |= self._of_specimens(measured.features, routes, end)
         columns |= self._audits(table, cohort, routes, end)
-        prices, likeliest = self.calibrated.policy.prices, routes.beliefs_at(end).probabilities.amax(1)
-        columns["priority"] = (
-            priority := priorities(self.calibrated.settling, prices, cohort, routes, likeliest)
-        ).numpy()
+        priority = priorities(self.calibrated.settling, self.calibrated.policy.prices, cohort, routes, end)
+        columns["priority"] = priority.numpy()
         if self.bill:
             self.bill.add(routes, measured.pending, priority)
         decisions = pd.DataFrame({"id": ids.array, **columns}, index=cases.cells.index, copy=False)

@@ -51,24 +51,20 @@ class Novelty:
     def fit(
         cls,
         indexes: list[Index],
-        circumstances: Tensor,
+        compared: Tensor,
         tuning: Cohort,
         calibration: Cohort | None,
         terms: Terms,
         taxonomy: Taxonomy | None,
     ) -> Self:
-        """Without `calibration` rows, the tuning rows set a rough limit. `circumstances` (modalities,) count only
-        where there is nothing else.
-        """
+        """Without `calibration` rows, the tuning rows set a rough limit. Only those `compared` (modalities,) count."""
         require(len(tuning.labels), "`novelty` needs validation rows. Raise `validation`.")
         tuned = [index.nearest(own, tuning.groups) for index, own in zip(indexes, tuning.features, strict=True)]
         usual = torch.stack([each.distances[:, 0] for each in tuned]).sort(1).values
         as_new = torch.stack([each.without(tuning.labels).distances[:, 0] for each in tuned])
         ahead = (torch.searchsorted(usual, as_new) + torch.searchsorted(usual, as_new, right=True)) / usual.shape[1]
         telling = (ahead.double().mean(1) - 1).clamp_min(1e-3).square()  # from the area under the ROC curve
-        novelty = cls(
-            usual, (telling / telling.max()).clamp_min(_LEAST_WEIGHT) * (~circumstances | circumstances.all()), 0
-        )
+        novelty = cls(usual, (telling / telling.max()).clamp_min(_LEAST_WEIGHT) * compared, 0)
         found, rows, share = tuned, tuning, terms.novelty or 0
         if calibration is not None:
             rows = calibration.first(_MOST_CALIBRATION_ROWS)

@@ -44,9 +44,9 @@ def second_opinions(
 
 def unrecognised_by(known: Tensor, cohort: Cohort, routes: Routes, end: Outcome) -> Tensor:
     """The cases (rows,) that were recognised, and are not by all that is `known` (rows, modalities) of them."""
-    strangers = (known != routes.bought).any(1) & ~routes.set_aside[end.step, torch.arange(len(known))]
     if not cohort.recognise:
-        return torch.zeros_like(strangers)
+        return torch.zeros_like(end.answered)
+    strangers = (known != routes.bought).any(1) & ~routes.set_aside[end.step, torch.arange(len(known))]
     rows = strangers.nonzero()[:, 0]
     return strangers.index_put((rows,), ~cohort.recognise(rows, known[rows], routes.failed[rows])[0])
 

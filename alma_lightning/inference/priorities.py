@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from alma_lightning.conformal.routes import NOTHING, Routes
+from alma_lightning.conformal.routes import NOTHING, Outcome, Routes
 from alma_lightning.errors import require
 from alma_lightning.inference.output import WAIT
 from alma_lightning.policy import Cohort, Prices
@@ -38,11 +38,12 @@ def fit_settling(routes: Routes, thresholds: Tensor) -> Tensor:
     return weights
 
 
-def priorities(settling: Tensor | None, prices: Prices, cohort: Cohort, routes: Routes, likeliest: Tensor) -> Tensor:
+def priorities(settling: Tensor | None, prices: Prices, cohort: Cohort, routes: Routes, end: Outcome) -> Tensor:
     """(rows,) The chance that each case's request settles it, over its price. It is NaN where there is none."""
-    found = torch.full_like(likeliest, math.nan)
+    found = torch.full_like(end.cost, math.nan)
     if settling is not None and len(rows := (routes.awaiting != NOTHING).nonzero()[:, 0]):
-        evidence = _evidence(likeliest[rows].where(routes.bought[rows].any(1), 0.5))
+        likeliest = routes.beliefs.probabilities[end.step[rows], rows].amax(1)
+        evidence = _evidence(likeliest.where(routes.bought[rows].any(1), 0.5))
         price = prices.itemised(routes.bought[rows] | routes.failed[rows], routes.awaited[rows]).sum(1)
         chance = (evidence * settling[routes.awaiting[rows]]).sum(1).sigmoid()
         if cohort.recognise:  # no measurement names a species that the model lacks

@@ -20,7 +20,7 @@ def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: i
     """One row for each cluster, the largest first, and the clusters' sizes. No calibration row is read."""
     model.keep_references(data)
     tuning = Cohort.of(model.predictor, model.predictor.tuning_rows(data))
-    novelty = Novelty.fit(model.indexes(), model.predictor.circumstances, tuning, None, model.terms, None)
+    novelty = Novelty.fit(model.indexes(), model.predictor.compared, tuning, None, model.terms, None)
     rows = pool.nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seed, "novel"))[:_MOST_SEARCHED]]
     rows = rows[novelty.judge(model.indexes(), [own[rows] for own in data.features], data.present[rows], None)[0]]

@@ -156,8 +156,7 @@ def calibrate(
     novelty, predictor = None, model.predictor
     names_strangers = predictor.recognition and model.taxonomy and predictor.searches_references and len(calibration)
     if guarantee.terms.novelty or (names_strangers and not model.layout.within_orders):
-        rows = predictor.circumstances, tuning, calibration
-        novelty = Novelty.fit(model.indexes(), *rows, guarantee.terms, model.taxonomy)
+        novelty = Novelty.fit(model.indexes(), predictor.compared, tuning, calibration, guarantee.terms, model.taxonomy)
     _mark_novel_rows(model, calibration, guarantee, novelty)
     tuned, routes = (walk(rows, policy, guarantee) for rows in (tuning, calibration))
     thresholds = held_out.thresholds_along(tuned, routes, guarantee)

@@ -149,6 +149,11 @@ class Predictor(nn.Module):
         """(modalities,) those that do not describe the specimen itself."""
         return torch.tensor([encoder.is_circumstance for encoder in self.encoders])
 
+    @property
+    def compared(self) -> Tensor:
+        """(modalities,) by which a case is near others or far: the specimen's own or, if there are none, all."""
+        return ~self.circumstances | self.circumstances.all()
+
     def telling(self, features: Sequence[Tensor], rows: Tensor, bought: Tensor) -> Tensor:
         """What these rows have `bought` (rows, modalities), less the circumstances that training never saw."""
         for modality, encoder in enumerate(self.encoders if self.serves_any_subset else ()):

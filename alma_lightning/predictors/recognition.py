@@ -98,9 +98,7 @@ class Recognition:
         for witness in reversed(self.witnesses):
             has_better = has_better | bought[:, witness.modality]
             wanted[:, witness.modality] = ~has_better
-        wanted[:, self.circumstances] = wanted.any(1, keepdim=True) | bool(
-            self.witnesses and self.witnesses[-1].centres
-        )
+        wanted[:, self.circumstances] = wanted.any(1, keepdim=True) | bool(self.witnesses[-1].centres)
         return wanted & ~bought
 
     @property

@@ -205,7 +205,7 @@ def test_init_never_offers_a_rank_as_a_test():
     written = Path("specimens.yaml").read_text()
     job = yaml.safe_load(written)
     assert job["data"]["init_args"]["ranks"] == ["Family"] and "species," not in written
-    assert {"novelty", "min_probability"} < set(job["model"])
+    assert {"novelty", "min_probability"} < set(job["model"]) and "estimator" not in job["model"]
     assert "--label" in alma("init", "specimens.csv", "--output", "other.yaml").error
 
 

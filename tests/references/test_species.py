@@ -151,7 +151,7 @@ def test_novelty_on_tables_bounds_its_false_alarms_and_keeps_the_sets():
         table = specimens(99, seed)
         features = [encoded(encoder, table) for encoder in model.fitted.encoders]
         rows = Cohort(None, torch.zeros(99).long(), torch.arange(99), 3, features)
-        novelty = Novelty.fit(model.fitted.indexes(), torch.zeros(3).bool(), tuning, rows, Terms(novelty=0.05), None)
+        novelty = Novelty.fit(model.fitted.indexes(), torch.ones(3).bool(), tuning, rows, Terms(novelty=0.05), None)
         whole = [encoded(encoder, new) for encoder in model.fitted.encoders]
         shares.append(novelty.judge(model.fitted.indexes(), whole, torch.ones(4000, 3).bool(), None)[0].double().mean())
     assert 0.035 < np.mean(shares) < 0.065
