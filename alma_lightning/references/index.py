@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import OrderedDict
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -10,7 +11,8 @@ from torch import Tensor
 
 NO_CLASS = -1
 _CHUNK_DISTANCES = 4_000_000
-_MOST_REMEMBERED = 20_000  # searches
+_MOST_REMEMBERED = 3_000_000  # classes that the searches have listed. It takes some 100 MB
+_CPU = torch.device("cpu")
 _BEYOND = 0.02  # how much farther than the last listed class the others are taken to be
 
 
@@ -31,36 +33,37 @@ class Nearest(NamedTuple):
 
 
 class Index:
-    """Distances are root mean squares over the features."""
+    """Distances are root mean squares over the features. Only the product with the references runs on its device."""
 
     most_listed = 100
     fewest_queries = 32  # that are searched together
     nearly_equal: ClassVar[float] = 0  # a distance at which two classes' references are suspect, if there is one
     farthest_match: ClassVar[float] = math.inf  # at which a row may be taken for a reference's class
 
-    def __init__(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
+    def __init__(self, points: Tensor, labels: Tensor, groups: Tensor, device: torch.device = _CPU) -> None:
+        self.device = _CPU if device.type == "mps" else device  # Apple's GPUs lack float64
         self.rows = labels.argsort(stable=True)
         self.labels, self.groups = labels[self.rows], groups[self.rows]
         self.classes, self.owners = self.labels.unique(return_inverse=True)
         self.listed = min(self.most_listed, len(self.classes))
-        self._remembered: dict[bytes, bytes] = {}
+        self._remembered: OrderedDict[bytes, bytes] = OrderedDict()
         self._prepare(points[self.rows])
 
     def nearest(self, queries: Tensor, groups: Tensor | None = None) -> Nearest:
         """With `groups` (rows,), a row is not compared with the references of its own.
 
-        The latest searches are remembered: the walk, novelty and calibration all ask about the same rows.
+        The latest searches are remembered: reads repeat, and the walk, novelty and calibration ask about the same rows.
         """
         salts = [""] * len(queries) if groups is None else groups.tolist()
         keys = [_key(own, salt) for own, salt in zip(queries.numpy(), salts, strict=True)]
-        known = {key: self._remembered[key] for key in keys if key in self._remembered}
+        known = {key: self._remembered.pop(key) for key in keys if key in self._remembered}
         if new := {key: row for row, key in enumerate(keys) if key not in known}:
             rows = list(new.values())
             found = self.nearest_outside(queries[rows], None if groups is None else groups[rows], self.groups)
             known |= zip(new, map(np.ndarray.tobytes, torch.column_stack(found).numpy()), strict=True)
-            if len(self._remembered) > _MOST_REMEMBERED:
-                self._remembered.clear()
-            self._remembered |= known
+        self._remembered |= known
+        while len(self._remembered) * (self.listed + 10) > _MOST_REMEMBERED:
+            self._remembered.popitem(last=False)
         packed = np.frombuffer(bytearray().join(known[key] for key in keys)).reshape(len(keys), 2 * self.listed + 3)
         classes, distances, closest = torch.from_numpy(packed).split([self.listed + 1, self.listed + 1, 1], 1)
         return Nearest(classes.long(), distances.contiguous(), closest[:, 0].long())
@@ -72,8 +75,8 @@ class Index:
         size = max(_CHUNK_DISTANCES // len(self.groups), self.fewest_queries)
         for first in range(0, len(queries), size):
             rows = slice(first, first + size)
-            excluded = None if own is None else torch.from_numpy(own[rows, None].numpy() == of_references.numpy())
-            distances[rows, :-1], places, best = self._search(queries[rows], excluded)
+            left_out = None if own is None else own[rows]
+            distances[rows, :-1], places, best = self._search(queries[rows], left_out, of_references)
             classes[rows, :-1], closest[rows] = self.classes[places], self.rows[best]
         found = distances.isfinite()
         farthest = distances.where(found, -math.inf).amax(1, keepdim=True).nan_to_num(neginf=1)
@@ -96,21 +99,21 @@ class Index:
         return points
 
     def _prepare(self, points: Tensor) -> None:
-        self._points = points.double() / points.shape[1] ** 0.5
-        self._norms = self._points.square().sum(1)
+        self._points = points.to(self.device).double() / points.shape[1] ** 0.5
+        self._norms, self._owners = self._points.square().sum(1), self.owners.to(self.device)
 
-    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _search(self, queries: Tensor, own: Tensor | None, of_references: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Distances (rows, listed) in rising order, their places in `classes`, and the closest's (rows,) in `rows`."""
-        queries = queries.double() / queries.shape[1] ** 0.5
+        queries = queries.to(self.device).double() / queries.shape[1] ** 0.5
         squares = torch.addmm(self._norms, queries, self._points.T, alpha=-2)
-        if excluded is not None:
-            squares.masked_fill_(excluded, math.inf)
+        if own is not None:
+            squares.masked_fill_(own.to(self.device)[:, None] == of_references.to(self.device), math.inf)
         least = squares.new_full((len(queries), len(self.classes)), math.inf)
-        least.scatter_reduce_(1, self.owners.expand_as(squares), squares, "amin")
+        least.scatter_reduce_(1, self._owners.expand_as(squares), squares, "amin")
         # Rounded, so that equal distances stay equal whatever the batch.
         least = least.add_(queries.square().sum(1, keepdim=True)).round_(decimals=9).clamp_min_(0)
         least, places = least.topk(self.listed, largest=False)
-        return least.sqrt(), places, torch.from_numpy(squares.numpy().argmin(1))
+        return least.sqrt().cpu(), places.cpu(), squares.min(1).indices.cpu()
 
 
 def _key(query: np.ndarray, group: int | str) -> bytes:

@@ -1,17 +1,17 @@
 """The search among DNA reads, on either strand and of any length.
 
 A read is its set of 8-mers, each taken as the lesser of itself and its reverse complement. The distance is the share of
-the shorter read's 8-mers that the other lacks. One matrix product over hashed sketches finds the candidates, and only
-those are compared exactly.
+the shorter read's 8-mers that the other lacks. Hashed sketches find the candidates, and only those are compared exactly.
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from alma_lightning.references.clusters import CANDIDATES, Clusters
 from alma_lightning.references.index import Index
 
 LETTERS_A_FEATURE = 8  # of three bits each, which float32 holds exactly
@@ -20,7 +20,6 @@ _K = 8
 _NONE = 4**_K - 1  # TTTTTTTT, which is never the lesser
 _SKETCH = 256
 _CHUNK_READS = 500
-_CANDIDATES = (10, 6, 4, 2, 2, 1, 1, 1, 1, 1)  # references compared exactly, of the nearest class and the next
 _TIE_BREAK = 1e-4  # far less than one 8-mer. Of two species that fit alike, the commoner is listed first
 _FEWEST_KMERS = 100  # a shorter match counts as incomplete, unless the references are that short too
 
@@ -34,19 +33,19 @@ def pack(letters: np.ndarray) -> Tensor:
 
 
 class ReadIndex(Index):
-    most_listed = len(_CANDIDATES)
+    most_listed = len(CANDIDATES)
     fewest_queries = 128  # with fewer, the product mostly waits for the sketches to come from memory
     nearly_equal = 0.035  # about one letter in 200
     farthest_match = 0.2  # about 97% identity
 
-    def __init__(self, points: Tensor, labels: Tensor, groups: Tensor) -> None:
+    def __init__(self, points: Tensor, labels: Tensor, groups: Tensor, **settings: Any) -> None:
         """An unusually long reference, such as a whole gene, counts as overlapping parts of the usual length."""
         used = _used_features(points)
         usual = min(int(1.1 * used.double().quantile(0.95)) + 2, points.shape[1])
         steps = torch.arange(0, points.shape[1] + 1, max(usual // 2, 1))
         owners, parts = ((steps == 0) | (steps - steps[1] + usual < used[:, None])).nonzero().T
         starts = steps[parts].minimum(used[owners] - usual).clamp_min(0)
-        super().__init__(points.unfold(1, usual, 1)[owners, starts], labels[owners], groups[owners])
+        super().__init__(points.unfold(1, usual, 1)[owners, starts], labels[owners], groups[owners], **settings)
         self.rows = owners[self.rows]
 
     @staticmethod
@@ -69,50 +68,27 @@ class ReadIndex(Index):
     def _prepare(self, points: Tensor) -> None:
         self._kmers = np.concatenate([_kmer_sets(chunk) for chunk in points.split(_CHUNK_READS)])
         starts = range(0, len(points), _CHUNK_READS)
-        self._sketches = torch.cat([_sketch(self._kmers[row : row + _CHUNK_READS]) for row in starts])
+        sketches = torch.cat([_sketch(self._kmers[row : row + _CHUNK_READS]) for row in starts])
         counts = (self._kmers != _NONE).sum(1)
         self._fewest = max(min(_FEWEST_KMERS, int(np.median(counts)) // 2), 1)
-        self._counts = counts.clip(self._fewest)
-        self._starts = np.searchsorted(self.owners.numpy(), np.arange(len(self.classes) + 1))
+        self._counts, self._sizes = counts.clip(self._fewest), self.owners.bincount().numpy()
+        self._clusters = Clusters(sketches, self._counts, self.owners.numpy(), self.device)
 
-    def _search(self, queries: Tensor, excluded: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _search(self, queries: Tensor, own: Tensor | None, of_references: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         kmers = _kmer_sets(queries[:, : max(int(_used_features(queries).max()), 2)])
         counts = (kmers != _NONE).sum(1).clip(self._fewest)
-        # The sketches hold small whole numbers, so the product is exact whatever the batch.
-        rough = _sketch(kmers) @ self._sketches.T
-        of_references = self._counts.astype(np.float32)
-        for row, count in zip(rough.numpy(), counts.tolist(), strict=True):
-            row /= np.minimum(of_references, count)
-        if excluded is not None:
-            rough.masked_fill_(excluded, -torch.inf)
-        best = torch.from_numpy(np.maximum.reduceat(rough.numpy(), self._starts[:-1], axis=1))
-        best, places = best.topk(self.listed)
-        candidates = self._candidates(rough.numpy(), places.numpy())
+        places, candidates, is_out = self._clusters.candidates(_sketch(kmers), counts, own, of_references)
         shares = _shared(kmers, self._kmers, candidates) / np.minimum(self._counts[candidates], counts[:, None])
-        shares[np.take_along_axis(rough.numpy(), candidates, 1) == -np.inf] = 0
-        owners = np.repeat(np.arange(self.listed), _CANDIDATES[: self.listed])  # of the candidates
+        shares[is_out] = -np.inf
+        owners = np.repeat(np.arange(self.listed), CANDIDATES[: self.listed])  # of the candidates
         exact = 1 - np.maximum.reduceat(shares, owners.searchsorted(np.arange(self.listed)), axis=1)
-        exact[best.isinf().numpy()] = np.inf
-        distances = exact + _TIE_BREAK / np.diff(self._starts)[places.numpy()]
+        distances = exact + _TIE_BREAK / self._sizes[places]
         order = distances.argsort(1, kind="stable")
         closest = np.where(owners == order[:, :1], shares, -1).argmax(1)
         # Classes that fit alike get one distance, so that no threshold can part them.
         distances = np.where(exact[:, :, None] == exact[:, None], distances[:, None], np.inf).min(2)
         ranked, closest = torch.from_numpy(np.sort(distances, 1)), candidates[np.arange(len(closest)), closest]
-        return ranked, places.gather(1, torch.from_numpy(order)), torch.from_numpy(closest)
-
-    def _candidates(self, rough: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """(rows, candidates) Each listed class's references that the sketches favour. A small class repeats one."""
-        candidates = np.repeat(self._starts[places], _CANDIDATES[: self.listed], axis=1)
-        sizes, column = np.diff(self._starts)[places], 0
-        for place, count in enumerate(_CANDIDATES[: self.listed]):
-            candidates[:, column : column + count] += np.minimum(np.arange(count), sizes[:, [place]] - 1)
-            for row in np.flatnonzero(sizes[:, place] > count).tolist():
-                first = candidates[row, column]
-                own = rough[row, first : first + sizes[row, place]]
-                candidates[row, column : column + count] = first + own.argsort()[-count:]
-            column += count
-        return candidates
+        return ranked, torch.from_numpy(np.take_along_axis(places, order, 1)), torch.from_numpy(closest)
 
 
 def _shared(queries: np.ndarray, references: np.ndarray, candidates: np.ndarray) -> np.ndarray:

@@ -24,13 +24,14 @@ class PlainReference(PlainEstimator):
             self.register_buffer(name, torch.empty(0))
         self.index_class: type[Index] = Index
         self._index: Index | None = None
+        self._indexed_on = self.anchor.device
         self.register_load_state_dict_post_hook(PlainReference._forget_index)
 
     @property
     def index(self) -> Index:
-        """It lives on the CPU."""
-        if self._index is None:
-            self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.row_groups.cpu())
+        if self._index is None or self._indexed_on != self.anchor.device:
+            references, self._indexed_on = (self.points, self.labels, self.row_groups), self.anchor.device
+            self._index = self.index_class(*(part.cpu() for part in references), device=self._indexed_on)
         return self._index
 
     def replace(self, kept: Tensor, points: Tensor, labels: Tensor, groups: Tensor) -> None:
