@@ -138,7 +138,7 @@ class Cases:
         return (fair if self.queried is None else fair & ~self.queried).nonzero()[:, 0]
 
     def cells(self, modality: Modality, rows: Tensor) -> pd.DataFrame:
-        return self.parsed[modality.name].cells.iloc[rows.numpy()]
+        return self.parsed[modality.name].take(rows.numpy())
 
     def sample(self, modality: Modality, rows: Tensor, most: int) -> pd.DataFrame:
         """The cells of some of these rows. Of a loader's cases, only the first few are kept."""

@@ -4,12 +4,14 @@ Lightning's handler saves a checkpoint and waits for the other ranks, which may 
 killed at any moment and go on from its last.ckpt, so this one only asks SLURM to requeue. Lightning leaves it in place.
 """
 
+import multiprocessing
 import os
 import shutil
 import signal
 import subprocess
 import threading
 from contextlib import suppress
+from multiprocessing import forkserver
 from pathlib import Path
 from types import FrameType
 
@@ -18,10 +20,11 @@ from alma_lightning.errors import warn
 
 class _Handler:
     def __init__(self, last: Path | None) -> None:
-        self.last = last
+        self.last, self.process = last, os.getpid()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if os.environ.get("SLURM_PROCID", "0") != "0" or os.environ.get("LOCAL_RANK", "0") != "0":
+        is_worker = os.getpid() != self.process  # SLURM signals every process of a job
+        if is_worker or os.environ.get("SLURM_PROCID", "0") != "0" or os.environ.get("LOCAL_RANK", "0") != "0":
             return
         if self.last and self.last.exists():  # a program that passes no `ckpt_path` is resumed by Lightning from this
             draft = self.last.with_name(f".{os.getpid()}.draft.requeue")
@@ -41,6 +44,19 @@ def on_signal(number: int | None = None, last: Path | None = None) -> None:
         number = number or signal.SIGUSR1
         if signal.getsignal(number) == signal.SIG_DFL or isinstance(signal.getsignal(number), _Handler):
             signal.signal(number, _Handler(last))
+            _shield_workers(number)
+
+
+def _shield_workers(number: int) -> None:
+    """Workers that come from a fork server have no handler, and would die of the signal. They inherit its mask."""
+    if (
+        multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    ) == "forkserver":
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def never() -> None:

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
+_HASHED_AT_ONCE = 100_000  # names, each of which becomes a Python object
+
 
 def global_seed() -> int:
     """The seed given to `seed_everything`, or 0."""
@@ -27,7 +29,9 @@ def derive(*parts: int | str) -> int:
 
 def keys_of(names: pd.Series, seed: int = 0) -> np.ndarray:
     """A stable 64-bit hash of each name."""
-    return pd.util.hash_array(names.to_numpy(object), hash_key=f"{seed:016x}", categorize=False).view(np.int64)
+    slices = (names.iloc[first : first + _HASHED_AT_ONCE] for first in range(0, len(names) or 1, _HASHED_AT_ONCE))
+    keys = [pd.util.hash_array(part.to_numpy(object), hash_key=f"{seed:016x}", categorize=False) for part in slices]
+    return np.concatenate(keys).view(np.int64)
 
 
 def generator(*parts: int | str) -> torch.Generator:

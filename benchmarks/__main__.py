@@ -34,6 +34,7 @@ NAMES = [
     "references",
     "trays",
     "speed",
+    "scale",
     "serving",
     "signals",
     "labels",

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import warnings
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
@@ -18,6 +19,7 @@ from alma_lightning.policy.walking import walk
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.simplefilter("ignore")
+ROOT = Path(__file__).parent.parent
 TRAINER = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
 
 # What a benchmark uses where it names nothing else. Only `defaults` measures the product's own defaults.

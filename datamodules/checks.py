@@ -9,7 +9,7 @@ from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases, Layout
 from alma_lightning.errors import quote, require, some, warn
-from alma_lightning.files.cells import fold, positions, spellings, text
+from alma_lightning.files.cells import distinct, fold, positions, spellings, strings, text
 from alma_lightning.files.parsed import Parsed
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.table import Table
@@ -78,7 +78,8 @@ def classes(column: pd.Series, added: list[str], source: str) -> tuple[list[str]
         twins = some(pd.Index(known)[alike])
         warn(f"The classes {twins} differ only in letter case. If they are one, spell it one way.")
     places = {name: place for place, name in enumerate(known)}
-    return known, torch.tensor(names.map({n: places[m] for n, m in meant.items()} | {"": UNLABELLED}).to_numpy("int64"))
+    spelled, which = distinct(strings(names))
+    return known, torch.tensor([places[meant[name]] if name else UNLABELLED for name in spelled])[which.astype(int)]
 
 
 def check_fit_to_train(cases: Cases) -> None:

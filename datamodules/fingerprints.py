@@ -14,6 +14,7 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.files.cells import NO_RESULT, distinct, fold, is_among, strings
+from alma_lightning.files.mapped import by_slices
 
 _BUCKETS = 256
 _MARKED_COLUMNS = 16
@@ -79,10 +80,12 @@ def _hashed(cases: Cases, name: str) -> tuple[np.ndarray, np.ndarray]:
     if parsed and parsed.types[name]["kind"] in ("number", "date"):
         values = parsed.cells[name].to_numpy(np.float64).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
         return ~np.isnan(values), pd.util.hash_array(values)
-    cells = strings(column)
-    spelled, which = distinct(cells)
-    hashes = pd.util.hash_array(np.array(list(map(fold, spelled)), object), categorize=False)
-    return ~is_among(cells, NO_RESULT), hashes[which]
+    return by_slices(lambda cells: ~is_among(strings(cells), NO_RESULT), column), by_slices(_folded_hashes, column)
+
+
+def _folded_hashes(column: pd.Series) -> np.ndarray:
+    spelled, which = distinct(strings(column))
+    return pd.util.hash_array(np.array(list(map(fold, spelled)), object), categorize=False)[which]
 
 
 def _sums(hashes: np.ndarray, keys: np.ndarray) -> Tensor:

@@ -24,6 +24,7 @@ from alma_lightning.seeds import keys_of
 
 from . import checks
 from .fingerprints import changed_columns, fingerprints, marks, other_values
+from .groups import Groups
 from .orders import orders_of
 
 UNASSIGNED = -1
@@ -59,7 +60,7 @@ class SplittingDataModule(LightningDataModule):
     initial_labels: int | None
     cases: Cases  # once they are split
     encoders: list[Any]  # that were fitted on that split
-    _group_names: pd.Series  # once they are read
+    _groups: Groups  # once they are read
     cross: bool | None  # None leaves it to the rows
     held_back: HeldBack | None = None
     _seed, _within_orders = 0, False
@@ -87,7 +88,7 @@ class SplittingDataModule(LightningDataModule):
         source, self._seed, self._queried = self._with_orders(self.read_cases()), seeds.global_seed(), queried
         checks.check_fit_to_train(source)
         fair = _usable(source) & ~np.isin(source.groups, source.groups[queried])
-        lots = keys_of(self._group_names, self._seed)
+        lots = self._groups.keys(self._seed)
         held_back = self.held_back
         sizes = self.sizes
         if self.cross is None and sum(counts_of(sizes, int(fair.sum()))) >= fair.sum() > 0:  # only cross can work

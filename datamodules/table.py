@@ -1,6 +1,7 @@
 """A user's own table."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
@@ -11,9 +12,9 @@ import pandas as pd
 import torch
 from lightning.pytorch.trainer.states import TrainerFn
 
-from alma_lightning.cases import Cases, Layout, Sizes
+from alma_lightning.cases import Cases, Layout, Sizes, Split
 from alma_lightning.errors import require, require_positive
-from alma_lightning.files.atomic import OWNER_ONLY, mode_like
+from alma_lightning.files.atomic import OWNER_ONLY, in_bytes, mode_like, require_room
 from alma_lightning.files.cells import text
 from alma_lightning.files.dates import zone_named
 from alma_lightning.files.exports import Results
@@ -23,15 +24,15 @@ from alma_lightning.files.lineages import LINEAGE
 from alma_lightning.files.log import is_log, read_log
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.readers import read_frame, read_table
-from alma_lightning.files.related import copies, likely_group, named_as_an_id, named_groups
+from alma_lightning.files.related import copies, likely_group, named_as_an_id
 from alma_lightning.files.results import open_results
 from alma_lightning.files.sequences import ID, is_fasta, read_references
 from alma_lightning.files.table import Table
 from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.modalities import Modality
 from alma_lightning.modality import fasta_columns
-from alma_lightning.seeds import keys_of
-from alma_lightning.training.plan import check_modalities
+from alma_lightning.training.features import disk_for_features
+from alma_lightning.training.plan import check_modalities, fit_encoders
 
 from . import checks, groups
 from .loading import LoadingDataModule
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 else:
     CaseTable, LongTable = str | Path, Results | None  # in a config
 
+_MAKE_ROOM = "Free some, or name another `cache` or `default_root_dir`. What is written already is kept."
+
 
 class TableDataModule(LoadingDataModule):
     """One table: a row for each case, a column for the label, and columns for each modality.
@@ -51,7 +54,7 @@ class TableDataModule(LoadingDataModule):
         path: CSV, TSV (either may be gzipped), Parquet, Excel, SQLite, SAS, Stata or SPSS. From Python, also a
             DataFrame. Or a folder of pictures with a subfolder for each class, whose columns are id, photo and label.
             Or FASTA, which has the columns id and sequence, and one for each rank of its lineages. Or the log of
-            `alma serve`.
+            `alma serve`. Or shards in webdataset's format: one, a folder, or a pattern such as a-{00..99}.tar.
         label: The column of classes. An empty label puts the row in the pool.
         modalities: Each with a name, a cost and its columns, in the order of buying.
         id: The column that names a case. It is kept as text.
@@ -64,7 +67,7 @@ class TableDataModule(LoadingDataModule):
             cannot run, and else cross.
         test: The share or number of them that only report.
         initial_labels: To simulate labelling: show this many training labels, and hide the rest for the oracle.
-        cache: The folder for shards and prepared tables.
+        cache: The folder for shards, frozen features and a large table's text.
         workers: Processes that decode images, for each device.
         empty: More spellings of an empty cell, such as UNK or -999.
         sheet: The sheet of a workbook, or the table or view of a database, if it has several.
@@ -162,7 +165,7 @@ class TableDataModule(LoadingDataModule):
             return read_log(self.path, list(filter(None, self._roles().values()))).select(wanted)
         if is_fasta(self.path):
             return read_references(self.path, self.taxonomy, self.charset, wanted).select([*wanted, LINEAGE])
-        table = read_table(self.path, wanted, self.sheet, self.charset)
+        table = read_table(self.path, wanted, self.sheet, self.charset, self.cache)
         if self.results and self.results.lie_in(
             self.path, self.sheet
         ):  # where a case's rows differ, its id is named as repeated
@@ -196,15 +199,16 @@ class TableDataModule(LoadingDataModule):
 
     def _relate(self, cases: Cases) -> None:
         """Give each row its group, and note what speaks against these groups."""
-        names = named_groups(cases.table, cases.ids, self.group)
+        self._groups = groups.Groups(cases.table, cases.ids, self.group)
         columns = list(dict.fromkeys(name for modality in cases.modalities for name in modality.columns))
         originals = copies(cases.table[columns], cases.labels.numpy())
-        joined = groups.with_copies_joined(names, originals)
-        if not joined.equals(names):
+        self._groups.join_copies(originals)
+        if len(self._groups.renamed):
+            joined = self._groups.keys()
             parted = self.split_column and text(cases.table[self.split_column]).groupby(joined).nunique().max() > 1
             cases.notes.append(groups.note_on_copies(cases.table.index, originals, kept_together=not parted))
-            names = names if parted else joined
-        self._group_names, cases.groups = names, torch.tensor(keys_of(names))
+            self._groups.renamed = self._groups.renamed[:0] if parted else self._groups.renamed
+        cases.groups = torch.from_numpy(self._groups.keys())
         if self.group:
             cases.notes += groups.note_on_gaps(cases.table[self.group])
         elif not self._is_ungrouped:
@@ -255,7 +259,28 @@ class TableDataModule(LoadingDataModule):
             self._source = self._checked(self._read())
         return self._source
 
+    def prepare_ahead(self, job: Path) -> Iterator[str]:
+        """Fetch the weights and write the shards of a job in that folder, if there is room for all that it writes."""
+        cases = self._source or self._as_cases(self._read())
+        encoders = fit_encoders(replace(cases, split=torch.full_like(cases.split, Split.TRAIN)))
+        needs = Counter(disk_for_features(cases, encoders, job))
+        needs[self.cache] += sum(stream.bytes_to_write() for stream in cases.streams.values())
+        shares = " and ".join(f"{in_bytes(size)} in {folder}" for folder, size in needs.items() if size)
+        yield f"`prepare` and `fit` will write about {shares or 'nothing'}, beside the checkpoints."
+        require_room(needs, _MAKE_ROOM)
+        self._source = self._source or self._with_shards(cases)
+
     def _checked(self, table: Table) -> Cases:
+        return self._with_shards(self._as_cases(table))
+
+    def _with_shards(self, cases: Cases) -> Cases:
+        require_room({self.cache: sum(stream.bytes_to_write() for stream in cases.streams.values())}, _MAKE_ROOM)
+        for modality in cases.modalities:
+            if modality.name in cases.streams:
+                modality.encoder_class.fill_stream(modality, cases)
+        return cases
+
+    def _as_cases(self, table: Table) -> Cases:
         modalities = checks.resolve_columns(table, self.modalities, self._roles())
         layout = self._layout(modalities)
         table, unseen = checks.blanked_with_warning(table, layout, self.label), self._unseen(table)

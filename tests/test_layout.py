@@ -31,7 +31,7 @@ LAYERS = [
     "drift conformal uncertainty upstream",
     "beliefs",
     "files own_classes",
-    "batches",
+    "batches progress devices",
     "errors seeds world requeue plugins",
 ]
 

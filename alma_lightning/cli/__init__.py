@@ -17,6 +17,7 @@ from alma_lightning import requeue
 from alma_lightning.errors import AlmaWarning, InputError, plain, tolerate_any_letter
 
 _SCAFFOLDING = re.compile(r"Parser key|Does not validate|Subtypes:|Errors:|Problem with given|Expected a path but|$")
+_WORKER_DIED = re.compile(r"DataLoader worker \(pid")
 _HANDLE_SIGNALS = ("training", "studying")  # through Lightning
 COMMANDS = {
     "init": ("drafting", "Write a config for your table, to fill in its prices."),
@@ -48,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
     command = parser.parse_args(arguments[:1] or ["--help"]).command
     # Threads that spin as they wait make a job several times slower once another program wants a core.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    if command == "fit":
+    if command in ("fit", "predict", "prepare", "study"):
         requeue.on_signal()  # before the imports, which take seconds
     tolerate_any_letter()
     with warnings.catch_warnings(), nullcontext() if COMMANDS[command][0] in _HANDLE_SIGNALS else _tidy_on_sigterm():
@@ -62,6 +63,8 @@ def main(arguments: list[str] | None = None) -> None:
             _show_only_what_concerns_the_user()
             getattr(module, command)(arguments[1:])
         except Exception as error:
+            if any(_WORKER_DIED.match(str(link)) and "signal: Terminated" in str(link) for link in _causes(error)):
+                sys.exit(128 + signal.SIGTERM)  # SLURM signals every process of a job
             said = _one_line(error, with_checkpoint="--ckpt_path" in str(arguments))
             sys.unraisablehook = lambda _: None  # a writer that was stopped by a full disk fails once more as it closes
             sys.exit(f"Error: {said}")
@@ -91,13 +94,19 @@ def _show_only_what_concerns_the_user() -> None:
     warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", file=sys.stderr)
 
 
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
 def _one_line(error: BaseException, with_checkpoint: bool) -> str:
     """Unwrap bad input from the config parser. A fault of ours keeps its traceback, unless a checkpoint was read."""
-    link: BaseException | None = error
-    while link and not isinstance(link, InputError):
-        link = link.__cause__ or link.__context__
-    if link:
-        return " ".join(str(link).split())
+    for link in _causes(error):
+        if isinstance(link, InputError):
+            return " ".join(str(link).split())
+        if isinstance(link, RuntimeError) and _WORKER_DIED.match(str(link)):
+            return "A worker that loads cases has died. Allow more memory and /dev/shm, or use fewer `workers`."
     if isinstance(error, MemoryError):
         return "Memory ran out. Allow the job more, or use fewer rows."
     if not isinstance(error, argparse.ArgumentError):

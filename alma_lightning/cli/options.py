@@ -37,6 +37,11 @@ def checkpoint_parser(command: str, output: str = "") -> ArgumentParser:
     return parser
 
 
+def add_device_option(parser: ArgumentParser) -> None:
+    purpose = "Where encoders, estimators and the search of references run: cpu, gpu, or one such as cuda:1."
+    parser.add_argument("--device", type=str, default="cpu", help=purpose)
+
+
 def add_file_options(parser: ArgumentParser) -> None:
     reads = "Reads under the cases' ids; or --fasta.MODALITY FILE for each marker."
     parser.add_argument("--fasta", type=str | dict[str, str] | None, help=reads)

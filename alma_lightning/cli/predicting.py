@@ -1,45 +1,84 @@
-"""predict, which needs a checkpoint and no Lightning."""
+"""predict, which needs a checkpoint, and Lightning only if it is given a Trainer's settings."""
 
+import io
 import re
+import sys
 import warnings
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout, suppress
 from itertools import islice
 from pathlib import Path
 
 import pandas as pd
-from jsonargparse import Namespace
+import torch
+from jsonargparse import ArgumentParser, Namespace
 
+from alma_lightning import world
+from alma_lightning.cli.inputs import read_cases
 from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared
-from alma_lightning.errors import InputError, require
+from alma_lightning.devices import device_named
+from alma_lightning.errors import InputError, quote, require
 from alma_lightning.files.atomic import mode_like
-from alma_lightning.files.exports import Results
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.opening import lines_of, reading
-from alma_lightning.files.readers import read_chunks, read_table
-from alma_lightning.files.results import open_results
-from alma_lightning.files.sequences import is_fasta, read_reads, under_names
-from alma_lightning.files.sheets import spooled, write_table, write_tsv
+from alma_lightning.files.readers import read_chunks
+from alma_lightning.files.sheets import require_table_name, require_tsv_name, write_table, write_tsv
 from alma_lightning.files.table import Table
-from alma_lightning.files.units import require_same_fluids, require_same_units
+from alma_lightning.inference.deciding import Decider
 from alma_lightning.inference.lineages import FORMATS
 from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.inference.pieces import SLOW_PIECE, Piece, Pieces, in_pieces
 from alma_lightning.inference.priorities import Bill
 from alma_lightning.inference.profiles import without_promise
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.decisions import Tally
 
-_OF_ANOTHER_TOOL = re.compile(
-    r"Feature ID\tTaxon\tConfidence\n|[^\t]*\t([a-z]:[^\t]*\))?\t[-+]?\t[^\t]*\n"
-)  # its first line
+_FIRST_LINE_OF_ANOTHER_TOOL = re.compile(r"Feature ID\tTaxon\tConfidence\n|[^\t]*\t([a-z]:[^\t]*\))?\t[-+]?\t[^\t]*\n")
+_MOST_WORKERS = 16
 
 
 def predict(arguments: list[str]) -> None:
+    parser = _parser(has_trainer=any(each.startswith("--trainer") for each in arguments))
+    given = parser.instantiate(parser.parse_args(prepared(arguments)))
+    _require_sound(given)
+    model = load(given.ckpt_path, given.trust)
+    decider = _decider(given, model)
+    fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(model.modalities), given.charset)
+    mode = mode_like(given.input, given.results, *_fastas(given))
+    pieces = Pieces(given.output, model, decider, mode, (given.keep_going, given.read_all, given.format, given.budget))
+
+    def chunks() -> Iterator[Table]:
+        for chunk in read_cases(given, model, decider.columns):
+            chunk = fasta.fill(chunk) if fasta else chunk
+            if not any(name in chunk for name in decider.columns):
+                chunk.expand(model.modalities[0].columns[0], "nor any other that the checkpoint knows")
+            yield chunk
+
+    def undecided() -> Iterator[Piece]:
+        count = sum(map(len, _quietly(chunks()))) if given.part or model.is_slow else None
+        wanted = range(sys.maxsize) if count is None else _part_of(count, *_numbers_of(given.part or "1/1"))
+        size = min(decider.chunk_rows, SLOW_PIECE) if model.is_slow else decider.chunk_rows
+        workers = min(torch.get_num_threads() - 1, _MOST_WORKERS) * (len(wanted) > size)
+        cut = in_pieces(_quietly(chunks()) if world.rank() else chunks(), size, wanted)
+        return pieces.undecided(cut, count and len(wanted), workers if given.workers is None else given.workers)
+
+    is_done = False
+    try:
+        if (_on_a_trainer if "trainer" in given else _alone)(given, pieces, undecided):
+            lines, is_done = _write(given, pieces, mode), True
+    finally:
+        pieces.release(is_done)
+    if is_done:
+        if fasta:
+            fasta.warn_of_unmatched()
+        print("\n".join([*lines, f"The decisions are in {given.output}"]))
+
+
+def _parser(has_trainer: bool) -> ArgumentParser:
     parser = checkpoint_parser("predict", "Where the decisions go: .csv, .tsv, .xlsx or .parquet.")
-    parser.add_argument(
-        "--input", type=Path, required=True, help="The cases: a table, FASTA, FASTQ or a folder of pictures."
-    )
+    cases = "The cases: a table, FASTA, FASTQ, a folder of pictures, webdataset shards, or BIOSCAN-5M's folder."
+    parser.add_argument("--input", type=Path, required=True, help=cases)
     add_file_options(parser)
     formats = "Write another tool's table, for a model with ranks."
     parser.add_argument("--format", choices=["table", *FORMATS], default="table", help=formats)
@@ -49,52 +88,105 @@ def predict(arguments: list[str]) -> None:
     budget = "Ask only for the most useful measurements that this sum buys. The other cases wait."
     parser.add_argument("--budget", type=float | None, help=budget)
     add_results_options(parser, "A table with a row for each result, laid out as at `fit`.")
-    given = parser.parse_args(prepared(arguments))
-    fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
-    read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *fastas) if path]
+    parser.add_argument("--part", metavar="I/N", help="Decide only part I, from 1, of N parts of the input.")
+    workers = "Processes that decode photos, for each device. Null means one less than its threads."
+    parser.add_argument("--workers", type=int | None, help=workers)
+    parser.epilog = "It takes a Trainer's settings as `fit` does: --trainer.accelerator gpu --trainer.devices 4"
+    if has_trainer:
+        from lightning.pytorch import Trainer
+
+        from alma_lightning.training.predicting import FIXED
+
+        parser.add_class_arguments(Trainer, "trainer", skip={*FIXED, "default_root_dir"}, instantiate=False)
+        parser.set_defaults({"trainer.devices": 1})
+    return parser
+
+
+def _require_sound(given: Namespace) -> None:
+    read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *_fastas(given)) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
+    (require_tsv_name if given.format in FORMATS else require_table_name)(given.output)
+    require((given.workers or 0) >= 0, f"--workers must be 0 or more, not {given.workers}.")
+    if given.part:
+        _numbers_of(given.part)
+        require(given.budget is None, "--budget is for the whole input, so it cannot go with --part. Leave out one.")
+        require(not given.output.exists(), f"{given.output} exists already. Give each --part a new file of its own.")
     _require_replaceable(given.output)
-    model = load(given.ckpt_path, given.trust)
-    decider, modalities = model.decider(), model.modalities
-    decider.keep_going, decider.read_all = given.keep_going, given.read_all
-    decider.watch = watch = model.drift_watch()
-    decider.format = FORMATS.get(given.format)
+
+
+def _fastas(given: Namespace) -> list[str | None]:
+    return list(given.fasta.values()) if isinstance(given.fasta, dict) else [given.fasta]
+
+
+def _numbers_of(part: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d{1,9})/(\d{1,9})", part.strip())
+    number, parts = map(int, found.groups()) if found else (0, 0)
+    require(1 <= number <= parts, f"--part cannot be {quote(part)}. Write I/N with I from 1 to N, as in 2/8.")
+    return number, parts
+
+
+def _part_of(cases: int, number: int, parts: int) -> range:
+    return range(cases * (number - 1) // parts, cases * number // parts)
+
+
+def _quietly(chunks: Iterator[Table]) -> Iterator[Table]:
+    """What there is to say of the input is said once."""
+    while True:
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            chunk = next(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
+
+
+def _decider(given: Namespace, model: FittedModel) -> Decider:
+    decider = model.decider()
+    decider.keep_going, decider.read_all, decider.format = given.keep_going, given.read_all, FORMATS.get(given.format)
     require(model.taxonomy or not decider.format, f"--format {given.format} needs lineages. Fit with `ranks`.")
     marks_them = given.budget is None or not decider.format
     require(marks_them, f"--format {given.format} cannot say which cases --budget buys for. Leave out one of them.")
-    fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(modalities), given.charset)
-    decider.bill = bill = Bill(model.prices, given.budget)
-    tally = Tally(model, bill)
+    decider.watch, decider.bill = model.drift_watch(), Bill(model.prices, given.budget)
+    return decider
 
-    def decided() -> Iterator[pd.DataFrame]:
-        for chunk in read_cases(given, model, decider.columns):
-            chunk = fasta.fill(chunk) if fasta else chunk
-            if not any(name in chunk for name in decider.columns):
-                chunk.expand(modalities[0].columns[0], "nor any other that the checkpoint knows")
-            yield from (part.table for part in decider.in_chunks(chunk))
+
+def _alone(given: Namespace, pieces: Pieces, undecided: Callable[[], Iterator[Piece]]) -> bool:
+    """Importing Lightning takes longer than most inputs do."""
+    pieces.model.to(device_named("auto" if pieces.model.is_slow else "cpu"))
+    pieces.claim()
+    for piece in undecided():
+        pieces.decide(piece)
+    return True
+
+
+def _on_a_trainer(given: Namespace, pieces: Pieces, undecided: Callable[[], Iterator[Piece]]) -> bool:
+    from alma_lightning.training.predicting import decide_on
+
+    return decide_on(vars(given.trainer), pieces, undecided)
+
+
+def _write(given: Namespace, pieces: Pieces, mode: int) -> list[str]:
+    """Join the pieces, now that drift and a budget can be judged on the whole input. Returns the summary."""
+    pieces.add_counts()
+    decider, watch, bill = pieces.decider, pieces.decider.watch, pieces.decider.bill
+    assert watch and bill
+    finding, tally = watch.finding_with_warning(), Tally(pieces.model, bill)
 
     def judged() -> Iterator[pd.DataFrame]:
-        """Drift and a budget are about the whole input, so no decision is written before the last is made."""
-        with spooled(decided(), given.output.parent) as tables:
-            finding = watch.finding_with_warning()
-            for table in tables:
-                tally.add(table := without_promise(bill.rationed(table), finding))
-                yield table
+        for table in pieces.tables():
+            tally.add(table := without_promise(bill.rationed(table), finding))
+            yield table
 
-    mode = mode_like(given.input, given.results, *fastas)
-    if own := decider.format:
-        tables = (table[list(own.written)].rename(columns=own.written) for table in judged())
-        write_tsv(given.output, tables, own.has_header, mode)
+    if other := decider.format:
+        tables = (table[list(other.written)].rename(columns=other.written) for table in judged())
+        write_tsv(given.output, tables, other.has_header, mode)
     else:
         write_table(given.output, judged(), mode)
-    if fasta:
-        fasta.warn_of_unmatched()
-    print("\n".join(tally.lines()))
+    lines = [f"An earlier run had decided {pieces.kept:,} of the cases."] * bool(pieces.kept) + list(tally.lines())
     if decider.on_hand:
         found = f"{decider.on_hand:,} cases have results that they did not ask for"
         remedy = "For a dry run on complete rows, leave them unread with --read_all false."
-        print(f"{found}, and in {decider.contradicted:,} these speak for another class. {remedy}")
-    print(f"The decisions are in {given.output}")
+        lines.append(f"{found}, and in {decider.contradicted:,} these speak for another class. {remedy}")
+    return lines
 
 
 def _require_replaceable(output: Path) -> None:
@@ -103,43 +195,9 @@ def _require_replaceable(output: Path) -> None:
         return
     with suppress(InputError), warnings.catch_warnings(action="ignore"), reading(output):
         if output.suffix.lower() not in (".xlsx", ".parquet") and any(
-            map(_OF_ANOTHER_TOOL.fullmatch, islice(lines_of(output, None), 1))
+            map(_FIRST_LINE_OF_ANOTHER_TOOL.fullmatch, islice(lines_of(output, None), 1))
         ):
             return
         if {"decision", "next_modality"} <= set(next(read_chunks(output, ["decision", "next_modality"]))):
             return
     raise InputError(f"{output} holds no decisions of ALMA's, and would be destroyed. Name another file.")
-
-
-def read_cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[Table]:
-    """The input in chunks, each with its `--results`."""
-    layout = model.layout
-    if is_fasta(given.input):
-        require(
-            not given.results, "--results goes with a table of cases. Give that as --input, and the reads as --fasta."
-        )
-        reads = read_reads(given.input, given.charset, given.keep_going)
-        yield under_names(reads, layout.id_column, fasta_columns(model.modalities))
-        return
-    if not given.results:
-        yield from read_chunks(given.input, columns, given.sheet, given.charset)
-        return
-    require(layout.results, "This model was not fitted with `results`, so it cannot tell their columns. Fit with them.")
-    settings = Results(**(layout.results or {}) | {"path": given.results})
-    settings.sheet = given.results_sheet or settings.sheet
-    wanted = [*columns, *filter(None, [layout.date])]
-    chunks = read_chunks(given.input, wanted, given.sheet, given.charset)
-    if settings.lie_in(given.input, given.sheet):
-        whole = read_table(given.input, wanted, given.sheet, given.charset)
-        chunks = iter([whole.holding(whole.cells.drop_duplicates())])
-    # A fit on the log of `alma serve` has not seen which columns are tests.
-    tests = list(layout.units or (name for modality in model.modalities for name in modality.columns))
-    cases = layout._replace(timezone=given.timezone or layout.timezone).for_results()
-    with open_results(settings, tests, cases, given.charset, in_use=True) as results:
-        require_same_fluids(results.entries.fluids, layout.fluids)
-        for chunk in chunks:
-            filled = results.fill(chunk)
-            require_same_units(results.units, layout.units)
-            yield filled
-        for line in results.account():
-            print(line)

@@ -7,7 +7,8 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import quote
 
-from alma_lightning.cli.options import checkpoint_parser, prepared
+from alma_lightning.cli.options import add_device_option, checkpoint_parser, prepared
+from alma_lightning.devices import device_named
 from alma_lightning.errors import InputError, require, require_extra
 from alma_lightning.serving.reloading import Checkpoint
 from alma_lightning.serving.service import Service
@@ -24,6 +25,7 @@ def serve(arguments: list[str]) -> None:
     parser.add_argument(
         "--log", type=Path | None, help=f"The SQLite log. Null means {_USUAL_LOG}, beside the checkpoint."
     )
+    add_device_option(parser)
     given = parser.parse_args(prepared(arguments))
     uvicorn, _ = (require_extra(name, "serve") for name in ("uvicorn", "fastapi"))
     from alma_lightning.serving.guard import is_loopback  # these need the extra
@@ -33,7 +35,7 @@ def serve(arguments: list[str]) -> None:
     require(not given.no_token or is_loopback(given.host), f"Others can reach {given.host}. Leave out --no_token.")
     require(not (given.no_token and chosen), "ALMA_TOKEN is set. Unset it, or leave out --no_token.")
     require(chosen.isascii() and chosen.isprintable(), "ALMA_TOKEN must be plain ASCII, as a header is.")
-    checkpoint = Checkpoint(given.ckpt_path, given.trust)
+    checkpoint = Checkpoint(given.ckpt_path, given.trust, device_named(given.device))
     model, log = checkpoint.first_model, given.log or given.ckpt_path.with_name(_USUAL_LOG)
     warnings.simplefilter("ignore")  # a warning may quote a cell. What concerns a case is in its note
     with _listening(given.host, given.port) as listener, closing(Service(model, log)) as service:

@@ -9,7 +9,6 @@ from typing import Any
 import yaml
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from alma_lightning import requeue
 from alma_lightning.cascade import Cascade
@@ -23,8 +22,9 @@ from alma_lightning.own_classes import import_own, search_working_folder
 from alma_lightning.report.findings import monitoring
 from alma_lightning.study import validating
 from alma_lightning.study.replaying import validate_in_use
-from alma_lightning.training.folder import CONFIG, LAST, Folder
+from alma_lightning.training.folder import CONFIG, FEATURES, LAST, Folder
 from alma_lightning.training.sources import as_source
+from alma_lightning.training.trainer import refusing_bad_settings
 
 _FOR_ONE_CALL = ("ckpt_path", "restart", "trust", "fail_on_alarm", "by", "splits", "in_use", "every")
 _DEFINE_A_JOB = ("seed_everything", "data", "model")
@@ -87,10 +87,8 @@ class _CLI(LightningCLI):
             import_own(self.config["import"])
 
     def instantiate_trainer(self, **settings: Any) -> Trainer:
-        try:
+        with refusing_bad_settings():
             return super().instantiate_trainer(**settings)
-        except (MisconfigurationException, ValueError, TypeError) as error:
-            raise InputError(f"The `trainer` settings do not work here: {error}") from error
 
     def table_data(self) -> Any:
         """The data module or, for one of the user's own, the table that it makes."""
@@ -169,8 +167,10 @@ def validate(arguments: list[str]) -> None:
 
 
 def prepare(arguments: list[str]) -> None:
-    data = _CLI("prepare", arguments).table_data()
-    for modality in data.modalities:
-        modality.encoder_class.download(modality)
+    cli = _CLI("prepare", arguments)
+    data = cli.table_data()
+    require(isinstance(data, TableDataModule), "`alma prepare` writes the shards of a table. Your loaders need none.")
+    for line in data.prepare_ahead(Path(cli.trainer.default_root_dir, FEATURES)):
+        print(line, flush=True)
     cases = data.read_cases()
     print("\n".join([f"{len(cases.ids):,} cases are ready, from {cases.written.source}", *cases.notes]))

@@ -6,17 +6,25 @@ from pathlib import Path
 
 import pandas as pd
 import torch
-from filelock import FileLock, Timeout
 from jsonargparse import ArgumentParser, Namespace
 
 from alma_lightning import seeds
 from alma_lightning.checkpoint import storage
-from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared, require_new
-from alma_lightning.cli.predicting import read_cases
-from alma_lightning.errors import InputError, require, some, warn
-from alma_lightning.files.atomic import mode_like, writing
+from alma_lightning.cli.inputs import read_cases
+from alma_lightning.cli.options import (
+    add_device_option,
+    add_file_options,
+    add_results_options,
+    checkpoint_parser,
+    prepared,
+    require_new,
+)
+from alma_lightning.devices import device_named
+from alma_lightning.errors import require, some, warn
+from alma_lightning.files.atomic import mode_like
 from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.lineages import LINEAGE
+from alma_lightning.files.locks import Lock
 from alma_lightning.files.log import Log, is_log
 from alma_lightning.files.readers import read_table
 from alma_lightning.files.sequences import is_fasta, read_references, under_names
@@ -57,6 +65,7 @@ def _parser() -> ArgumentParser:
         "--table", type=Path | None, help="The table of the fit, once, for a checkpoint of 1.2 or older."
     )
     parser.add_argument("--taxonomy", type=Path | None, help="The lineages of a FASTA file, as QIIME 2 writes them.")
+    add_device_option(parser)
     add_file_options(parser)
     add_results_options(parser, "A table with a row for each result, laid out as at `fit`.")
     return parser
@@ -65,13 +74,11 @@ def _parser() -> ArgumentParser:
 @contextmanager
 def _alone_with(checkpoint: Path) -> Iterator[None]:
     """Or the later of two updates would undo the earlier."""
-    lock = FileLock(checkpoint.with_name(f".{checkpoint.name}.lock"), blocking=False)
+    lock = Lock(
+        checkpoint.with_name(f".{checkpoint.name}.lock"), f"Another update of {checkpoint} is running. Wait for it."
+    )
+    lock.acquire()
     try:
-        with writing(checkpoint):
-            try:
-                lock.acquire()
-            except Timeout as error:
-                raise InputError(f"Another update of {checkpoint} is running. Wait for it.") from error
         yield
     finally:
         lock.release()
@@ -80,7 +87,7 @@ def _alone_with(checkpoint: Path) -> Iterator[None]:
 def _update(given: Namespace, previous: Path | None) -> None:
     checkpoint = storage.load(given.ckpt_path)
     retrains = PREDICTORS[checkpoint["alma"]["model"]["predictor_class"]].retrains
-    model = model_in(checkpoint, given.ckpt_path, given.trust, trainable=retrains)
+    model = model_in(checkpoint, given.ckpt_path, given.trust, trainable=retrains).to(device_named(given.device))
     record, before = checkpoint["alma"]["record"], model.fingerprint
     if retrains and given.table and not model.require_rows().learnt:
         table = _table(Namespace(**vars(given) | {"input": given.table}), model)
@@ -92,7 +99,7 @@ def _update(given: Namespace, previous: Path | None) -> None:
     metrics = untested_metrics(model)
     if previous and model.fingerprint != before:
         storage.save(storage.load(given.ckpt_path), previous)
-    storage.save(with_model(checkpoint, model), given.output)
+    storage.save(with_model(checkpoint, model.cpu()), given.output)
     print("\n".join(_account(model, change)))
     guarantee = metrics.guarantee
     print(audits.long_run(guarantee) if guarantee.follows_audits else promise(metrics))

@@ -87,3 +87,9 @@ def rows_needed(alpha: float) -> int:
 
 def _exact(alpha: float) -> Fraction:
     return Fraction(alpha).limit_denominator(10**9)  # in floating point, 10 * (1 - 0.7) rounds up to 4
+
+
+def groups_in_classes(labels: Tensor, groups: Tensor, classes: int) -> Tensor:
+    """(classes,) How many groups each has. torch's `unique` of pairs makes a tensor of each."""
+    pairs = (groups.unique(return_inverse=True)[1] * classes + labels).unique()
+    return (pairs % classes).bincount(minlength=classes)

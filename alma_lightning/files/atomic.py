@@ -1,11 +1,14 @@
 """A file appears whole or not at all, and one that holds cases is no more readable than its source."""
 
 import os
+import secrets
+import shutil
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from alma_lightning.errors import InputError
+from alma_lightning.errors import InputError, require
 
 OWNER_ONLY, ANYONE = 0o600, 0o666  # modes, of which the user's umask takes its share
 _OTHERS_READ = 0o004
@@ -27,11 +30,10 @@ def replacing(target: Path, mode: int) -> Iterator[Path]:
 
     Beside it, because a move from the system's temporary folder is a plain copy on most clusters.
     """
-    draft = target.with_name(f".{os.getpid()}.draft.{target.name}")
+    draft = target.with_name(f".{secrets.token_hex(4)}.draft.{target.name}")  # nodes share process ids
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.unlink(missing_ok=True)
             draft.touch(mode)
             yield draft
             with draft.open("rb+") as written:
@@ -53,3 +55,18 @@ def writing(target: Path) -> Iterator[None]:
 def write_text(target: Path, text: str, mode: int = ANYONE) -> None:
     with replacing(target, mode) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def require_room(needs: dict[Path, int], remedy: str) -> None:
+    """For so many bytes in each folder, which need not exist yet."""
+    of_disks = Counter[int]()
+    for folder, size in needs.items():
+        existing = next(part for part in (folder, *folder.absolute().parents) if part.exists())
+        of_disks[disk := existing.stat().st_dev] += size
+        free = shutil.disk_usage(existing).free
+        found = f"This needs about {in_bytes(of_disks[disk])} on the disk of {folder}, and {in_bytes(free)} are free."
+        require(of_disks[disk] <= free, f"{found} {remedy}")
+
+
+def in_bytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"

@@ -4,6 +4,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ import pyarrow.compute as pc
 from pandas.api.types import is_float_dtype, is_numeric_dtype, is_object_dtype
 
 from alma_lightning.errors import InputError, quote
+from alma_lightning.files.mapped import by_slices
+from alma_lightning.seeds import keys_of
 
 NO_VALUE = ("", "na", "n/a", "nan", "null", "#n/a", "?", "-", ".", "\u2013", "\u2014")
 FAILED, PENDING = "failed", "pending"
@@ -58,6 +61,11 @@ def text(column: pd.Series) -> pd.Series:
     return pd.Series(pd.array(strings(column), dtype="str"), column.index, name=column.name)
 
 
+def hashes(column: pd.Series) -> np.ndarray:
+    """(rows,) They are equal where the cells are, and take less memory to compare."""
+    return by_slices(lambda cells: keys_of(text(cells)), column)
+
+
 def distinct(cells: pa.Array) -> tuple[list[str], np.ndarray]:
     """The distinct cells, and each cell's place among them. Most columns repeat themselves."""
     encoded = cells.dictionary_encode()
@@ -71,6 +79,8 @@ def is_among(cells: pa.Array, marks: Iterable[str]) -> np.ndarray:
 
 def fold(name: str) -> str:
     """What is left of a name when letter case, accents' encoding, spacing and a full stop are ignored."""
+    if name.isascii() and name.isalpha():  # such as a read, which is long
+        return name.lower()
     name = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     name = re.sub(r"^'+(?=[-+=@])", "", name)  # a spreadsheet's guard
     return re.sub(r"^(-?\d+)[.,]0+$|(?<=[^\W\d])\.$", r"\1", name)
@@ -132,6 +142,10 @@ class Gaps(NamedTuple):
 
 def gaps_in(cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
     """`results` has, for each column, the marks that are real results there."""
+    return Gaps(*by_slices(lambda rows: _gaps_in(rows, results), cells))
+
+
+def _gaps_in(cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
     empty, (pending, failed) = np.ones(len(cells), bool), np.zeros((2, len(cells)), bool)
     if (numbers := plain_matrix(cells)) is not None:
         return Gaps(np.isnan(numbers).all(1), pending, failed)
@@ -163,8 +177,12 @@ def blanked(table: pd.DataFrame, empty: Mapping[str, Sequence[str]]) -> pd.DataF
         if is_numeric_dtype(column):
             found = column.isin(pd.to_numeric(pd.Series(list(marks)), errors="coerce").dropna()).to_numpy()
         else:
-            spelled, which = distinct(strings(column))
-            found = np.array([fold(cell) in marks for cell in spelled], bool)[which]
+            found = by_slices(partial(_are_marks, marks=marks), column)
         if found.any():
             table[name] = column.mask(found)
     return table
+
+
+def _are_marks(column: pd.Series, marks: set[str]) -> np.ndarray:
+    spelled, which = distinct(strings(column))
+    return np.array([fold(cell) in marks for cell in spelled], bool)[which]

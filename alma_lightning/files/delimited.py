@@ -19,7 +19,8 @@ from alma_lightning.files.problems import Problems, rows_named
 from alma_lightning.files.records import Records
 from alma_lightning.files.table import Table
 
-CHUNK_CELLS = 1_000_000
+CHUNK_CELLS, _CHUNK_LETTERS = 1_000_000, 2**25
+_FEWEST_ROWS = 1000  # in a chunk
 _SAMPLED_LETTERS = 1_000_000
 
 
@@ -64,16 +65,18 @@ class _Rows:
 
     def chunks(self) -> Iterator[pd.DataFrame]:
         records, width = self._records, len(self._header)
-        size = max(CHUNK_CELLS // width, 1000)
+        size = max(CHUNK_CELLS // width, _FEWEST_ROWS)
         rows: dict[int, list[str] | str] = {}
+        letters = 0
         for record in records:
+            letters += len(records.line)
             if isinstance(record, str) and record.count(records.separator) == width - 1:
                 rows[records.row] = record
             elif cells := self._fitted(records.cells_of(record)):
                 rows[records.row] = cells
-            if len(rows) == size:
+            if len(rows) == size or (letters > _CHUNK_LETTERS and len(rows) >= _FEWEST_ROWS):
                 yield self._table(rows)
-                rows = {}
+                rows, letters = {}, 0
         yield self._table(rows)
 
     def report(self, path: Path) -> None:

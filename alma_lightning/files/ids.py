@@ -5,7 +5,7 @@ from itertools import islice
 import pandas as pd
 
 from alma_lightning.errors import quote, require
-from alma_lightning.files.cells import text
+from alma_lightning.files.cells import hashes, text
 from alma_lightning.files.problems import Problems, rows_named
 from alma_lightning.files.table import Table
 
@@ -20,7 +20,7 @@ def read_ids(table: Table, column: str | None) -> pd.Series:
     with Problems() as problems:
         if len(nameless := names.index[names == ""]):
             problems.add(f"{table.source} has no {quote(column)} in {rows_named(nameless)}. Give each an id.")
-        repeated = names[names.duplicated(keep=False) & (names != "")]
+        repeated = names[pd.Index(hashes(names)).duplicated(keep=False) & (names != "")]
         for name, own in islice(repeated.groupby(repeated, sort=False), _MOST_REPEATS_NAMED):
             rows = " and ".join(map(str, own.index[:3]))
             problems.add(f"{table.source}, rows {rows} share the id {quote(name)}. Keep or rename one.")

@@ -22,12 +22,12 @@ _MOST_TIMES_PACKED = 250  # a table packs to about a fifth, and aligned sequence
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[None]:
+def reading(path: Path, is_shards: bool = False) -> Iterator[None]:
     """Whatever goes wrong with the file itself gets one line."""
-    if not path.is_dir():
+    if not (path.is_dir() or is_shards):
         require_file(path)
     try:
-        if path.suffix.lower() == ".gz":
+        if path.suffix.lower() == ".gz" and not is_shards:
             _require_usual_packing(path)
         yield
     except MemoryError as error:  # Arrow's is also an ArrowException, and says nothing against the file

@@ -1,18 +1,18 @@
 """Image files of any usual kind, brought to one form: a small, square, upright RGB JPEG."""
 
 import base64
+import hashlib
 import io
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from PIL import Image, ImageOps
-from torch import Tensor
 
 from alma_lightning.errors import InputError, require, require_extra
-from alma_lightning.files.cells import IMAGE_BYTES, NO_VALUE, text
+from alma_lightning.files import archives
+from alma_lightning.files.cells import IMAGE_BYTES, NO_VALUE, strings
 from alma_lightning.files.table import File
 
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
@@ -23,23 +23,52 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", *
 Picture = Path | bytes  # a file, or its content
 
 
+@dataclass(eq=False, slots=True)
+class Decoded:
+    """A cell whose picture was read ahead. As text, it is what was written."""
+
+    written: str
+    picture: Picture
+    image: np.ndarray  # uint8 (size, size, 3)
+    fault: str
+
+    def __str__(self) -> str:
+        return self.written
+
+
 def in_cells(column: pd.Series, folder: Path) -> np.ndarray:
-    """(rows,) each cell's Picture, or None."""
+    """(rows,) each cell's Picture, or None. One that is Decoded stays so."""
     pictures = np.full(len(column), None)
-    for row, (cell, name) in enumerate(zip(column, text(column), strict=True)):
-        if isinstance(cell, bytes) and IMAGE_BYTES.match(cell):
+    for row, (cell, name) in enumerate(zip(column.tolist(), strings(column).to_pylist(), strict=True)):
+        if isinstance(cell, Decoded) or (isinstance(cell, bytes) and IMAGE_BYTES.match(cell)):
             pictures[row] = cell
         elif name.lower() not in NO_VALUE:
             pictures[row] = File(folder, name).path
-    any(map(_opens_as_heic, filter(None, pictures)))
+    any(_opens_as_heic(picture) for picture in pictures if isinstance(picture, Picture))
     return pictures
+
+
+def identity(picture: Picture) -> tuple[object, ...]:
+    """What changes when the picture does."""
+    return (
+        archives.stamp(picture)
+        if isinstance(picture, Path)
+        else (hashlib.blake2b(picture, digest_size=16).hexdigest(),)
+    )
+
+
+def name_of(picture: Picture) -> str:
+    return str(picture) if isinstance(picture, Path) else "the picture in its cell"
 
 
 def pack(source: Picture, size: int) -> bytes:
     """Training and prediction both go through this, so that they see the same pixels."""
-    name = source if isinstance(source, Path) else "the picture in its cell"
+    name, _ = name_of(source), _opens_as_heic(source)
     try:
-        with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as file:
+        with (
+            archives.opened(source) if isinstance(source, Path) else io.BytesIO(source) as raw,
+            Image.open(raw) as file,
+        ):
             if file.width * file.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             file.draft(None, (2 * size, 2 * size))
@@ -80,7 +109,7 @@ def from_base64(cell: str) -> tuple[bytes, str]:
 def preview(file: Path, size: int) -> bytes:
     """The whole picture as a JPEG, which any browser shows."""
     _opens_as_heic(file)
-    with Image.open(file) as picture:
+    with archives.opened(file) as raw, Image.open(raw) as picture:
         picture.draft(None, (size, size))
         ImageOps.contain(_rgb(ImageOps.exif_transpose(picture)), (size, size)).save(packed := io.BytesIO(), "JPEG")
     return packed.getvalue()
@@ -93,13 +122,16 @@ def _opens_as_heic(picture: Picture) -> bool:
     return is_heic
 
 
+def pixels(source: Picture | Decoded, size: int) -> np.ndarray:
+    """uint8 (size, size, 3)"""
+    if not isinstance(source, Decoded):
+        return unpack(pack(source, size))
+    require(not source.fault, source.fault)
+    return source.image if len(source.image) == size else pixels(source.picture, size)
+
+
 def unpack(packed: bytes) -> np.ndarray:
     return np.asarray(Image.open(io.BytesIO(packed), formats=["JPEG"]))
-
-
-def stack(images: Iterable[np.ndarray]) -> Tensor:
-    """uint8 (images, 3, size, size), channels-last in memory."""
-    return torch.from_numpy(np.stack(list(images))).permute(0, 3, 1, 2)
 
 
 def _ambiguity(file: Image.Image) -> str:

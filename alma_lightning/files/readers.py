@@ -6,19 +6,22 @@ decided once (`columns.py`). Where two readings are possible, it asks.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from alma_lightning.files import formats
+from alma_lightning.files import bioscan, formats
 from alma_lightning.files.cells import strings
 from alma_lightning.files.delimited import read_delimited
 from alma_lightning.files.log import is_log, read_log
+from alma_lightning.files.mapped import gathered
 from alma_lightning.files.numbers import amount, plain_numbers, proven_marks
 from alma_lightning.files.opening import reading
 from alma_lightning.files.redcap import without_unopened_forms
 from alma_lightning.files.rows import without_other_rows
+from alma_lightning.files.samples import read_samples, shards_at
 from alma_lightning.files.table import Table
 from alma_lightning.files.workbooks import read_workbook
 
@@ -26,10 +29,13 @@ EXCEL = (".xlsx", ".xlsm", ".xls", ".ods")
 _SAMPLED_ROWS = 200  # that tell a file's decimal mark
 
 
-def read_table(path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None) -> Table:
-    """The `wanted` columns (names or patterns such as `pix_*`) that the file has."""
-    chunks = list(read_chunks(path, wanted, sheet, charset))
-    return chunks[0].holding(pd.concat([chunk.cells for chunk in chunks]))
+def read_table(
+    path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None, cache: Path | None = None
+) -> Table:
+    """The `wanted` columns (names or patterns such as `pix_*`) that the file has. Large ones may lie in the `cache`."""
+    first = next(chunks := read_chunks(path, wanted, sheet, charset))
+    frames = (chunk.cells for chunk in chain([first], chunks))
+    return first.holding(gathered(frames, cache) if cache else pd.concat(frames))
 
 
 def read_frame(frame: pd.DataFrame, wanted: Sequence[str]) -> Table:
@@ -44,7 +50,10 @@ def read_chunks(
     path: Path, wanted: Sequence[str], sheet: str | None = None, charset: str | None = None
 ) -> Iterator[Table]:
     """As `read_table`, a bounded number of cells at a time."""
-    with reading(path), tqdm(desc=path.name, unit=" rows", disable=None, leave=False, delay=2) as bar:
+    with (
+        reading(path, is_shards=bool(shards_at(path))),
+        tqdm(desc=path.name, unit=" rows", disable=None, leave=False, delay=2) as bar,
+    ):
         mark = None
         for chunk in _chunks(path, wanted, sheet, charset):
             chunk = without_unopened_forms(chunk, wanted).select(wanted)
@@ -55,6 +64,10 @@ def read_chunks(
 
 def _chunks(path: Path, wanted: Sequence[str], sheet: str | None, charset: str | None) -> Iterator[Table]:
     suffix = path.suffix.lower()
+    if path.is_dir() and (photos := bioscan.photos_of_a_download(path)):
+        return bioscan.read_download(photos)
+    if shards_at(path):
+        return read_samples(path)
     if path.is_dir():
         return formats.read_folder(path)
     if is_log(path):

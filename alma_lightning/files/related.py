@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from alma_lightning.files.cells import NO_RESULT, distinct, strings, text
+from alma_lightning.files.cells import NO_RESULT, hashes, text
+from alma_lightning.files.mapped import by_slices
 
 NO_COPY = -1
 _NUMBER = r"(id|no|nr|nbr|num|number|key|uid|uuid)"
@@ -55,7 +56,7 @@ def copies(cells: pd.DataFrame, labels: np.ndarray) -> np.ndarray:
     sizes = np.bincount(first, minlength=len(first))
     if not len(repeated := np.flatnonzero(sizes > 1)):
         return np.full(len(cells), NO_COPY)
-    unlikely = ~_equal_by_chance(cells.iloc[np.flatnonzero(sizes)])[sizes[sizes > 0] > 1]
+    unlikely = ~_equal_by_chance(cells, np.flatnonzero(sizes))[sizes[sizes > 0] > 1]
     copied = repeated[unlikely & (sizes[repeated] <= _MOST_COPIES)]
     is_copy = np.isin(first, copied)
     classes = pd.Series(labels)[is_copy & (labels >= 0)].groupby(first[is_copy & (labels >= 0)]).nunique()
@@ -68,7 +69,7 @@ def _first_equal_rows(cells: pd.DataFrame) -> np.ndarray:
     """Most rows are told apart by a few columns, and are then left alone."""
     rows, kinds = np.arange(len(cells)), np.zeros(len(cells), np.int64)
     for _, column in cells.items():
-        kinds = pd.factorize(kinds * len(cells) + _codes(column.iloc[rows]))[0]
+        kinds = pd.factorize(kinds * len(cells) + _codes(column, rows))[0]
         shared = np.bincount(kinds)[kinds] > 1
         rows, kinds = rows[shared], kinds[shared]
         if not len(rows):
@@ -78,24 +79,24 @@ def _first_equal_rows(cells: pd.DataFrame) -> np.ndarray:
     return first
 
 
-def _equal_by_chance(unlike: pd.DataFrame) -> np.ndarray:
+def _equal_by_chance(cells: pd.DataFrame, unlike: np.ndarray) -> np.ndarray:
     """Of rows that all differ, which (rows,) could well have an equal? One with common values, or with a near miss."""
-    codes = [_codes(column).astype(np.int32) for _, column in unlike.items()]
+    codes = [_codes(column, unlike).astype(np.int32) for _, column in cells.items()]
     log_chance = np.log(len(unlike)) + sum(np.log(np.bincount(own)[own] / len(own)) for own in codes)
 
-    def hashes() -> Iterator[np.ndarray]:
+    def of_columns() -> Iterator[np.ndarray]:
         return (pd.util.hash_array(own + np.int64(place * len(own))) for place, own in enumerate(codes))
 
     # Columns are seldom independent. Where another row differs in one cell alone, the rest was no coincidence.
-    whole = sum(hashes())
-    near_misses = sum(pd.Index(whole - own).duplicated(keep=False) for own in hashes())
+    whole = sum(of_columns())
+    near_misses = sum(pd.Index(whole - own).duplicated(keep=False) for own in of_columns())
     return (log_chance > np.log(_CHANCE)) | (near_misses > 0)
 
 
-def _codes(column: pd.Series) -> np.ndarray:
+def _codes(column: pd.Series, rows: np.ndarray) -> np.ndarray:
     if column.dtype.kind in "fiu":
-        return pd.factorize(column, use_na_sentinel=False)[0]
-    return distinct(strings(column))[1].astype(np.int64)
+        return pd.factorize(column.iloc[rows], use_na_sentinel=False)[0]
+    return pd.factorize(by_slices(lambda places: hashes(column.iloc[places]), pd.Series(rows)))[0]
 
 
 def named_groups(table: pd.DataFrame, ids: pd.Series, column: str | None) -> pd.Series:

@@ -1,84 +1,120 @@
 """Images as webdataset shards: written once, and streamed for any set of rows by any number of ranks and workers.
 
 Shards hold no labels, so a new label rewrites nothing. Rows, not shards, are dealt out, so no reader goes short.
+Pictures that lie in a user's own shards are only checked, and are read from there.
 """
 
-import hashlib
 import json
-import math
-import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
-from tqdm.auto import tqdm
 from webdataset import TarWriter
 
-from alma_lightning import world
-from alma_lightning.errors import InputError, quote, warn
+from alma_lightning.errors import InputError, warn
 from alma_lightning.files import pictures
+from alma_lightning.files.archives import archive_of
 from alma_lightning.files.atomic import mode_like, replacing, write_text
+from alma_lightning.files.decoding import Sources, decoded
 from alma_lightning.files.pictures import Picture
+from alma_lightning.progress import Progress
 from alma_lightning.seeds import digest
 
 SHARD_IMAGES = 1000
 _VERSION = 2  # raised when pictures are read otherwise, so that a cache is written anew
+_SAMPLED_SHARDS, _SAMPLED_IMAGES = 10, 5  # that tell how large the others will be
+_AROUND_AN_IMAGE = 768  # bytes: its header, and half a block to fill
 
 
-def write_shards(
-    files: list[Picture], rows: Tensor, ids: pd.Series, size: int, cache: Path, workers: int
-) -> tuple["Shards", dict[int, str]]:
-    """Write the shards that are missing, for the `files` of these `rows`. Returns each unreadable row's fault too."""
-    shards = []
-    faults: dict[int, str] = {}
-    for first in tqdm(range(0, len(files), SHARD_IMAGES), "Shards", disable=None, leave=False):
-        own = files[first : first + SHARD_IMAGES]
-        shards.append(cache / "shards" / f"{digest([_VERSION, size, *map(_identity, own)])}.tar")
-        record = _ensure(shards[-1], own, size, ids.iloc[int(rows[first])])
-        faults |= {int(rows[first + int(place)]): fault for place, fault in record["faults"].items()}
-    places = np.full(len(ids), -1)
-    places[rows] = np.arange(len(rows))
-    folder = cache / "images" / digest([shard.name for shard in shards])
-    return Shards(folder, shards, places, ids, workers), faults
+class Shards:
+    def __init__(
+        self,
+        pictures_of: Callable[[np.ndarray], list[Picture]],
+        filled: np.ndarray,
+        size: int,
+        cache: Path,
+        workers: int,
+    ) -> None:
+        """Of the rows that are `filled` (rows,). Nothing is written yet."""
+        self.pictures_of, self.size, self.cache, self.workers = pictures_of, size, cache, workers
+        self.places = np.where(filled, filled.cumsum() - 1, -1)
+        self._rows = np.split(np.flatnonzero(filled), range(SHARD_IMAGES, filled.sum(), SHARD_IMAGES))
+        self.shards, self._is_copied = list[Path](), list[bool]()
+        for files in map(pictures_of, self._rows):
+            self.shards.append(cache / "shards" / f"{digest([_VERSION, size, *map(pictures.identity, files)])}.tar")
+            self._is_copied.append(not all(isinstance(file, Path) and archive_of(file) for file in files))
+        self.folder = cache / "images" / digest([shard.name for shard in self.shards])
+        self.features = cache / "features" / str(_VERSION)  # of frozen backbones
+
+    def bytes_to_write(self) -> int:
+        missing = [self._rows[number] for number in self._missing() if self._is_copied[number]]
+        sampled = missing[:: len(missing) // _SAMPLED_SHARDS + 1]
+        sample = [_pack(file, self.size) for rows in sampled for file in self.pictures_of(rows[:_SAMPLED_IMAGES])]
+        usual = np.mean([len(packed) for packed in sample if isinstance(packed, bytes)] or 0)
+        return int((usual + _AROUND_AN_IMAGE) * sum(map(len, missing)))
+
+    def write(self) -> dict[int, str]:
+        """Those that are missing. Returns the fault of each row that cannot be read, and has no place from now on."""
+        missing = self._missing()
+        with Progress("photos prepared", sum(len(self._rows[number]) for number in missing)) as progress:
+            for number in missing:
+                self._write(number)
+                progress.update(len(self._rows[number]))
+        faults: dict[int, str] = {}
+        for shard, rows in zip(self.shards, self._rows, strict=True):
+            faults |= {int(rows[int(place)]): fault for place, fault in _record(shard)["faults"].items()}
+        self.places[list(faults)] = -1
+        return faults
+
+    def in_batches(self, batches: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Just these rows, in this order, so that several modalities go in step. Near batches should share shards."""
+        for images, faults, spoilt in decoded(map(self._sources, batches), self.size, self.workers):
+            for fault in faults.values():
+                raise InputError(f"{fault}, though it was whole when the job began. Run the job again.")
+            for shard in {copy.parent for copy in spoilt}:
+                warn(f"{shard} is damaged, so the original photos are read. Delete it, and it is written anew.")
+            yield images
+
+    def _sources(self, rows: Tensor) -> Sources:
+        places = (divmod(place, SHARD_IMAGES) for place in self.places[rows.numpy()].tolist())
+        copies = [self.shards[number] / f"{place}.jpg" if self._is_copied[number] else None for number, place in places]
+        return list(zip(self.pictures_of(rows.numpy()), copies, strict=True))
+
+    def _missing(self) -> list[int]:
+        def is_whole(shard: Path) -> bool:
+            return shard.exists() and _record(shard).get("bytes") == shard.stat().st_size
+
+        return [number for number, shard in enumerate(self.shards) if not is_whole(shard)]
+
+    def _write(self, number: int) -> None:
+        """Its record comes last, so an interrupted shard is written again."""
+        shard, files, faults = self.shards[number], self.pictures_of(self._rows[number]), {}
+        if shard.exists() and _record(shard):
+            warn(f"{shard}, which begins with {pictures.name_of(files[0])}, was cut short and is written again.")
+        mode = mode_like(*(archive_of(file) or file for file in files if isinstance(file, Path)))
+        with (
+            replacing(shard, mode) as draft,
+            draft.open("wb") as file,
+            TarWriter(file, encoder=False, mtime=0) as tar,
+            ThreadPoolExecutor(torch.get_num_threads()) as threads,
+        ):
+            for place, packed in enumerate(threads.map(partial(_pack, size=self.size), files)):
+                if isinstance(packed, str):
+                    faults[str(place)] = packed
+                elif self._is_copied[number]:
+                    tar.write({"__key__": str(place), "jpg": packed})  # not the id, which a dot would cut short
+        write_text(shard.with_suffix(".json"), json.dumps({"bytes": shard.stat().st_size, "faults": faults}), mode)
 
 
-def _identity(file: Picture) -> tuple[object, ...]:
-    if isinstance(file, bytes):
-        return (hashlib.blake2b(file, digest_size=16).hexdigest(),)
-    stamp = (file.stat().st_size, file.stat().st_mtime_ns) if file.is_file() else ()
-    return str(file.absolute()), *stamp
-
-
-def _ensure(shard: Path, files: list[Picture], size: int, first_case: str) -> dict[str, Any]:
-    """Return the shard's record. That is written last, so an interrupted shard is written again."""
-    record = shard.with_suffix(".json")
-    kept = json.loads(record.read_text("utf-8")) if record.exists() and shard.exists() else None
-    if kept:
-        if kept["bytes"] == shard.stat().st_size:
-            return kept
-        warn(f"{shard}, which begins with case {quote(first_case)}, was cut short and is written again.")
-    faults = {}  # by position in the shard
-    with (
-        replacing(shard, mode := mode_like(*(file for file in files if isinstance(file, Path)))) as draft,
-        draft.open("wb") as file,
-        TarWriter(file, encoder=False, mtime=0) as tar,
-        ThreadPoolExecutor(torch.get_num_threads()) as threads,
-    ):
-        for place, packed in enumerate(threads.map(partial(_pack, size=size), files)):
-            if isinstance(packed, bytes):
-                tar.write({"__key__": str(place), "jpg": packed})  # not the id, which a dot would cut short
-            else:
-                faults[str(place)] = packed
-    kept = {"bytes": shard.stat().st_size, "faults": faults}
-    write_text(record, json.dumps(kept), mode)
-    return kept
+def _record(shard: Path) -> dict:
+    try:
+        return json.loads(shard.with_suffix(".json").read_text("utf-8"))
+    except (FileNotFoundError, ValueError):
+        return {}
 
 
 def _pack(file: Picture, size: int) -> bytes | str:
@@ -86,69 +122,3 @@ def _pack(file: Picture, size: int) -> bytes | str:
         return pictures.pack(file, size)
     except InputError as error:
         return str(error)
-
-
-class Shards:
-    def __init__(self, folder: Path, shards: list[Path], places: np.ndarray, ids: pd.Series, workers: int) -> None:
-        self.folder, self.shards, self.places, self.ids, self.workers = folder, shards, places, ids, workers
-
-    def in_order(self, rows: Tensor, batch: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each row exactly once, over all ranks."""
-        share = rows.tensor_split(world.size())[world.rank()]
-        batches = share.tensor_split(math.ceil(len(share) / batch)) if len(share) else ()
-        return zip(self.in_batches(batches), batches, strict=True)
-
-    def in_batches(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Just these rows, in this order, so that several modalities go in step. Near batches should share shards."""
-        settings: dict[str, Any] = {"num_workers": self.workers, "pin_memory": torch.cuda.is_initialized()}
-        lists: Any = (rows.tolist() for rows in batches)  # a tensor would hold a file open on its way to a worker
-        for loaded in DataLoader(_Lookup(self), None, sampler=lists, generator=torch.Generator(), **settings):
-            if isinstance(loaded, str):  # an exception from a worker would bring its traceback along
-                raise InputError(loaded)
-            yield loaded
-
-    def unpack(self, rows: list[int], packed: list[bytes]) -> Tensor:
-        images = []
-        for row, content in zip(rows, packed, strict=True):
-            try:
-                images.append(pictures.unpack(content))
-            except (OSError, ValueError) as error:
-                raise self.damage(row) from error
-        return pictures.stack(images)
-
-    def damage(self, row: int) -> InputError:
-        shard, case = self.shards[self.places[row] // SHARD_IMAGES], quote(self.ids.iloc[row])
-        return InputError(f"{shard} is cut short or damaged at case {case}. Delete it, and it will be written again.")
-
-
-class _Lookup(Dataset):
-    """Batches of any rows, each image read from its place. Only `jpg` members are, so a shard can run no code."""
-
-    def __init__(self, source: Shards) -> None:
-        self.source = source
-
-    def __getitem__(self, rows: list[int]) -> Tensor | str:
-        try:
-            return self.source.unpack(rows, list(map(self._read, rows)))
-        except InputError as error:
-            return str(error)
-
-    def _read(self, row: int) -> bytes:
-        number, place = divmod(int(self.source.places[row]), SHARD_IMAGES)
-        shard = self.source.shards[number]
-        try:
-            start, size = _members(shard, shard.stat().st_mtime_ns)[f"{place}.jpg"]
-            with shard.open("rb") as stream:
-                stream.seek(start)
-                if len(content := stream.read(size)) < size:
-                    raise tarfile.ReadError
-                return content
-        except (OSError, tarfile.TarError, KeyError) as error:
-            raise self.source.damage(row) from error
-
-
-@lru_cache(maxsize=256)
-def _members(shard: Path, written: int) -> dict[str, tuple[int, int]]:
-    """Each member's start and size. The time at which it was `written` keeps a shard from being taken for its past."""
-    with tarfile.open(shard, "r:") as tar:
-        return {member.name: (member.offset_data, member.size) for member in tar}

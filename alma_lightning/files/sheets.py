@@ -2,12 +2,9 @@
 
 import csv
 import gzip
-import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO
 
 import pandas as pd
@@ -37,8 +34,7 @@ class Link:
 
 def write_table(path: Path, chunks: Iterable[pd.DataFrame], mode: int = OWNER_ONLY) -> None:
     """Write CSV, TSV (either may be gzipped), Parquet or Excel, as the name says."""
-    endings = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
-    require(path.name.lower().endswith(endings), f"{path} must end in one of {', '.join(endings)}.")
+    require_table_name(path)
     writers: dict[str, Callable[..., None]] = {".parquet": _parquet, ".xlsx": _excel}
     write = writers.get(path.suffix.lower(), _delimited)
     with replacing(path, mode) as draft:
@@ -47,24 +43,20 @@ def write_table(path: Path, chunks: Iterable[pd.DataFrame], mode: int = OWNER_ON
 
 def write_tsv(path: Path, chunks: Iterable[pd.DataFrame], has_header: bool, mode: int) -> None:
     """For another program, which may want any ending, and knows no quotes and no guards."""
-    is_text = not path.name.lower().endswith((".csv", ".csv.gz", ".xlsx", ".parquet", ".qza"))
-    require(is_text, f"{path} would hold text with tabs. Name it .tsv or .txt.")
     with replacing(path, mode) as draft, _opened(draft) as file:
         for number, chunk in enumerate(chunks):
             plain = chunk.replace(r"[\t\r\n]", " ", regex=True)
             plain.to_csv(file, sep="\t", header=has_header and not number, quoting=csv.QUOTE_NONE, **_PLAIN)
 
 
-@contextmanager
-def spooled(chunks: Iterable[pd.DataFrame], folder: Path) -> Iterator[Iterator[pd.DataFrame]]:
-    """Make all the chunks first, in bounded memory, and then go through them. They wait in a file without a name."""
-    with TemporaryFile(dir=folder) as file:
-        count = 0
-        for chunk in chunks:
-            pickle.dump(chunk, file)
-            count += 1
-        file.seek(0)
-        yield (pickle.load(file) for _ in range(count))
+def require_table_name(path: Path) -> None:
+    endings = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet", ".xlsx")
+    require(path.name.lower().endswith(endings), f"{path} must end in one of {', '.join(endings)}.")
+
+
+def require_tsv_name(path: Path) -> None:
+    is_text = not path.name.lower().endswith((".csv", ".csv.gz", ".xlsx", ".parquet", ".qza"))
+    require(is_text, f"{path} would hold text with tabs. Name it .tsv or .txt.")
 
 
 def _opened(path: Path) -> IO[str]:

@@ -1,8 +1,9 @@
 """A table of cases in, a table of decisions out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -72,7 +73,8 @@ class Decider:
     format: Format | None = None  # another tool's, whose columns are added
     watch: DriftWatch | None = None  # is shown every chunk
     bill: Bill | None = None  # likewise
-    on_hand: int = 0  # the cases so far that have such results
+    decided: int = 0  # the cases so far
+    on_hand: int = 0  # those that have such results
     contradicted: int = 0  # those in which they speak for a class outside the set
 
     def __post_init__(self) -> None:
@@ -82,18 +84,39 @@ class Decider:
         orders = [ORDERED] if self.layout.within_orders else []
         group = [self.layout.group] if self.layout.group and self.layout.group not in (*columns, *strata) else []
         self.columns = [*columns, *strata, *orders, *group, self.layout.id_column or "id"]
-        self._decided = 0
         self._hinted: set[int] = set()
 
     def decide(self, cases: Table) -> pd.DataFrame:
         tables = [decided.table for decided in self.in_chunks(cases)]
         return tables[0] if len(tables) == 1 else pd.concat(tables)
 
+    @property
+    def chunk_rows(self) -> int:
+        numbers_a_row = sum(encoder.width + places_for(len(self.classes)) for encoder in self.encoders)
+        return max(_CHUNK_NUMBERS // numbers_a_row, 100)
+
+    def anew(self, decided: int) -> Self:
+        """For the cases that come after so many. It has counted nothing yet."""
+        assert self.watch and self.bill
+        other = copy(self)
+        other.watch, other.bill = self.watch.anew(), Bill(self.bill.prices, self.bill.budget)
+        other.decided, other.on_hand, other.contradicted = decided, 0, 0
+        return other
+
+    def counts(self) -> list[Any]:
+        """All that it has gathered for the whole input, as numbers and tensors."""
+        assert self.watch and self.bill
+        return [self.on_hand, self.contradicted, self.watch.counts(), self.bill.items()]
+
+    def add_counts(self, counts: list[Any]) -> None:
+        assert self.watch and self.bill
+        self.on_hand, self.contradicted = self.on_hand + counts[0], self.contradicted + counts[1]
+        self.watch.add_counts(*counts[2])
+        self.bill.add_items(*counts[3])
+
     def in_chunks(self, cases: Table) -> Iterator[Decided]:
         """Decide on as many cases at a time as fit in memory."""
-        numbers_a_row = sum(encoder.width + places_for(len(self.classes)) for encoder in self.encoders)
-        size = max(_CHUNK_NUMBERS // numbers_a_row, 100)
-        if len(cases) <= size:
+        if len(cases) <= (size := self.chunk_rows):
             yield self.decide_at_once(cases)
             return
         for first in range(0, len(cases), size):
@@ -228,8 +251,8 @@ class Decider:
             end, unpromised, remarks = self._with_results_on_hand(measured, cohort, routes, end)
             _withhold(routes, end, measured.doubted)
         self._hint_at_renamed_columns(table, routes.awaited)
-        ids = table.cells.get(self.columns[-1], pd.RangeIndex(self._decided + 1, self._decided + len(table) + 1))
-        self._decided += len(table)
+        ids = table.cells.get(self.columns[-1], pd.RangeIndex(self.decided + 1, self.decided + len(table) + 1))
+        self.decided += len(table)
         output = Output(self.names, self.classes, self.taxonomy, self.calibrated, self.layout.strata, self.fingerprint)
         unpromised = measured.notes | self._unusual_orders(cohort) | unpromised
         columns = output.columns(routes, end, unpromised, remarks, further.masked_fill(end.doubted, NOTHING))

@@ -13,6 +13,7 @@ from alma_lightning.predictors.base import TrainingData
 
 OF_THE_FIT = -1  # in place of a later case's arrival
 _MOST_NUMBERS = 2**28  # a gibibyte. Of a larger fit, a random sample is kept
+_AMPLE_ROWS, _AMPLE_NUMBERS = 50_000, 2**24  # for a network. A search needs all its references
 
 
 class LearntRows(NamedTuple):
@@ -33,7 +34,9 @@ class LearntRows(NamedTuple):
         assert data.ids is not None
         validates = torch.zeros_like(data.labelled).index_fill(0, data.validation, True)
         rows = (data.labelled | validates).nonzero()[:, 0]
-        if len(rows) > (most := _MOST_NUMBERS // sum(own.shape[1] for own in data.features)):
+        width = sum(own.shape[1] for own in data.features)
+        most = min(_MOST_NUMBERS // width, len(rows) if keeps_ids else max(_AMPLE_ROWS, _AMPLE_NUMBERS // width))
+        if len(rows) > most:
             rows = rows[torch.randperm(len(rows), generator=seeds.generator("learnt"))[:most]]
         ids, ordered = data.ids.iloc[rows.numpy()], data.present if data.ordered is None else data.ordered
         parts = data.present[rows], ordered[rows], data.labels[rows], data.groups[rows]

@@ -70,6 +70,7 @@ class FittedModel(nn.Module):
         self.joint = joint  # do its encoders learn together with the estimator?
         self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
         self._indexes: list[Index] = []
+        self._indexed_on = torch.device("cpu")
         self.held_out: HeldOut | None = None
         self.calibration: Calibrated | None = None  # None while training goes on
         self._fingerprinted: tuple[Calibrated | None, str] = None, ""
@@ -178,6 +179,15 @@ class FittedModel(nn.Module):
         return bool(self.terms.novelty or self.predictor.recognition)
 
     @property
+    def device(self) -> torch.device:
+        return next((tensor.device for tensor in self.parameters()), torch.device("cpu"))
+
+    @property
+    def is_slow(self) -> bool:
+        """Does a case take milliseconds, so that a GPU pays?"""
+        return self.predictor.searches_references or any(encoder.has_network for encoder in self.encoders)
+
+    @property
     def modalities(self) -> list[Modality]:
         return [encoder.modality for encoder in self.encoders]
 
@@ -247,7 +257,9 @@ class FittedModel(nn.Module):
                 self.references.append([features[rows], data.labels[rows], data.groups[rows]])
 
     def indexes(self) -> list[Index]:
-        self._indexes = self._indexes or [Index(*own) for own in self.references]
+        if not self._indexes or self._indexed_on != self.device:
+            self._indexes = [Index(points, labels, groups, self.device) for points, labels, groups in self.references]
+            self._indexed_on = self.device
         indexes = self._indexes or self.predictor.indexes()
         require(indexes, "This checkpoint keeps no training rows to compare cases with. Fit again with `novelty`.")
         return indexes
@@ -264,11 +276,12 @@ class FittedModel(nn.Module):
         is_grown, self.taxonomy = len(classes) > len(self.classes), taxonomy
         if not is_grown:
             return
-        self.terms, self.classes = self.terms.grown(classes, taxonomy), classes
+        self.terms, self.classes, device = self.terms.grown(classes, taxonomy), classes, self.device
         self.predictor.grow(len(classes))
         for encoder in self.encoders:
             if encoder.trainable:
                 encoder.add_head(len(classes))
+        self.to(device)
 
     def describe(self) -> dict[str, Any]:
         """Plain data, from which `rebuild` makes the same model, ready for its weights."""

@@ -79,6 +79,13 @@ class Bill:
         require(not priority[asking].isnan().any(), f"This checkpoint is older than priorities. {remedy}")
         self._requests.append((wanted[asking], items[asking], priority[asking]))
 
+    def items(self) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor, Tensor]]]:
+        return self.counts, self.costs, self._requests
+
+    def add_items(self, counts: Tensor, costs: Tensor, requests: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+        self.counts, self.costs = self.counts + counts, self.costs + costs
+        self._requests += requests
+
     def rationed(self, decisions: pd.DataFrame) -> pd.DataFrame:
         """Once all were added, they come again in the same order."""
         if self.budget is None:

@@ -80,6 +80,18 @@ class DriftWatch:
             self._counts[modality] += drift.histogram(features[modality][rows][:, profile.features])
             self._groups[modality] += len(routes.groups[rows].unique())
 
+    def anew(self) -> "DriftWatch":
+        profiles = [self._profiles.get(modality) for modality in range(len(self._encoders))]
+        return DriftWatch(self._encoders, profiles, self._is_audited)
+
+    def counts(self) -> tuple[dict[int, Tensor], dict[int, int]]:
+        return self._counts, self._groups
+
+    def add_counts(self, counts: dict[int, Tensor], groups: dict[int, int]) -> None:
+        for modality in self._profiles:
+            self._counts[modality] += counts[modality]
+            self._groups[modality] += groups[modality]
+
     def finding(self) -> str:
         """A sentence that names the columns that have drifted, if any has."""
         found = []

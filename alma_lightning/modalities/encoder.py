@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -25,7 +27,6 @@ from alma_lightning.modalities.questions import Question
 from alma_lightning.modality import Modality
 from alma_lightning.references.index import Index
 
-_CHUNK_NUMBERS = 20_000_000  # features made in one call
 _MOST_WATCHED = 512  # features
 _PLACE = re.compile(r"[/\\~]|[A-Za-z]:\\|\w+:/|(.*[/\\])?\.\.[/\\]|\S+\.[A-Za-z]\w{1,4}$")
 
@@ -78,7 +79,12 @@ class Encoder(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next((tensor.device for tensor in (*self.parameters(), *self.buffers())), torch.device("cpu"))
+        return next((tensor.device for tensor in chain(self.parameters(), self.buffers())), torch.device("cpu"))
+
+    @property
+    def has_network(self) -> bool:
+        """Then its features are slow to make."""
+        return next(self.parameters(), None) is not None
 
     def network_inputs(self, cells: pd.DataFrame) -> Tensor:
         """What a user's module gets, with the cases in the first dimension."""
@@ -110,7 +116,7 @@ class Encoder(nn.Module):
 
     def measure(self, parsed: Parsed, places: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """The features and the `doubts` of the rows at these places, which have this modality."""
-        cells, columns = parsed.cells.take(places), self.modality.columns
+        cells, columns = parsed.take(places), self.modality.columns
         cells = cells if cells.shape[1] == len(columns) else cells.reindex(columns=columns)
         return self(cells).numpy(), self.doubts(cells)
 
@@ -161,9 +167,7 @@ class Encoder(nn.Module):
         """Decide what the columns hold, from all rows that have the modality, and read them so."""
         table = table.only(modality.columns)
         gaps = cls.gaps(table.cells, cls.results_among_marks(table.cells))
-        return cls._parsed(
-            table, cls.column_types(modality, table if gaps.present.all() else table.take(gaps.present)), gaps
-        )
+        return cls._parsed(table, cls.column_types(modality, table, gaps.present), gaps)
 
     def read(self, table: Table) -> Parsed:
         """Those of its columns that a later table has, read as the fit has stored."""
@@ -175,11 +179,12 @@ class Encoder(nn.Module):
         typed = cls.typed_columns(table, types)
         columns = {name: typed[name].values if name in typed else table[name].array for name in table} if typed else {}
         cells = pd.DataFrame(columns, table.cells.index, copy=False) if typed else table.cells
-        return Parsed(cells, types, gaps, [own for own in typed.values() if own.faults])
+        faulty = [own for own in typed.values() if own.faults]
+        return Parsed(cells, types, gaps, faulty, partial(cls.located, folder=table.folder))
 
     @classmethod
-    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
-        """For a kind whose columns can be of several types."""
+    def column_types(cls, modality: Modality, table: Table, present: np.ndarray) -> dict[str, ColumnType]:
+        """For a kind whose columns can be of several types. The rows that are `present` (rows,) tell them."""
         return {}
 
     @property
@@ -230,25 +235,41 @@ class Encoder(nn.Module):
     # For a kind whose cells name files that are too large for memory.
 
     @classmethod
-    def download(cls, modality: Modality) -> None:
-        """Fetch what `fit` will need from a network."""
+    def open_stream(cls, modality: Modality, cases: Cases, cache: Path, workers: int) -> Any:
+        """What this returns is kept in `cases.streams`, unless it is None. It tells its `bytes_to_write`."""
 
     @classmethod
-    def open_stream(cls, modality: Modality, cases: Cases, cache: Path, workers: int) -> Any:
-        """Prepare the files in the cache. What this returns is kept in `cases.streams`, unless it is None."""
+    def fill_stream(cls, modality: Modality, cases: Cases) -> None:
+        """Prepare the files in the cache."""
+
+    @classmethod
+    def located(cls, cells: pd.DataFrame, folder: Path) -> pd.DataFrame:
+        """Some rows, with the files that their cells name from that folder."""
+        return cells
+
+    def files_named(self, table: Table) -> pd.DataFrame:
+        """The files that its cells of a later table name. None is opened."""
+        return pd.DataFrame()
+
+    def read_ahead(self, tables: Iterator[Table], workers: int) -> Iterator[Table]:
+        """The same tables, whose files so many processes may have read meanwhile."""
+        return tables
 
     @classmethod
     def picture_files(cls, cells: pd.DataFrame) -> dict[int, Path]:
         """For a label sheet: a picture of each case that has one, by its position."""
         return {}
 
-    def encode_cases(self, cases: Cases) -> Tensor:
-        """Features (cases, width) of a whole data set; zero where the modality is absent."""
-        features = torch.zeros(len(cases.ids), self.width)
-        rows = cases.present[self.modality.name].nonzero()[:, 0]
-        for chunk in rows.split(max(_CHUNK_NUMBERS // self.width, 1)):
-            features[chunk] = self(cases.cells(self.modality, chunk))
-        return features
+    # For a whole data set.
+
+    def distinct_rows(self, cases: Cases) -> tuple[Tensor, Tensor]:
+        """The rows to encode, and each case's place (cases,) among them, or -1 if it lacks the modality."""
+        present = cases.present[self.modality.name]
+        return present.nonzero()[:, 0], (present.cumsum(0) - 1).where(present, -1)
+
+    def encode_cases(self, cases: Cases, shards: Sequence[Tensor]) -> Iterator[Tensor]:
+        """The features (rows, width) of each shard's rows, all of which have this modality."""
+        return (self(cases.cells(self.modality, rows)) for rows in shards)
 
     # For a kind that learns from labels.
 

@@ -75,6 +75,9 @@ class OwnEncoder(Encoder):
     def read(self, table: Table) -> Parsed:
         return self.reader.read(table)
 
+    def files_named(self, table: Table) -> pd.DataFrame:
+        return self.reader.files_named(table)
+
     @property
     def types(self) -> dict[str, ColumnType]:
         return self.reader.types

@@ -16,8 +16,14 @@ from alma_lightning.modalities import Encoder
 from alma_lightning.predictors.recognition import Recognition
 from alma_lightning.references.index import Index
 
+MOST_ROWS_AT_ONCE = 20_000  # beyond it, features may lie on disk
 _CHUNK_PROBABILITIES = 4_000_000
 _SHARE_IN_FULL = 0.15  # of the masks drawn
+
+
+def thinned(rows: Tensor) -> Tensor:
+    """Evenly, to as many as are read at once."""
+    return rows[:: (len(rows) - 1) // MOST_ROWS_AT_ONCE + 1 or 1]
 
 
 class CompleteRows(NamedTuple):
@@ -33,7 +39,7 @@ class CompleteRows(NamedTuple):
 class TrainingData(NamedTuple):
     """All cases, encoded, and which of them a predictor may learn from."""
 
-    features: list[Tensor]  # for each modality, (cases, width); zero where it is absent
+    features: list[Tensor]  # for each modality, (cases, width); zero where it is absent. It may give only rows
     present: Tensor  # (cases, modalities)
     labels: Tensor  # (cases,)
     groups: Tensor  # (cases,)
@@ -76,6 +82,11 @@ class Predictor(nn.Module):
     learns_from_validation: ClassVar[bool] = False  # do its estimators train on the validation rows too?
     most_cross_rows: ClassVar[int] = 50_000  # that calibrate out of fold
     asks_questions: ClassVar[bool] = False  # of the cells, which their features must then answer exactly
+
+    @classmethod
+    def holds_its_rows(cls, templates: Sequence[PlainEstimator]) -> bool:
+        """Does it train on all labelled rows at once, in memory?"""
+        return True
 
     def __init__(
         self,

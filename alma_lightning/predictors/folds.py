@@ -11,6 +11,7 @@ from torch.func import functional_call
 from alma_lightning import seeds
 from alma_lightning.batches import Epoch, epoch_of, listed
 from alma_lightning.learner import Learner, tempered_losses
+from alma_lightning.predictors.base import MOST_ROWS_AT_ONCE
 
 STEPS_AN_EPOCH = 50
 _FEWEST_STEPS_A_PASS, _MOST_STEPS_A_PASS = 3, 10  # a masked row shows only a part of itself, so it is seen again
@@ -19,13 +20,14 @@ _AVERAGE_EVERY = 5  # steps
 _CHECKED_ROWS = 800  # of each fold
 _CHECKED_LOGITS = 5_000_000
 _NOISE_ROWS = 4096
+_MOST_NUMBERS_KEPT, _ROWS_A_READING = 2**24, 4000
 _TEMPERATURES = (1, 1.3, 1.7)
 
 
 class MaskedRows(NamedTuple):
     """What the members learn from."""
 
-    inputs: Tensor  # (rows, width) with nothing masked yet
+    inputs: Callable[[Tensor], Tensor]  # rows -> (rows, width) with nothing masked yet
     ownership: Tensor  # (modalities, width or less) 1 where an input belongs to the modality. The rest are never masked
     noise: Tensor  # (width,) the spread of what is added to each input in training
     labels: Tensor  # (rows,)
@@ -42,7 +44,9 @@ class FoldLearner(Learner):
 
     def __init__(self, estimator: Any, rows: MaskedRows, seed: int, warm: bool) -> None:
         self._estimator, self._seed, device = estimator, seed, estimator.anchor.device
-        self._rows = rows._replace(inputs=rows.inputs.to(device), ownership=rows.ownership.to(device))
+        self._rows, count = rows._replace(ownership=rows.ownership.to(device)), len(rows.labels)
+        is_few = count <= max(MOST_ROWS_AT_ONCE, _MOST_NUMBERS_KEPT // len(rows.noise))
+        self._kept = rows.inputs(torch.arange(count)).to(device) if is_few else None
         members, generator = range(estimator.members), seeds.generator(seed, "checks")
         self._own = [or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
         held_out = [or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
@@ -76,8 +80,9 @@ class FoldLearner(Learner):
         masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
         labels = self._rows.labels[rows].to(device)
         starts = torch.randint(_NOISE_ROWS, (len(rows),), generator=generator)
-        for own, mask, label, start in zip(rows.to(device), masks, labels, starts.tolist(), strict=True):
-            inputs = self._rows.inputs.index_select(0, own).add_(self._noise[start : start + len(own)])
+        table, places = self._inputs_of(rows)
+        for own, mask, label, start in zip(places.to(device), masks, labels, starts.tolist(), strict=True):
+            inputs = table.index_select(0, own).add_(self._noise[start : start + len(own)])
             yield self._hide(inputs, mask).view(*shape, -1), label.view(shape)
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
@@ -112,9 +117,19 @@ class FoldLearner(Learner):
 
     def _masked(self, rows: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
         """Inputs (members, cases, width) and labels for rows (members, cases)."""
-        device = self._rows.inputs.device
+        device, (table, places) = self._rows.ownership.device, self._inputs_of(rows)
         masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
-        return self._hide(self._rows.inputs[rows], masks), self._rows.labels[rows].to(device)
+        return self._hide(table[places], masks), self._rows.labels[rows].to(device)
+
+    def _inputs_of(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Inputs on the device, and these rows' places in them. Of a large table, an epoch reads only its own."""
+        if self._kept is not None:
+            return self._kept, rows
+        distinct, places = rows.unique(return_inverse=True)
+        table = torch.empty(len(distinct), len(self._rows.noise), device=self._rows.ownership.device)
+        for part, own in zip(table.split(_ROWS_A_READING), distinct.split(_ROWS_A_READING), strict=True):
+            part.copy_(self._rows.inputs(own))
+        return table, places
 
     def _hide(self, inputs: Tensor, masks: Tensor) -> Tensor:
         """Zero, in place, what was not bought."""
@@ -123,9 +138,12 @@ class FoldLearner(Learner):
 
 
 def _sample(rows_of_each: list[Tensor], count: int, generator: torch.Generator) -> Tensor:
-    """(members, count), in whole shuffled passes."""
+    """(members, count), in whole shuffled passes. Among far more rows, they are drawn one by one."""
     drawn = []
     for rows in rows_of_each:
+        if len(rows) > max(10 * count, MOST_ROWS_AT_ONCE):
+            drawn.append(rows[torch.randint(len(rows), (count,), generator=generator)])
+            continue
         shuffles = torch.rand(math.ceil(count / len(rows)), len(rows), generator=generator).argsort(1)
         drawn.append(rows[shuffles.flatten()[:count]])
     return torch.stack(drawn)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from alma_lightning import seeds
 from alma_lightning.beliefs import MOST_CLASSES_IN_FULL, REST, SHORTLIST, Belief, Believe
+from alma_lightning.conformal.scores import groups_in_classes
 from alma_lightning.errors import quote, require
 from alma_lightning.estimators.plain import Rows
 from alma_lightning.estimators.plain.reference import PlainReference
@@ -135,7 +136,7 @@ class ReferencePredictor(Predictor):
     def fair_rows(self, data: TrainingData) -> Tensor:
         """A class's only group was kept for training, as no calibration row of it could be."""
         fair = data.fair_rows()
-        groups_of_class = torch.stack([data.labels, data.groups])[:, data.labelled].unique(dim=1)[0].bincount()
+        groups_of_class = groups_in_classes(data.labels[data.labelled], data.groups[data.labelled], self.classes)
         return fair[groups_of_class[data.labels[fair]] > 1]
 
     def inputs_for(self, subset: Tensor, features: Sequence[Tensor], present: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from alma_lightning.beliefs import Belief, Believe
 from alma_lightning.errors import require
 from alma_lightning.estimators.plain import PlainEstimator, Rows
 from alma_lightning.learner import Training
-from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData
+from alma_lightning.predictors.base import CompleteRows, Predictor, TrainingData, thinned
 from alma_lightning.predictors.blending import blend_with_trees, choose_blend
 from alma_lightning.predictors.boosting import BoostedTrees
 from alma_lightning.predictors.folds import FoldLearner, MaskedRows, or_all
@@ -58,6 +58,10 @@ class SubsetPredictor(Predictor):
     def estimators_for(cls, templates: Sequence[PlainEstimator]) -> list[PlainEstimator]:
         return [templates[0]] * (1 if templates[0].members_as_folds else FOLDS)
 
+    @classmethod
+    def holds_its_rows(cls, templates: Sequence[PlainEstimator]) -> bool:
+        return not templates[0].members_as_folds
+
     def believe(
         self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None
     ) -> Belief:
@@ -95,7 +99,7 @@ class SubsetPredictor(Predictor):
         return belief
 
     def prepare(self, data: TrainingData) -> None:
-        rows = _learning_rows(data)
+        rows = thinned(_learning_rows(data))
         features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
         columns, cuts = find_cuts(features[:, self._narrow], present[:, self._owners[self._narrow]], labels)
         self.fitted = {"ramp_columns": self._narrow[columns], "cuts": cuts}
@@ -105,9 +109,9 @@ class SubsetPredictor(Predictor):
         self.prepare_again(data)
 
     def prepare_again(self, data: TrainingData) -> None:
-        rows = _learning_rows(data)
+        rows = thinned(_learning_rows(data))
         features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
-        counts = labels.bincount(minlength=self.classes).double() + 0.5
+        counts = data.labels[_learning_rows(data)].bincount(minlength=self.classes).double() + 0.5
         self.fitted |= {"log_prior": (counts / counts.sum()).log(), "linear": []}
         for fold in range(self.folds if self.classes <= _MOST_CLASSES_WITH_LINEAR else 0):
             own = self._outside(fold, data.groups[rows])
@@ -124,21 +128,21 @@ class SubsetPredictor(Predictor):
 
     def begin(self, number: int, data: TrainingData, seed: int, warm: bool, skipping: bool) -> Training:
         rows, estimator = _learning_rows(data), self.estimators[number]
-        features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
+        present, labels = data.present[rows], data.labels[rows]
 
         def draw_masks(own: Tensor, generator: torch.Generator) -> Tensor:
             return self.draw_masks(present[own], generator)
 
         def inputs(own: Tensor, bought: Tensor) -> Tensor:
-            return self._inputs(features[own], bought, data.orders_of(rows[own]))
+            return self._inputs(data.joined(rows[own]), bought, data.orders_of(rows[own]))
 
         if self._stacked:
             # Few rows for their width are learnt by heart, unless they are blurred. Ramps and masks stay sharp.
             spread = (_NOISE * torch.tensor(self.widths)[self._owners] / len(rows)).sqrt().clamp_max(_MOST_NOISE)
-            noise = pad(spread, (0, estimator.width - features.shape[1]))
+            noise = pad(spread, (0, estimator.width - len(self._owners)))
             ownership = one_hot(self._input_owners(), len(self.widths)).T.float()
             folds = data.groups[rows] % self.folds
-            masked = MaskedRows(inputs(torch.arange(len(rows)), present), ownership, noise, labels, folds, draw_masks)
+            masked = MaskedRows(lambda own: inputs(own, present[own]), ownership, noise, labels, folds, draw_masks)
             return FoldLearner(estimator, masked, seed, warm)
 
         def masked_rows(own: Tensor, count: int) -> Rows:

@@ -1,7 +1,7 @@
 """A read's candidates among the references, by sketches whose product is about the number of 8-mers that two share.
 
-A species' references are mostly near copies. So they are clustered, and a read is compared with each cluster's centroid,
-as vsearch calls its first member, and then with the members of the best clusters.
+A species' references are mostly near copies. So they are clustered, and a read is compared with each cluster's
+centroid, as vsearch calls its first member, and then with the members of the best clusters.
 """
 
 import numpy as np
@@ -24,6 +24,7 @@ class Clusters:
         self._members, self._first_members = cluster.argsort(kind="stable"), _starts(np.bincount(cluster))
         self._first_clusters = _starts(np.bincount(owners[centroids]))  # (classes + 1,)
         of_centroids = self._sketches[centroids], self._counts[centroids], owners[centroids]
+        self._opened = _OPENED if len(centroids) < len(owners) else CANDIDATES
         self._of_centroids = [torch.from_numpy(part).to(device) for part in of_centroids]
 
     def candidates(
@@ -41,7 +42,7 @@ class Clusters:
         shares = np.concatenate(products) / np.minimum(self._counts[members], counts[asking], dtype=np.float32)
         if own is not None:
             shares[of_references.numpy()[members] == own.numpy()[asking]] = -np.inf
-        sizes = np.add.reduceat(sizes, _starts(_OPENED[: classes.shape[1]])[:-1], axis=1)  # (rows, classes)
+        sizes = np.add.reduceat(sizes, _starts(self._opened[: classes.shape[1]])[:-1], axis=1)  # (rows, classes)
         order, starts = _ranked(shares, sizes)
         listed = (-shares[order[starts]]).argsort(1, kind="stable")[:, : len(CANDIDATES)]
         chosen = order[_firsts(starts[rows[:, None], listed], sizes[rows[:, None], listed], CANDIDATES)[0]]
@@ -66,11 +67,11 @@ class Clusters:
             shares.masked_fill_((least[:, None] == own.to(device)) & (least == most)[:, None], -torch.inf)
         best = shares.new_full((len(self._first_clusters) - 1, len(queries)), -torch.inf)
         best.scatter_reduce_(0, owners[:, None].expand_as(shares), shares, "amax")
-        classes = _highest(best, min(len(_OPENED), len(best))).cpu().numpy()
+        classes = _highest(best, min(len(self._opened), len(best))).cpu().numpy()
         sizes = np.diff(self._first_clusters)[classes]
         clusters, rows = _runs(self._first_clusters[classes], sizes), np.arange(len(sizes)).repeat(sizes.sum(1))
         order, starts = _ranked(shares[torch.from_numpy(clusters), torch.from_numpy(rows)].cpu().numpy(), sizes)
-        opened, is_repeat = _firsts(starts, sizes, _OPENED)
+        opened, is_repeat = _firsts(starts, sizes, self._opened)
         return classes, clusters[order[opened]], is_repeat
 
 
@@ -87,10 +88,12 @@ def _centroids(sketches: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> 
 
 
 def _highest(scores: Tensor, count: int, block: int = 32) -> Tensor:
-    """As `topk` of (classes, rows), by row. They lie in the blocks with the highest maxima, which is quicker."""
+    """As `topk` of (classes, rows), by row. Of many, they are sought in the blocks with the highest maxima."""
+    if len(scores) < _FEWEST_CLUSTERED:
+        return scores.T.topk(count).indices
     whole = len(scores) // block * block
     maxima = scores[:whole].unflatten(0, (-1, block)).amax(1).T
-    firsts = block * maxima.topk(min(count, maxima.shape[1])).indices
+    firsts = block * maxima.topk(count).indices
     within, rest = (torch.arange(*span, device=scores.device) for span in ((block,), (whole, len(scores))))
     near = torch.cat([(firsts[..., None] + within).flatten(1), rest.expand(len(firsts), -1)], 1)
     return near.gather(1, scores.T.gather(1, near).topk(count).indices)

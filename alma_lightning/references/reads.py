@@ -1,7 +1,7 @@
 """The search among DNA reads, on either strand and of any length.
 
 A read is its set of 8-mers, each taken as the lesser of itself and its reverse complement. The distance is the share of
-the shorter read's 8-mers that the other lacks. Hashed sketches find the candidates, and only those are compared exactly.
+the shorter read's 8-mers that the other lacks. Hashed sketches find the candidates, which are compared exactly.
 """
 
 from functools import cache

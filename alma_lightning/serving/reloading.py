@@ -4,16 +4,18 @@ import sys
 from pathlib import Path
 from threading import Lock
 
+import torch
+
 from alma_lightning.errors import InputError
 from alma_lightning.inference.loading import load
 from alma_lightning.serving.service import Service
 
 
 class Checkpoint:
-    def __init__(self, path: Path, trust: bool) -> None:
-        self._path, self._trust, self._loading = path, trust, Lock()
+    def __init__(self, path: Path, trust: bool, device: torch.device) -> None:
+        self._path, self._trust, self._device, self._loading = path, trust, device, Lock()
         self._seen = self._stamp()  # first, so that no change goes unnoticed
-        self.first_model = load(path, trust)
+        self.first_model = load(path, trust).to(device)
 
     def follow(self, service: Service) -> None:
         """Before each request. If the new file is of no use, the old model stays."""
@@ -23,7 +25,7 @@ class Checkpoint:
             self._seen = stamp
             try:
                 if (model := load(self._path, self._trust)).fingerprint != service.model.fingerprint:
-                    service.take_up(model)
+                    service.take_up(model.to(self._device))
                     print(f"Model {model.fingerprint} decides from now on.", flush=True)
             except InputError as error:
                 print(f"Warning: {self._path} has changed, and is not used. {error}", file=sys.stderr, flush=True)

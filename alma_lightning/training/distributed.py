@@ -15,7 +15,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from alma_lightning import requeue, upstream
+from alma_lightning import requeue, upstream, world
 from alma_lightning.errors import InputError
 from alma_lightning.learner import Training
 
@@ -25,8 +25,7 @@ _PATIENCE = timedelta(days=30)
 
 def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
     """Do `work` once. Every rank gets its result, or its complaint, so none is left waiting."""
-    group = _patient_group(torch.distributed.group.WORLD) if torch.distributed.is_initialized() else None
-    result: list[Any] = [None]
+    group, result = _group(), list[Any]([None])
     if trainer.is_global_zero:
         try:
             result = [work()]
@@ -39,8 +38,20 @@ def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
     return result[0]
 
 
+def gathered_patiently(value: Result) -> list[Result]:
+    """Every rank's, however long the last one takes."""
+    values = [value] * world.size()
+    if group := _group():
+        torch.distributed.all_gather_object(values, value, group)
+    return values
+
+
+def _group() -> Any:
+    return _patient_group(torch.distributed.group.WORLD) if torch.distributed.is_initialized() else None
+
+
 @lru_cache(maxsize=1)
-def _patient_group(world: Any) -> Any:
+def _patient_group(ranks: Any) -> Any:
     """An oracle may take days, and the usual collectives give up after half an hour."""
     return torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from alma_lightning import drift
 from alma_lightning.cases import UNLABELLED, Cases
 from alma_lightning.errors import quote, require, some
+from alma_lightning.predictors.base import thinned
 from alma_lightning.training.features import FeatureStore
 
 _BY_CHANCE = 1e-4
@@ -54,9 +55,9 @@ def _differences(store: FeatureStore) -> list[str]:
     columns: list[str] = []
     for encoder, has in zip(store.encoders, store.present.T, strict=True):
         if (has & lacking).any() and not encoder.trainable and len(watched := encoder.watched_features()):
-            features = store.features_of(encoder)[:, watched]
-            theirs, usual = (drift.histogram(features[rows]) for rows in (has & lacking, complete))
-            groups = [len(cases.groups[rows].unique()) for rows in (has & lacking, complete)]
+            samples = [thinned(rows.nonzero()[:, 0]) for rows in (has & lacking, complete)]
+            theirs, usual = (drift.histogram(store.features_of(encoder)[rows][:, watched]) for rows in samples)
+            groups = [len(cases.groups[rows].unique()) for rows in samples]
             gap = max(drift.SMALLEST_GAP, _HARMLESS_IN_A_COLUMN / lost)
             unlike = drift.unlike_features(theirs, groups[0], usual[None], torch.tensor(groups[1:]), gap, _BY_CHANCE)
             columns += dict.fromkeys(map(encoder.column_of, watched[unlike].tolist()))

@@ -1,32 +1,43 @@
 """A data module's cases as features, computed once and shared by every estimator and round."""
 
+from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 from warnings import catch_warnings
 
 import torch
 from torch import Tensor
 
-from alma_lightning import seeds
+from alma_lightning import seeds, world
 from alma_lightning.cases import UNLABELLED, Cases, Split
+from alma_lightning.conformal.scores import groups_in_classes
 from alma_lightning.errors import AlmaWarning, quote, require
 from alma_lightning.guarantees import Census
 from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.model import FittedModel, HeldOut
 from alma_lightning.inference.strata import possible_strata, strata_in, stratum_names
 from alma_lightning.modalities import Encoder
-from alma_lightning.predictors.base import CompleteRows, TrainingData
+from alma_lightning.modalities.stored import StoredFeatures
+from alma_lightning.predictors.base import MOST_ROWS_AT_ONCE, CompleteRows, TrainingData
 from alma_lightning.references.settling import plain_matches
 from alma_lightning.training.coarse_labels import resolve_coarse_labels
 
 _MOST_HELD_OUT = {Split.VALIDATION: 3000, Split.CALIBRATION: 50_000}  # rows that the checkpoint keeps
+_MOST_NUMBERS_IN_MEMORY = 2**23  # of one modality
+_CHUNK_NUMBERS = 20_000_000  # features made in one call
 
 
 class FeatureStore:
     def __init__(self, cases: Cases, encoders: Sequence[Encoder]) -> None:
         self.cases, self.encoders = cases, list(encoders)
+        self.folder: Path | None = None  # where a job keeps features until it is done
         self.labels = cases.labels.clone()  # with those that the job has bought
         self.settled_by: Tensor | None = None  # (cases, modalities) where a label is the model's own
         self._features: dict[str, Tensor] = {}
+        self._files: dict[str, list[Path]] = {}  # of the features that the next training outdates
         self._resolved: tuple[Tensor, Tensor] | None = None  # the labels without and with the coarse ones
         for encoder in encoders:
             missing = [name for name in encoder.modality.columns if name not in cases.table]
@@ -37,7 +48,7 @@ class FeatureStore:
 
     @property
     def features(self) -> list[Tensor]:
-        """For each modality, (cases, width); zero where it is absent."""
+        """For each modality, (cases, width); zero where it is absent. A large one is on disk, and gives only rows."""
         return list(map(self.features_of, self.encoders))
 
     @property
@@ -66,12 +77,31 @@ class FeatureStore:
             # Held-out rows with an unseen category are nothing to warn of: the promise is calibrated on them.
             with cases.naming_bad_cells(), catch_warnings(action="ignore", category=AlmaWarning):
                 cases.parsed[name].check(cases.present[name].numpy())
-                self._features[name] = encoder.encode_cases(cases)
+                self._features[name] = self._encoded(encoder)
         return self._features[name]
+
+    def _encoded(self, encoder: Encoder) -> Any:
+        cases, is_large = self.cases, _is_large(encoder, self.cases)
+        if folder := _folder_of(encoder, cases, self.folder):
+            stored = StoredFeatures(encoder, cases, folder, is_shared=True)
+        elif is_large:
+            stored = StoredFeatures(encoder, cases, Path(self._scratch.name), is_shared=False)
+        else:
+            rows, places = encoder.distinct_rows(cases)
+            shards = rows.split(max(_CHUNK_NUMBERS // encoder.width, 1)) if len(rows) else ()
+            return torch.cat([*encoder.encode_cases(cases, shards), torch.zeros(1, encoder.width)])[places]
+        self._files[encoder.modality.name] = stored.files if encoder.trainable and not world.rank() else []
+        return stored if is_large else stored[torch.arange(len(stored))]
+
+    @cached_property
+    def _scratch(self) -> TemporaryDirectory:
+        return TemporaryDirectory()
 
     def forget(self, name: str) -> None:
         """A modality's cells or its encoder have changed."""
         self._features.pop(name, None)
+        for file in self._files.pop(name, ()):
+            file.unlink(missing_ok=True)
         self._resolved = None
 
     def settle(self) -> None:
@@ -151,10 +181,31 @@ class FeatureStore:
         return CompleteRows(features, self.labels[rows], self.cases.groups[rows], rows, ordered)
 
 
+def disk_for_features(cases: Cases, encoders: Sequence[Encoder], job: Path) -> dict[Path, int]:
+    """The bytes that a job with that folder for them writes at most, by folder."""
+    needs = Counter[Path]()
+    for encoder in encoders:
+        if folder := _folder_of(encoder, cases, job):
+            holder = job if folder == job else cases.streams[encoder.modality.name].cache
+            needs[holder] += 4 * encoder.width * len(encoder.distinct_rows(cases)[0])
+    return needs
+
+
+def _is_large(encoder: Encoder, cases: Cases) -> bool:
+    return len(cases.ids) > max(MOST_ROWS_AT_ONCE, _MOST_NUMBERS_IN_MEMORY // encoder.width)
+
+
+def _folder_of(encoder: Encoder, cases: Cases, job: Path | None) -> Path | None:
+    """A frozen backbone's features serve every later job. Others are kept if they are large, or slow to make."""
+    if not encoder.trainable and (stream := cases.streams.get(encoder.modality.name)):
+        return stream.features
+    return job if encoder.has_network or _is_large(encoder, cases) else None
+
+
 def census_of(cases: Cases, labels: Tensor) -> Census:
     """`labels` (cases,) may have more than the table has."""
     learnt = (cases.split <= Split.VALIDATION) & (labels != UNLABELLED)
-    trained = torch.stack([labels, cases.groups])[:, learnt].unique(dim=1)[0].bincount(minlength=len(cases.classes))
+    trained = groups_in_classes(labels[learnt], cases.groups[learnt], len(cases.classes))
     rows, column = cases.calibrating(), cases.layout.strata
     names = stratum_names(cases.table[column]) if column else []
     strata = strata_in(cases.written.take(rows.numpy()), column, names)

@@ -5,33 +5,27 @@ import shutil
 from itertools import count
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from alma_lightning.checkpoint.rows import ROWS
-from alma_lightning.errors import InputError, warn
+from alma_lightning.errors import warn
 from alma_lightning.files.atomic import write_text, writing
+from alma_lightning.files.locks import Lock
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.report.page import render, render_protocol
 from alma_lightning.report.validation import with_quotation
 
 FINAL, LAST, CONFIG, METRICS, REPORT = "alma.ckpt", "last.ckpt", "config.yaml", "metrics.json", "report.html"
 PROTOCOL, LABELS, VALIDATION, VALIDATION_PAGE = "protocol.html", "labels", "validation.json", "validation.html"
-CONFLICTS = "conflicts.csv"
+CONFLICTS, FEATURES = "conflicts.csv", ".features"
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._lock = FileLock(path / ".lock", blocking=False, is_singleton=True)
+        self._lock = Lock(path / ".lock", f"Another run is using {path}. Wait for it, or choose another folder.")
 
     def claim(self) -> None:
-        """The system lifts the lock when a process dies, so a killed job leaves none."""
+        self._lock.acquire()
         with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                self._lock.acquire()
-            except Timeout as error:
-                raise InputError(f"Another run is using {self.path}. Wait for it, or choose another folder.") from error
             for draft in self.path.glob(".*.draft.*"):
                 draft.unlink()
 
@@ -96,6 +90,9 @@ class Folder:
         """Under SLURM, Lightning resumes unasked from these copies of an earlier last.ckpt."""
         for file in self.path.glob("hpc_ckpt_*.ckpt"):
             file.unlink(missing_ok=True)
+
+    def drop_features(self) -> None:
+        shutil.rmtree(self.path / FEATURES, ignore_errors=True)
 
     def drop_resume_points(self) -> None:
         self.drop_slurm_copies()

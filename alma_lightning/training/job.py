@@ -30,7 +30,7 @@ from alma_lightning.training import tasks
 from alma_lightning.training.distributed import on_first_rank, share_gradients
 from alma_lightning.training.fairness import check_complete_rows
 from alma_lightning.training.features import FeatureStore
-from alma_lightning.training.folder import FINAL, LAST, Folder
+from alma_lightning.training.folder import FEATURES, FINAL, LAST, Folder
 from alma_lightning.training.module import JobModule, Moment
 from alma_lightning.training.sources import source_of_job
 from alma_lightning.training.tasks import Part, Task
@@ -111,7 +111,7 @@ class Job:
         else:
             require(model is self._asked_for, "That checkpoint was exported, and holds no job. Fit without it.")
             require_no_bars([*model.classes, *model.names])
-        self.data.encoders = list(model.encoders)
+        self.data.encoders, self.store.folder = list(model.encoders), self.folder.path / FEATURES
         self.module.record.split, self.module.record.mode = self.data.describe_split(), self.store.cases.mode
 
     def start(self, rounds: int, config: str, shown: bool) -> None:

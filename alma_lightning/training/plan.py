@@ -29,7 +29,7 @@ from alma_lightning.planning.calibrating import check_layout, require_rows
 from alma_lightning.planning.orders import ORDERS, only_listed
 from alma_lightning.planning.reordering import cheapest_order
 from alma_lightning.policy import Prices, Terms
-from alma_lightning.predictors.base import Predictor
+from alma_lightning.predictors.base import MOST_ROWS_AT_ONCE, Predictor
 from alma_lightning.predictors.choice import predictor_class
 from alma_lightning.predictors.masks import MOST_MODALITIES
 from alma_lightning.references.index import Index
@@ -122,7 +122,9 @@ class Plan:
         ]
         with seeds.seeded(seeds.global_seed(), "build"):
             encoders = [encoder.to(device) for encoder in fit_encoders(cases, searched, kind.asks_questions)]
-            _require_room(len(cases.table), sum(encoder.width for encoder in encoders), self.templates)
+            held = int((cases.labels.maximum(cases.hidden) != UNLABELLED).sum())
+            held = held if kind.holds_its_rows(self.templates) else min(held, MOST_ROWS_AT_ONCE)
+            _require_room(held, sum(encoder.width for encoder in encoders), self.templates)
             if cases.layout.cross:
                 obstacle = self._obstacle_to_cross(cases.modalities, any(each.trainable for each in encoders))
                 require(not obstacle, f"`calibration: cross` cannot go with {obstacle}. Remove one of them.")

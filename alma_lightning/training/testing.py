@@ -25,10 +25,11 @@ from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.training.features import FeatureStore
 
 _MOST_CALIBRATION_ROWS = 10_000
+_MOST_TEST_ROWS = 50_000  # of a fit. `test` takes them all
 
 
 def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -> Metrics:
-    cases, rows, monitored = store.cases, store.held_out(Split.TEST), None
+    cases, rows, monitored = store.cases, store.held_out(Split.TEST)[: _MOST_TEST_ROWS if is_the_fit else None], None
     require_same_units(cases.layout.units, model.layout.units)
     require_same_fluids(cases.layout.fluids, model.layout.fluids)
     later = (cases.later & ~cases.unseen).nonzero()[:, 0]

@@ -3,6 +3,8 @@
 import os
 import signal
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +13,12 @@ from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.callbacks import ModelSummary, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from alma_lightning import upstream
 from alma_lightning.checkpoint import storage
 from alma_lightning.checkpoint.rows import rows_file
-from alma_lightning.errors import require, warn
+from alma_lightning.errors import InputError, require, warn
 from alma_lightning.training.distributed import BackboneSync
 
 _GPU_GRANTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "CUDA_VISIBLE_DEVICES")
@@ -41,6 +43,14 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def remove_checkpoint(self, path: str | Path) -> None:
         super().remove_checkpoint(path)
         rows_file(Path(path)).unlink(missing_ok=True)
+
+
+@contextmanager
+def refusing_bad_settings() -> Iterator[None]:
+    try:
+        yield
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise InputError(f"The `trainer` settings do not work here: {error}") from error
 
 
 def require_honoured_callbacks(trainer: Trainer) -> None:
@@ -80,10 +90,10 @@ def warn_of_idle_settings(trainer: Any) -> None:
     for flag, (given, reason) in reasons.items():
         if given:
             warn(f"The Trainer's `{flag}` has no effect: {reason}.")
-    _warn_of_an_idle_gpu(trainer)
+    warn_of_an_idle_gpu(trainer)
 
 
-def _warn_of_an_idle_gpu(trainer: Trainer) -> None:
+def warn_of_an_idle_gpu(trainer: Trainer) -> None:
     """`accelerator: auto` would fall back to the CPU, and hold a GPU idle for hours."""
     granted = [name for name in _GPU_GRANTS if os.environ.get(name, "") not in ("", "-1", "NoDevFiles")]
     if trainer.strategy.root_device.type == "cpu" and granted and not torch.cuda.is_available():

@@ -13,13 +13,27 @@ import torch
 from lightning.pytorch import Callback
 from PIL import Image
 
-from alma_lightning import ALMAController, BioscanDataModule, Cascade, InputError
+from alma_lightning import ALMAController, BioscanDataModule, Cascade, Modality, world
 from alma_lightning.cases import Split
-from alma_lightning.datamodules.bioscan import METADATA
+from alma_lightning.files.bioscan import METADATA
 from alma_lightning.modalities.kinds.image import ImageEncoder
+from alma_lightning.modalities.stored import StoredFeatures
 from alma_lightning.training.feeds import dealt
 from tests.checkpoint.test_storage import Bomb
-from tests.support import CLASSES, MODALITIES, config, fit, program, refusal, source, specimens, succeeds, trainer
+from tests.support import (
+    CLASSES,
+    MODALITIES,
+    config,
+    encoded,
+    encoder_of,
+    fit,
+    program,
+    refusal,
+    source,
+    specimens,
+    succeeds,
+    trainer,
+)
 from tests.training.test_resume import AtStep, Killed, die
 
 PHOTO = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "test_resnet", "size": 32}
@@ -52,19 +66,28 @@ def stream(table, **settings):
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader")
-@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (3, 2), (7, 0)])
-def test_every_case_is_scored_once_and_ranks_train_in_step(table, monkeypatch, ranks, workers):
-    shards, rows, scored, steps = stream(table, workers=workers), torch.arange(200)[torch.rand(200) < 0.5], [], set()
-    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: ranks)
-    for rank in range(ranks):
-        monkeypatch.setattr(torch.distributed, "get_rank", lambda *_, rank=rank: rank)
-        scored += list(shards.in_order(rows, 8))
-        steps.add(len(dealt(rows)))
-    images, seen = map(torch.cat, zip(*scored, strict=True))
-    assert sorted(seen.tolist()) == rows.tolist() and len(steps) == 1
-    means = [np.asarray(Image.open(file)).mean((0, 1)) for file in table.file[seen.numpy()]]
+@pytest.mark.parametrize("workers", [0, 2])
+def test_any_rows_stream_in_their_order(table, workers):
+    rows = torch.randperm(200)[:100]
+    images = torch.cat(list(stream(table, workers=workers).in_batches(rows.split(8))))
+    means = [np.asarray(Image.open(file)).mean((0, 1)) for file in table.file[rows.numpy()]]
     np.testing.assert_allclose(images.float().mean((2, 3)), means, atol=3)
+
+
+@pytest.mark.parametrize("ranks", [3, 7])
+def test_every_case_is_embedded_once_and_ranks_train_in_step(table, monkeypatch, ranks):
+    cases, encoder = source(table, modalities=[SCRATCH]).read_cases(), encoder_of(table, Modality(**SCRATCH))
+    monkeypatch.setattr("alma_lightning.modalities.stored._SHARD_ROWS", 40)
+    counts, steps, embed = [], set(), ImageEncoder.embed
+    monkeypatch.setattr(ImageEncoder, "embed", lambda self, images: counts.append(len(images)) or embed(self, images))
+    monkeypatch.setattr(world, "size", lambda: ranks)
+    for rank in range(ranks):  # each starts as if at the same moment, with nothing written
+        monkeypatch.setattr(world, "rank", lambda rank=rank: rank)
+        stored = StoredFeatures(encoder, cases, Path(f"rank{rank}"), is_shared=True)
+        steps.add(len(dealt(torch.arange(200))))
+    assert sum(counts) == 200 and len(steps) == 1
+    stored.files = [next(Path().glob(f"rank*/{file.name}")) for file in stored.files]
+    torch.testing.assert_close(stored[torch.arange(200)], encoded(encoder, table))
 
 
 def test_a_tables_loader_streams_its_photos_and_the_cascade_takes_them(table, frozen):
@@ -81,11 +104,11 @@ def test_a_tables_loader_streams_its_photos_and_the_cascade_takes_them(table, fr
 def test_prepare_resumes_and_mends_a_cut_shard(table):
     first, second, *_ = stream(table).shards
     written, whole = first.stat().st_mtime_ns, second.read_bytes()
-    shards = stream(table)
+    images = next((shards := stream(table)).in_batches([torch.arange(200)]))
     second.write_bytes(whole[: tarfile.open(second).getmembers()[9].offset])  # noqa: SIM115
-    with pytest.raises(InputError, match='at case "00073"'):
-        list(shards.in_order(torch.arange(200), 8))
-    with pytest.warns(UserWarning, match='case "00064", was cut short'):
+    with pytest.warns(UserWarning, match=f"{second.name} is damaged, so the original photos are read"):
+        assert next(shards.in_batches([torch.arange(200)])).equal(images)
+    with pytest.warns(UserWarning, match="a.64.png, was cut short"):
         stream(table)
     assert second.read_bytes() == whole and first.stat().st_mtime_ns == written
 
@@ -97,8 +120,8 @@ def test_a_shard_runs_no_code(table):
             member = tarfile.TarInfo(name)
             member.size = len(bomb)
             tar.addfile(member, io.BytesIO(bomb))
-    with pytest.raises(InputError, match="damaged"):
-        list(shards.in_order(torch.arange(1), 8))
+    with pytest.warns(UserWarning, match="damaged"):
+        list(shards.in_batches([torch.arange(1)]))
     assert not Path("exploded").exists()
 
 

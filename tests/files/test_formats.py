@@ -18,6 +18,7 @@ import pandas as pd
 import pillow_heif
 import pyreadstat
 import pytest
+import torch
 import yaml
 from openpyxl import Workbook
 from PIL import Image
@@ -111,7 +112,9 @@ def test_pictures_in_folders_and_in_parquet_give_the_same_features():
         cases = TableDataModule(**source | {"modalities": [photo], "cache": "cache"}).read_cases()
         assert cases.labels.tolist() == [0] * 15 + [1] * 15
         encoder = features[0][0] if features else encoder_of(cases.table, photo)
-        features.append((encoder, encoder.encode_cases(cases), encoded(encoder, cases.written)))
+        features.append(
+            (encoder, next(encoder.encode_cases(cases, [torch.arange(30)])), encoded(encoder, cases.written))
+        )
     for other in (*features[0][2:], *features[1][1:]):
         np.testing.assert_allclose(other, features[0][1], atol=1e-4)
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from alma_lightning.references.clusters import _highest
 from alma_lightning.references.reads import ReadIndex, pack
 from tests.simulated_device import simulated
 
@@ -11,7 +12,7 @@ from tests.simulated_device import simulated
 @pytest.fixture
 def reads(monkeypatch):
     """Sixty species of very different sizes. The reads of one lie about 1% apart."""
-    monkeypatch.setattr("alma_lightning.references.clusters._FEWEST_CLUSTERED", 0)
+    monkeypatch.setattr("alma_lightning.references.clusters._FEWEST_CLUSTERED", 100)
     random = np.random.default_rng(0)
 
     def mutated(letters, rate):
@@ -48,3 +49,9 @@ def test_a_search_owes_nothing_to_its_batch_or_its_device(reads):
         index = ReadIndex(pack(letters), labels, labels, device=torch.device("cuda", 0))
         alone = [index.nearest(pack(letters[[row]]), labels[[row]]) for row in range(20)]
     assert all(map(torch.equal, together, map(torch.cat, zip(*alone, strict=True))))
+
+
+def test_the_highest_of_many_classes_are_those_of_topk():
+    scores = torch.rand(6007, 50)
+    scores[-3:, :10] += 1  # past the last whole block
+    assert _highest(scores, 24).equal(scores.T.topk(24).indices)

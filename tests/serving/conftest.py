@@ -17,7 +17,7 @@ from tests.support import succeeds
 
 @contextmanager
 def in_a_thread(checkpoint, token=None, log="log.sqlite", port=0):
-    watched = Checkpoint(Path(checkpoint), trust=False)
+    watched = Checkpoint(Path(checkpoint), trust=False, device="cpu")
     service, listener = Service(watched.first_model, Path(log)), socket.create_server(("127.0.0.1", port))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     settings = {"lifespan": "off", "log_config": None, "timeout_keep_alive": 300}

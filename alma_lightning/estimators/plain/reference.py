@@ -30,14 +30,14 @@ class PlainReference(PlainEstimator):
     @property
     def index(self) -> Index:
         if self._index is None or self._indexed_on != self.anchor.device:
-            references, self._indexed_on = (self.points, self.labels, self.row_groups), self.anchor.device
-            self._index = self.index_class(*(part.cpu() for part in references), device=self._indexed_on)
+            self._indexed_on = device = self.anchor.device
+            self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.row_groups.cpu(), device=device)
         return self._index
 
     def replace(self, kept: Tensor, points: Tensor, labels: Tensor, groups: Tensor) -> None:
         """All but the `kept` (references,), by these."""
-        self.points, self.labels = torch.cat([self.points[kept], points]), torch.cat([self.labels[kept], labels])
-        self.row_groups = torch.cat([self.row_groups[kept], groups])
+        parts = zip((self.points, self.labels, self.row_groups), (points, labels, groups), strict=True)
+        self.points, self.labels, self.row_groups = (torch.cat([old[kept], new.to(old.device)]) for old, new in parts)
         self._forget_index()
 
     def _forget_index(self, *_: Any) -> None:

@@ -49,6 +49,12 @@ class ArrayEncoder(Encoder):
     def gaps(cls, cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
         return super().gaps(_without_hollow(cells), results)
 
+    def files_named(self, table: Table) -> pd.DataFrame:
+        def located(cell: Any) -> File | None:
+            return File(table.folder, cell.strip()) if isinstance(cell, str) and _names_a_file(cell) else None
+
+        return table.only(self.modality.columns).cells.map(located)
+
     def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
         require(not _names_a_file(str(cell)), "names a file. Send the numbers themselves, as a list.")
         return super().received(column, cell, store)

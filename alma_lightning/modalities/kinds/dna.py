@@ -12,8 +12,9 @@ from torch import Tensor
 
 from alma_lightning.cases import Cases
 from alma_lightning.errors import quote, require, some, warn
-from alma_lightning.files.cells import strings
+from alma_lightning.files.cells import hashes, strings
 from alma_lightning.files.columns import ColumnType
+from alma_lightning.files.mapped import by_slices
 from alma_lightning.files.problems import CellError
 from alma_lightning.files.table import Table
 from alma_lightning.modalities.encoder import Encoder
@@ -60,10 +61,12 @@ class DnaEncoder(Encoder):
     takes_fasta = True
 
     @classmethod
-    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, table: Table, present: np.ndarray) -> dict[str, ColumnType]:
         """It has none, but names all its bad reads at once."""
-        reads = letters_of(column := table[modality.columns[0]])
-        _require_length(column, reads, _shortest(reads))
+        column = table[modality.columns[0]]
+        lengths, clear, foreign = by_slices(_lengths_and_faults, column)
+        _require_dna(column, present & (foreign > 0))
+        _require_length(column, present & (clear < (shortest := _shortest(lengths[present]))), shortest)
         return {}
 
     @classmethod
@@ -71,7 +74,7 @@ class DnaEncoder(Encoder):
         if primers := modality.kind_options().primers:
             reads, ids = letters_of(cases.cells(modality, rows).iloc[:, 0]), cases.ids.iloc[rows.numpy()]
             _check_primers(Primers(primers).cut(reads), ids, cases.written.source)
-        return super().fit_cases(modality, cases, rows)
+        return super().fit_cases(modality, cases, rows[:: max(len(rows) // _SAMPLED_READS, 1)])
 
     @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
@@ -89,7 +92,11 @@ class DnaEncoder(Encoder):
         # The floor keeps a k-mer that training hardly saw from swamping the rest.
         spread = spread.clamp_min(spread.mean().item() / 4 + 1e-9)
         fitted = {"kmers": torch.from_numpy(kmers), "mean": mean, "spread": spread, "width": len(kmers)}
-        of_lengths = {"shortest": _shortest(reads), "fewest_letters": int(fewest), "amplicon": amplicon}
+        of_lengths = {
+            "shortest": _shortest(np.array(list(map(len, reads)))),
+            "fewest_letters": int(fewest),
+            "amplicon": amplicon,
+        }
         return cls(modality, fitted | {"strand": strand} | of_lengths)
 
     def serve_search(self, cells: pd.DataFrame) -> None:
@@ -103,9 +110,19 @@ class DnaEncoder(Encoder):
     def index_class(self) -> type[Index]:
         return ReadIndex if "letters" in self.fitted else Index
 
+    def distinct_rows(self, cases: Cases) -> tuple[Tensor, Tensor]:
+        """Equal reads are encoded once."""
+        rows, places = super().distinct_rows(cases)
+        which, firsts = _kinds(hashes(cases.parsed[self.modality.name].cells.iloc[:, 0])[rows.numpy()])
+        return rows[firsts], places.index_put((rows,), torch.from_numpy(which))
+
     def forward(self, cells: pd.DataFrame) -> Tensor:
-        reads = self._reads(cells.iloc[:, 0])
-        _require_length(cells.iloc[:, 0], reads, self.fitted["shortest"], bool(self.options.primers))
+        which, firsts = _kinds(strings(column := cells.iloc[:, 0]).dictionary_encode().indices.to_numpy())
+        reads, shortest = self._reads(column), self.fitted["shortest"]
+        _require_length(column, _clear_letters(reads) < shortest, shortest, bool(self.options.primers))
+        return self._features([reads[row] for row in firsts])[which]
+
+    def _features(self, reads: list[bytes]) -> Tensor:
         if "letters" in self.fitted:
             length = self.width * LETTERS_A_FEATURE
             padded = b"".join(_middle(read.strip(_UNKNOWN), length).ljust(length, _UNKNOWN) for read in reads)
@@ -136,11 +153,30 @@ class DnaEncoder(Encoder):
 
 def letters_of(column: pd.Series) -> list[bytes]:
     """Each read as codes from 0 to 4."""
-    reads = [read.encode("latin-1", "replace").translate(_CODES, _DROPPED) for read in strings(column).to_pylist()]
-    if any(foreign := [_FOREIGN in read for read in reads]):
-        problem = "has letters that DNA does not. Is it a protein? Correct or empty it."
-        raise CellError(column, np.array(foreign), problem)
+    reads = _coded(column)
+    _require_dna(column, np.array([_FOREIGN in read for read in reads]))
     return reads
+
+
+def _coded(column: pd.Series) -> list[bytes]:
+    return [read.encode("latin-1", "replace").translate(_CODES, _DROPPED) for read in strings(column).to_pylist()]
+
+
+def _lengths_and_faults(column: pd.Series) -> np.ndarray:
+    """(3, reads) All letters, the clear ones, and those that DNA does not have."""
+    reads = _coded(column)
+    return np.array([list(map(len, reads)), _clear_letters(reads), [_FOREIGN in read for read in reads]], np.int32)
+
+
+def _kinds(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number the keys as they first appear. Returns each one's number, and where each number first stands."""
+    which = pd.factorize(keys)[0]
+    return which, np.flatnonzero(np.diff(np.maximum.accumulate(which), prepend=-1))
+
+
+def _require_dna(column: pd.Series, is_foreign: np.ndarray) -> None:
+    if is_foreign.any():
+        raise CellError(column, is_foreign, "has letters that DNA does not. Is it a protein? Correct or empty it.")
 
 
 def _sample(cells: pd.DataFrame) -> pd.Series:
@@ -171,12 +207,12 @@ def _middle(read: bytes, length: int) -> bytes:
     return read[max(len(read) - length, 0) // 2 :][:length]
 
 
-def _shortest(reads: list[bytes]) -> int:
-    return min(_FEWEST_LETTERS, int(np.median(list(map(len, reads)) or 0)) // 4)
+def _shortest(lengths: np.ndarray) -> int:
+    return min(_FEWEST_LETTERS, int(np.median(lengths) if len(lengths) else 0) // 4)
 
 
-def _require_length(column: pd.Series, reads: list[bytes], shortest: int, were_cut: bool = False) -> None:
-    if (short := _clear_letters(reads) < shortest).any():
+def _require_length(column: pd.Series, short: np.ndarray, shortest: int, were_cut: bool = False) -> None:
+    if short.any():
         where = " between the primers" if were_cut else ""
         raise CellError(column, short, f'has under {shortest} clear letters{where}. Write "failed", or empty it.')
 

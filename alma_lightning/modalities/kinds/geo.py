@@ -14,6 +14,7 @@ from alma_lightning.errors import quote, require
 from alma_lightning.files.cells import NO_VALUE, Gaps, distinct, strings
 from alma_lightning.files.columns import CATEGORY, ColumnType, column_type
 from alma_lightning.files.coordinates import LIMITS, axis_of, degrees_in, point_in
+from alma_lightning.files.mapped import by_slices
 from alma_lightning.files.numbers import numbers
 from alma_lightning.files.problems import Values
 from alma_lightning.files.table import Table
@@ -25,6 +26,7 @@ _DEGREES, _POINT = {"kind": "number"}, {"kind": "point"}
 _WAVES = np.array([1, 4, 16, 64])[:, None]  # whole numbers, so that each closes at the date line
 _WIDTH = 2 * len(_WAVES) + 1  # of one coordinate's features
 _SQUARE = 1  # degrees
+_MOST_TYPED_ROWS = 100_000
 _NO_PLACE = "is no place. Give latitude and longitude, as in 48.09, 11.29."
 _NO_COORDINATE = "is no {0}. Give degrees from -{1} to {1}, as in 48.09 or 48° 5' 24\"."
 
@@ -38,8 +40,9 @@ class GeoEncoder(TableEncoder):
     read = Encoder.read  # even a number may be no coordinate
 
     @classmethod
-    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
-        return {name: _type_of(table, name, name in modality.categorical) for name in table}
+    def column_types(cls, modality: Modality, table: Table, present: np.ndarray) -> dict[str, ColumnType]:
+        sample = table.take(np.flatnonzero(present)[:: present.sum() // _MOST_TYPED_ROWS + 1])
+        return {name: _type_of(sample, name, name in modality.categorical) for name in table}
 
     @property
     def types(self) -> dict[str, ColumnType]:
@@ -69,7 +72,8 @@ class GeoEncoder(TableEncoder):
         coordinates = len(axes) + 2 * len(points)
         width = coordinates * _WIDTH + sum(place["width"] for place in places.values())
         encoder = cls(modality, {"axes": axes, "points": points, "places": places, "width": width})
-        encoder.fitted |= {"circumstance": True, "squares": encoder.places(encoder(cells)).unique(dim=0)}
+        squares = by_slices(lambda rows: encoder.places(encoder(rows)).unique(dim=0).T, cells.drop_duplicates())
+        encoder.fitted |= {"circumstance": True, "squares": torch.from_numpy(squares).T.unique(dim=0)}
         return encoder
 
     def forward(self, cells: pd.DataFrame) -> Tensor:

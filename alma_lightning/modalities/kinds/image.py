@@ -1,9 +1,10 @@
 """Images through a backbone. Estimators see its embedding, so any of them works on images."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,13 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate, layer_norm
 
-from alma_lightning import world
 from alma_lightning.cases import Cases
 from alma_lightning.errors import InputError, quote, require, require_positive, warn
 from alma_lightning.files import pictures
-from alma_lightning.files.atomic import mode_like, replacing
-from alma_lightning.files.columns import ColumnType
-from alma_lightning.files.problems import Values
+from alma_lightning.files.decoding import read_ahead
+from alma_lightning.files.parsed import Parsed
 from alma_lightning.files.table import Table
 from alma_lightning.modalities import hub
 from alma_lightning.modalities.augmentation import AUGMENTATIONS, GENTLE
@@ -32,7 +31,6 @@ if TYPE_CHECKING:  # webdataset is slow to import
     from alma_lightning.files.shards import Shards
 
 _EMBEDDING_BATCH = 32
-_READING_BATCH = 100
 _IMAGENET_MEAN, _IMAGENET_SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
@@ -89,32 +87,43 @@ class ImageEncoder(Encoder):
             hub.require_listed(fitted["design"]["config"])
 
     @classmethod
-    def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:
-        return {name: Values(table[name], pictures.in_cells(table[name], table.folder), {}) for name in table}
+    def fit_cases(cls, modality: Modality, cases: Cases, rows: Tensor) -> Self:
+        return super().fit_cases(modality, cases, rows[:0])
 
     @classmethod
-    def download(cls, modality: Modality) -> None:
-        cls.fit(modality, pd.DataFrame())
+    def located(cls, cells: pd.DataFrame, folder: Path) -> pd.DataFrame:
+        return pd.DataFrame({name: pictures.in_cells(cells[name], folder) for name in cells}, cells.index, dtype=object)
 
     @classmethod
     def open_stream(cls, modality: Modality, cases: Cases, cache: Path, workers: int) -> "Shards":
-        """A case whose image cannot be read is named, and goes on without it. The shards' rows are cases by views."""
-        from alma_lightning.files.shards import write_shards  # webdataset is slow to import
+        """The shards' rows are cases by views."""
+        from alma_lightning.files.shards import Shards  # webdataset is slow to import
+
+        parsed = cases.parsed[modality.name]
+        filled = np.stack([~cls.gaps(parsed.cells[[name]], {}).empty for name in parsed.names], 1)
+        filled &= cases.present[modality.name].numpy()[:, None]
+        return Shards(partial(_pictures_at, parsed), filled.ravel(), modality.kind_options().size, cache, workers)
+
+    @classmethod
+    def fill_stream(cls, modality: Modality, cases: Cases) -> None:
+        """A case whose image cannot be read is named, and goes on without it."""
         from alma_lightning.files.sheets import write_table
 
-        views, present = len(modality.columns), cases.present[modality.name]
-        files = _files(cases.parsed[modality.name].cells, present)
-        ids, size = cases.ids.repeat(views), modality.kind_options().size
-        shards, faults = write_shards(list(files.values()), torch.tensor(list(files)).long(), ids, size, cache, workers)
-        if faults:
-            shards.places[list(faults)] = -1
-            present &= torch.from_numpy(shards.places >= 0).view(-1, views).any(1)
-            listed = pd.DataFrame({"id": ids.iloc[list(faults)].to_numpy(), "fault": list(faults.values())})
+        shards, views = cases.streams[modality.name], len(modality.columns)
+        if faults := shards.write():
+            cases.present[modality.name] &= torch.from_numpy(shards.places >= 0).view(-1, views).any(1)
+            ids = cases.ids.iloc[np.array(list(faults)) // views].to_numpy()
+            listed = pd.DataFrame({"id": ids, "fault": list(faults.values())})
             write_table(file := shards.folder / "unreadable.csv", [listed], cases.mode)
             for case, fault in listed.head(10).itertuples(index=False):
                 warn(f"Case {quote(case)} goes on without {_lost(modality)}: {fault}.")
             cases.notes.append(f"{len(faults):,} images could not be read. They are listed in {file}.")
-        return shards
+
+    def files_named(self, table: Table) -> pd.DataFrame:
+        return self.located(table.only(self.modality.columns).cells, table.folder)
+
+    def read_ahead(self, tables: Iterator[Table], workers: int) -> Iterator[Table]:
+        return read_ahead(tables, self.modality.columns, self.options.size, workers) if workers else tables
 
     def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
         return store(*pictures.from_base64(str(cell)))
@@ -207,48 +216,34 @@ class ImageEncoder(Encoder):
     def forward(self, cells: pd.DataFrame) -> Tensor:
         embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
         seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
-        for first in range(0, len(files), _READING_BATCH):
-            packed = {}
-            for slot, file in files[first : first + _READING_BATCH]:
+        for first in range(0, len(files), _EMBEDDING_BATCH):
+            images = {}
+            for slot, file in files[first : first + _EMBEDDING_BATCH]:
                 try:
-                    packed[slot] = pictures.pack(file, self.options.size)
+                    images[slot] = pictures.pixels(file, self.options.size)
                 except InputError as error:
                     row = cells.index[slot // self.views]
                     warn(f"Row {row}: {error}. The case goes on without {_lost(self.modality)}.")
-            if packed:
-                embeddings[list(packed)] = self.embed(pictures.stack(map(pictures.unpack, packed.values())))
-                seen[list(packed)] = True
+            if images:
+                embeddings[list(images)] = self.embed(
+                    torch.from_numpy(np.stack([*images.values()])).permute(0, 3, 1, 2)
+                )
+                seen[list(images)] = True
         return self._side_by_side(embeddings, seen).masked_fill_(~seen.view(-1, self.views).any(1, True), math.nan)
 
-    def encode_cases(self, cases: Cases) -> Tensor:
-        """Each rank embeds its share. A frozen backbone's features stay beside the shards, for every later job."""
-        shards = cases.streams[self.modality.name]
-        slots = self._slots(shards, cases.present[self.modality.name].nonzero()[:, 0])
-        content = hashlib.blake2b(slots.numpy().tobytes() + str(len(cases.ids)).encode(), digest_size=12)
-        for tensor in self.backbone.state_dict().values():
-            content.update(tensor.cpu().numpy().tobytes())
-        if self.modality.network:  # its code may change while its weights stay
-            content.update(repr((self.modality.network, self.embed(_test_image(self.options.size)))).encode())
-        kept = shards.folder / f"features-{content.hexdigest()}.npy"
-        if world.agreed(kept.exists()):
-            return torch.from_numpy(np.load(kept))
-        embeddings = torch.zeros(len(cases.ids) * self.views, self.embedding_width)
-        for images, own in shards.in_order(slots, _EMBEDDING_BATCH):
-            embeddings[own] = self.embed(images)
-        embeddings = world.summed(embeddings, self.device)
-        features = self._side_by_side(embeddings, torch.from_numpy(shards.places >= 0))
-        if not self.trainable and world.rank() == 0:
-            with replacing(kept, mode_like(*shards.folder.glob("*.tar"))) as draft:
-                np.save(draft, features.numpy())
-        return features
+    def encode_cases(self, cases: Cases, shards: Sequence[Tensor]) -> Iterator[Tensor]:
+        """One stream serves them all, so that its workers start once."""
+        batches = [rows.split(_EMBEDDING_BATCH) for rows in shards]
+        examples = self.examples(cases, list(chain(*batches)))
+        for count in map(len, batches):
+            yield torch.cat([self._features(*batch) for batch in islice(examples, count)])
+
+    def _features(self, images: Tensor, seen: Tensor) -> Tensor:
+        embeddings = torch.zeros(len(seen), self.embedding_width).index_put((seen,), self.embed(images))
+        return self._side_by_side(embeddings, seen)
 
     def _all_slots(self, rows: Tensor) -> Tensor:
         return (rows[:, None] * self.views + torch.arange(self.views)).flatten()
-
-    def _slots(self, shards: "Shards", rows: Tensor) -> Tensor:
-        """The shards' rows that hold these cases' images."""
-        slots = self._all_slots(rows)
-        return slots[shards.places[slots.numpy()] >= 0]
 
     def _side_by_side(self, embeddings: Tensor, seen: Tensor) -> Tensor:
         if self.views == 1:
@@ -256,16 +251,16 @@ class ImageEncoder(Encoder):
         return torch.cat([embeddings, seen[:, None]], 1).view(-1, self.width)
 
 
-def _files(cells: pd.DataFrame, rows: Tensor | None = None) -> dict[int, pictures.Picture]:
-    """By row times the number of views, plus the view. Empty cells are left out, and so are all but the `rows`."""
-    filled = cells.notna().to_numpy() & (True if rows is None else rows.numpy()[:, None])
+def _files(cells: pd.DataFrame) -> dict[int, Any]:
+    """By row times the number of views, plus the view. Empty cells are left out."""
     files = cells.to_numpy(object).ravel()
-    return {slot: files[slot] for slot in np.flatnonzero(filled).tolist()}
+    return {slot: files[slot] for slot in np.flatnonzero(cells.notna().to_numpy()).tolist()}
+
+
+def _pictures_at(parsed: Parsed, slots: np.ndarray) -> list[pictures.Picture]:
+    rows, views = np.divmod(slots, len(parsed.names))
+    return parsed.take(rows).to_numpy(object)[np.arange(len(rows)), views].tolist()
 
 
 def _lost(modality: Modality) -> str:
     return quote(modality.name) if len(modality.columns) == 1 else f"a view of {quote(modality.name)}"
-
-
-def _test_image(size: int) -> Tensor:
-    return (torch.arange(3 * size * size) % 251).byte().view(1, 3, size, size)

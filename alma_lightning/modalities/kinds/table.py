@@ -52,7 +52,8 @@ class TableEncoder(Encoder):
         return results_among_marks(cells, place=cls.holds_places)
 
     @classmethod
-    def column_types(cls, modality: Modality, table: Table) -> dict[str, ColumnType]:
+    def column_types(cls, modality: Modality, table: Table, present: np.ndarray) -> dict[str, ColumnType]:
+        table = table if present.all() else table.take(present)
         return {name: CATEGORY if name in modality.categorical else column_type(table, name) for name in table}
 
     @cached_property
@@ -207,7 +208,7 @@ def _numeric_column(name: str, modality: Modality, types: dict[str, ColumnType])
 def fit_categories(column: pd.Series) -> dict[str, Any]:
     names = text(column)
     names = names[_filled(names)]
-    counts = names.map(spellings(names)).value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    counts = names.value_counts().groupby(spellings(names)).sum().sort_values(ascending=False, kind="stable")
     kept = counts[counts > 1].head(MOST_CATEGORIES)
     if kept.sum() < len(names) / 2:
         warn(f"Column {quote(column.name)} looks like ids or free text. Only its {len(kept)} commonest values count.")

@@ -61,11 +61,6 @@ class TextEncoder(Encoder):
         self.requires_grad_(self.trainable)
 
     @classmethod
-    def download(cls, modality: Modality) -> None:
-        if modality.kind_options().model:
-            cls.fit(modality, pd.DataFrame())
-
-    @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
         options = modality.kind_options()
         if options.model:
