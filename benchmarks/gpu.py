@@ -1,66 +1,139 @@
-"""Whole jobs on a GPU in float32 and bfloat16, beside the same machine's CPU. Real data."""
+"""Check a GPU in under eight minutes, on generated data: python -m benchmarks.gpu
+
+The GPU tests, then each job in float32 and bfloat16, beside a bare loop and beside the CPU. Each is a process with a
+time limit, so one failure stops no other. With `cpu` as its argument, it rehearses all that without a GPU.
+"""
 
 import os
+import signal
+import subprocess
 import sys
 import time
-from unittest.mock import patch
+import traceback
+from contextlib import chdir, redirect_stdout
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-import numpy as np
+import pandas as pd
+import timm
 import torch
+from lightning.pytorch import Trainer, seed_everything
+from sklearn.datasets import make_classification
 
+from alma_lightning import BioscanDataModule, Cascade, TableDataModule, load
 from alma_lightning.cases import Split
-from benchmarks import data, signals
-from benchmarks.common import TRAINER, fit, on_test, spread, table, without_verdict
-from benchmarks.deep import accuracy_with_everything
+from alma_lightning.cli import main
+from benchmarks import bare_loop, bioscan_layout
+from benchmarks.common import ROOT, TRAINER, without_verdict
 
-TUNED = {"training": "finetune"}
-JOBS = {
-    "fine-tuning": (lambda: data.fashion(["photo"], photo=TUNED), {}),
-    "joint": (lambda: data.fashion(photo=TUNED), {"joint": True, "order": "adaptive"}),
-    "adaptive": (data.thyroid, {"order": "adaptive", "alpha": 0.015}),
-}
-DEVICES = [("gpu", "32-true"), ("gpu", "bf16-mixed"), ("cpu", "32-true")]
+SECONDS = {"tests": 150, "table": 60, "fine-tuning": 80, "joint": 80, "predict": 80}  # at most
+GPU_TESTS = ["tests/test_devices.py", "tests/datamodules/test_images.py", "tests/estimators/test_conformance.py"]
+BACKBONES = {"gpu": ("resnet18", 64, 2000), "cpu": ("test_resnet", 32, 600)}  # with the side and the specimens
+PRECISIONS, EPOCHS, WORKERS = ("32-true", "bf16-mixed"), 2, min(torch.get_num_threads() - 1, 6)
 
 
-def decided_otherwise(model, store):
-    """The test cases whose answer or bill changes when a CPU reads and encodes them anew."""
-    end, _ = on_test(model, store)
-    again = model.cpu().decide(store.cases.table.iloc[store.held_out(Split.TEST).numpy()], read_all=False)
-    labels = np.array(model.fitted.classes)[end.sets.byte().argmax(1)]
-    answered = end.answered.numpy()
-    differs = (again.decision == "answer") != answered
-    differs |= answered & (again.label != labels)
-    return (differs | ~np.isclose(again.cost, end.cost)).to_numpy()
+def timed(work, *arguments, **settings):
+    start = time.perf_counter()
+    work(*arguments, **settings)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
 
 
-def one_job(name, seed):
-    (cases, settings), start = JOBS[name], time.perf_counter()
+def fitted(source, accelerator, precision, folder, **settings):
+    """The trainer, the seconds, and how the test rows fared there and when a CPU decides on them anew."""
+    seed_everything(0, verbose=False)
+    source.prepare_data()
+    cascade = Cascade(alpha=0.1, **settings)
+    trainer = Trainer(**TRAINER | {"accelerator": accelerator}, devices=1, precision=precision, default_root_dir=folder)
     with without_verdict():
-        model, store = fit(cases(), seed, **settings)
-    seconds, differs = time.perf_counter() - start, decided_otherwise(model, store)
-    return seconds, accuracy_with_everything(model, store), differs.sum(), len(differs)
+        seconds = timed(trainer.fit, cascade, source)
+    test, cases = cascade.metrics["test"], source.cases.written.take(source.cases.rows(Split.TEST).numpy())
+    again = load(f"{folder}/alma.ckpt").decide(cases, read_all=False).cost.mean()
+    return trainer, seconds, f"coverage {test['coverage']:.1%}, cost {test['mean_cost']:.3f}, on a CPU {again:.3f}"
 
 
-def compare(name, splits=range(3)):
-    rows = []
-    for accelerator, precision in DEVICES:
-        with patch.dict(TRAINER, accelerator=accelerator, precision=precision):
-            seconds, right, differing, cases = np.transpose([one_job(name, seed) for seed in splits])
-        # The median, since the first job also writes the shards and starts CUDA.
-        rows.append([accelerator, precision, f"{np.median(seconds):.1f}", spread(right, 1)])
-        rows[-1].append(f"{differing.sum():.0f} of {cases.sum():.0f}")
-    table(name, ["device", "precision", "seconds", "% right with everything", "decided otherwise on a CPU"], rows)
+def table(backbone, accelerator, precision, folder):
+    cells, labels = make_classification(5000, 30, n_informative=10, n_classes=4, random_state=0)
+    cases = pd.DataFrame(cells).add_prefix("x").assign(label=labels)
+    modalities = [{"name": f"m{n}", "cost": n + 1, "columns": list(cases.columns[n:30:3])} for n in range(3)]
+    trainer, seconds, found = fitted(TableDataModule(cases, "label", modalities), accelerator, precision, folder)
+    return seconds, timed(bare_loop.steps, trainer.global_step, trainer.strategy.root_device, precision), found
 
 
-def interrupted(way, count=9):
-    os.chdir(data.SCRATCH)
-    sent = signals.survives(way, 1, count, ["--trainer.accelerator", "gpu", "--trainer.deterministic", "true"])
-    print(f"{way}, on generated cases: the decisions were the unbroken job's through {sent} signals.", flush=True)
+def fine_tuning(backbone, accelerator, precision, folder, **settings):
+    name, size, _ = backbone
+    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": name, "size": size}
+    photo |= {"weights": "weights.pth", "training": "finetune", "epochs": EPOCHS}
+    modalities = [photo, {"name": "barcode", "cost": 40, "kind": "dna", "columns": ["dna_barcode"]}]
+    source = BioscanDataModule("bioscan5m", modalities, orders=4, cache="cache", workers=WORKERS)
+    trainer, seconds, found = fitted(source, accelerator, precision, folder, **settings)
+    files = source.cases.table.file.iloc[source.cases.rows(Split.TRAIN).numpy()].tolist() * EPOCHS
+    return seconds, timed(bare_loop.train, name, size, files, trainer.strategy.root_device, WORKERS, precision), found
+
+
+def joint(*run):
+    return fine_tuning(*run, joint=True)
+
+
+def predict(backbone, accelerator, precision, folder):
+    """With the model that was fine-tuned in that precision. It decides in float32 either way."""
+    model, decisions = f"fine-tuning-{folder.partition('-')[2]}/alma.ckpt", {}
+    for device in dict.fromkeys([accelerator, "cpu"]):
+        files = ["--ckpt_path", model, "--input", "bioscan5m", "--output", f"{device}.parquet"]
+        with redirect_stdout(None):
+            seconds = timed(main, ["predict", *files, "--trainer.accelerator", device, "--workers", str(WORKERS)])
+        decisions[device] = seconds, pd.read_parquet(f"{device}.parquet")[["decision", "label", "cost"]]
+    (seconds, there), (_, here) = decisions[accelerator], decisions["cpu"]
+    files, device = list(Path("bioscan5m/images").rglob("*.jpg")), accelerator.replace("gpu", "cuda")
+    found = f"a CPU decides {len(there.compare(here))} of {len(here):,} otherwise"
+    return seconds, timed(bare_loop.embed, *backbone[:2], files, device, WORKERS, precision), found
+
+
+def one_job(name, accelerator):
+    """Returns whether every run worked. The first also starts CUDA."""
+    is_sound = True
+    for device, precision in dict.fromkeys([*((accelerator, each) for each in PRECISIONS), ("cpu", "32-true")]):
+        try:
+            job = globals()[name.replace("-", "_")]
+            seconds, bare, found = job(BACKBONES[accelerator], device, precision, f"{name}-{device}-{precision}")
+            print(f"| {name} | {device} | {precision} | {seconds:.1f} | {bare:.1f} | {found} |", flush=True)
+        except (Exception, SystemExit):
+            traceback.print_exc()
+            is_sound = False
+    return is_sound
+
+
+def passes(name, command, folder):
+    """Its workers end with it."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    process = subprocess.Popen([sys.executable, "-m", *command], cwd=folder, env=environment, start_new_session=True)
+    try:
+        return process.wait(SECONDS[name]) == 0
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        print(f"{name} was stopped after {SECONDS[name]} s.", flush=True)
+        return False
+
+
+def check(accelerator):
+    if accelerator == "gpu" and not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} finds no GPU that it can use. To rehearse without one, add: cpu")
+    card = torch.cuda.get_device_name() if accelerator == "gpu" else "No GPU"
+    print(f"{card}, torch {torch.__version__}, {torch.get_num_threads()} CPU threads", flush=True)
+    tests = ["pytest", "-q", "-n", str(min(torch.get_num_threads(), 8)), "-m", "", "-k", "gpu and not granted"]
+    results = {"tests": passes("tests", [*tests, *GPU_TESTS], ROOT)}
+    print("| job | device | precision | seconds | bare loop | result |\n" + "| --- " * 6 + "|", flush=True)
+    with TemporaryDirectory() as folder, chdir(folder):
+        name, size, specimens = BACKBONES[accelerator]
+        bioscan_layout.write("bioscan5m", specimens, size)
+        torch.save(timm.create_model(name).state_dict(), "weights.pth")
+        results |= {job: passes(job, ["benchmarks.gpu", accelerator, job], folder) for job in list(SECONDS)[1:]}
+    failed = [name for name, passed in results.items() if not passed]
+    sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {torch.get_num_threads()} CPU threads")
-    for part in sys.argv[1:] or [*JOBS, *(f"signals:{way}" for way in signals.WAYS)]:
-        compare(part) if part in JOBS else interrupted(part.removeprefix("signals:"))
+    if sys.argv[2:]:
+        sys.exit(not one_job(sys.argv[2], sys.argv[1]))
+    check(*sys.argv[1:] or ["gpu"])

@@ -11,6 +11,6 @@
 #   sbatch slurm/prepare.sbatch --config bioscan-species --data.path /data/bioscan5m
 #   sbatch slurm/bioscan-species.sbatch --data.path /data/bioscan5m
 #
-# The GPU embeds the photos. The search among references runs on the CPUs.
+# The GPU embeds the photos and searches the references.
 export HF_HUB_OFFLINE=1 OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 srun --cpus-per-task="$SLURM_CPUS_PER_TASK" alma fit --trainer.accelerator gpu --config bioscan-species "$@"

@@ -1,8 +1,10 @@
 """A second device that is only simulated: the CPU computes, and a tag on each storage says where it is meant to be.
 
-It catches mixed devices, NumPy views, CPU generators and float64 on Apple's GPUs. It knows nothing of kernels or races.
+It catches mixed devices, NumPy views, CPU generators, float64 on Apple's GPUs, and operations that have no
+deterministic CUDA kernel. It moves batches as DDP does. It knows nothing of other kernels or of races.
 """
 
+import re
 from contextlib import contextmanager
 
 import torch
@@ -11,11 +13,27 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import tree_flatten, tree_map_only
 
 CROSSING = ("copy_", "_has_compatible_shallow_copy_type")  # may take tensors of both devices
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")  # may take indices from the CPU
 WITH_HIDDEN_TEMPORARIES = (torch.nn.functional.one_hot, torch.nn.functional.embedding_bag)
+# From the documentation of torch.use_deterministic_algorithms.
+NONDETERMINISTIC = re.compile(
+    r"(avg_pool3d|_adaptive_avg_pool[23]d|adaptive_max_pool2d|fractional_max_pool[23]d|_?upsample_\w*(linear|cubic)\w*"
+    r"|reflection_pad[123]d|_ctc_loss|grid_sampler_[23]d)_backward|max_unpool[23]d|put_?|histc"
+)
+
+
+def is_nondeterministic(operation, args):
+    name = operation.overloadpacket.__name__
+    by_arguments = {
+        "nll_loss2d_forward": lambda: args[3] != 0,  # unless its reduction is none
+        "bincount": lambda: len(args) > 1 and args[1] is not None,
+        "median": lambda: len(args) > 1,
+        "scatter_reduce": lambda: args[4] == "prod",
+    }
+    return NONDETERMINISTIC.fullmatch(name) or by_arguments.get(name.rstrip("_"), bool)()
 
 
 def is_away(tensor):
@@ -31,7 +49,7 @@ class Rules(TorchDispatchMode):
 
     def __init__(self, device):
         super().__init__()
-        self.device, self.watching = device, True
+        self.device, self.watching, self.operations = device, True, set()
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         name, kwargs = operation.overloadpacket.__name__, kwargs or {}
@@ -40,6 +58,9 @@ class Rules(TorchDispatchMode):
             must_agree = tensors_in(args[0], args[2:]) if name in INDEXING else operands
             if any(each.ndim and not is_away(each) for each in must_agree):
                 raise RuntimeError(f"{operation} got tensors of two devices")
+            if self.device.type == "cuda" and is_nondeterministic(operation, args):
+                raise RuntimeError(f"{operation} has no deterministic kernel")
+            self.operations.add(name)
             if kwargs.get("generator"):
                 raise RuntimeError(f"{operation} got a CPU generator")
             for each in tensors_in(result):
@@ -104,9 +125,22 @@ class Unchecked(CPUAccelerator):
         pass
 
 
+class Strategy(SingleDeviceStrategy):
+    def __init__(self, kind: str = "cuda"):
+        super().__init__(torch.device(kind, 0), Unchecked())
+
+    def moved(self, arguments):
+        """DDP moves every tensor of a step's arguments, whatever the module's own hook has done."""
+        return tree_map_only(Tensor, lambda tensor: tensor.to(self.root_device), arguments)
+
+    def training_step(self, *arguments):
+        return super().training_step(*self.moved(arguments))
+
+    def validation_step(self, *arguments):
+        return super().validation_step(*self.moved(arguments))
+
+
 @contextmanager
 def simulated(kind):
-    """Yields a function that gives a Trainer's settings."""
-    rules = Rules(torch.device(kind, 0))
-    with rules, Transfers(rules):
-        yield lambda: {"accelerator": "auto", "strategy": SingleDeviceStrategy(rules.device, Unchecked())}
+    with Rules(torch.device(kind, 0)) as rules, Transfers(rules):
+        yield rules

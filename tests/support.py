@@ -169,7 +169,7 @@ def encoder_of(table, modality):
 def encoded(encoder, table):
     parsed = encoder.read(Table.of(table))
     parsed.check(parsed.gaps.present)
-    return encoder(parsed.cells)
+    return encoder(parsed.take(np.arange(len(parsed.cells))))
 
 
 def numbers(column, unit="", known_range=None):

@@ -8,6 +8,7 @@ import pytest
 import timm
 import torch
 from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import cross_entropy
 
 from alma_lightning import (
     DUQ,
@@ -24,8 +25,8 @@ from alma_lightning.training.distributed import BackboneSync
 from tests import own_parts
 from tests.datamodules.test_images import SCRATCH, paint
 from tests.modalities.test_own_encoders import NOTE, SIGNAL, signals
-from tests.simulated_device import simulated
-from tests.support import CLASSES, MODALITIES, source, specimens, trainer
+from tests.simulated_device import Strategy, simulated
+from tests.support import CLASSES, MODALITIES, fit, source, specimens, succeeds, trainer
 
 TINY = {"hidden": [8], "epochs": 10, "learning_rate": 0.03}
 JOBS = {
@@ -65,13 +66,12 @@ def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
         paint(f"{name}.png", number, np.random.default_rng(0))
     torch.save(timm.create_model("test_resnet").state_dict(), "weights.pth")
     data = TableDataModule(table, "kind", modalities, cache="cache", initial_labels=50)
-    there = (
-        nullcontext(lambda: {"accelerator": "gpu", "devices": 1}) if device == "gpu" else simulated(device.split()[1])
-    )
-    with there as flags:
+    kind = device.split()[-1].replace("gpu", "cuda")
+    flags = {"accelerator": "gpu", "devices": 1} if device == "gpu" else {"strategy": Strategy(kind)}
+    with nullcontext() if device == "gpu" else simulated(kind):
         model = Cascade(**settings)
-        trainer(callbacks=[ALMAController(1, 5)], **flags()).fit(model, data)
-        decided = model.decide(table)
+        trainer(callbacks=[ALMAController(1, 5)], **{"accelerator": "auto"} | flags).fit(model, data)
+        decided = load("out/alma.ckpt").to(f"{kind}:0").decide(table)
     assert "CPU" not in model.metrics["device"] and model.metrics["stages"][-1]["accuracy"] > 0.7
     assert load("out/alma.ckpt").decide(table).label.equals(decided.label)
 
@@ -82,6 +82,25 @@ def test_the_simulation_refuses_what_a_device_would():
         for fault in (lambda: there + torch.ones(3), there.numpy, there.double):
             with pytest.raises((RuntimeError, TypeError)):
                 fault()
+    with simulated("cuda"):
+        logits, labels = torch.ones(2, 3, 4).to("cuda"), torch.zeros(2, 4).long().to("cuda")
+        cross_entropy(logits, labels, reduction="none")
+        with pytest.raises(RuntimeError, match="no deterministic kernel"):
+            cross_entropy(logits, labels)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["simulated", pytest.param("gpu", marks=gpu)])
+@pytest.mark.parametrize("estimator", [DeepEnsemble(2, **TINY), "NearestReference"], ids=["network", "references"])
+def test_an_update_on_another_device_learns_a_new_class(estimator, device):
+    fit(source(specimens()), estimator=estimator, order="adaptive")
+    later = specimens(60, 1).assign(kind="wasp", length=12, weight=4)
+    later.to_csv("later.csv", index=False)
+    with nullcontext() if device == "gpu" else simulated("cuda"):
+        succeeds(
+            "update", "--ckpt_path", "out/alma.ckpt", "--input", "later.csv", "--output", "b.ckpt", "--device", "cuda:0"
+        )
+    assert load("b.ckpt").beliefs(later).wasp.mean() > 0.5
 
 
 @pytest.mark.slow

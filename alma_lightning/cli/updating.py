@@ -1,7 +1,7 @@
 """update. A search of references needs no Lightning for it."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -48,7 +48,8 @@ def update(arguments: list[str]) -> None:
         require_new(given.output)
         _update(given, None)
         return
-    with _alone_with(given.ckpt_path):
+    running = f"Another update of {given.ckpt_path} is running. Wait for it."  # or the later would undo the earlier
+    with Lock(given.ckpt_path.with_name(f".{given.ckpt_path.name}.lock"), running):
         _update(given, given.output.with_name(f"{given.output.stem}.previous{given.output.suffix}"))
 
 
@@ -69,19 +70,6 @@ def _parser() -> ArgumentParser:
     add_file_options(parser)
     add_results_options(parser, "A table with a row for each result, laid out as at `fit`.")
     return parser
-
-
-@contextmanager
-def _alone_with(checkpoint: Path) -> Iterator[None]:
-    """Or the later of two updates would undo the earlier."""
-    lock = Lock(
-        checkpoint.with_name(f".{checkpoint.name}.lock"), f"Another update of {checkpoint} is running. Wait for it."
-    )
-    lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _update(given: Namespace, previous: Path | None) -> None:

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -12,9 +13,17 @@ from alma_lightning.files.atomic import writing
 
 
 class Lock:
-    def __init__(self, file: Path, refusal: str) -> None:
+    def __init__(self, file: Path, refusal: str = "") -> None:
+        """Without a `refusal`, it waits for its turn."""
         self._file, self._refusal = file, refusal
-        self._lock, self._holder = FileLock(file, blocking=False, is_singleton=True), file.with_suffix(".job")
+        self._lock, self._holder = FileLock(file, blocking=not refusal, is_singleton=True), file.with_suffix(".job")
+
+    def __enter__(self) -> Self:
+        self.acquire()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     def acquire(self) -> None:
         """Without `flock`, a killed job leaves a marker. SLURM starts a job again only once its last run has ended."""

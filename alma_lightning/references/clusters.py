@@ -45,7 +45,7 @@ class Clusters:
         sizes = np.add.reduceat(sizes, _starts(self._opened[: classes.shape[1]])[:-1], axis=1)  # (rows, classes)
         order, starts = _ranked(shares, sizes)
         listed = (-shares[order[starts]]).argsort(1, kind="stable")[:, : len(CANDIDATES)]
-        chosen = order[_firsts(starts[rows[:, None], listed], sizes[rows[:, None], listed], CANDIDATES)[0]]
+        chosen = _best(order, starts[rows[:, None], listed], sizes[rows[:, None], listed], CANDIDATES)[0]
         return classes[rows[:, None], listed], members[chosen], shares[chosen] == -np.inf
 
     def _nearest_clusters(
@@ -71,8 +71,8 @@ class Clusters:
         sizes = np.diff(self._first_clusters)[classes]
         clusters, rows = _runs(self._first_clusters[classes], sizes), np.arange(len(sizes)).repeat(sizes.sum(1))
         order, starts = _ranked(shares[torch.from_numpy(clusters), torch.from_numpy(rows)].cpu().numpy(), sizes)
-        opened, is_repeat = _firsts(starts, sizes, self._opened)
-        return classes, clusters[order[opened]], is_repeat
+        opened, is_repeat = _best(order, starts, sizes, self._opened)
+        return classes, clusters[opened], is_repeat
 
 
 def _centroids(sketches: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -111,14 +111,19 @@ def _runs(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 def _ranked(scores: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The order that sorts each run of the scores, the highest first, and the runs' starts."""
-    starts, longest = _starts(sizes)[:-1], sizes.max()
-    firsts, levels = starts.repeat(sizes.ravel()), ((2 - scores.clip(-1, 2)) * 2**16).astype(np.int64)
-    keys = (firsts * 2**18 + levels) * longest + np.arange(len(scores)) - firsts  # a plain sort is the quickest
-    return firsts + np.sort(keys) % longest, starts.reshape(sizes.shape)
+    order, starts = np.arange(len(scores)), _starts(sizes)[:-1].reshape(sizes.shape)
+    for size in np.unique(sizes[sizes > 1]):  # runs of one size are sorted at once
+        firsts = starts[sizes == size, None]
+        order[firsts + np.arange(size)] = firsts + scores[firsts + np.arange(size)].argsort(1)[:, ::-1]
+    return order, starts
 
 
-def _firsts(starts: np.ndarray, sizes: np.ndarray, counts: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """The first so many places of each row's runs (rows, runs). A short run repeats its last, and the mask says so."""
+def _best(
+    order: np.ndarray, starts: np.ndarray, sizes: np.ndarray, counts: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray]:
+    """So many places of each row's runs (rows, runs). A short run is taken whole and repeats its last, as marked."""
     counts = counts[: starts.shape[1]]
-    ranks, last = np.concatenate(list(map(np.arange, counts))), sizes.repeat(counts, 1) - 1
-    return starts.repeat(counts, 1) + np.minimum(ranks, last), ranks > last
+    ranks, wanted = np.concatenate(list(map(np.arange, counts))), np.repeat(counts, counts)
+    starts, sizes = starts.repeat(counts, 1), sizes.repeat(counts, 1)
+    places = starts + np.minimum(np.where(sizes > wanted, wanted - 1 - ranks, ranks), sizes - 1)
+    return np.where(sizes > wanted, order[places], places), ranks >= sizes

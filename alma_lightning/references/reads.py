@@ -84,10 +84,10 @@ class ReadIndex(Index):
         exact = 1 - np.maximum.reduceat(shares, owners.searchsorted(np.arange(self.listed)), axis=1)
         distances = exact + _TIE_BREAK / self._sizes[places]
         order = distances.argsort(1, kind="stable")
-        closest = np.where(owners == order[:, :1], shares, -1).argmax(1)
+        closest = candidates[np.arange(len(order)), np.where(owners == order[:, :1], shares, -1).argmax(1)]
         # Classes that fit alike get one distance, so that no threshold can part them.
         distances = np.where(exact[:, :, None] == exact[:, None], distances[:, None], np.inf).min(2)
-        ranked, closest = torch.from_numpy(np.sort(distances, 1)), candidates[np.arange(len(closest)), closest]
+        ranked = torch.from_numpy(np.sort(distances, 1))
         return ranked, torch.from_numpy(np.take_along_axis(places, order, 1)), torch.from_numpy(closest)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 import torch
 import yaml
-from filelock import FileLock
 from lightning.pytorch import seed_everything
 from tqdm.auto import tqdm
 
@@ -18,6 +17,7 @@ from alma_lightning.cases import Split
 from alma_lightning.datamodules import TableDataModule
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import write_text, writing
+from alma_lightning.files.locks import Lock
 from alma_lightning.files.sheets import write_table
 from alma_lightning.report.study import write_page
 from alma_lightning.study.cell import run_cell
@@ -44,7 +44,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
         (folder / "cells").mkdir(parents=True, exist_ok=True)
     for cell in tqdm(cells[turn], "Cells", disable=None, leave=False):
         file, scratch = files[cell.key], files[cell.key].with_suffix("")
-        with writing(file), FileLock(file.with_suffix(".lock")):  # a second run waits, then finds it done
+        with Lock(file.with_suffix(".lock")):  # a second run waits, then finds it done
             if file.exists():
                 continue
             try:
@@ -55,7 +55,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
             else:
                 write_text(file, json.dumps(tables), data.cases.mode)
                 shutil.rmtree(scratch, ignore_errors=True)
-    with writing(folder), FileLock(folder / "cells" / "gather.lock"):
+    with writing(folder), Lock(folder / "cells" / "gather.lock"):
         done = [json.loads(file.read_text("utf-8")) for file in files.values() if file.exists()]
         missing = [str(cell) for cell in cells if not files[cell.key].exists()]
         if done:

@@ -49,7 +49,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
 def refusing_bad_settings() -> Iterator[None]:
     try:
         yield
-    except (MisconfigurationException, ValueError, TypeError) as error:
+    except (MisconfigurationException, ValueError, TypeError, ImportError) as error:
         raise InputError(f"The `trainer` settings do not work here: {error}") from error
 
 

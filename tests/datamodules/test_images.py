@@ -236,6 +236,7 @@ def bioscan_folder():
             "coord-lon": random.normal(),
         }
         taxon = {"class": "Arachnida" if name == "Araneae" else "Insecta", "order": name}
+        taxon |= {"family": name and f"{name}idae", "genus": name and f"{name}us", "species": name and f"{name}us a"}
         rows.append(
             {"processid": f"BIO{number}-22", **taxon, "dna_barcode": barcode, **place, "split": split, "chunk": chunk}
         )
@@ -261,6 +262,8 @@ def test_bioscans_layout():
         set(official.table.split[official.split.numpy() == Split.TEST]) == {"test"}
         and "promises nothing" in official.notes[1]
     )
+    whole = BioscanDataModule(".", orders=None, per_order=None, cache="cache").read_cases()
+    assert len(whole.ids) == 330 and "Araneae" in whole.classes and (whole.labels < 0).sum() == 5
     small = ["--data.orders", 3, "--data.cache", "cache", "--data.workers", 0, "--data.initial_labels", 60]
     small += [part for name in ("validation", "calibration", "test") for part in (f"--data.{name}", 40)]
     assert "promises nothing" in succeeds("fit", "--config", "bioscan-paper", "--data.path", "bioscan5m", *small).out

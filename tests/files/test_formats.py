@@ -213,13 +213,15 @@ def test_each_limit(monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_full_disk_gets_one_line_and_leaves_nothing(run):
+def test_a_full_disk_gets_one_line_and_leaves_only_whole_pieces(run):
     NEW.to_csv("new.csv", index=False)
     for size in (6000, 12_000):
         full = lambda size=size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))  # noqa: E731
         done = program(*predict(run, "new.csv", output="o.xlsx"), preexec_fn=full)
         assert done.returncode == 1 and done.stderr.count("\n") == 1 and "Cannot write o.xlsx" in done.stderr
-        assert [file.name for file in Path().iterdir()] == ["new.csv"]
+        assert {file.name for file in Path().rglob("*")} <= {"new.csv", "o.xlsx.parts", "000001.parquet"}
+    succeeds(*predict(run, "new.csv", output="o.xlsx"))
+    assert {file.name for file in Path().iterdir()} == {"new.csv", "o.xlsx"}
 
 
 @pytest.mark.slow
@@ -229,7 +231,7 @@ def test_sigterm_leaves_no_draft(run):
         while process.poll() is None and not list(Path().glob(".*draft*")):
             time.sleep(0.01)
         process.terminate()
-    assert process.returncode == 128 + signal.SIGTERM and [file.name for file in Path().iterdir()] == ["new.csv"]
+    assert process.returncode == 128 + signal.SIGTERM and not list(Path().rglob(".*"))
 
 
 @pytest.mark.slow

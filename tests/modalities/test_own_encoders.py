@@ -12,6 +12,7 @@ from torch import nn
 from alma_lightning import ALMAController, Encoder, InputError, Modality, TableDataModule, check_encoder, load
 from alma_lightning.files.table import Table
 from alma_lightning.own_classes import find_class
+from alma_lightning.training.features import FeatureStore
 from tests import own_parts
 from tests.datamodules.test_images import paint
 from tests.support import (
@@ -80,7 +81,7 @@ def test_a_frozen_module_keeps_its_weights_and_sees_each_case_once(monkeypatch):
     source = data(signals(), SIGNAL | {"encoder": module, "training": "frozen"})
     source.initial_labels = 50
     model = fit(source, controller=ALMAController(rounds=2, labels_per_round=10))
-    assert len(model.metrics["rounds"]) == 3 and sum(seen) == 400 + 200  # the training rows also give its scale
+    assert len(model.metrics["rounds"]) == 3 and sum(seen) == 400 + 200 + 2  # also for its scale, and to try its code
     assert torch.equal(model.fitted.encoders[0].network.layers[0].weight, module.layers[0].weight)
 
 
@@ -219,7 +220,7 @@ def test_several_photos_of_which_some_are_missing():
     model = fit(source)
     encoder = model.fitted.encoders[0]
     torch.testing.assert_close(
-        encoded(encoder, source.cases.written), encoder.encode_cases(source.cases), atol=1e-3, rtol=0
+        encoded(encoder, source.cases.written), FeatureStore(source.cases, [encoder]).features[0], atol=1e-3, rtol=0
     )
     assert accuracy(model) > 0.85
     assert model.decide(table.head(1).assign(dorsal=None, lateral=None)).decision[0] == "acquire"

@@ -81,7 +81,7 @@ def test_a_shard_is_read_as_it_is():
     shutil.copy("shard.tar", shard)
     shutil.copy("shard.json", shard.with_suffix(".json"))
     copied = shard.stat().st_mtime_ns
-    ((images, _),) = stream().in_order(torch.arange(16), 16)
+    (images,) = stream().in_batches([torch.arange(16)])
     colours = [np.asarray(Image.open(f"photos/{number}.png"))[0, 0] for number in range(16)]
     np.testing.assert_allclose(images.float().mean((2, 3)), colours, atol=2)
     assert shard.stat().st_mtime_ns == copied
