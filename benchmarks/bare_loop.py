@@ -59,7 +59,7 @@ def train(name, size, files, device, workers, precision):
 def steps(count, device, precision):
     """Of one perceptron, on as many rows a step as an ensemble's five members take together."""
     network = nn.Sequential(nn.Linear(97, 200), nn.ReLU(), nn.Linear(200, 50), nn.ReLU(), nn.Linear(50, 4))
-    descend(network.to(device), [torch.randn(5 * 128, 97, device=device)] * count, device, precision)
+    descend(network.to(device), [torch.randn(5 * 256, 97, device=device)] * count, device, precision)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ submit "$step 105" one-gpu "" --config job.yaml
 submit "study.run.run_cell 1" study --array=0 --config study.yaml
 while [ -n "$(squeue -h)" ]; do
     for job in $(ls holding); do
-        mv "holding/$job" "signalled-$job"
+        [ ! -e "signalled-$job" ] && touch "signalled-$job" || continue
         scancel --signal=USR1 $(squeue -h -r -o "%A %i" | grep "^$job " | cut -d' ' -f2)
     done
     sleep 0.5

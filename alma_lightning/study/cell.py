@@ -41,10 +41,11 @@ def run_cell(study: Study, cell: Cell, data: TableDataModule, seed: int, acceler
             job = _fit_as_a_job(cascade, data, accelerator, scratch / str(repeat))
             model, store = job.model, job.store
         else:
+            model.to(device)
             for task in tasks.round_of(model):
                 learners.append(tasks.begin(task, model, store, seeds.derive(seed + repeat, task.number)))
         fitted.append((repeat, model, store))
-    fit_together(learners, accelerator)
+    fit_together(learners)
     tables: Tables = defaultdict(list)
     for repeat, model, store in fitted:
         model.predictor.conclude(store.training_data())

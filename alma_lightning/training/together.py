@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import SingleDeviceStrategy
 
 from alma_lightning.batches import Epoch
 from alma_lightning.estimators.base import Estimator
@@ -21,8 +22,8 @@ from alma_lightning.training.trainer import mark_as_terminated
 from alma_lightning.upstream import LeanModule
 
 
-def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
-    """Fit estimators that have begun. Each ends as it would alone."""
+def fit_together(estimators: Sequence[Any]) -> None:
+    """Fit estimators that have begun, on the devices where they are. Each ends as it would alone."""
     alike: dict[str, list[Network]] = defaultdict(list)
     for estimator in filter(None, estimators):
         if isinstance(estimator, Network) and not estimator.network:
@@ -31,10 +32,10 @@ def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
         elif estimator.weights_trained is None:
             estimator.conclude()
         else:
-            _fit(estimator if isinstance(estimator, Estimator) else _Alone(estimator), accelerator)
+            _fit(estimator if isinstance(estimator, Estimator) else _Alone(estimator))
     for networks in alike.values():
         stack = _stack(networks)
-        _fit(stack, accelerator)
+        _fit(stack)
         for number, network in enumerate(networks):
             own = {name: tensor.chunk(len(networks))[number] for name, tensor in stack.net.state_dict().items()}
             network.net.load_state_dict(own)
@@ -42,7 +43,7 @@ def fit_together(estimators: Sequence[Any], accelerator: str = "cpu") -> None:
 
 
 class _Alone(LeanModule):
-    """A learner that is no LightningModule itself, on the CPU."""
+    """A learner that is no LightningModule itself."""
 
     def __init__(self, learner: Training) -> None:
         super().__init__()
@@ -87,12 +88,23 @@ def quiet_trainer(accelerator: str) -> dict[str, Any]:
     return silent | {"accelerator": accelerator, "devices": 1, "max_epochs": -1, "plugins": LightningEnvironment()}
 
 
-def _fit(estimator: LeanModule, accelerator: str) -> None:
+class _InPlace(SingleDeviceStrategy):
+    """Moves nothing: an estimator is part of a model, and makes its batches on that model's device."""
+
+    def model_to_device(self) -> None: ...
+
+    def teardown(self) -> None: ...
+
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        return batch
+
+
+def _fit(estimator: LeanModule) -> None:
     log = logging.getLogger("lightning.pytorch.utilities.rank_zero")
     log.disabled, before = True, log.disabled
     try:
         with warnings.catch_warnings(action="ignore"):
-            Trainer(**quiet_trainer(accelerator)).fit(estimator)
+            Trainer(**quiet_trainer("cpu"), strategy=_InPlace()).fit(estimator)
     except SystemExit as stop:
         mark_as_terminated(stop)
         raise
