@@ -89,13 +89,15 @@ def test_every_script_is_requeued_once_with_its_workers_and_goes_on():
     write_small("bioscan-joint", scratch, estimator=quick)
     Path("hold.py").write_text(HOLD)
     on_slurm(SESSION)
-    endings = {"prepare": "330 cases are ready", "predict": "An earlier run had decided 40 of", "study": "2 of 2 cells"}
+    endings = {"prepare": "330 cases are ready", "predict": "The decisions are in", "study": "2 of 2 cells"}
     for script in (ROOT / "slurm").glob("*.sbatch"):
         logs = [file.read_text() for file in Path().glob(f"{script.stem}-*.out")]
         assert logs and "#SBATCH --mem=" in script.read_text()
         for log in logs:
             assert endings.get(script.stem, "The report is") in log, log
             assert len(set(log.split("*** JOB ")[1:])) == 1 and "REQUEUE" in log and "Traceback" not in log, log
+    for part, cases in ((1, 40), (2, 35)):  # the second part begins within a piece
+        assert f"An earlier run had decided {cases} of" in Path(f"predict-{part}.out").read_text()
     assert pd.read_parquet("decisions").id.tolist() == [f"BIO{number}-22" for number in range(330)]
     succeeds("fit", "--config", job, "--trainer.default_root_dir", "unbroken")
     table = pd.read_csv("specimens.csv")
