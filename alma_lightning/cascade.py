@@ -44,9 +44,9 @@ class Cascade(JobModule):
     """Buys one modality after another for each case, until a conformal set holds one class.
 
     Args:
-        alpha: The error that the promise allows. Under balanced or classwise, also one for each class:
+        alpha: The error that the guarantee allows. Under balanced or classwise, also one for each class:
             {sick: 0.02}. A class that is not listed gets 0.05.
-        guarantee: What is promised. balanced: the final set holds the class, within every class or pool of rare
+        guarantee: What is guaranteed. balanced: the final set holds the class, within every class or pool of rare
             classes. classwise: the same, with no pools. cascade: it does so on average over all cases. answers: at
             most alpha of the answers are wrong. stage: the paper's, which covers each stage alone.
             none: nothing; spend least on measurements and `error_costs` together.
@@ -70,7 +70,7 @@ class Cascade(JobModule):
         lr_scheduler: Steps once an epoch, and starts anew with each training.
         min_probability: Never answer when less sure than this. auto means 1 - 4 alpha and at least 0.5, or none
             under `error_costs` and `guarantee: stage`. 0 lifts it. Some classes may have their own: {well: 0.99}.
-        current: The modalities that every case gets today. The verdict counts that panel among the rivals.
+        current: The modalities that every case gets today. The verdict counts that panel among the baselines.
         within_orders: A case may buy only what was ordered for it, so records with gaps calibrate and test too.
         max_questions: The most questions in a flowchart. Null means 15.
         max_requests: How often a case may ask for measurements, under the adaptive order. It may ask for several.
@@ -186,7 +186,7 @@ class Cascade(JobModule):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = "cpu", trust: bool = False, modalities: Sequence[Any] = ()
     ) -> Self:
-        """Open it as `load` does. Fitted again, it has the same terms and estimators."""
+        """Open it as `load` does. Fitted again, it has the same settings and estimators."""
         path, cascade = Path(checkpoint_path), cls()
         cascade.trust, cascade.now.passed = trust, modalities
         checkpoint = storage.load(path)

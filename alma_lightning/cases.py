@@ -46,7 +46,7 @@ class Layout(NamedTuple):
     id_column: str | None
     empty: list[str]  # the user's own spellings of an empty cell
     label: str = ""
-    strata: str | None = None  # the column within whose values the promise is kept
+    strata: str | None = None  # the column within whose values the guarantee is kept
     empty_in: dict[str, list[str]] | None = None  # more such spellings, for single columns
     within_orders: bool = False  # may a case buy only what was ordered for it?
     cross: bool = False  # do the training rows calibrate, out of fold?
@@ -191,4 +191,4 @@ class Source(Protocol):
         """A model's rows keep their split, and its classes their numbers. With `novel`, other classes may appear."""
 
     def require_unchanged(self, saved: dict[str, Any]) -> None:
-        """What is trained already would not fit other values, and the promise would fail in silence."""
+        """What is trained already would not fit other values, and the guarantee would fail in silence."""

@@ -39,7 +39,7 @@ class ALMAController(JobCallback):
         label_cost: The price of a label. Null means that of all of a case's modalities.
         budget: The most to spend on labels, and on the modalities that labelled cases lack.
         future_cases: How many cases the cascade will decide. What labels save is counted over these.
-        routing: payoff goes on while labels save more than they cost. paper goes on while open cases have EU >= AU.
+        routing: payoff goes on while labels save more than they cost. paper, while unanswered cases have EU >= AU.
         query: How to choose the cases.
         oracle: A function from cases to labels. Null asks people through a sheet, or the labels that the data hides.
         warm_start: Retrain from the last round's weights.
@@ -163,7 +163,7 @@ class ALMAController(JobCallback):
         labeller.apply(ledger)
         wants = rounds[-1]["epistemic"] if self.routing == "paper" else payoff(rounds, self.future_cases)
         if not any(wants):
-            return _Stop("no open case has EU >= AU" if self.routing == "paper" else "labels stopped paying")
+            return _Stop("no unanswered case has EU >= AU" if self.routing == "paper" else "labels stopped paying")
         seed = seeds.derive(position.seed, "query", position.round)
         asking = assessment.epistemic if self.routing == "paper" else assessment.unresolved
         request, measuring = labeller.choose(self.query, self.labels_per_round, wants, assessment.subsets, asking, seed)

@@ -35,7 +35,7 @@ def trace_case(
     """While the set is not one class: if EU >= AU, label the most similar pool cases and retrain; else move on.
 
     `datamodule` is the one that `model` was fitted on, and `case` is one row. Returns a row for each step.
-    The case follows the model's own plan, on a copy. Its labels are chosen for it, so the trace carries no promise.
+    The case follows the model's own plan, on a copy. Its labels are chosen for it, so the trace carries no guarantee.
     """
     require(len(case) == 1, f"trace_case takes a table of one row, not {len(case)}.")
     require_positive(labels_per_step=labels_per_step)

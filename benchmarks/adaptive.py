@@ -51,7 +51,7 @@ def bills(name):
 
 
 def accuracy_at(model, store, bills):
-    """In percent, at these mean bills. The threshold is swept, and every case gets its likeliest class."""
+    """In percent, at these mean costs. The threshold is swept, and every case gets its likeliest class."""
     guarantee, points = model.fitted.calibrated.guarantee, []
     calibration, test = (routes_of(model.fitted, store.complete_rows(part)) for part in (Split.CALIBRATION, Split.TEST))
     for alpha in np.arange(0.2, 0.02, -0.0025):
@@ -63,7 +63,7 @@ def accuracy_at(model, store, bills):
 
 
 def best_linear_panel(store, model):
-    """The test bills of logistic regression on the panel that is cheapest out of fold, calibrated at the same alpha."""
+    """The test costs of logistic regression on the panel that is cheapest out of fold, calibrated at the same alpha."""
     alpha, abstaining = model.terms.alpha, 2 * model.prices.full
 
     def sets(calibration, labels, probabilities):

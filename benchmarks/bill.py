@@ -1,4 +1,4 @@
-"""The bill and the error beside every baseline, and each guarantee with skipping on. Real data, 20 splits."""
+"""The cost and the error beside every baseline, and each guarantee with skipping on. Real data, 20 splits."""
 
 import sys
 from collections import defaultdict
@@ -24,7 +24,7 @@ PAPER_ALPHAS = np.geomspace(0.002, 0.06, 16)
 
 
 def row(covered, answered, cost, full):
-    """Coverage, share answered, wrong answers among all cases, and the bill as a share of buying everything."""
+    """Coverage, share answered, wrong answers among all cases, and the cost as a share of buying everything."""
     return [float(part.double().mean()) for part in (covered, answered, answered & ~covered, cost / full)]
 
 
@@ -53,7 +53,7 @@ def best_subset(store, costs, labels, alpha):
 
 
 def confidence_cascade(beliefs, labels, costs, alpha):
-    """A confidence threshold for each stage, searched on validation and calibration rows. It promises nothing."""
+    """A confidence threshold for each stage, searched on validation and calibration rows. It guarantees nothing."""
 
     def run(limits, splits):
         confidence, guess = torch.cat([beliefs[split] for split in splits], 1).max(2)
@@ -137,7 +137,7 @@ def main(name):
                     beside,
                 ]
             )
-        header = ["method", "coverage", "worst class", "answered", "wrong", "bill", "paper's bill at as many wrong"]
+        header = ["method", "coverage", "worst class", "answered", "wrong", "bill", "paper's cost at as many wrong"]
         table(f"{name}, alpha = {alpha}, {SPLITS} splits (real data)", header, lines)
     if answers := results[0.05].get("`answers`"):
         over = sum(wrong > 0.05 * answered for _, answered, wrong, _ in answers)

@@ -42,7 +42,7 @@ def fit_as_given(data, seed, controller=None, **model):
 
 
 def without_verdict():
-    """Within it, a fit spends no time on its rivals."""
+    """Within it, a fit spends no time on its baselines."""
     return patch("alma_lightning.training.testing.savings", return_value=None)
 
 

@@ -45,7 +45,7 @@ def real(name, splits=20):
         "bill",
         "with open cases",
         "its spread",
-        "least margin over the promise",
+        "least margin over the guarantee",
         "seconds",
     ]
     table(f"Real, {splits} splits", ["data", "calibration", *header], rows)

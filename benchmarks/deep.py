@@ -31,7 +31,7 @@ def bill_with_open_cases(model):
 
 
 def probe(store, prices, alpha=0.05):
-    """Logistic regression on each prefix: its accuracy with everything, and its calibrated cascade's bill."""
+    """Logistic regression on each prefix: its accuracy with everything, and its calibrated cascade's cost."""
     stages = [parts(store, subset) for subset in prefixes(len(prices))]
     models = [LogisticRegression(max_iter=500).fit(*rows["learn"]) for rows in stages]
     beliefs = {

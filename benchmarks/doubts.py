@@ -1,4 +1,4 @@
-"""How often an ordinary case loses its promise to the checks of its cells, had it bought everything. Real data."""
+"""How often an ordinary case loses its guarantee to the checks of its cells, had it bought everything. Real data."""
 
 import numpy as np
 import pandas as pd

@@ -37,7 +37,7 @@ JOBS = {
 
 
 def figures(model, store):
-    """The bill is tests plus errors where those are priced, and else a share of everything, with open cases at two."""
+    """The cost is tests plus errors where those are priced, and else a share of everything, with open cases at two."""
     (end, labels), fitted = on_test(model, store), model.fitted
     bill = end.cost / fitted.prices.full + 2 * ~end.answered
     if fitted.terms.error_costs:

@@ -1,4 +1,4 @@
-"""Labels needed to reach the bill that random labelling reaches, beside scikit-activeml. Real data."""
+"""Labels needed to reach the cost that random labelling reaches, beside scikit-activeml. Real data."""
 
 import sys
 from functools import partial
@@ -40,7 +40,7 @@ ADAPTIVE_SETUPS = {
 
 
 class Watched(ALMAController):
-    """Notes each round's bill on the test rows, abstentions included. The rounds never see it."""
+    """Notes each round's cost on the test rows, abstentions included. The rounds never see it."""
 
     def _assess(self, job):
         model, prices = job.model, job.model.prices
@@ -122,7 +122,7 @@ def strategies(name):
         print(*rows[-1], file=sys.stderr)
     header = ["query", "labels needed", f"bill at {labels[2]}", f"bill at {labels[-1]}", "coverage at the end"]
     table(
-        f"{name}: {reference} random labels reach a bill of {spread(target)} ({SPLITS} splits, real data)", header, rows
+        f"{name}: {reference} random labels reach a cost of {spread(target)} ({SPLITS} splits, real data)", header, rows
     )
 
 
@@ -144,12 +144,12 @@ def adaptive(name):
         dearer = (bills - curves["diverse"])[:, 1:].mean(1)
         rows.append([query, needed(bills, target, labels), with_error(more_labels), spread(dearer)])
         print(*rows[-1], bills.mean(0), target.mean(), file=sys.stderr)
-    title = f"{name}: {reference} random labels reach a bill of {spread(target)} ({len(target)} splits, real data)"
-    table(title, ["query", "labels needed", "less those of diverse", "mean bill of the rounds, less its"], rows)
+    title = f"{name}: {reference} random labels reach a cost of {spread(target)} ({len(target)} splits, real data)"
+    table(title, ["query", "labels needed", "less those of diverse", "mean cost of the rounds, less its"], rows)
 
 
 def routing(source, runs):
-    """The total bill: labels, each at the price of one whole case, and the future cases.
+    """The total cost: labels, each at the price of one whole case, and the future cases.
 
     `payoff` only chooses where to stop, so it is read off runs that went on to the end.
     """
@@ -175,7 +175,7 @@ def routing(source, runs):
             ends = [(run, stop(run, future)) for run in own]
             total = spread([50 * last + future * run.bills[last] for run, last in ends], 0)
             rows[-1].append(f"{total} ({50 * np.mean([last for _, last in ends]):.0f})")
-    title = f"mfeat from 50 labels: total bill in whole cases, and labels bought ({SPLITS} splits, real data)"
+    title = f"mfeat from 50 labels: total cost in whole cases, and labels bought ({SPLITS} splits, real data)"
     table(title, ["routing", *(f"{future:,} future cases" for future in FUTURES)], rows)
 
 

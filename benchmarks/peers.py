@@ -1,4 +1,4 @@
-"""Two methods that ALMA's plans must beat, built from scikit-learn alone. Neither promises anything."""
+"""Two methods that ALMA's plans must beat, built from scikit-learn alone. Neither guarantees anything."""
 
 from itertools import product
 

@@ -60,7 +60,7 @@ def priced():
         savings = fit(data.thyroid_orders(ill=True, calibration=0, test=0.25), seed, **ORDERS, **PRICED)[
             0
         ].results.savings
-        ordered = min(own.total for own in savings.rivals.values() if own.kind == "everything")
+        ordered = min(own.total for own in savings.baselines.values() if own.kind == "everything")
         totals.append(
             [savings.cascade.mean_cost, savings.cascade.total, savings.ranked()[0].total, ordered, savings.spent]
         )

@@ -9,7 +9,7 @@ import torch
 
 from alma_lightning import TableDataModule
 from alma_lightning.cases import Split
-from alma_lightning.judging.rivals import rivals_of
+from alma_lightning.judging.baselines import baselines_of
 from alma_lightning.judging.savings import savings
 from alma_lightning.judging.validation import Fit, Validation
 from alma_lightning.planning.calibrating import HeldOutCohorts
@@ -54,9 +54,9 @@ def verdicts(name, seed, samples=40, rows=150):
     cases, terms = world(name, seed)
     cascade, store = fit(cases, seed, **{"order": "adaptive"} | terms)
     model, population = cascade.fitted, Cohort.of(cascade.fitted.predictor, store.complete_rows(Split.TEST))
-    rivals = list(rivals_of(model, HeldOutCohorts.of(model, None), store.training_data()))
+    baselines = list(baselines_of(model, HeldOutCohorts.of(model, None), store.training_data()))
     rows += 0 if model.calibrated.guarantee.calibrates else len(model.held_out.calibration.labels)  # as a fit has it
-    with patch("alma_lightning.judging.savings.rivals_of", return_value=rivals):
+    with patch("alma_lightning.judging.savings.baselines_of", return_value=baselines):
         stated = [
             savings(model, store.training_data(), population.take(own))
             for own in torch.arange(samples * rows).view(-1, rows)
@@ -85,7 +85,9 @@ def real(name, seeds=30):
     row += [f"{best.saved:.2f} ({best.interval[0]:.2f} to {best.interval[1]:.2f})", found.savings.claimed]
     row += [f"{found.savings.cascade.answered:.1%} and {best.answered:.1%}"]
     table(
-        "Real", ["data", "claims", "single savings", "mean saving", "claimed", "answered by ALMA and its rival"], [row]
+        "Real",
+        ["data", "claims", "single savings", "mean saving", "claimed", "answered by ALMA and its baseline"],
+        [row],
     )
 
 

@@ -110,7 +110,9 @@ class BioscanDataModule(TableDataModule):
             return []
         notes = [f"{np.isin(test, train).mean():.1%} of the test rows share their barcode with a training row."]
         if self.split == "official":
-            notes.append("The official splits differ in distribution: calibrating on val promises nothing about test.")
+            notes.append(
+                "The official splits differ in distribution: calibrating on val guarantees nothing about test."
+            )
         return notes
 
 

@@ -56,5 +56,5 @@ def note_on_copies(rows: pd.Index, originals: np.ndarray, kept_together: bool) -
 def note_on_gaps(groups: pd.Series) -> Iterator[str]:
     if (empty := by_slices(lambda cells: text(cells) == "", groups)).mean() > 0.5:
         found = f"The group {quote(groups.name)} is empty in {empty.sum():,} of {len(groups):,} rows"
-        flatter = "If rows belong together, the figures flatter and the promise may not hold."
+        flatter = "If rows belong together, the figures flatter and the guarantee may not hold."
         yield f"{found}, which each count alone. {flatter} Fill in every row's group."

@@ -74,7 +74,7 @@ class TableDataModule(LoadingDataModule):
         charset: Of a text file that is not UTF-8, such as cp1252.
         split_column: A column that gives each row's split: train, validation, calibration or test.
         ranks: Columns of coarser labels, finest first, such as [genus, family, order].
-        strata: A column such as sex or site. The promise is kept within each of its values.
+        strata: A column such as sex or site. The guarantee is kept within each of its values.
         date: The column of a case's own date or time, from which the `hours` of its results count.
         results: A second table with one row for each result. Each test becomes a column.
         taxonomy: The lineages of a FASTA `path`, as QIIME 2 writes them. Null takes them from its headers.

@@ -1,4 +1,4 @@
-"""The promise and the bill on real data. The benchmarks repeat these over more splits."""
+"""The guarantee and the cost on real data. The benchmarks repeat these over more splits."""
 
 import numpy as np
 import pandas as pd

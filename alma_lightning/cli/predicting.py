@@ -30,7 +30,7 @@ from alma_lightning.inference.loading import load
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.pieces import SLOW_PIECE, Piece, Pieces, in_pieces
 from alma_lightning.inference.priorities import Bill
-from alma_lightning.inference.profiles import without_promise
+from alma_lightning.inference.profiles import without_guarantee
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.decisions import Tally
 
@@ -173,7 +173,7 @@ def _write(given: Namespace, pieces: Pieces, mode: int) -> list[str]:
 
     def judged() -> Iterator[pd.DataFrame]:
         for table in pieces.tables():
-            tally.add(table := without_promise(bill.rationed(table), finding))
+            tally.add(table := without_guarantee(bill.rationed(table), finding))
             yield table
 
     if other := decider.format:

@@ -12,11 +12,11 @@ from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.planning.calibrating import recalibrate, usual
 from alma_lightning.report.findings import new_taxa
 from alma_lightning.report.sql import as_sql
-from alma_lightning.report.words import cautions, money, promise
+from alma_lightning.report.words import cautions, guarantee, money
 
 _TERMS: dict[str, tuple[Any, str]] = {
     "alpha": (float | dict[Any, float], "The error allowed; under balanced or classwise also {sick: 0.02}."),
-    "guarantee": (str, "What is promised: balanced, classwise, cascade, answers, stage or none."),
+    "guarantee": (str, "What is guaranteed: balanced, classwise, cascade, answers, stage or none."),
     "delta": (float, "The chance that the answers guarantee fails."),
     "max_cost": (float | Literal["inf"], "The most to spend on one case; inf lifts a cap."),
     "max_requests": (int, "How often a case may ask for measurements, under the adaptive order."),
@@ -35,7 +35,7 @@ _TERMS: dict[str, tuple[Any, str]] = {
     "policy": (str | dict, "A Policy of your own, as module.Class, which competes with ALMA's."),
     "audit": (float, "The usual share of answers whose true class is to be checked."),
     "current": (list[str], "The modalities that every case gets today, as in [TSH, TT4]."),
-    "strata": (str, "The column within whose values the promise is kept."),
+    "strata": (str, "The column within whose values the guarantee is kept."),
     "costs": (dict[str, float], "New prices, as in --costs.barcode 25."),
 }
 _OPTIONAL = [
@@ -60,7 +60,7 @@ def calibrate(arguments: list[str]) -> None:
     parser = checkpoint_parser("calibrate", "The new checkpoint.")
     for name, (kind, purpose) in _TERMS.items():
         parser.add_argument(f"--{name}", type=kind | None, help=purpose)
-    lifting = "Terms to go without, such as strata or error_costs."
+    lifting = "Settings to go without, such as strata or error_costs."
     parser.add_argument("--without", nargs="+", choices=_OPTIONAL, default=[], help=lifting)
     given = parser.parse_args(prepared(arguments))
     require_new(given.output)
@@ -72,7 +72,7 @@ def calibrate(arguments: list[str]) -> None:
     recalibrate(model, changes.pop("costs", None) or {}, changes)
     metrics = untested_metrics(model)
     storage.save(with_model(checkpoint, model), given.output)
-    print(promise(metrics))
+    print(guarantee(metrics))
     if point := metrics.forecast.expected:
         print(f"On tuning rows, about {point['answered']:.0%} are answered, at {money(point['mean_cost'])} a case.")
         priced = f" Wrong answers add {money(point['error_cost'])} a case." if "error_cost" in point else ""

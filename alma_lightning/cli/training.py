@@ -67,7 +67,7 @@ class _CLI(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume or to test.")
         parser.add_argument("--restart", action="store_true", help="Start anew, even if the job is unfinished.")
         if self.command == "test":
-            parser.add_argument("--fail_on_alarm", action="store_true", help="Exit with 1 unless the promise holds.")
+            parser.add_argument("--fail_on_alarm", action="store_true", help="Exit with 1 unless the guarantee holds.")
         if self.command == "validate":
             parser.add_argument("--by", type=str | None, help="A column of sites or dates. Each is left out in turn.")
             parser.add_argument("--splits", type=int, default=10, help="How many random splits, without --by.")

@@ -35,8 +35,7 @@ from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.forecast import untested_metrics
 from alma_lightning.modality import fasta_columns
 from alma_lightning.predictors.choice import PREDICTORS
-from alma_lightning.report import audits
-from alma_lightning.report.words import cautions, promise
+from alma_lightning.report import audits, words
 from alma_lightning.updating import update as updating
 from alma_lightning.updating.fit_rows import recall_fit_rows
 from alma_lightning.updating.later import DECISION_COLUMNS, Later, columns_of
@@ -90,8 +89,8 @@ def _update(given: Namespace, previous: Path | None) -> None:
     storage.save(with_model(checkpoint, model.cpu()), given.output)
     print("\n".join(_account(model, change)))
     guarantee = metrics.guarantee
-    print(audits.long_run(guarantee) if guarantee.follows_audits else promise(metrics))
-    for caution in (*cautions(metrics), *change.conflicts):
+    print(audits.long_run(guarantee) if guarantee.follows_audits else words.guarantee(metrics))
+    for caution in (*words.cautions(metrics), *change.conflicts):
         warn(caution)
     if change.labels and not (model.predictor.retrains or later.decisions or change.conflicts):
         print("Each comes back under its own name.")

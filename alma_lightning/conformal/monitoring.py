@@ -1,4 +1,4 @@
-"""Does a promise still hold? A test that stays valid however often it is repeated as cases come in."""
+"""Does a guarantee still hold? A test that stays valid however often it is repeated as cases come in."""
 
 import math
 
@@ -10,7 +10,7 @@ _ODDS_RATIOS = torch.tensor([1.25, 1.5, 2, 3, 6], dtype=torch.float64)  # the ri
 
 
 def tolerated_rate(alpha: float, calibration_groups: int, tests: int = 1) -> float:
-    """The promise is an average over calibrations, and one model's miss rate follows a Beta distribution."""
+    """The guarantee is an average over calibrations, and one model's miss rate follows a Beta distribution."""
     from scipy.special import betaincinv  # slow to import
 
     misses = math.floor(alpha * (calibration_groups + 1) + 1e-9)

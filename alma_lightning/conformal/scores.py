@@ -36,7 +36,7 @@ def on_log_scale(scores: Tensor) -> Tensor:
 def threshold(scores: Tensor, alpha: float, weights: Tensor | None = None) -> float:
     """The ceil((n + 1)(1 - alpha))-th smallest of n scores; infinite if there are too few.
 
-    With `weights` from `group_weights`, n counts groups, and the promise is about a random row of a new group (Lee,
+    With `weights` from `group_weights`, n counts groups, and the guarantee is about a random row of a new group (Lee,
     Barber and Willett, 2023).
     """
     count = len(scores) if weights is None else round(weights.sum().item())

@@ -67,7 +67,7 @@ def write_up(
         *(_setting(key, value, guesses) for key, value in source.items() if value),
         *(["    calibration: cross   # each specimen calibrates by being left out"] * is_reference),
         *(["    test: 0   # so that every specimen is a reference. `alma validate` holds some out"] * is_reference),
-        *(["    # strata: sex   # keep the promise within each value of a column"] * (not is_reference)),
+        *(["    # strata: sex   # keep the guarantee within each value of a column"] * (not is_reference)),
         "    modalities:",
         *(line for each in modalities for line in _modality(each, guesses, proposal.within_orders, primers)),
         *(["      # Left out. To use one, remove its #."] if left_out else []),

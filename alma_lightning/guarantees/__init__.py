@@ -11,7 +11,7 @@ from alma_lightning.policy import Terms
 def guarantee_for(terms: Terms, **tuned: Any) -> Guarantee:
     """Make the guarantee that the terms name, or refuse terms that it cannot keep. `tuned` is from a checkpoint."""
     require_choice("guarantee", terms.guarantee, plugins.names_in(__name__))
-    kind = plugins.class_in(f"{__name__}.{terms.guarantee}", having="promise")
+    kind = plugins.class_in(f"{__name__}.{terms.guarantee}", having="statement")
     guarantee = kind(terms, **{"weights": terms.weights} | tuned)
     guarantee.check()
     return guarantee

@@ -19,7 +19,7 @@ class RightAnswers(Guarantee):
     allows_cross = False
     if_nothing_is_answered = "No threshold could be certified. Add calibration rows, or raise alpha or delta."
 
-    def promise(self) -> str:
+    def statement(self) -> str:
         confidence, most = percent(1 - self.terms.delta), percent(self.terms.alpha)
         return f"With {confidence} confidence, at most {most} of the answers are wrong."
 

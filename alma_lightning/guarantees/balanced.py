@@ -38,7 +38,7 @@ class EveryPool(EachClass):
     takes_new_classes = True
     if_nothing_is_answered = Guarantee.if_nothing_is_answered
 
-    def promise(self) -> str:
+    def statement(self) -> str:
         parts, names = self.stated_parts(), self.terms.classes
         usual = [part for part in parts if len(part.classes) == 1 and part.alpha == self.terms.alpha]
         if len(usual) < len(parts) and len(usual) <= _MOST_CLASSES_NAMED:
@@ -73,7 +73,7 @@ class EveryPool(EachClass):
         return parts
 
     def cautions(self, class_groups: dict[str, int], are_grouped: bool) -> Iterator[str]:
-        """The promise itself says which classes are scarce."""
+        """Its statement says which classes are scarce."""
         return iter(())
 
     def check(self) -> None:

@@ -88,7 +88,7 @@ class Guarantee:
     referring: float = 0  # how much readier a route's last step is to answer than its policy says
     optimism: float = _USUAL_OPTIMISM  # the misses that its choice hid among the tuning rows, in standard deviations
 
-    promises: ClassVar[bool] = True  # does it promise anything of a case's final decision?
+    promises: ClassVar[bool] = True  # does it guarantee anything of a case's final decision?
     calibrates: ClassVar[bool] = True  # if not, nothing makes up for offsets that are no true prices
     allows_any_route: ClassVar[bool] = True  # or must every case go down the list?
     allows_cross: ClassVar[bool] = True  # may training rows calibrate it, out of fold?
@@ -97,22 +97,22 @@ class Guarantee:
     about_answers: ClassVar[bool] = False  # is it judged by the answers of one class alone, and not by every set?
     if_nothing_is_answered: ClassVar[str] = _TOO_UNSURE  # what to tell the user
 
-    def promise(self) -> str:
-        """Word the promise, for the summary and the pages."""
+    def statement(self) -> str:
+        """State the guarantee, for the summary and the pages."""
         raise NotImplementedError
 
     def threshold(self, routes: Routes, alpha: float) -> Tensor | float:
-        """Keep the promise by these labelled routes. A tensor is (modalities or 1, classes or 1)."""
+        """Keep the guarantee by these labelled routes. A tensor is (modalities or 1, classes or 1)."""
         raise NotImplementedError
 
     def stated_parts(self) -> list[Part]:
-        """What the promise is about, for the pages and the monitor."""
+        """What the guarantee is about, for the pages and the monitor."""
         return [Part("", list(range(len(self.terms.classes))), self.terms.alpha)]
 
     def cautions(self, class_groups: dict[str, int], are_grouped: bool) -> Iterator[str]:
         """What follows from each class's number of calibration groups."""
         if lacking := some(name for name, own in class_groups.items() if not (own or self.terms.is_unnamed(name))):
-            yield f"No calibration row is of class {lacking}, so the promise says little about such cases."
+            yield f"No calibration row is of class {lacking}, so the guarantee says little about such cases."
 
     def check(self) -> None:
         """Refuse terms that it cannot keep."""
@@ -222,7 +222,7 @@ class Guarantee:
         require(have >= needed, f"{subject} {found}. {remedy}, or raise `calibration` or `alpha`.")
 
     def parts(self, labels: Tensor) -> Tensor:
-        """The part of the promise (rows,) that each row belongs to. One part's errors make up for no other's."""
+        """The part of the guarantee (rows,) that each row belongs to. One part's errors make up for no other's."""
         return labels if self.by_class else torch.zeros_like(labels)
 
     def sized_for(self, census: Census) -> Self:
@@ -288,7 +288,7 @@ class Guarantee:
     def price_of_abstaining(self, full_price: float) -> float:
         return self.terms.abstention_cost or 2 * full_price or 1.0
 
-    def price_of_an_open_case(self, full_price: float) -> float:
+    def price_of_a_referral(self, full_price: float) -> float:
         """What the verdict charges for a case that got no answer."""
         return self.price_of_abstaining(full_price)
 

@@ -23,7 +23,7 @@ _WIDENINGS = (0, 0.5, 1, 1.5, 2, 2.5, 3, 4, 5, 7, math.inf)
 class FinalSet(Guarantee):
     widening: float = 0
 
-    def promise(self) -> str:
+    def statement(self) -> str:
         return f"On average, the final set holds the true class for at least {percent(1 - self.terms.alpha)} of cases."
 
     def threshold(self, routes: Routes, alpha: float) -> float:
@@ -41,7 +41,7 @@ class FinalSet(Guarantee):
 
 
 def least_widening(guarantee: Any, routes: Routes) -> Any:
-    """Give a guarantee the least `widening` whose bill is within a standard error of the widest's."""
+    """Give a guarantee the least `widening` whose cost is within a standard error of the widest's."""
     if routes.scores.shape[2] == 2:
         return replace(guarantee, widening=0)
     best = replace(guarantee, widening=math.inf).bills(routes)

@@ -1,4 +1,4 @@
-"""The final set's promise for each true class, in the tighter of two proven ways.
+"""The final set's guarantee for each true class, in the tighter of two proven ways.
 
 With a threshold for each class, a row scores as at its worst step before it would stop with the right answer. With one
 threshold for all, it scores as under `cascade`, and the threshold is the highest that any class needs.
@@ -35,7 +35,7 @@ class EachClass(Guarantee):
     takes_new_classes = False
     if_nothing_is_answered = ""  # the warning of scarce classes says more
 
-    def promise(self) -> str:
+    def statement(self) -> str:
         each = [f"{percent(1 - alpha)} of {quote(name)}" for name, alpha in (self.terms.class_alphas or {}).items()]
         shares = ", ".join(each) or f"{percent(1 - self.terms.alpha)} of every class"
         return f"On average, the final set holds the true class for at least {shares}."
@@ -147,7 +147,7 @@ class EachClass(Guarantee):
         return (self.parts(labels).bincount(minlength=len(leniency)).double() + 1) * leniency
 
     def _leniency(self) -> list[float]:
-        """Each class's alpha as a multiple of the least. Nothing is promised of an unnamed class."""
+        """Each class's alpha as a multiple of the least. Nothing is guaranteed of an unnamed class."""
         terms = self.terms
         return [math.inf if terms.is_unnamed(name) else terms.alpha_of(name) / terms.alpha for name in terms.classes]
 
@@ -181,7 +181,7 @@ class EachClass(Guarantee):
         return needed.amax().view(1, 1) if self.is_shared else self._of_classes(needed)[None]
 
     def _needed(self, routes: Routes, alphas: list[float], rows: Tensor | slice) -> Tensor:
-        """The least threshold (parts,) that keeps each part's promise."""
+        """The least threshold (parts,) that keeps each part's guarantee."""
         parts, weights = self.parts(routes.labels)[rows], self._row_weights(routes)[rows]
 
         def quantiles(scores: Tensor) -> Tensor:

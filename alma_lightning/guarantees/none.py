@@ -1,4 +1,4 @@
-"""No promise: a case answers as soon as its expected error costs less than going on."""
+"""No guarantee: a case answers as soon as its expected error costs less than going on."""
 
 from dataclasses import dataclass, replace
 
@@ -22,8 +22,8 @@ class LeastCost(Guarantee):
     calibrates = False
     about_answers = True
 
-    def promise(self) -> str:
-        return "Nothing is promised. The plan spends least on measurements and errors together."
+    def statement(self) -> str:
+        return "Nothing is guaranteed. The plan spends least on measurements and errors together."
 
     def check(self) -> None:
         super().check()
@@ -41,7 +41,7 @@ class LeastCost(Guarantee):
 
     def require_rows(self, labels: Tensor, groups: Tensor, where: str = "") -> None:
         remedy = "Remove one (--without strata)."
-        require(not where, f"`strata` keeps a promise, and `guarantee: none` makes none. {remedy}")
+        require(not where, f"`strata` keeps a guarantee, and `guarantee: none` makes none. {remedy}")
 
     def threshold(self, routes: Routes, alpha: float) -> float:
         return self.terms.error_prices.mean().log().item() + self.shift
@@ -57,7 +57,7 @@ class LeastCost(Guarantee):
     def price_of_abstaining(self, full_price: float) -> float:
         return self.terms.abstention_cost or _NEVER * (full_price + self.terms.error_prices.max().item())
 
-    def price_of_an_open_case(self, full_price: float) -> float:
+    def price_of_a_referral(self, full_price: float) -> float:
         """Without the user's price only a novel case goes without an answer, and it counts as an error."""
         return self.terms.abstention_cost or self.terms.error_prices.mean().item()
 

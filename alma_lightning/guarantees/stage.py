@@ -1,4 +1,4 @@
-"""The paper's: each stage is calibrated alone. Each then gets its own chance to be wrong, so nothing is promised."""
+"""The paper's: each stage is calibrated alone. Each then gets its own chance to be wrong, so nothing is guaranteed."""
 
 from torch import Tensor
 
@@ -13,9 +13,9 @@ class EachStage(Guarantee):
     allows_any_route = False
     if_nothing_is_answered = ""
 
-    def promise(self) -> str:
+    def statement(self) -> str:
         least = percent(1 - self.terms.alpha)
-        return f"Each stage alone covers {least}, as in the paper. This promises nothing about the cascade."
+        return f"Each stage alone covers {least}, as in the paper. This guarantees nothing about the cascade."
 
     def check(self) -> None:
         super().check()

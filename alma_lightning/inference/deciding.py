@@ -291,7 +291,7 @@ class Decider:
     def _with_results_on_hand(
         self, measured: Measurements, cohort: Cohort, routes: Routes, end: NamedOutcome
     ) -> tuple[NamedOutcome, Notes, Notes]:
-        """The outcome, the notes that take a promise away, and those that do not."""
+        """The outcome, the notes that take a guarantee away, and those that do not."""
         if not self.read_all or not (unread := unread_results(measured, routes)).any():
             return end, {}, {}
         guarantee = self.calibrated.guarantee
@@ -328,7 +328,7 @@ class Decider:
         if strata is not None and self.calibrated.strata and (others := strata == len(self.calibrated.strata)).any():
             where = f"{table.source}, {rows_named(table.cells.index[others.numpy()])}"
             known = f"{quote(self.layout.strata)} is none of {some(self.calibrated.strata, 10)}"
-            warn(f"{where}: {known}. Such a case gets the strictest thresholds, and no promise.")
+            warn(f"{where}: {known}. Such a case gets the strictest thresholds, and no guarantee.")
         return strata
 
     def _hint_at_renamed_columns(self, table: Table, awaited: Tensor) -> None:

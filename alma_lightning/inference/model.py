@@ -23,7 +23,7 @@ from alma_lightning.inference.deciding import Acquire, Decider
 from alma_lightning.inference.explaining import Step
 from alma_lightning.inference.learnt import LearntRows
 from alma_lightning.inference.priorities import Bill
-from alma_lightning.inference.profiles import DriftWatch, Profile, profiles_of, without_promise
+from alma_lightning.inference.profiles import DriftWatch, Profile, profiles_of, without_guarantee
 from alma_lightning.inference.tensors import as_table, features_in, reading_of, require_same_reading
 from alma_lightning.modalities import Modality
 from alma_lightning.modalities.own import rebuild_encoder
@@ -99,7 +99,7 @@ class FittedModel(nn.Module):
         decider.read_all, decider.watch = read_all, self.drift_watch() if len(table) >= drift.FEWEST_ROWS else None
         decisions = decider.decide(table)
         decisions = decider.bill.rationed(decisions) if decider.bill else decisions
-        return without_promise(decisions, decider.watch.finding_with_warning() if decider.watch else "")
+        return without_guarantee(decisions, decider.watch.finding_with_warning() if decider.watch else "")
 
     def as_table(self, cases: pd.DataFrame | Table | Batch, decider: Decider) -> Table:
         if isinstance(cases, pd.DataFrame | Table):

@@ -19,7 +19,7 @@ Notes = dict[str, Tensor]  # each sentence, with the cases (rows,) that it is ab
 MOST_NAMED_IN_A_SET = 20  # with ranks, or beyond 1,000 classes
 UNFINISHED = "It is unfinished."
 WAIT = "wait"  # the decision of a case whose request a budget does not cover
-FURTHER = "{} might settle it, but no promise covers a test that is added now."
+FURTHER = "{} might settle it, but no guarantee covers a test that is added now."
 _MOST_NOTES = 4  # of one case
 
 
@@ -41,7 +41,7 @@ class Reason(IntEnum):
 
 @dataclass
 class NamedOutcome(Outcome):
-    """A novel case is not `answered`, but keeps its set, so the promise covers it too."""
+    """A novel case is not `answered`, but keeps its set, so the guarantee covers it too."""
 
     rank: Tensor  # 0 for a class, more for a coarser taxon, and -1 for no answer
     taxon: Tensor  # within that rank
@@ -63,7 +63,7 @@ class Output:
     def columns(
         self, routes: Routes, end: NamedOutcome, on_cells: Notes, remarks: Notes, further: Tensor
     ) -> dict[str, Any]:
-        """Notes `on_cells` take the promise away, and `remarks` do not. `further` (rows,) are the tests to suggest."""
+        """Notes `on_cells` void the guarantee, and `remarks` do not. `further` (rows,) are the tests to suggest."""
         belief, taxonomy = routes.beliefs_at(end), self.taxonomy
         begun, waiting, named = end.stage != NOTHING, routes.awaiting != NOTHING, end.rank >= 0
         decision = torch.where(named, Decision.ANSWER, torch.where(waiting, Decision.ACQUIRE, Decision.ABSTAIN))
@@ -106,7 +106,7 @@ class Output:
         }
 
     def _unpromised(self, routes: Routes, end: NamedOutcome) -> Notes:
-        """Give each reason why no promise covers a case, with the cases (rows,) that it holds for."""
+        """Give each reason why no guarantee covers a case, with the cases (rows,) that it holds for."""
         guarantee, strata = self.calibrated.guarantee, self.calibrated.strata
         reasons = {}
         for modality in routes.failed.any(0).nonzero()[:, 0].tolist():
@@ -118,7 +118,7 @@ class Output:
         if guarantee.about_answers and self.taxonomy:
             reasons["Only answers of one class are certified."] = end.rank > guarantee.terms.depth
         if not guarantee.promises:
-            reasons[f"`guarantee: {guarantee.terms.guarantee}` promises nothing."] = torch.ones_like(end.novel)
+            reasons[f"`guarantee: {guarantee.terms.guarantee}` guarantees nothing."] = torch.ones_like(end.novel)
         return reasons | {UNFINISHED: routes.awaiting != NOTHING}
 
     def _spell_requests(self, routes: Routes, further: Tensor) -> Any:

@@ -104,12 +104,12 @@ class DriftWatch:
 
     def finding_with_warning(self) -> str:
         if finding := self.finding():
-            consequence = _BY_AUDITS if self._is_audited else "None is promised."
+            consequence = _BY_AUDITS if self._is_audited else "None has the guarantee."
             warn(f"{finding} {consequence} Check the units and the source.")
         return finding
 
 
-def without_promise(decisions: pd.DataFrame, finding: str) -> pd.DataFrame:
+def without_guarantee(decisions: pd.DataFrame, finding: str) -> pd.DataFrame:
     """The decisions of an input that has drifted, if there is such a `finding`. Those under audit keep theirs."""
     if not finding:
         return decisions

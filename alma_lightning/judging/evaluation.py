@@ -42,7 +42,7 @@ def evaluate(model: FittedModel, test: Cohort, routes: Routes, end: NamedOutcome
         metrics.parts = list(map(tested.of_part, metrics.guarantee.stated_parts()))
     metrics.confused, metrics.routes = tested.confused(), tested.commonest_routes()
     metrics.requests = (routes.requests.bincount().double() / len(test)).tolist()
-    metrics.calibration = tested.calibration()
+    metrics.calibration, metrics.scatter = tested.calibration(), tested.scatter()
     if tested.at_hand.all() and not metrics.charts:  # a chart asks nothing of a modality alone
         _add_worth(metrics.stages, test.first(_WORTH_ROWS))
     if strata := model.calibrated.strata:
@@ -89,7 +89,7 @@ class _Test:
             self.listed_classes = tested[_commonest(counts, _MOST_CLASSES_LISTED)].tolist()
 
     def totals(self, name: str, rows: Tensor | slice) -> Totals:
-        """What is promised is about a random row of a new group, so there each group counts once."""
+        """What is guaranteed is about a random row of a new group, so there each group counts once."""
         end, groups = self.end.take(rows), self.rows.groups[rows]
         wrong, weights = ~end.covered[end.answered], group_weights(groups)
         return Totals(
@@ -133,7 +133,6 @@ class _Test:
         right = belief.likeliest == having.labels
         hits = having.labels[right].bincount(minlength=having.classes).tolist()
         rows = having.labels.bincount(minlength=having.classes).tolist()
-        scatter = [part[:_SCATTER_ROWS].tolist() for part in (belief.aleatoric, belief.epistemic, right)]
         return Stage(
             name=model.names[stage],
             cost=model.modalities[stage].cost,
@@ -142,7 +141,6 @@ class _Test:
             answered=mean(self.end.answered & (self.end.stage == stage)),
             wrong=int((self.end.wrong & (self.end.stage == stage)).sum()),
             recall={model.classes[k]: hits[k] / rows[k] if rows[k] else None for k in self.listed_classes},
-            scatter=[[float(f"{value:.3g}") for value in part] for part in scatter],
         )
 
     def commonest_routes(self) -> Table:
@@ -166,6 +164,11 @@ class _Test:
             points.append(point | {"interval": interval(right[own], self.rows.groups[own])})
         error = binary_calibration_error(probability.clamp(0, 1), right.long(), n_bins=10)
         return {"bins": points, "error": error.item()}
+
+    def scatter(self) -> list[list[float]]:
+        belief = self.routes.beliefs_at(self.end)
+        parts = belief.aleatoric, belief.epistemic, belief.likeliest == self.rows.labels
+        return [[float(f"{value:.3g}") for value in part[:_SCATTER_ROWS].tolist()] for part in parts]
 
     def ranks(self, names: list[str], lineage: Tensor) -> Table:
         right = self.end.taxon[:, None] == lineage[self.rows.labels]  # (rows, ranks)

@@ -12,6 +12,7 @@ from alma_lightning.seeds import digest
 Interval = list[float]  # its two ends, or none where there are no rows
 Table = list[dict[str, Any]]  # rows that a page only prints
 _ROUNDING = 1e-9
+_MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for a guarantee
 _OPTIONAL = ("monitor", "strata", "ranks", "unseen")
 
 
@@ -39,7 +40,7 @@ class Totals:
 
 @dataclass
 class Stage:
-    """Shares are of all test rows. Accuracy, recall and the scatter show the stage on every row that has it."""
+    """Shares are of all test rows. Accuracy and recall show the stage on every row that has it."""
 
     name: str
     cost: float
@@ -48,62 +49,64 @@ class Stage:
     answered: float = nan
     wrong: int = 0
     recall: dict[str, float | None] = field(default_factory=dict)
-    scatter: list[list[float]] = field(default_factory=list)  # AU, EU, and whether the likeliest class is right
     worth: dict[str, float | None] | None = None  # the accuracy `alone`, and what is `lost` without it
 
 
 @dataclass
-class Bill:
+class PlanCost:
     """What one plan costs a case, and what the cascade has `saved` against it."""
 
-    kind: str  # of rival; for the cascade, of policy
-    modalities: list[str]
+    kind: str  # of baseline; for the cascade, of policy
+    modalities: list[str]  # none in a mean over fits that chose different ones
     mean_cost: float
     answered: float
     wrong: float
     total: float  # with all that the user has priced
     saved: float
     interval: Interval
+    has_own_model: bool = False
 
 
 @dataclass
 class Savings:
-    cascade: Bill
-    rivals: dict[str, Bill]
+    cascade: PlanCost
+    baselines: dict[str, PlanCost]
     abstention_cost: float
-    priced: bool  # is that the user's own price? If not, it ranks the rivals and is in no total
+    priced: bool  # is that the user's own price? If not, it ranks the baselines and is in no total
     rows: int
     spent: float | None = None  # by the lab, on all that was ordered
-    unlimited: Bill | None = None  # the cascade that there would be without `max_requests`
-    stepwise: dict[str, Bill] = field(default_factory=dict)  # the baselines that are no panel
+    unlimited: PlanCost | None = None  # the cascade that there would be without `max_requests`
+    stepwise: dict[str, PlanCost] = field(default_factory=dict)  # the baselines that are no panel
 
-    def ranked(self) -> list[Bill]:
-        """The rivals, best first."""
+    def ranked(self) -> list[PlanCost]:
+        """The baselines, best first."""
         unpriced = 0 if self.priced else self.abstention_cost
-        return sorted(self.rivals.values(), key=lambda own: own.total + unpriced * (1 - own.answered))
+        return sorted(
+            self.baselines.values(), key=lambda plan: (plan.total + unpriced * (1 - plan.answered), plan.wrong)
+        )
 
-    def against_the_best(self) -> Bill:
-        """Which rival is truly the best is uncertain, so the interval reaches as low as any that may be."""
+    def against_the_best(self) -> PlanCost:
+        """Which baseline is truly the best is uncertain, so the interval reaches as low as any that may be."""
         best = self.ranked()[0]
-        alike = [own for own in self.rivals.values() if self.priced or own.answered >= best.answered]
+        alike = [own for own in self.baselines.values() if self.priced or own.answered >= best.answered]
         return replace(best, interval=[min(own.interval[end] for own in alike) for end in (0, 1)])
 
     @property
     def claimed(self) -> bool:
-        """Is there a saving, whatever an open case may cost where the user has not said?"""
+        """Is there a saving, whatever a referral may cost where the user has not said?"""
         best = self.against_the_best()
         answers_enough = self.priced or self.cascade.answered >= best.answered
         return self.cascade.kind != "panel" and best.interval[0] > _ROUNDING and answers_enough
 
-    def break_even(self, rival: Bill) -> float | None:
-        """The price of an open case at which the cascade and this rival cost the same, if there is one."""
-        fewer_answers = rival.answered - self.cascade.answered
-        return rival.saved / fewer_answers if not self.priced and rival.saved * fewer_answers > 0 else None
+    def break_even(self, baseline: PlanCost) -> float | None:
+        """The price of a referral at which the cascade and this baseline cost the same, if there is one."""
+        fewer_answers = baseline.answered - self.cascade.answered
+        return baseline.saved / fewer_answers if not self.priced and baseline.saved * fewer_answers > 0 else None
 
 
 @dataclass
 class Check:
-    """One part of the promise, on later cases."""
+    """One part of the guarantee, on later cases."""
 
     name: str
     cases: int
@@ -165,6 +168,8 @@ class Metrics:
     ranks: Table | None = None
     routes: Table | None = None
     requests: list[float] = field(default_factory=list)  # the shares of the cases that made none, one, and so on
+    first_bought: list[str] = field(default_factory=list)  # by every case, in that order
+    scatter: list[list[float]] = field(default_factory=list)  # AU, EU, and whether the likeliest class is right
     charts: Table = field(default_factory=list)
     confused: Table | None = None
     calibration: dict[str, Any] | None = None  # of the probabilities
@@ -182,8 +187,10 @@ class Metrics:
     data: dict[str, Any] = field(default_factory=dict)
 
     @property
-    def badly_covered(self) -> list[Totals]:
+    def neglected(self) -> list[Totals]:
         """The classes with no guarantee of their own that fall short of alpha beyond test noise, the worst first."""
+        if self.class_count > _MOST_CLASSES_TO_PROTECT:
+            return []
         guaranteed = {part.name for part in self.parts}
         tested = [each for each in self.classes if each.rows and quote(each.name) not in guaranteed]
         poor = [each for each in tested if each.coverage_interval[1] < 1 - self.terms.alpha_of(each.name)]
@@ -191,7 +198,7 @@ class Metrics:
 
     @property
     def falls_short(self) -> bool:
-        """Do the test rows speak against the promise, by more than their noise?"""
+        """Do the test rows speak against the guarantee, by more than their noise?"""
         parts, guarantee = [each for each in (self.test, *(self.strata or [])) if each.rows], self.guarantee
         if guarantee.about_answers:
             return any(each.error_interval and each.error_interval[0] > self.terms.alpha for each in parts)
@@ -208,7 +215,7 @@ class Metrics:
 
     def as_json(self) -> dict[str, Any]:
         """The content of metrics.json. A part that does not apply is left out."""
-        plain: dict[str, Any] = {"terms": None, "guarantee": self.guarantee.promise()}
+        plain: dict[str, Any] = {"terms": None, "guarantee": self.guarantee.statement()}
         parts = asdict(replace(self, **plain), dict_factory=json_object)
         parts = {name: part for name, part in parts.items() if part is not None or name not in _OPTIONAL}
         return parts.pop("forecast") | parts | {"terms": self.terms.describe()}

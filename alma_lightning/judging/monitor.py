@@ -31,7 +31,7 @@ def monitor(model: FittedModel, routes: Routes, end: Outcome, features: Sequence
     """The rows come in the table's order. One with no known outcome has the label UNLABELLED."""
     known, finished = routes.labels != UNLABELLED, routes.awaiting == NOTHING
     tests = _Tests(model, routes, end)
-    checks = tests.of_the_promise() if model.calibrated.guarantee.promises else tests.of_the_cost_of_errors()
+    checks = tests.of_the_guarantee() if model.calibrated.guarantee.promises else tests.of_the_cost_of_errors()
     holds = bool(checks) and all(check.holds and _could_alarm(check, len(checks)) for check in checks)
     classes = tests.misses_by_class()
     checks += tests.of_neglected_classes(classes) if model.calibrated.guarantee.promises else []
@@ -48,7 +48,7 @@ def _could_alarm(check: Check, checks: int) -> bool:
 
 class _Tests:
     """Cases that stop early are no fair sample. So for an alarm, the unfinished ones count as not missed; and for the
-    promise to hold, as missed.
+    guarantee to hold, as missed.
     """
 
     def __init__(self, model: FittedModel, routes: Routes, end: Outcome) -> None:
@@ -64,7 +64,7 @@ class _Tests:
         of_all, of_known = (share / max(1 - share, 1e-6) for share in shares)
         self.unseen_odds = max(of_all - of_known, 0) if known.any() else 0
 
-    def of_the_promise(self) -> list[Check]:
+    def of_the_guarantee(self) -> list[Check]:
         guarantee, parts = self.model.calibrated.guarantee, list(_parts(self.model, self.routes))
         checks = []
         for name, rows, alpha, groups in parts:
@@ -96,7 +96,7 @@ class _Tests:
         ]
 
     def of_the_cost_of_errors(self) -> list[Check]:
-        """Nothing was promised, so the held-out rows say what is usual."""
+        """Nothing was guaranteed, so the held-out rows say what is usual."""
         if not (usual_errors := usual(self.model).get("errors")):
             return []
         prices, everyone = self.model.terms.error_prices, torch.ones_like(self.counted)
@@ -118,7 +118,7 @@ class _Tests:
 
 
 def _parts(model: FittedModel, routes: Routes) -> Iterator[tuple[str, Tensor, float, int]]:
-    """Yield each part of the promise: its name, its rows, its alpha, and the calibration groups that it rests on."""
+    """Yield each part of the guarantee: its name, its rows, its alpha, and the calibration groups that it rests on."""
     guarantee, forecast, figures = model.calibrated.guarantee, untested_metrics(model).forecast, usual(model)
     for (place, stratum), part in product(enumerate(model.calibrated.strata or [""]), guarantee.stated_parts()):
         name, labels = "answers" if guarantee.about_answers else "cases", torch.tensor(part.classes)
@@ -139,7 +139,7 @@ def _parts(model: FittedModel, routes: Routes) -> Iterator[tuple[str, Tensor, fl
 def _unfinished(finished: Tensor) -> Iterator[str]:
     if (~finished).double().mean() > _FEW_UNFINISHED:
         yield (
-            f"Cases that lack a measurement that they asked for ({int((~finished).sum()):,}) are not in the bill or "
+            f"Cases that lack a measurement that they asked for ({int((~finished).sum()):,}) are not in the cost or "
             "the answers. They are the hard ones, so those figures look better than they are. Finish them, and test "
             "again."
         )
@@ -159,7 +159,7 @@ def _selection(routes: Routes, end: Outcome, known: Tensor) -> Iterator[str]:
         chances[name] = ks_2samp(values[known].numpy(), values[~known].numpy(), method="asymp").pvalue
     if differing := " and ".join(name for name, chance in chances.items() if chance < _FALSE_WARNINGS):
         found = f"The cases with a known outcome are no random sample: they differ from the rest in {differing}."
-        yield f"{found} The check of the promise may mislead. Follow up cases that are drawn at random."
+        yield f"{found} The check of the guarantee may mislead. Follow up cases that are drawn at random."
 
 
 def _drift(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[Tensor]) -> Iterator[str]:
@@ -177,4 +177,4 @@ def _drift(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[
         now = min(max(before, least), most)
         noise = (variance / rows + end.cost.var().item() / len(routes.groups.unique())) ** 0.5
         if abs(now - before) > max(_SIGNIFICANT * noise, _SMALLEST_CHANGE_OF_BILL * before):
-            yield f"The bill has drifted: {now:,.2f} a case, against {before:,.2f} on the calibration rows."
+            yield f"The cost has drifted: {now:,.2f} a case, against {before:,.2f} on the calibration rows."

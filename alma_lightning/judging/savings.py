@@ -1,13 +1,13 @@
-"""What the cascade saves on rows that neither it nor any rival has seen."""
+"""What the cascade saves on rows that neither it nor any baseline has seen."""
 
 import torch
 from torch import Tensor
 
 from alma_lightning.conformal.routes import Outcome
 from alma_lightning.inference.model import FittedModel
+from alma_lightning.judging.baselines import STEPWISE, Baseline, baselines_of, believed_by, without_the_limit
 from alma_lightning.judging.intervals import mean, mean_interval
-from alma_lightning.judging.metrics import Bill, Savings
-from alma_lightning.judging.rivals import STEPWISE, Rival, believed_by, rivals_of, without_the_limit
+from alma_lightning.judging.metrics import PlanCost, Savings
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.predictors.base import TrainingData
@@ -16,7 +16,7 @@ _MOST_ROWS = 20_000
 
 
 def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | None:
-    """There is no verdict where there is no choice of panel, or no fair rival."""
+    """There is no verdict where there is no choice of panel, or no fair baseline."""
     guarantee, terms = model.calibrated.guarantee, model.terms
     fair = model.predictor.serves_any_subset or data.labelled.any()
     if not (fair and model.held_out and len(model.names) > 1 and guarantee.allows_any_route and len(rows)):
@@ -25,39 +25,40 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
     if len(held_out.tuning) < 2:
         return None
     ours = model.decider().walk(rows, lambda own, _: torch.full_like(own, Reading.PRESENT))[1]
-    open_price = guarantee.price_of_an_open_case(model.prices.full)
+    open_price = guarantee.price_of_a_referral(model.prices.full)
     priced = bool(terms.abstention_cost) or not guarantee.calibrates
     error_prices = terms.error_prices[rows.labels] if terms.error_costs else 0.0
 
     def totals(end: Outcome) -> Tensor:
         return end.cost + priced * open_price * ~end.answered + error_prices * end.wrong
 
-    def bill(end: Outcome, kind: str, modalities: list[int]) -> Bill:
+    def cost_of(end: Outcome, kind: str, modalities: list[int], has_own_model: bool = False) -> PlanCost:
         saved, names = totals(end) - totals(ours), [model.names[each] for each in modalities]
         figures = mean(end.cost), mean(end.answered), mean(end.wrong), mean(totals(end))
-        return Bill(kind, names, *figures, mean(saved), mean_interval(saved, rows.groups))
+        return PlanCost(kind, names, *figures, mean(saved), mean_interval(saved, rows.groups), has_own_model)
 
-    def outcome_of(rival: Rival) -> Outcome:
-        theirs = _outcome(model, rival, rows)
-        theirs.answered &= ~ours.novel  # a rival would have to set them aside too
+    def outcome_of(baseline: Baseline) -> Outcome:
+        theirs = _outcome(model, baseline, rows)
+        theirs.answered &= ~ours.novel  # a baseline would have to set them aside too
         return theirs
 
-    rivals, stepwise = dict[str, Bill](), dict[str, Bill]()
-    for rival in rivals_of(model, held_out, data):
-        among = stepwise if rival.kind in STEPWISE else rivals
-        among[rival.name] = bill(outcome_of(rival), rival.kind, rival.policy.describe_choice()[1])
-    found = Savings(bill(ours, *model.calibrated.policy.describe_choice()), rivals, open_price, priced, len(rows))
+    baselines, stepwise = dict[str, PlanCost](), dict[str, PlanCost]()
+    for baseline in baselines_of(model, held_out, data):
+        among = stepwise if baseline.kind in STEPWISE else baselines
+        modalities, has_own_model = baseline.policy.describe_choice()[1], baseline.predictor is not model.predictor
+        among[baseline.name] = cost_of(outcome_of(baseline), baseline.kind, modalities, has_own_model)
+    found = Savings(cost_of(ours, *model.calibrated.policy.describe_choice()), baselines, open_price, priced, len(rows))
     found.stepwise = stepwise
     found.spent = None if rows.available is None else mean(model.prices.total(rows.available))
     if terms.max_requests:
         unlimited = without_the_limit(model, held_out)
-        found.unlimited = bill(outcome_of(unlimited), *unlimited.policy.describe_choice())
+        found.unlimited = cost_of(outcome_of(unlimited), *unlimited.policy.describe_choice())
     return found
 
 
-def _outcome(model: FittedModel, rival: Rival, rows: Cohort) -> Outcome:
-    routes = walk(believed_by(rival.predictor, rows), rival.policy, rival.guarantee)
-    end = rival.guarantee.outcome(routes, rival.thresholds)
+def _outcome(model: FittedModel, baseline: Baseline, rows: Cohort) -> Outcome:
+    routes = walk(believed_by(baseline.predictor, rows), baseline.policy, baseline.guarantee)
+    end = baseline.guarantee.outcome(routes, baseline.thresholds)
     if model.taxonomy:  # an unnamed class is no answer, for the cascade either
         end.answered &= model.taxonomy.lowest(end.sets, routes.beliefs_at(end).shortlist)[0] == 0
     return end

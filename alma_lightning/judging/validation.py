@@ -1,6 +1,5 @@
 """What many fits have in common. One fit's figures rest on one split, and may be luck."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -9,7 +8,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.special import stdtrit
 
-from alma_lightning.judging.metrics import Bill, Interval, Metrics, Savings, Table, Totals
+from alma_lightning.judging.metrics import Interval, Metrics, PlanCost, Savings, Table, Totals
 
 
 class Fit(NamedTuple):
@@ -35,7 +34,8 @@ class Part:
     test: Totals = field(default_factory=Totals)
     misses: Table = field(default_factory=list)
     falls_short: bool = False
-    saved: float | None = None  # against that fit's best rival
+    saved: float | None = None  # against that fit's best baseline
+    panel: list[str] = field(default_factory=list)  # that baseline's modalities
     claimed: bool = False
 
     @classmethod
@@ -50,7 +50,8 @@ class Part:
             metrics.guarantee.promises and metrics.falls_short,
         )
         if metrics.savings:
-            part.saved, part.claimed = metrics.savings.against_the_best().saved, metrics.savings.claimed
+            best = metrics.savings.against_the_best()
+            part.saved, part.panel, part.claimed = best.saved, best.modalities, metrics.savings.claimed
         return part
 
 
@@ -132,7 +133,7 @@ class _Pool:
         return self.figure(values, 0, 1, least_variance=float(smoothed * (1 - smoothed) / groups))
 
     def savings(self) -> Savings | None:
-        """Against each rival that every fit had."""
+        """Against each baseline that every fit had."""
         verdicts = [run.savings for run in self.runs if run.savings]
         if len(verdicts) < len(self.runs):
             return None
@@ -140,22 +141,24 @@ class _Pool:
             return verdicts[0]
         rows = sum(own.rows for own in verdicts)
 
-        def means(fits: list[dict[str, Bill]]) -> dict[str, Bill]:
-            shared = [name for name in fits[0] if all(name in bills for bills in fits)]
-            return {name: self._bill([bills[name] for bills in fits], rows) for name in shared}
+        def means(fits: list[dict[str, PlanCost]]) -> dict[str, PlanCost]:
+            shared = [name for name in fits[0] if all(name in plans for plans in fits)]
+            return {name: self._mean_plan([plans[name] for plans in fits], rows) for name in shared}
 
-        rivals, stepwise = means([own.rivals for own in verdicts]), means([own.stepwise for own in verdicts])
-        cascade = self._bill([own.cascade for own in verdicts], rows)
+        baselines, stepwise = means([own.baselines for own in verdicts]), means([own.stepwise for own in verdicts])
+        cascade = self._mean_plan([own.cascade for own in verdicts], rows)
         spent = verdicts[0].spent and float(np.mean([own.spent or 0 for own in verdicts]))
-        return replace(verdicts[0], cascade=cascade, rivals=rivals, stepwise=stepwise, rows=rows, spent=spent)
+        return replace(verdicts[0], cascade=cascade, baselines=baselines, stepwise=stepwise, rows=rows, spent=spent)
 
-    def _bill(self, bills: list[Bill], rows: int) -> Bill:
-        """The mean bill, under the commonest choice of modalities."""
-        ((kind, modalities), _), *_ = Counter((own.kind, tuple(own.modalities)) for own in bills).most_common()
-        amounts = np.mean([[own.mean_cost, own.answered, own.wrong, own.total, own.saved] for own in bills], 0)
+    def _mean_plan(self, plans: list[PlanCost], rows: int) -> PlanCost:
+        """It has a plan's name only if every fit had that plan."""
+        first = plans[0]
+        kind = first.kind if all(own.kind == first.kind for own in plans) else "mixed"
+        modalities = first.modalities if all(own.modalities == first.modalities for own in plans) else []
+        amounts = np.mean([[own.mean_cost, own.answered, own.wrong, own.total, own.saved] for own in plans], 0)
         mean_cost, answered, wrong, total, saved = amounts.tolist()
-        interval = self.interval([own.saved for own in bills], rows)
-        return Bill(kind, list(modalities), mean_cost, answered, wrong, total, saved, interval)
+        interval = self.interval([own.saved for own in plans], rows)
+        return PlanCost(kind, modalities, mean_cost, answered, wrong, total, saved, interval, first.has_own_model)
 
 
 def _falls_short(

@@ -1,6 +1,6 @@
 """The adaptive order's choice, on tuning rows: a panel, a reflex rule, an order, or a policy that is learnt.
 
-A learnt policy can fit noise, so the simplest candidate whose bill is within a standard error of the best wins.
+A learnt policy can fit noise, so the simplest candidate whose cost is within a standard error of the best wins.
 """
 
 from dataclasses import replace

@@ -13,7 +13,7 @@ _SETTLED = 0.5  # of the doubt, by the second panel. The guarantee's tuning corr
 
 
 def tried_panels(trials: Trials, guarantee: Guarantee, prices: Prices, order: Tensor) -> list[Candidate]:
-    """The best first. One whose price alone passes the best bill is not tried."""
+    """The best first. One whose price alone passes the best cost is not tried."""
     abstaining, tried = guarantee.price_of_abstaining(prices.full), list[Candidate]()
     for panel in candidate_panels(prices, order):
         if not tried or prices.total(trials.rows.within_reach(panel)).mean() < cheapest(tried).bill:

@@ -15,7 +15,7 @@ _IN_ANY_COMBINATION, _ALONE = 4, 12  # of the first modalities of the order
 
 
 def best_batches(prices: Prices, order: Tensor, abstaining: float, bill: Callable[[Policy], float]) -> BatchedPolicy:
-    """Move one batch's end at a time to where the bill is lowest."""
+    """Move one batch's end at a time to where the cost is lowest."""
     given, sizes = int(prices.given.sum()), _sizes(prices)
     place = order.argsort() + 1 - given  # (modalities,) from 1, among those that are not given
 

@@ -225,7 +225,7 @@ def retuned(model: FittedModel, held_out: HeldOutCohorts, terms: Terms) -> Guara
 
 
 def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[str, Any]:
-    """What later cases are compared with: the calibration rows' classes, bill and errors, the tests
+    """What later cases are compared with: the calibration rows' classes, cost and errors, the tests
     that were always ordered, and the groups in each stratum.
     """
     calibrated = model.calibrated

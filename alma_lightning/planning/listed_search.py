@@ -1,4 +1,4 @@
-"""The search, on validation rows, for the listed policy that keeps the promise at the lowest bill."""
+"""The search, on validation rows, for the listed policy that keeps the guarantee at the lowest cost."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +21,7 @@ _NUDGES = (2.0, -2.0, 1.0, -1.0, 0.5, -0.5)
 
 def choose_listed_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort) -> tuple[ListedPolicy, Guarantee]:
     """A change is kept only if it saves more than its own standard error, so noise does not steer."""
-    guarantee = guarantee.under(calibration_groups=0)  # its steps are sized for bills that the tuning rows alone give
+    guarantee = guarantee.under(calibration_groups=0)  # its steps are sized for costs that the tuning rows alone give
     plain = plain_policy(guarantee, prices, tuning.classes)
     if not guarantee.skipping:
         return plain, guarantee
@@ -51,7 +51,7 @@ def onward_prices(guarantee: Guarantee, prices: Prices) -> Tensor:
 
 
 def clearly_cheaper(candidate: Tensor, incumbent: Tensor) -> bool:
-    """Do the same rows' bills fall by more than the standard error of that fall?"""
+    """Do the same rows' costs fall by more than the standard error of that fall?"""
     savings = incumbent - candidate
     return bool(savings.mean() > savings.std() / len(savings) ** 0.5 + 1e-12)
 

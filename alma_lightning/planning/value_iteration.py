@@ -131,7 +131,7 @@ class _Learner:
             with torch.enable_grad():
                 logs = self._log_onward(self._blurred(here.inputs[batch]), here.risk[batch])
                 logs = logs.gather(2, tried[batch, None].expand(-1, len(self.error_prices), -1))
-                # Poisson's loss is least at the mean, and minds a relative error in a small bill.
+                # Poisson's loss is least at the mean, and minds a relative error in a small cost.
                 loss = ((logs.exp() - targets[batch] * logs) * importance[batch]).mean()
                 optimizer.zero_grad()
                 loss.backward()

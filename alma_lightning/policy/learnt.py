@@ -26,7 +26,7 @@ class LearntPolicy(Policy):
     error_price: float  # as a share of buying everything, as the network's outputs are
     abstaining: float
     weights: Tensor | None  # (classes,) how much an error on each counts
-    sees_orders: bool = False  # what a case may still buy bears on the bill from there on
+    sees_orders: bool = False  # what a case may still buy bears on the cost from there on
     menu: Tensor | None = None  # (items, modalities) the requests that it chooses among. None has each modality alone
     order: Tensor | None = None  # (modalities,) in which those of one request are read
     projections: list[Tensor] = field(default_factory=list)  # for each modality, if it follows the results themselves
@@ -79,7 +79,7 @@ def state_of(situation: Situation, risk: Tensor, sees_orders: bool, max_requests
 
 
 def log_scale(stopping: Tensor) -> Tensor:
-    """A first guess at the log of the bill from there on, which the network corrects. It is below that of stopping."""
+    """A first guess at the log of the cost from there on, which the network corrects. It is below that of stopping."""
     return (stopping / (1 + 2 * stopping)).log()
 
 

@@ -47,7 +47,7 @@ class Prices:
         return own + self._paid(bought).double() @ self._fees if len(self._fees) else own
 
     def marginal(self, bought: Tensor) -> Tensor:
-        """What each modality would add to the bill (rows, modalities)."""
+        """What each modality would add to the cost (rows, modalities)."""
         if not len(self._fees):
             return self.costs.expand_as(bought)
         return self.costs + (~self._paid(bought) * self._fees) @ self._charges.T

@@ -160,7 +160,7 @@ class Terms:
         return (self.class_alphas or {}).get(name, self.alpha)
 
     def is_unnamed(self, name: str) -> bool:
-        """No case's true class is such a class, so nothing is promised of it."""
+        """No case's true class is such a class, so nothing is guaranteed of it."""
         return bool(self.taxonomy) and name.endswith(UNNAMED)
 
     def describe(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _MOST_PARTS_NAMED = 8
 _RARE = 0.02  # of the cases
 
 
-def promise(guarantee: Guarantee, settling: list[str]) -> str:
+def guarantee(guarantee: Guarantee, settling: list[str]) -> str:
     """`settling` names the modalities whose answers may stand for an audit's outcome."""
     terms = guarantee.terms
     if not terms.audit:

@@ -40,13 +40,13 @@ class Tally:
         decided = f"{answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained"
         yield f"{self._kinds.total():,} cases: {decided}."
         if put_off := self._count(decision=WAIT):
-            yield f"{put_off:,} more wait, since the budget does not cover them. No promise is about those."
+            yield f"{put_off:,} more wait, since the budget does not cover them. No guarantee is about those."
         if taxonomy := self.model.taxonomy:
             by_rank = ", ".join(f"{plain(rank)} {self._count(rank=rank):,}" for rank in taxonomy.ranks)
             yield f"Answers by rank: {by_rank}."
         if self.model.expects_new_classes:
             yield from self._on_novelty()
-        yield from self._on_the_promise()
+        yield from self._on_the_guarantee()
         if self.model.terms.audit:
             found = f"Answers drawn for an audit: {self._audits:,}."
             yield f"{found} Find their true class, and that of the abstentions, for `alma update`."
@@ -64,13 +64,13 @@ class Tally:
         if novel >= _FEWEST_FLAGS and novel > max(_MANY_FLAGS, 3 * false_alarms) * self._kinds.total():
             yield _POOR_READS if fasta_columns(self.model.modalities) else _OTHER_MEASUREMENTS
 
-    def _on_the_promise(self) -> Iterator[str]:
+    def _on_the_guarantee(self) -> Iterator[str]:
         answered = self._count(promised="no", decision="answer")
         finished = answered + self._count(promised="no", decision="abstain")
         if not self.model.calibrated.guarantee.promises:
-            yield f"The {self.model.terms.guarantee} guarantee promises nothing about these decisions."
+            yield f"The {self.model.terms.guarantee} guarantee does not cover these decisions."
         elif finished:
-            found = f"The promise does not cover {finished:,} of the finished cases"
+            found = f"The guarantee does not cover {finished:,} of the finished cases"
             yield f"{found}, {answered:,} of them answered. Their `promised` is no."
         unpromised = self._with(promised="no")
         by_note = unpromised.groupby(unpromised.note.str.removesuffix(UNFINISHED).str.strip()).cases.sum()
@@ -84,7 +84,7 @@ class Tally:
                 yield f"Measure {plain(name)} for {count:,} of them, at a cost of {money(bill)}."
         if further := self._count(decision="abstain") - self._count(decision="abstain", next_modality=""):
             found = f"For {further:,} of the abstentions, `next_modality` names a test that was not ordered"
-            remedy = f"If you add it, write it in `{ORDERED}` with {ADDED} in front. No promise covers that."
+            remedy = f"If you add it, write it in `{ORDERED}` with {ADDED} in front. No guarantee covers that."
             yield f"{found} and might help. {remedy}"
         if self._count(decision="acquire"):
             total = f"That is {money(sum(costs))} in all. " if any(counts) else ""

@@ -5,15 +5,10 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
-from typing import Any
 
 import matplotlib
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 from matplotlib.rcsetup import cycler
-
-from alma_lightning.report import audits, findings, verdict, words
 
 BLUE, ORANGE, GREEN, RED, PINK, SKY, BLACK, GREY = PALETTE = (
     "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999999",
@@ -47,18 +42,3 @@ def embedded(figure: Figure, form: str = "svg") -> str:
 
 def data_url(content: bytes, form: str) -> str:
     return f"data:image/{form};base64,{base64.b64encode(content).decode()}"
-
-
-def fill(template: str, **values: Any) -> str:
-    return (
-        _templates()
-        .get_template(template)
-        .render(audits=audits, words=words, findings=findings, verdict=verdict, **values)
-    )
-
-
-@cache
-def _templates() -> Environment:
-    templates = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
-    templates.filters.update(share=words.share, money=words.money, signed=verdict.signed, span=words.span)
-    return templates

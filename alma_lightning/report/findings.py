@@ -14,11 +14,9 @@ def ranks(table: Table) -> str:
 
 
 def new_taxa(metrics: Metrics) -> str:
-    """The promise of `alpha_new`, and its price."""
+    """The guarantee of `alpha_new`, and its price."""
     if not ((own := metrics.forecast.new_taxa) and (expected := metrics.forecast.expected)):
-        needs = (
-            "That needs three taxa among the tuning rows, a measurement of the specimen, and a guarantee that promises."
-        )
+        needs = "That needs three taxa among the tuning rows, a measurement of the specimen, and a guarantee."
         is_expected = metrics.terms.alpha_new == AUTO and metrics.terms.taxonomy
         return f"Nothing bounds how often a new taxon gets a known name. {needs}" if is_expected else ""
     bound = f"On average over new taxa, at most {share(own['alpha_new'])} of their specimens get a known name."
@@ -56,16 +54,16 @@ def monitoring(monitor: Monitor) -> list[str]:
     counts += f"{monitor.unfinished:,} unfinished, {monitor.failed:,} with a failed measurement."
     counts = f"{counts} {misses(monitor.classes)}".strip()
     if not monitor.tests:
-        return [counts, "This model promises nothing, so there is nothing to check."]
+        return [counts, "This model guarantees nothing, so there is nothing to check."]
     if not monitor.known:
-        return [counts, "Without outcomes, the promise cannot be checked. Fill in the labels."]
+        return [counts, "Without outcomes, the guarantee cannot be checked. Fill in the labels."]
     alarming = [test for test in monitor.tests if test.alarm]
     doubtful = [test for test in monitor.tests if not test.holds]
     figures = "; ".join(map(_checked, (alarming or doubtful or monitor.tests)[:5]))
-    failure = "errors cost more than they did" if monitor.tests[0].price else "the promise has failed"
+    failure = "errors cost more than they did" if monitor.tests[0].price else "the guarantee has failed"
     if alarming and not any(test.promised for test in alarming):
         remedy = (
-            "The promise is an average that allows that. Fit again with `guarantee: balanced`, or label more of them."
+            "The guarantee is an average that allows that. Fit again with `guarantee: balanced`, or label more of them."
         )
         return [counts, f"ALARM: a class is mostly missed. {figures}. {remedy}"]
     if alarming:
@@ -77,7 +75,7 @@ def monitoring(monitor: Monitor) -> list[str]:
         return [counts, f"It is unknown whether {failure}: {figures}, {remedy}"]
     if monitor.status == "unknown":
         figures = "; ".join(map(_checked, sorted(monitor.tests, key=lambda test: test.cases)[:5]))
-        return [counts, f"It is unknown whether {failure}: {figures}, and so few could raise no alarm."]
+        return [counts, f"It is unknown whether {failure}: {figures}, which is too few cases to detect a failure."]
     is_above = any(test.missed > test.tolerated * test.cases for test in monitor.tests[:5])
     return [counts, f"There is no sign that {failure}: {figures}.{' Chance can explain that.' * is_above}"]
 

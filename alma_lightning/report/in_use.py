@@ -12,7 +12,8 @@ from matplotlib.ticker import PercentFormatter
 from alma_lightning.errors import plain, quote
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.report import audits
-from alma_lightning.report.drawing import BLUE, GREY, ORANGE, embedded, fill, styled
+from alma_lightning.report.drawing import BLUE, GREY, ORANGE, embedded, styled
+from alma_lightning.report.templates import fill
 from alma_lightning.report.words import money, share
 
 RUNS = {"in_use": "With audits", "left_alone": "Left alone"}
@@ -57,9 +58,9 @@ def render(found: dict[str, Any], model: FittedModel) -> str:
     alpha = max(map(model.terms.alpha_of, model.classes))
     with styled():
         charts = {title: embedded(_chart(found, name, alpha)) for name, title in _CHARTS.items()}
-    promise = audits.promise(model.calibrated.guarantee, [each.name for each in model.modalities if each.settles])
+    guarantee = audits.guarantee(model.calibrated.guarantee, [each.name for each in model.modalities if each.settles])
     return fill(
-        "in_use.html", f=found, said=findings(found), charts=charts, runs=RUNS, promise=promise, today=date.today()
+        "in_use.html", f=found, said=findings(found), charts=charts, runs=RUNS, guarantee=guarantee, today=date.today()
     )
 
 

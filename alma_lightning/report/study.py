@@ -11,7 +11,8 @@ from matplotlib.ticker import PercentFormatter
 
 from alma_lightning.errors import plain
 from alma_lightning.files.atomic import ANYONE, replacing, write_text
-from alma_lightning.report.drawing import BLACK, BLUE, GREEN, GREY, ORANGE, RED, data_url, fill, styled
+from alma_lightning.report.drawing import BLACK, BLUE, GREEN, GREY, ORANGE, RED, data_url, styled
+from alma_lightning.report.templates import fill
 
 
 def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], config: str) -> None:

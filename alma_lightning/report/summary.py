@@ -6,15 +6,15 @@ from alma_lightning.report import audits, findings, verdict, words
 
 
 def summarise(metrics: Metrics) -> str:
-    lines: list[tuple[str, object]] = [("Promise", words.promise(metrics))]
+    lines: list[tuple[str, object]] = [("Guarantee", words.guarantee(metrics))]
     if metrics.test.rows:
         lines += [
             ("", words.evidence(metrics)),
             ("Missed", words.test_misses(metrics)),
             ("", words.outcomes(metrics)),
-            ("Answers", _answers(metrics)),
+            ("Answers", words.answers(metrics)),
             ("Ranks", metrics.ranks and findings.ranks(metrics.ranks)),
-            ("Bill", words.bill(metrics)),
+            ("Cost", words.cost(metrics)),
             ("Requests", metrics.terms.max_requests and words.requests(metrics)),
             ("", verdict.price_of_the_limit(metrics.savings)),
             ("Verdict", verdict.headline(metrics.savings)),
@@ -26,7 +26,7 @@ def summarise(metrics: Metrics) -> str:
         found = f"{words.share(expected['answered'])} get one class and {words.share(expected['error'])} are missed"
         lines.append(("Forecast", f"Of {rows}, {found}. `alma validate` tests it on held-out rows."))
     lines += [
-        ("Audits", audits.promise(metrics.guarantee, metrics.settling)),
+        ("Audits", audits.guarantee(metrics.guarantee, metrics.settling)),
         ("New taxa", findings.new_taxa(metrics)),
         ("Novel", findings.novelty(metrics)),
         *zip(("Monitor", ""), findings.monitoring(metrics.monitor) if metrics.monitor else [], strict=False),
@@ -39,7 +39,7 @@ def summarise(metrics: Metrics) -> str:
         *(("Warning", caution) for caution in words.cautions(metrics)),
     ]
     table = _stages(metrics) if metrics.test.rows else []
-    return "\n".join([*table, *(f"{title:<9}{said}" for title, said in lines if said)])
+    return "\n".join([*table, *(f"{title:<11}{said}" for title, said in lines if said)])
 
 
 def _stages(metrics: Metrics) -> list[str]:
@@ -49,11 +49,3 @@ def _stages(metrics: Metrics) -> list[str]:
         counts = "".join(f"{n:>10,}" for n in (round(stage.reached * rows), round(stage.answered * rows), stage.wrong))
         table.append(f"{plain(stage.name):<{width}}{words.money(stage.cost):>10}{counts}")
     return [*table, ""]
-
-
-def _answers(metrics: Metrics) -> str:
-    test, classes = metrics.test, metrics.class_count
-    said = f"{round(test.answered * test.rows):,} of {test.rows:,} test cases, {test.wrong:,} of them wrong."
-    if test.unanswered_set_size > 0 and classes > 2:
-        said += f" The rest end with {test.unanswered_set_size:.1f} of {classes:,} classes on average."
-    return said

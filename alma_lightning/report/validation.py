@@ -9,7 +9,7 @@ from alma_lightning.errors import plain, some
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.judging.validation import Figure, Validation
 from alma_lightning.report import verdict, words
-from alma_lightning.report.drawing import fill
+from alma_lightning.report.templates import fill, prose
 from alma_lightning.report.words import money, share, span
 
 _MOST_CLASSES_NAMED = 4
@@ -23,28 +23,28 @@ def findings(validation: Validation, first: Metrics) -> dict[str, str]:
     refused = some(part.name for part in validation.parts if part.refusal)
     return {
         "Fits": validation.design + (f" These could not be tested: {refused}." if refused else ""),
-        "Promise": _evidence(validation, first),
+        "Guarantee": _evidence(validation, first),
         "Missed": f"{words.misses(validation.misses)} That counts the test cases of every fit.",
-        "Bill": f"{money(cost.mean)} a case{cost_interval}, with {_share(validation.figures['answered'])} answered.",
+        "Cost": f"{money(cost.mean)} a case{cost_interval}, with {_share(validation.figures['answered'])} answered.",
         "Verdict": verdict.headline(validation.savings) + claims if validation.savings else "",
     }
 
 
 def summarise(validation: Validation, first: Metrics) -> str:
-    return "\n".join(f"{title:<9}{plain(said)}" for title, said in findings(validation, first).items() if said)
+    return "\n".join(f"{title:<11}{plain(said)}" for title, said in findings(validation, first).items() if said)
 
 
 def quotation(validation: Validation, first: Metrics) -> str:
     """What the protocol says of it."""
     found = findings(validation, first)
-    evidence = f"{found['Fits']} {found['Promise']} {words.misses(validation.misses)}"
-    return f"{evidence} The mean bill is {found['Bill']} {verdict.headline(validation.savings)}"
+    evidence = f"{found['Fits']} {found['Guarantee']} {words.misses(validation.misses)}"
+    return f"{evidence} The mean cost is {found['Cost']} {verdict.headline(validation.savings)}"
 
 
 def with_quotation(protocol: str, job: str, quoted: str) -> str:
     """Fill the place that a protocol keeps for it. The protocol of another job stays as it is."""
     opening = f'<p data-validates="{html.escape(job)}">'
-    filled = f"{opening}<b>Over many fits.</b> {html.escape(quoted)}</p>"
+    filled = f"{opening}<b>Over many fits.</b> {prose(quoted)}</p>"
     return re.sub(f"(?s){re.escape(opening)}.*?</p>", lambda _: filled, protocol)
 
 

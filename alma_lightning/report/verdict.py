@@ -1,27 +1,81 @@
-"""Is the cascade worth it? A saving is claimed only against the best rival, and only from prices that the user set."""
+"""Is the cascade worth it? A saving is claimed only against the best baseline, and only at the user's prices."""
 
-from alma_lightning.errors import some
-from alma_lightning.judging.metrics import Bill, Savings
+from alma_lightning.errors import quote, some
+from alma_lightning.judging.metrics import Metrics, PlanCost, Savings
+from alma_lightning.report import findings
 from alma_lightning.report.words import money, share
 
-RIVALS = {
+PANELS = {
     "panel": "the best fixed panel",
     "current": "today's panel",
     "everything": "buying everything",
     "cheapest": "the cheapest modality",
 }
 STEPWISE = {"reflex": "the best reflex rule", "forward": "forward selection", "own": "your policy"}
+_OURS = "ALMA's model"
 _ROUNDING = 1e-9
+_ADOPTION = {
+    "unanswered": ("No.", "Neither it nor the best fixed panel answers any case."),
+    "saves": ("Yes.", "It costs less than the best fixed panel, beyond noise."),
+    "dearer": ("No.", "A fixed panel is better."),
+    "panel": ("Yes, as a fixed panel.", "Buying step by step was not clearly cheaper."),
+    "same": ("Not needed.", "A fixed panel costs the same."),
+    "trade-off": ("It depends.", "It beats the best fixed panel if {when}."),
+    "noise": ("Not proven.", "No saving over the best fixed panel shows beyond noise. `alma validate` says more."),
+}
 
 
 def signed(amount: float) -> str:
     return "-" * (amount < -_ROUNDING) + money(abs(amount) * (abs(amount) > _ROUNDING))
 
 
-def listed(savings: Savings) -> list[Bill]:
-    """The best rival of each kind."""
-    best = {rival.kind: rival for rival in reversed(savings.ranked())}
-    return [best[kind] for kind in RIVALS if kind in best]
+def adoption(metrics: Metrics) -> tuple[str, str]:
+    """Should a lab adopt the plan? In a word, and with the reason. Errors come before savings."""
+    if metrics.monitor and metrics.monitor.tests:
+        word = {"holds": "Yes, keep it.", "alarm": "No, stop using it.", "unknown": "Not known."}
+        return word[metrics.monitor.status], findings.monitoring(metrics.monitor)[1]
+    if not metrics.test.rows:
+        return "Not known.", "There are no test rows. `alma validate` tests it on held-out rows."
+    if metrics.guarantee.promises and metrics.falls_short:
+        return "No.", "The guarantee fell short on the test cases, by more than their noise."
+    if metrics.guarantee.calibrates and (neglected := metrics.neglected):
+        return "Not as it is.", f"It misses {share(1 - neglected[0].coverage)} of {quote(neglected[0].name)}."
+    if not metrics.test.answered:
+        return "No.", "It answers no test case."
+    if not metrics.savings:
+        return "Judge by its cost and its misses.", "There is no baseline to compare it with."
+    word, reason = _ADOPTION[_finding(metrics.savings)]
+    return word, reason.format(when=_when_cheaper(metrics.savings))
+
+
+def _finding(savings: Savings) -> str:
+    ours, best = savings.cascade, savings.against_the_best()
+    low, high = best.interval
+    holds = {
+        "unanswered": not (ours.answered or best.answered),
+        "saves": savings.claimed,
+        "dearer": high < -_ROUNDING and (savings.priced or best.answered >= ours.answered),
+        "panel": ours.kind == "panel",
+        "same": max(-low, high) <= _ROUNDING,
+        "trade-off": savings.break_even(best) and (low > _ROUNDING or high < -_ROUNDING),
+    }
+    return next(filter(holds.get, holds), "noise")
+
+
+def _when_cheaper(savings: Savings) -> str:
+    best = savings.against_the_best()
+    return (
+        f"a referral costs you {'less' if best.saved > 0 else 'more'} than about {money(savings.break_even(best) or 0)}"
+    )
+
+
+def saving(savings: Savings | None) -> str:
+    """The plain difference from the best panel."""
+    if not savings:
+        return ""
+    best = savings.against_the_best()
+    total = "With priced errors and referrals, it" if savings.cascade.total != savings.cascade.mean_cost else "It"
+    return f"{total} spends {_difference(best)} than {_panel(best)}."
 
 
 def headline(savings: Savings | None) -> str:
@@ -36,26 +90,35 @@ def headline(savings: Savings | None) -> str:
 
 def _against_the_best(savings: Savings) -> str:
     ours, best = savings.cascade, savings.against_the_best()
-    names, price = some(best.modalities, 8), savings.break_even(best)
-    rival = f"{RIVALS['current' if best.kind == 'current' else 'panel']}, which is {names}"
+    names = some(best.modalities, 8)
+    panel = _panel(best) + (f", which is {names}" if names else " of each fit")
     answers = "" if savings.priced else f" It answers {share(ours.answered)}, and the panel {share(best.answered)}."
-    no_worse = savings.priced or best.answered >= ours.answered
-    if not (ours.answered or best.answered):
-        return "Neither ALMA nor the best fixed panel answers any case."
-    if savings.claimed:
-        return f"ALMA saves {_amount(best)} against {rival}.{answers}"
-    if best.interval[1] < -_ROUNDING and no_worse:
-        remedy = "To use it, fit again with its columns as the only modality."
-        return f"A fixed panel is better: {names}. ALMA costs {_amount(best, -1)} more.{answers} {remedy}"
-    if ours.kind == "panel":
-        return f"A fixed panel is as good, so it is the plan: buy {some(ours.modalities, 8)} for every case."
-    if max(map(abs, best.interval)) <= _ROUNDING:
-        return f"ALMA spends the same as {rival}.{answers}"
-    spends = f"ALMA spends {_amount(best)} less" if best.saved >= 0 else f"ALMA spends {_amount(best, -1)} more"
-    if price and (best.interval[0] > _ROUNDING or best.interval[1] < -_ROUNDING):
-        when = f"an open case costs you {'less' if best.saved > 0 else 'more'} than about {money(price)}"
-        return f"{spends} than {rival}.{answers} So it is the cheaper if {when}. Set `abstention_cost` for a verdict."
-    return f"No saving shows beyond noise. {spends} than {rival}.{answers}"
+    spends = f"ALMA spends {_difference(best)} than {panel}.{answers}"
+    better = f"A fixed panel is better: {names or 'the fits differ on which'}. ALMA costs {_amount(best, -1)} more."
+    plan = f"buy {some(ours.modalities, 8)} for every case" if ours.modalities else "the fits differ on which"
+    return {
+        "unanswered": "Neither ALMA nor the best fixed panel answers any case.",
+        "saves": f"ALMA saves {_amount(best)} against {panel}.{answers}",
+        "dearer": f"{better}{answers} To use it, fit again with its columns as the only modality.",
+        "panel": f"A fixed panel is as good, so it is the plan: {plan}.",
+        "same": f"ALMA spends the same as {panel}.{answers}",
+        "trade-off": f"{spends} So it is the cheaper if {_when_cheaper(savings)}. Set `abstention_cost` for a verdict.",
+        "noise": f"No saving shows beyond noise. {spends}",
+    }[_finding(savings)]
+
+
+def shown(savings: Savings, everything: str = PANELS["everything"]) -> list[tuple[str, PlanCost]]:
+    """The best baseline of each kind, with its name."""
+    best = {plan.kind: plan for plan in reversed(savings.ranked())} | savings.stepwise
+    names = PANELS | {"everything": everything} | STEPWISE
+    return [(name.capitalize(), best[kind]) for kind, name in names.items() if kind in best]
+
+
+def details(baseline: PlanCost) -> str:
+    """What it buys, and whose model decides."""
+    names = "first " * (baseline.kind == "reflex") + some(baseline.modalities, 8)
+    bought = "" if baseline.kind in ("everything", "own") else f"{names if baseline.modalities else 'varies by fit'}; "
+    return f"{bought}with {'a model of its own' if baseline.has_own_model else _OURS}"
 
 
 def stepwise(savings: Savings | None) -> str:
@@ -69,24 +132,30 @@ def stepwise(savings: Savings | None) -> str:
 
 def today(savings: Savings | None) -> str:
     """Set today's practice beside the cascade, without a claim."""
-    for rival in listed(savings) if savings else []:
-        if savings and rival.kind == "current":
-            theirs, ours = (
-                f"{money(own.total)} a case and answers {share(own.answered)}" for own in (rival, savings.cascade)
-            )
-            return f"Today's panel costs {theirs}. ALMA costs {ours}."
-    return ""
+    if not (savings and (current := [plan for plan in savings.ranked() if plan.kind == "current"])):
+        return ""
+    theirs, ours = (
+        f"{money(plan.total)} a case and answers {share(plan.answered)}" for plan in (current[0], savings.cascade)
+    )
+    return f"Today's panel costs {theirs}. ALMA costs {ours}."
 
 
 def price_of_the_limit(savings: Savings | None) -> str:
     """What `max_requests` costs."""
     if not (savings and (unlimited := savings.unlimited)):
         return ""
-    difference = f"{_amount(unlimited, -1)} more" if unlimited.saved <= 0 else f"{_amount(unlimited)} less"
     answers = f" It answers {share(savings.cascade.answered)}, and without it {share(unlimited.answered)}."
-    return f"With the limit, the plan costs {difference} than without.{'' if savings.priced else answers}"
+    return f"With the limit, the plan costs {_difference(unlimited)} than without.{'' if savings.priced else answers}"
 
 
-def _amount(rival: Bill, sign: int = 1) -> str:
-    low, high = sorted(sign * end for end in rival.interval)
-    return f"{signed(sign * rival.saved)} a case (95% interval {signed(low)} to {signed(high)})"
+def _panel(best: PlanCost) -> str:
+    return PANELS["current" if best.kind == "current" else "panel"]
+
+
+def _difference(baseline: PlanCost) -> str:
+    return f"{_amount(baseline)} less" if baseline.saved > 0 else f"{_amount(baseline, -1)} more"
+
+
+def _amount(baseline: PlanCost, sign: int = 1) -> str:
+    low, high = sorted(sign * end for end in baseline.interval)
+    return f"{signed(sign * baseline.saved)} a case (95% interval {signed(low)} to {signed(high)})"

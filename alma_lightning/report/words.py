@@ -6,10 +6,9 @@ from typing import Any
 
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import plain, quote, some
-from alma_lightning.judging.metrics import Interval, Metrics, Table, Totals
+from alma_lightning.judging.metrics import Interval, Metrics, Stage, Table, Totals
 from alma_lightning.planning.panels import MOST_MODALITIES_FOR_ALL_PANELS
 
-_MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for a guarantee
 _MOST_CLASSES_NAMED = 4
 _MOST_MISSES_NAMED = 12
 _MOST_REQUESTS_NAMED = 7
@@ -45,8 +44,8 @@ def money(value: float) -> str:
     return f"{value:,.2f}" if value >= 0.1 else f"{value:.2g}"
 
 
-def promise(metrics: Metrics) -> str:
-    words = metrics.guarantee.promise()
+def guarantee(metrics: Metrics) -> str:
+    words = metrics.guarantee.statement()
     if metrics.terms.depth:
         words += f" A set holds whole taxa of the rank {quote(metrics.terms.rank)}, and one of those is an answer."
     if metrics.cross and metrics.guarantee.promises:
@@ -61,7 +60,7 @@ def promise(metrics: Metrics) -> str:
 
 
 def evidence(metrics: Metrics) -> str:
-    """Say what the test rows show of the promise."""
+    """Say what the test rows show of the guarantee."""
     test, guarantee = metrics.test, metrics.guarantee
     if guarantee.about_answers:
         if not test.answered:
@@ -102,21 +101,49 @@ def test_misses(metrics: Metrics) -> str:
     return misses(list(map(vars, metrics.classes)))
 
 
+def fates(metrics: Metrics, most: int) -> Table:
+    """Each class's test `rows`, as `right`, `referred` and `missed`. The worst come first, and the rest make one."""
+    counts, table = ("rows", "right", "referred", "missed"), [*map(_fate, worst_first([*map(vars, metrics.classes)]))]
+    if metrics.test.rows > sum(fate["rows"] for fate in table[: most + 1]):
+        whole, table = _fate(vars(metrics.test)), table[:most]
+        table.append({"name": "All others"} | {key: whole[key] - sum(fate[key] for fate in table) for key in counts})
+    return table
+
+
+def _fate(totals: dict[str, Any]) -> dict[str, Any]:
+    right = round(totals["answered"] * totals["rows"]) - totals["wrong"]
+    return totals | {"right": right, "referred": totals["rows"] - totals["missed"] - right}
+
+
 def outcomes(metrics: Metrics) -> str:
     """The guarantee counts a referral as not missed, and a lab must not take that for cleared or found."""
-    tested = [each for each in metrics.classes if each.rows]
-    if len(tested) > _MOST_CLASSES_NAMED or all(each.answered == 1 for each in tested):
+    tested = [_fate(vars(totals)) for totals in metrics.classes if totals.rows]
+    if len(tested) > _MOST_CLASSES_NAMED or not any(fate["referred"] for fate in tested):
         return ""
-    said = []
-    for each in tested:
-        named = round(each.diagnostics["found"] * each.rows)
-        split = f"{named:,} got that answer and {each.rows - each.missed - named:,} a referral"
-        said.append(f"of {each.rows:,} {quote(each.name)}, {split}")
-    return f"Not missed does not mean cleared or found: {'; '.join(said)}."
+    split = "of {rows:,} {quoted}, {right:,} got that answer and {referred:,} a referral"
+    said = "; ".join(split.format(quoted=quote(fate["name"]), **fate) for fate in tested)
+    return f"Not missed does not mean cleared or found: {said}."
+
+
+def answers(metrics: Metrics) -> str:
+    test, classes = metrics.test, metrics.class_count
+    said = (
+        f"{round(test.answered * test.rows):,} of {test.rows:,} test cases got an answer, {test.wrong:,} a wrong one."
+    )
+    if test.unanswered_set_size > 0 and classes > 2:
+        said += f" The rest end with {test.unanswered_set_size:.1f} of {classes:,} classes on average."
+    return said
+
+
+def bought_stages(metrics: Metrics) -> list[Stage]:
+    """Those that a test case bought, as they come. Without test cases, all."""
+    turn = {name: place for place, name in enumerate(metrics.first_bought)}
+    bought = [stage for stage in metrics.stages if stage.reached or not metrics.test.rows]
+    return sorted(bought, key=lambda stage: (turn.get(stage.name, len(turn)), -stage.reached))
 
 
 def judgement(falls_short: bool) -> str:
-    return "That falls short, by more than test noise." if falls_short else "That is in line with the promise."
+    return "That falls short, by more than test noise." if falls_short else "That is in line with the guarantee."
 
 
 def _held_in_class(own: Totals) -> str:
@@ -127,9 +154,9 @@ def everything(metrics: Metrics) -> str:
     return "all that was ordered" if metrics.within_orders else "buying everything"
 
 
-def bill(metrics: Metrics) -> str:
-    cost, full = metrics.test.mean_cost, metrics.test.full_cost
-    words = f"{money(cost)} a case, against {money(full)} for {everything(metrics)} ({cost / (full or 1):.0%})."
+def cost(metrics: Metrics) -> str:
+    spent, full = metrics.test.mean_cost, metrics.test.full_cost
+    words = f"{money(spent)} a case, against {money(full)} for {everything(metrics)} ({spent / (full or 1):.0%})."
     if metrics.terms.error_costs and metrics.savings:
         ours, panel = metrics.savings.cascade.total, metrics.savings.ranked()[0].total
         words += f" With the price of errors it is {money(ours)}, and {money(panel)} for the best fixed panel."
@@ -170,9 +197,9 @@ def cautions(metrics: Metrics) -> Iterator[str]:
         found = (
             f"Where {quote(each['column'])} {each['where']}, {each['missed']:,} of {each['rows']:,} held-out {whose}"
         )
-        yield f"{found} were missed. The promise is an average over subgroups. `strata` keeps it within each."
+        yield f"{found} were missed. The guarantee is an average over subgroups. `strata` keeps it within each."
     if (groups := forecast.calibration_groups) < rows_needed(metrics.terms.alpha):
-        yield f"The calibration rows come from only {groups} groups. The promise may not hold for other groups."
+        yield f"The calibration rows come from only {groups} groups. The guarantee may not hold for other groups."
     answered = metrics.test.answered if metrics.test.rows else (forecast.expected or {}).get("answered")
     if answered == 0 and guarantee.if_nothing_is_answered:
         yield guarantee.if_nothing_is_answered
@@ -231,12 +258,12 @@ def _joined(subset: list[str], last: str) -> str:
 def advice(metrics: Metrics, stage: int) -> str:
     """Labels or a measurement? The learning curve says; without one, the gap to the training rows is a hint."""
     if not metrics.forecast.validation_rows:
-        return "Without validation rows there is no telling."
+        return "Without tuning rows there is no telling."
     now = metrics.rounds[-1]
     before = next(each for each in metrics.rounds[-3:] if each["subsets"][stage] == now["subsets"][stage])
     accuracy, trained = now["accuracy"][stage], now["training_accuracy"][stage]
     if accuracy >= 1 - metrics.terms.alpha / 2:
-        return f"Neither: it is already {share(accuracy)} right on validation rows."
+        return f"Neither: it is already {share(accuracy)} right on tuning rows."
     if now["labels"] > before["labels"]:
         gain = accuracy - before["accuracy"][stage]
         curve = f"the last {now['labels'] - before['labels']:,} labels moved its accuracy by {100 * gain:+.1f} points"
@@ -246,7 +273,7 @@ def advice(metrics: Metrics, stage: int) -> str:
 
 
 def _poor_steps(metrics: Metrics) -> Iterator[str]:
-    """A promise about all cases can spend its whole error on the answers of one step."""
+    """A guarantee about all cases can spend its whole error on the answers of one step."""
     from scipy.special import bdtrc  # slow to import, and predicting does without
 
     terms = metrics.terms
@@ -257,11 +284,11 @@ def _poor_steps(metrics: Metrics) -> Iterator[str]:
             found = f"Of {answers:,} answers given after {quote(stage.name)}, {stage.wrong:,} were wrong"
             least = max(0.9, 1 - (1 - metrics.guarantee.least_probability) / 2)
             remedy = f"To stop such guesses, set `min_probability: {least:g}`."
-            yield f"{found} ({stage.wrong / answers:.0%}). The promise is an average over all steps. {remedy}"
+            yield f"{found} ({stage.wrong / answers:.0%}). The guarantee is an average over all steps. {remedy}"
 
 
 def _neglected_classes(metrics: Metrics) -> Iterator[str]:
-    if (poor := metrics.badly_covered) and metrics.class_count <= _MOST_CLASSES_TO_PROTECT:
+    if poor := metrics.neglected:
         listed = ", ".join(f"{quote(each.name)} {share(each.coverage)}" for each in poor[:5])
         remedy = "Label more of them." if metrics.guarantee.by_class else "Use `guarantee: balanced` to protect them."
         yield f"Some classes are badly covered: {listed}. {remedy}"

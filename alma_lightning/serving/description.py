@@ -5,7 +5,7 @@ from typing import Any
 from alma_lightning.files.log import Cells
 from alma_lightning.files.orders import ORDERED
 from alma_lightning.judging.forecast import untested_metrics
-from alma_lightning.report.words import promise
+from alma_lightning.report import words
 from alma_lightning.serving.requests import MOST_BYTES, MOST_CASES
 from alma_lightning.serving.service import Service
 
@@ -21,7 +21,7 @@ def describe(service: Service) -> dict[str, Any]:
     roles |= {"strata": layout.strata, "ordered": ORDERED if layout.within_orders else None}
     return {
         "model": model.fingerprint,
-        "promise": promise(untested_metrics(model)),
+        "promise": words.guarantee(untested_metrics(model)),
         "guarantee": model.terms.guarantee,
         "alpha": model.terms.class_alphas or model.terms.alpha,
         "order": model.order,

@@ -119,7 +119,7 @@ def _monitor(model: FittedModel, log: Log) -> Monitor:
         groups, outcomes, packed = zip(*chunk, strict=True)
         numbers = np.frombuffer(b"".join(map(zlib.decompress, packed)), np.float32).reshape(len(chunk), -1)
         labels = positions(pd.Series(outcomes, dtype="str"), model.classes)
-        is_known = (labels >= 0) | (np.array(outcomes, object) == "")  # nothing is promised of a new class
+        is_known = (labels >= 0) | (np.array(outcomes, object) == "")  # nothing is guaranteed of a new class
         parts.append([own[is_known] for own in (seeds.keys_of(pd.Series(groups)), labels, numbers)])
     if not sum(len(part[0]) for part in parts):
         return _NO_CASES

@@ -20,6 +20,7 @@ from alma_lightning.errors import InputError
 from alma_lightning.files.cells import as_text
 from alma_lightning.files.log import ListName
 from alma_lightning.files.sheets import delimited_text
+from alma_lightning.report.templates import prose
 from alma_lightning.serving import bench, requests
 from alma_lightning.serving.description import describe, example_case
 from alma_lightning.serving.guard import Guard, refusal
@@ -84,14 +85,14 @@ def _add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/model")
     def model() -> Response:
-        """The modalities with their columns and prices, the classes, the promise, and the fingerprint under "model"."""
+        """The modalities with their columns and prices, the classes, the guarantee and the "model" fingerprint."""
         return JSONResponse(describe(service))
 
     @app.get("/monitor")
     async def monitor(
         quick: Annotated[bool, Query(description="Of a large log, give the last check.")] = False,
     ) -> Response:
-        """Check the promise on the cases that this model has decided. "status" is holds, alarm or unknown."""
+        """Check the guarantee on the cases that this model has decided. "status" is holds, alarm or unknown."""
         last = quick and service.monitor.last_of_a_large_log()
         return JSONResponse(last or await asyncio.shield(asyncio.wrap_future(service.monitor.check())))
 
@@ -117,7 +118,9 @@ def _add_pages(app: FastAPI, service: Service) -> None:
     @get("/docs")
     def docs() -> Response:
         page = Template(_read("docs.html"), autoescape=True)
-        return HTMLResponse(page.render(api=app.openapi(), as_json=partial(json.dumps, ensure_ascii=False)))
+        return HTMLResponse(
+            page.render(api=app.openapi(), prose=prose, as_json=partial(json.dumps, ensure_ascii=False))
+        )
 
     @get("/bench/cases")
     def listed(

@@ -74,7 +74,7 @@ class FeatureStore:
             self._features = cases.feed.encode(self.encoders)
             self.labels = cases.labels.clone() if cases.feed.is_streamed else self.labels
         elif name not in self._features:
-            # Held-out rows with an unseen category are nothing to warn of: the promise is calibrated on them.
+            # Held-out rows with an unseen category are nothing to warn of: the guarantee is calibrated on them.
             with cases.naming_bad_cells(), catch_warnings(action="ignore", category=AlmaWarning):
                 cases.parsed[name].check(cases.present[name].numpy())
                 self._features[name] = self._encoded(encoder)

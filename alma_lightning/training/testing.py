@@ -10,6 +10,7 @@ from alma_lightning import seeds
 from alma_lightning.cases import UNLABELLED, Split
 from alma_lightning.conformal.routes import NOTHING, Routes
 from alma_lightning.files.cells import fold, text
+from alma_lightning.files.orders import ORDERED
 from alma_lightning.files.table import Table
 from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.inference.model import FittedModel
@@ -25,6 +26,7 @@ from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.training.features import FeatureStore
 
 _MOST_CALIBRATION_ROWS = 10_000
+_FEW_ROWS = 200
 _MOST_TEST_ROWS = 50_000  # of a fit. `test` takes them all
 
 
@@ -44,6 +46,8 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
         rows, cohort, routes, end = rows[places], cohort.take(places), routes.take(places), end.take(places)
 
     metrics = evaluate(model, cohort, routes, end, store.present[rows])
+    walked = routes if len(rows) else _walk(model, store, cases.rows(Split.TRAIN)[:_FEW_ROWS])[1]
+    metrics.first_bought = [model.names[modality] for modality in _common_start(walked)]
     judged = [(rows, cohort.labels, end.covered), *([_calibration_misses(model)] if is_the_fit else [])]
     metrics.subgroups = shortfalls(cases, metrics.guarantee, *map(torch.cat, zip(*judged, strict=True)))
     lacking = ~store.present if store.ordered is None else ~store.present & store.ordered
@@ -57,6 +61,13 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
     if cases.unseen.any():
         metrics.unseen = _unseen(model, store, cases.unseen.nonzero()[:, 0])
     return metrics
+
+
+def _common_start(routes: Routes) -> list[int]:
+    """The modalities with which all routes begin, where nothing is lacking."""
+    purchases = routes.purchases[(routes.awaiting == NOTHING) & ~routes.failed.any(1)]
+    is_common = ((purchases == purchases[:1]) & (purchases != NOTHING)).all(0)
+    return purchases[:1, is_common.cumprod(0).bool()].flatten().tolist()
 
 
 def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,11 +114,12 @@ def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, 
 
 def _data(store: FeatureStore) -> dict[str, Any]:
     """Describe the table, for the protocol."""
-    cases, priced = store.cases, ("name", "cost", "columns", "fees", "given", "after")
+    cases, layout, priced = store.cases, store.cases.layout, ("name", "cost", "columns", "fees", "given", "after")
     return {
         "source": Path(cases.written.source).name.replace(Table.source, "a table in memory"),
         "results": " ".join(cases.account),
-        "label": cases.layout.label,
+        "label": layout.label,
+        "identifying": [name for name in (layout.id_column, layout.strata, layout.within_orders and ORDERED) if name],
         "rows": len(cases.ids),
         "splits": {split.name.lower(): len(cases.rows(split)) for split in Split},
         "modalities": [{name: getattr(each.modality, name) for name in priced} for each in store.encoders],

@@ -160,7 +160,7 @@ main()
 assert not {"timm", "webdataset", "duckdb", "laplace"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "") and "Promise" in done.stdout
+    assert (done.returncode, done.stderr) == (0, "") and "Guarantee" in done.stdout
 
 
 @pytest.mark.parametrize(

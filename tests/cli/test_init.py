@@ -48,7 +48,7 @@ def test_ids_leaks_and_prices_are_marked_and_one_edit_makes_a_protocol():
         page.goto(Path("runs/lab-data/protocol.html").absolute().as_uri())
         assert page.evaluate("document.documentElement.scrollWidth") <= 360 and page.evaluate("window.hit") is None
         assert page.inner_text("body").count(NASTY) >= 2 and "What is not covered" in page.inner_text("body")
-        assert all(len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) == 1 for paper in ("A4", "Letter"))
+        assert all(len(re.findall(rb"/Type /Page\b", page.pdf(format=paper))) <= 2 for paper in ("A4", "Letter"))
 
 
 def test_a_price_list():

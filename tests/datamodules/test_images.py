@@ -213,7 +213,7 @@ def test_two_processes_agree_and_one_writes(table):
     )
     extra = ["--trainer.devices", 2, "--trainer.strategy", "ddp", "--trainer.callbacks", "spy.Spy"]
     done = program("fit", "--config", job, *extra, "--model.estimator", "[DeepEnsemble, RandomForest]")
-    assert done.returncode == 0 and done.stdout.count("Promise") == 1, done.stderr
+    assert done.returncode == 0 and done.stdout.count("Guarantee") == 1, done.stderr
     first, second = torch.load("rank0.pt"), torch.load("rank1.pt")
     torch.testing.assert_close(first[:2], second[:2])
     assert first[2] == second[2] and len(first[2]) == 20
@@ -260,11 +260,11 @@ def test_bioscans_layout():
     assert apart.notes[0].startswith("0.0% of") and not mixed.notes[0].startswith("0.0%")
     assert (
         set(official.table.split[official.split.numpy() == Split.TEST]) == {"test"}
-        and "promises nothing" in official.notes[1]
+        and "guarantees nothing" in official.notes[1]
     )
     whole = BioscanDataModule(".", orders=None, per_order=None, cache="cache").read_cases()
     assert len(whole.ids) == 330 and "Araneae" in whole.classes and (whole.labels < 0).sum() == 5
     small = ["--data.orders", 3, "--data.cache", "cache", "--data.workers", 0, "--data.initial_labels", 60]
     small += [part for name in ("validation", "calibration", "test") for part in (f"--data.{name}", 40)]
-    assert "promises nothing" in succeeds("fit", "--config", "bioscan-paper", "--data.path", "bioscan5m", *small).out
+    assert "guarantees nothing" in succeeds("fit", "--config", "bioscan-paper", "--data.path", "bioscan5m", *small).out
     assert "There is no file" in refusal("prepare", "--config", "bioscan", "--data.path", "nowhere")

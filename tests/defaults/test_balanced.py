@@ -28,15 +28,15 @@ def stated(guarantee):
 def test_a_class_with_enough_rows_is_alone_and_the_rare_ones_share_a_pool():
     guarantee = sized([500, 19, 12, 9])
     assert stated(guarantee) == [([0], 0.05), ([1], 0.05), ([2, 3], 0.05)]
-    assert '95% of "c1", 95% of the pool of "c2" and "c3". A pool\'s guarantee says nothing' in guarantee.promise()
-    assert sized([500, 19]).promise().endswith("at least 95% of every class.")
+    assert '95% of "c1", 95% of the pool of "c2" and "c3". A pool\'s guarantee says nothing' in guarantee.statement()
+    assert sized([500, 19]).statement().endswith("at least 95% of every class.")
 
 
 def test_a_rare_class_never_hides_in_a_common_one_and_gets_the_alpha_that_its_rows_certify():
     guarantee = sized([500, 9])
     assert stated(guarantee) == [([0], 0.05), ([1], 0.1)]
-    assert '90% of "c1". There are too few calibration rows to certify more for "c1"' in guarantee.promise()
-    assert 'too few rows to guarantee anything for "c1"' in sized([500, 9], [100, 0]).promise()
+    assert '90% of "c1". There are too few calibration rows to certify more for "c1"' in guarantee.statement()
+    assert 'too few rows to guarantee anything for "c1"' in sized([500, 9], [100, 0]).statement()
 
 
 def test_the_calibration_rows_of_a_class_never_choose_its_pool():

@@ -1,4 +1,4 @@
-"""Each promise over many generated splits, beside a control that breaks it."""
+"""Each guarantee over many generated splits, beside a control that breaks it."""
 
 import math
 from dataclasses import replace

@@ -1,7 +1,7 @@
-"""Guarantee by bundled config by awkward data. Each cell keeps its promise.
+"""Guarantee by bundled config by awkward data. Each cell keeps its guarantee.
 
 A config lends its model and its shares of held-out rows. One fit serves a row of guarantees. Calibration groups are
-drawn many times from one pool of generated cases, and the rest of that pool are the new cases. The promise then holds
+drawn many times from one pool of generated cases, and the rest of that pool are the new cases. The guarantee then holds
 exactly, so the only noise left is that of the draws.
 """
 

@@ -29,7 +29,7 @@ FORKED = [
 
 
 def forked(rows=1200, seed=0):
-    """A cheap modality tells which of two dear ones holds the class. The best bill is 6; any fixed order pays 8.5."""
+    """A cheap modality tells which of two dear ones holds the class. The best cost is 6; any fixed order pays 8.5."""
     random = np.random.default_rng(seed)
     kind, side = random.integers(2, size=(2, rows))
     left, right = (

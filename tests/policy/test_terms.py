@@ -1,4 +1,4 @@
-"""The terms that labs think in, on generated cases. Each promise has a control that fails."""
+"""The terms that labs think in, on generated cases. Each guarantee has a control that fails."""
 
 from pathlib import Path
 
@@ -108,7 +108,7 @@ def test_calibrate_changes_them_all(checkpoint):
     )
     assert 'each value of "colour"' in calibrated("--strata", "colour") and load("new.ckpt").layout.strata == "colour"
     assert "a mean cost of 6.00 buys" in calibrated("--mean_cost", 6)
-    assert "Nothing is promised" in calibrated(
+    assert "Nothing is guaranteed" in calibrated(
         "--guarantee", "none", "--error_costs", "{1: 9, NA: 9, bee: 90}", "--without", "strata"
     )
     command = ["calibrate", "--output", "other.ckpt", "--ckpt_path"]

@@ -98,7 +98,7 @@ def test_an_open_case_names_a_further_test_which_no_promise_covers(job):
     still_open = decided.decision == "abstain"
     assert still_open.any() and decided.next_modality[still_open].isin(["assay", "scan"]).all()
     assert (
-        decided.note[still_open].str.contains("no promise covers").all()
+        decided.note[still_open].str.contains("no guarantee covers").all()
         and (decided.next_modality[~still_open] == "").all()
     )
     added = model.decide(cases[still_open].assign(ordered="screen|+" + decided.next_modality))

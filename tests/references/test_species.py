@@ -259,7 +259,7 @@ def test_a_job_from_no_labels_to_a_new_class():
     metrics = json.loads(Path("out/metrics.json").read_text())
     assert sum(metrics["calibration_rows"].values()) >= 19 and metrics["rounds"][-1]["spent"] == 41 * (100 + 10)
     assert load("out/alma.ckpt").decide(rare)["set"].tolist() == rare.species.tolist()
-    assert "Promise" in succeeds("test", "--config", job, "--ckpt_path", "out/alma.ckpt").out
+    assert "Guarantee" in succeeds("test", "--config", job, "--ckpt_path", "out/alma.ckpt").out
 
 
 def test_a_function_labels_the_first_random_cases_once():

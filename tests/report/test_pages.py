@@ -1,16 +1,21 @@
 import json
+import shlex
 import shutil
+from contextlib import chdir, contextmanager
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 import yaml
 from playwright.sync_api import sync_playwright
 
+from alma_lightning.report.templates import prose
 from alma_lightning.study import cell
-from tests.support import QUICK, alma, config, refusal, specimens, succeeds
+from tests.support import MODALITIES, QUICK, alma, config, refusal, specimens, succeeds
 
 NASTY = "<script>window.hit=1</script> $x^{ 蜂"
+WIDE = [f"reading_of_channel_{number}" for number in range(12)]
 METHODS = [
     {"name": "=Ensemble", "estimator": "DeepEnsemble", "settings": QUICK},
     {"name": "Variance", "estimator": "DeepEnsemble", "settings": QUICK, "measure": "variance"},
@@ -18,43 +23,124 @@ METHODS = [
 ]
 
 
-def in_browser(file, images=3):
-    """The page's text, once it has shown that it fits a phone, needs no network and runs nothing."""
+@contextmanager
+def opened(file, width, height):
+    """A page that needs no network and runs nothing."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        page, asked = (
-            playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 360, "height": 700}),
-            [],
-        )
+        browser, asked = playwright.chromium.launch(executable_path=chromium), []
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.on("request", lambda request: asked.append(request.url))
         page.goto(Path(file).absolute().as_uri())
+        assert page.evaluate("window.hit") is None and len([url for url in asked if not url.startswith("data:")]) == 1
+        yield page
+
+
+def in_browser(file, images=3):
+    """The page's text, once it has shown that it fits a phone and has no raw markup."""
+    with opened(file, 360, 700) as page:
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.evaluate("document.images.length") >= images
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
-        assert page.evaluate("window.hit") is None and len([url for url in asked if not url.startswith("data:")]) == 1
+        assert "`" not in page.inner_text("body")
         return page.inner_text("body")
 
 
-def test_the_report_answers_its_questions_in_order():
-    table = specimens().replace({"kind": {"bee": NASTY}}).assign(specimen=lambda table: "<b>" + table.specimen)
-    succeeds("fit", "--config", config(table, controller={"rounds": 2}, initial_labels=40))
-    text, test = in_browser("out/report.html"), json.loads(Path("out/metrics.json").read_text())["test"]
-    places = [
-        text.index(words)
-        for words in (
-            "1. What is promised",
-            "2. What does it cost",
-            "3. More labels",
-            "4. What would",
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    """Visits of patients, with a wide modality and a dear one that tells nothing."""
+    table = specimens(600).replace({"kind": {"bee": NASTY}}).assign(specimen=lambda table: "<b>" + table.specimen)
+    noise = np.random.default_rng(0).normal(size=(len(table), 13))
+    table = table.assign(
+        patient=np.minimum(table.index, table.index // 3 + 200),
+        scan=noise[:, 12],
+        **dict(zip(WIDE, noise.T, strict=False)),
+    )
+    modalities = [MODALITIES[0] | {"columns": [*MODALITIES[0]["columns"], *WIDE]}, *MODALITIES[1:]]
+    modalities.append({"name": "useless", "cost": 500, "columns": ["scan"]})
+    model = {"order": "adaptive", "guarantee": "balanced", "alpha": 0.1, "abstention_cost": 30}
+    with chdir(folder := tmp_path_factory.mktemp("pages")):
+        succeeds("fit", "--config", config(table, model=model, modalities=modalities, group="patient"))
+    return folder / "out"
+
+
+def rows_of(page, title):
+    """The cells of the table that has a column of this title."""
+    rows = page.locator(f"table:has(th:text-is('{title}')) tr:not(.titles)").all()
+    return [row.locator("td").all_inner_texts() for row in rows]
+
+
+def test_the_first_screen_answers_three_questions_with_the_figures_of_the_metrics(job):
+    metrics = json.loads((job / "metrics.json").read_text())
+    test, savings = metrics["test"], metrics["savings"]
+    with opened(job / "report.html", 1100, 720) as page:
+        box, answers = page.locator(".answers").bounding_box(), page.inner_text(".answers")
+        assert box["y"] + box["height"] <= 720 and page.locator(".answers img").count() == 1
+        assert page.locator("h2").all_inner_texts()[:4] == [
+            "Should you adopt this plan?",
+            "What does it save?",
+            "Whom does it miss?",
+            "Which routes do cases take?",
+        ]
+        assert f"{1 - test['mean_cost'] / test['full_cost']:.1%} of the cost of buying everything" in answers
+        assert f"{test['mean_cost']:.2f} a case, against {test['full_cost']:.2f}" in answers
+        fates = {cells[0]: cells[1:] for cells in rows_of(page, "Right answer")}
+        for totals in metrics["classes"]:
+            rows, missed, right = totals["rows"], totals["missed"], round(totals["found"] * totals["rows"])
+            shown = [str(right), str(rows - right - missed), f"{missed} of {rows} ({missed / rows:.1%})"]
+            assert fates[totals["name"]] == shown
+        plans = [savings["cascade"], *savings["baselines"].values(), *savings["stepwise"].values()]
+        figures = {
+            (plan["has_own_model"], f"{plan['mean_cost']:.2f}", f"{1 - plan['answered']:.1%}", f"{plan['wrong']:.1%}")
+            for plan in plans
+        }
+        compared = rows_of(page, "Wrong, of all cases")
+        assert len(compared) >= 4 and all(("its own" in cells[0], *cells[3:]) in figures for cells in compared)
+        assert compared[0][-1] == f"{test['wrong'] / test['rows']:.1%}"
+        assert test["groups"] < test["rows"] and "counts each group once" in page.inner_text("body")
+        assert f"{metrics['validation_rows']} tuning rows" in page.inner_text("body")
+        bought = {stage["name"]: f"{stage['reached']:.1%}" for stage in metrics["stages"] if stage["reached"]}
+        assert {cells[0]: cells[2] for cells in rows_of(page, "Bought for")} == bought and "useless" not in bought
+
+
+def test_on_a_phone_the_answers_come_first_and_nothing_scrolls_sideways(job):
+    with opened(job / "report.html", 390, 800) as page:
+        box = page.locator(".answers table").bounding_box()
+        assert box["y"] + box["height"] <= 800
+        assert page.evaluate(
+            "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
         )
-    ]
-    assert places == sorted(places) and NASTY in text and "<b>0" not in text
-    assert f"It held for {test['coverage']:.1%} of 60 test cases" in text
+    text = in_browser(job / "report.html")
+    assert NASTY in text and "<b>0" not in text and "No test case bought useless" in text
+
+
+def test_the_protocol_names_what_to_measure_and_its_command_works(job):
+    text = in_browser(job / "protocol.html", images=0)
+    assert all(column in text for column in WIDE) and "useless" not in text
+    with opened(job / "protocol.html", 800, 1100) as page:
+        first, command = page.inner_text("ol b"), page.inner_text("pre")
+        page.emulate_media(media="print")
+        sizes = page.evaluate("[...document.querySelectorAll('body *')].map(part => getComputedStyle(part).fontSize)")
+        assert min(float(size.removesuffix("px")) for size in sizes) * 0.75 >= 9.99
+    with chdir(job):
+        Path("cases.csv").write_text("specimen\nnew\n")
+        succeeds(*shlex.split(command)[1:])
+        assert pd.read_csv("decisions.csv").next_modality.tolist() == first.split(", ")[:1]
+
+
+def test_code_is_marked_up_and_a_users_text_is_not():
+    assert prose('Set `a<b` for "<i>`x`".') == "Set <code>a&lt;b</code> for &#34;&lt;i&gt;`x`&#34;."
+
+
+@pytest.mark.slow
+def test_rounds_of_labels_draw_their_learning_curves():
+    succeeds("fit", "--config", config(controller={"rounds": 2}, initial_labels=40))
+    assert Path("out/report.html").read_text().count("A learning curve") == 2 and in_browser("out/report.html")
 
 
 def test_a_job_without_validation_or_test_rows_still_reports():
-    assert "Promise" in succeeds("fit", "--config", config(validation=0, test=0)).out
+    assert "Guarantee" in succeeds("fit", "--config", config(validation=0, test=0)).out
     assert "no test rows" in Path("out/report.html").read_text()
 
 

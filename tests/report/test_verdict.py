@@ -1,36 +1,41 @@
 """The verdict of one fit, on generated data."""
 
+from dataclasses import replace
+
 import pytest
 
-from alma_lightning.judging.metrics import Bill, Savings
-from alma_lightning.report.verdict import headline
+from alma_lightning.judging.metrics import PlanCost, Savings
+from alma_lightning.judging.validation import Fit, Validation
+from alma_lightning.report.verdict import adoption, headline
 from benchmarks.verdict import verdicts
 from tests.support import MODALITIES, config, fit, refusal, source, specimens, succeeds
 
 
-def bill(cost, answered, ours=5.0, noise=1.0, kind="panel", names=("x",)):
-    return Bill(kind, list(names), cost, answered, 0, cost, cost - ours, [cost - ours - noise, cost - ours + noise])
+def cost_of(cost, answered, ours=5.0, noise=1.0, kind="panel", names=("x",)):
+    return PlanCost(kind, list(names), cost, answered, 0, cost, cost - ours, [cost - ours - noise, cost - ours + noise])
 
 
-def verdict(*rivals, priced=False, answered=0.9):
-    return Savings(bill(5, answered, noise=0, kind="learnt"), dict(enumerate(rivals)), 100, priced, 200)
+def verdict(*baselines, priced=False, answered=0.9):
+    return Savings(cost_of(5, answered, noise=0, kind="learnt"), dict(enumerate(baselines)), 100, priced, 200)
 
 
 def test_a_saving_is_claimed_only_against_the_best_rival():
-    assert verdict(bill(20, 0.9), bill(9, 0.9)).claimed
-    assert "ALMA saves 4.00 a case (95% interval 3.00 to 5.00)" in headline(verdict(bill(20, 0.9), bill(9, 0.9)))
-    today = bill(5.5, 0.9, kind="current")
-    assert not verdict(bill(20, 0.9), today).claimed and "today's panel" in headline(verdict(bill(20, 0.9), today))
-    assert not verdict(bill(9, 0.9), bill(10, 0.9, noise=6)).claimed
+    assert verdict(cost_of(20, 0.9), cost_of(9, 0.9)).claimed
+    assert "ALMA saves 4.00 a case (95% interval 3.00 to 5.00)" in headline(verdict(cost_of(20, 0.9), cost_of(9, 0.9)))
+    today = cost_of(5.5, 0.9, kind="current")
+    assert not verdict(cost_of(20, 0.9), today).claimed and "today's panel" in headline(
+        verdict(cost_of(20, 0.9), today)
+    )
+    assert not verdict(cost_of(9, 0.9), cost_of(10, 0.9, noise=6)).claimed
 
 
 def test_no_saving_comes_from_a_price_that_the_user_never_set():
-    leaves_more_open = verdict(bill(2, 0.6))  # 3 less on tests, for 0.3 more open cases
+    leaves_more_open = verdict(cost_of(2, 0.6))  # 3 less on tests, for 0.3 more open cases
     assert not leaves_more_open.claimed and leaves_more_open.break_even(leaves_more_open.ranked()[0]) == pytest.approx(
         10
     )
-    assert "cheaper if an open case costs you more than about 10.00" in headline(leaves_more_open)
-    answers_more = verdict(bill(9, 1.0))
+    assert "cheaper if a referral costs you more than about 10.00" in headline(leaves_more_open)
+    answers_more = verdict(cost_of(9, 1.0))
     assert not answers_more.claimed and "less than about 40.00" in headline(answers_more)
 
 
@@ -52,9 +57,9 @@ def test_the_interval_holds_the_true_saving():
 def test_rivals_keep_the_cap_and_set_novel_cases_aside_too():
     model = fit(source(specimens(1000)), max_cost=4, novelty=0.2, current=["lab"])
     savings, novel = model.results.savings, model.results.test.novel
-    assert novel > 0.02 and all(own.answered <= 1 - novel + 1e-9 for own in savings.rivals.values())
-    assert {own.mean_cost for own in savings.rivals.values() if own.kind == "current"} == {10}
-    assert all(own.mean_cost <= 4 for own in savings.rivals.values() if own.kind != "current")
+    assert novel > 0.02 and all(own.answered <= 1 - novel + 1e-9 for own in savings.baselines.values())
+    assert {own.mean_cost for own in savings.baselines.values() if own.kind == "current"} == {10}
+    assert all(own.mean_cost <= 4 for own in savings.baselines.values() if own.kind != "current")
 
 
 def test_todays_panel_is_named_and_one_modality_gets_no_verdict():
@@ -64,3 +69,31 @@ def test_todays_panel_is_named_and_one_modality_gets_no_verdict():
     )
     assert 'Did you mean "lab"' in refusal("fit", "--config", config(model={"current": ["labs"]}), "--restart")
     assert "Verdict" not in succeeds("fit", "--config", config(modalities=MODALITIES[2:])).out
+
+
+def test_a_plan_that_misses_a_class_is_not_to_be_adopted_whatever_it_saves():
+    metrics = fit(source(specimens())).results
+    metrics.savings = verdict(cost_of(20, 0.9))
+    assert adoption(metrics)[0] == "Yes."
+    metrics.savings = verdict(cost_of(2, 0.6))
+    assert adoption(metrics) == (
+        "It depends.",
+        "It beats the best fixed panel if a referral costs you more than about 10.00.",
+    )
+    metrics.savings = verdict(cost_of(20, 0.9))
+    metrics.classes[0].coverage, metrics.classes[0].coverage_interval = 0.3, [0.2, 0.4]
+    assert adoption(metrics) == ("Not as it is.", f'It misses 70.0% of "{metrics.classes[0].name}".')
+    metrics.test.coverage_interval = [0.7, 0.8]
+    assert adoption(metrics)[0] == "No."
+
+
+def test_a_mean_over_different_panels_has_no_panels_name():
+    metrics = fit(source(specimens())).results
+
+    def mean_over(*panels):
+        savings = [verdict(cost_of(cost, 0.9, names=[name])) for name, cost in panels]
+        return Validation.of("", [Fit("", replace(metrics, savings=one)) for one in savings]).savings
+
+    assert mean_over(("TSH", 22), ("TSH", 22)).ranked()[0].modalities == ["TSH"]
+    mixed = mean_over(("TSH", 22), ("T3", 12))
+    assert mixed.ranked()[0].mean_cost == 17 and "the best fixed panel of each fit" in headline(mixed)

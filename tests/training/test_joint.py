@@ -90,7 +90,7 @@ def test_the_bioscan_config_runs_on_its_layout(frozen):  # noqa: F811
     job["data"]["init_args"] |= dict.fromkeys(["validation", "calibration", "test"], 40)
     job["data"]["init_args"]["modalities"][0]["epochs"], job["trainer"]["precision"] = 2, 32
     Path("job.yaml").write_text(yaml.safe_dump(job))
-    assert "Promise" in succeeds("fit", "--config", "job.yaml", "--trainer.accelerator", "cpu").out
+    assert "Guarantee" in succeeds("fit", "--config", "job.yaml", "--trainer.accelerator", "cpu").out
 
 
 @pytest.mark.parametrize(

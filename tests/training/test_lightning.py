@@ -161,7 +161,7 @@ def test_a_users_own_data_module_with_its_own_splits():
 def test_settings_that_name_no_class_are_a_tables():
     config()
     Path("bare.yaml").write_text(f"data: {{init_args: {{path: specimens.csv, label: kind, modalities: {MODALITIES}}}}}")
-    assert "Promise" in succeeds("fit", "--config", "bare.yaml", "--trainer.max_epochs", 1).out
+    assert "Guarantee" in succeeds("fit", "--config", "bare.yaml", "--trainer.max_epochs", 1).out
 
 
 @pytest.mark.parametrize(("fold", "words"), [("holdout", "is no split"), ("test", "differs within")])

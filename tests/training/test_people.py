@@ -64,7 +64,7 @@ def test_a_job_with_people_from_start_to_end(job):
     )
     first.loc[60, "label"] = TRUTH[first.id[60]]
     save(first)
-    assert "Promise" in succeeds("fit", "--config", job).out
+    assert "Guarantee" in succeeds("fit", "--config", job).out
     assert [each["labels"] for each in json.loads(Path("out/metrics.json").read_text())["rounds"]] == [100, 180, 281]
     assert storage.load(Path("out/alma.ckpt"))["alma"]["record"]["split"]["split"][:400].equal(split)
 
@@ -92,5 +92,5 @@ def test_labels_typed_into_the_table_count_and_are_never_held_out(job):
     asked = TABLE.specimen.isin(sheet(1).id)
     TABLE.assign(kind=TABLE.kind.where((TABLE.index < 200) | asked)).to_csv("specimens.csv", index=False)
     assert "round-002" in succeeds("fit", "--config", job).out
-    assert "Promise" in succeeds("fit", "--config", job, "--restart", "--controller.rounds", 1).out
+    assert "Guarantee" in succeeds("fit", "--config", job, "--restart", "--controller.rounds", 1).out
     assert not storage.load(Path("out/alma.ckpt"))["alma"]["record"]["split"]["split"][asked.to_numpy().copy()].any()

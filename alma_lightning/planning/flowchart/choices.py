@@ -103,7 +103,7 @@ class _Opener:
         return Node(own_rows, size, (counts + node.shares) / (size + 1), *known, node.depth + 1)
 
     def _purchases_after(self, bought: Modalities, ruled_out: Modalities) -> list[tuple[Modalities, float, bool]]:
-        """For each modality: what a case then has, what that adds to its bill, and whether it stays within the cap."""
+        """For each modality: what a case then has, what that adds to its cost, and whether it stays within the cap."""
         has, lacks = (torch.tensor([each in own for each in range(len(self._prices))]) for own in (bought, ruled_out))
         after = has | (self._needs & ~lacks)
         totals = self._prices.total(after)

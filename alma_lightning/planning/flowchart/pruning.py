@@ -1,4 +1,4 @@
-"""Among the choices, the tree with the lowest bill within a number of questions: a knapsack at each node."""
+"""Among the choices, the tree with the lowest cost within a number of questions: a knapsack at each node."""
 
 from functools import reduce
 from typing import Any
@@ -21,7 +21,7 @@ def cheapest_trees(root: Node, stakes: Stakes, error_prices: np.ndarray, most_qu
 
 
 class _Knapsack:
-    """Bills are arrays (prices, questions + 1): the least that a node's rows cost with at most so many questions."""
+    """Costs are arrays (prices, questions + 1): the least that a node's rows cost with at most so many questions."""
 
     def __init__(self, stakes: Stakes, error_prices: np.ndarray, most_questions: int) -> None:
         self._stakes, self._error_prices, self._most = stakes, error_prices, most_questions

@@ -22,7 +22,7 @@ _MOST_ROWS_WALKED = 6000
 
 
 def grow(predictor: FlowchartPredictor, guarantee: Guarantee, prices: Prices, data: TrainingData) -> None:
-    """Give the predictor its tree. A promise implies a price of an error, which is found by trying several."""
+    """Give the predictor its tree. A guarantee implies a price of an error, which is found by trying several."""
     lessons, most_questions = lessons_from(data, predictor), predictor.settings["max_questions"]
     rows = Cohort.of(predictor, lessons.rows).first(_MOST_ROWS_WALKED)
     guarantee, budget = guarantee.for_comparing(rows.labels), guarantee.terms.mean_cost

@@ -1,6 +1,6 @@
 // One case: its decision, all its results, and the forms that change them.
 import { asSent, detailColumns, detailFields, draftOf, field, keepDrafts, markFaults, orderOf } from "./forms.js";
-import { ask, box, byId, call, confirmed, fields, lines, linkTo, listed, make, model, once } from "./parts.js";
+import { ask, box, byId, call, confirmed, fields, lines, linkTo, listed, make, model, once, prose } from "./parts.js";
 import { second, section, show, showAlarm, shownId, tell, when } from "./parts.js";
 
 const MOST_LETTERS_SHOWN = 60;
@@ -68,7 +68,7 @@ async function save(view, cells, { spent = Object.keys(cells), said = "Saved.", 
     if (error.status === 401) throw error;
     if (shownId() === id && error.case) showCase(error.case, version);
     if (shownId() === id && error.fields) markFaults(error.fields);
-    tell("caution", whose(), error.message);
+    tell("caution", whose(), prose(error.message));
     return error;
   } finally {
     saving.delete(id);
@@ -131,7 +131,7 @@ function currentParts(view) {
   const form = make("form", { onsubmit: once(() => saveDetails(view)) }, details, make("button", { className: "second" }, "Save these"));
   return [
     !view.is_current && box("caution", lines(`Another model decided this: ${decision.model}.`), second("Decide again with this model", () => save(view, {}))),
-    decision.decision === "acquire" ? remark && box("caution", remark) : verdict(view),
+    decision.decision === "acquire" ? remark && box("caution", prose(remark)) : verdict(view),
     decision.audit === "yes" && !view.values.has(model.columns.label) && box("caution", lines("This case was drawn for an audit. Find its true class, and enter it below.")),
     view.prices.map(request),
     results(view, model.modalities.filter(({ name }) => !awaited.includes(name))),
@@ -169,7 +169,7 @@ function verdict(view) {
       decision.lineage,
       decision.nearest && `The nearest reference is ${decision.nearest}, at a similarity of ${decision.similarity}.`,
       make("b", {}, isPromised ? "The guarantee covers this decision." : "No guarantee covers this decision."),
-      decision.note,
+      decision.note && prose(decision.note),
       `It was decided ${when(view.time)}.`,
     ),
     ordered && decision.next_modality && second(`Add ${decision.next_modality} to the order`, add),

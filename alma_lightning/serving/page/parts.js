@@ -18,6 +18,10 @@ export function make(tag, properties, ...children) {
   return node;
 }
 
+// A message with its `code` marked up. What stands in quotes is a user's, and stays as it is.
+export const prose = (message) =>
+  message.split(/("[^"]*"|`[^`]+`)/).map((part) => (/^`.+`$/.test(part) ? make("code", {}, part.slice(1, -1)) : part));
+
 export const section = (title, ...parts) => make("section", {}, make("h2", {}, title), ...parts);
 export const fields = (...labels) => make("div", { className: "fields" }, ...labels);
 export const box = (tone, ...parts) => make("div", { className: `box ${tone}` }, ...parts);
@@ -50,7 +54,7 @@ export function showAlarm(stands) {
 }
 
 export function complain(error) {
-  error.status === 401 ? dispatchEvent(new Event("needs-token")) : tell("caution", error.message);
+  error.status === 401 ? dispatchEvent(new Event("needs-token")) : tell("caution", prose(error.message));
 }
 
 // A handler that shows what goes wrong. A second press does nothing while the first is under way.

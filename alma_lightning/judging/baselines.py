@@ -28,7 +28,7 @@ _MOST_TUNING_ROWS = 3000
 STEPWISE = ("reflex", "forward", "own")
 
 
-class Rival(NamedTuple):
+class Baseline(NamedTuple):
     name: str  # the same from one fit to the next, whichever panel it is
     kind: str  # panel, current, everything or cheapest; or one of STEPWISE
     policy: Policy
@@ -37,8 +37,8 @@ class Rival(NamedTuple):
     thresholds: Tensor
 
 
-def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) -> Iterator[Rival]:
-    """Each panel stands twice: with the model's predictor, and with one that is fitted on that panel alone."""
+def baselines_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) -> Iterator[Baseline]:
+    """Each panel is evaluated with two predictors: the model's, and one that is fitted on that panel alone."""
     guarantee, classes = held_out.guarantee(model.terms), len(model.classes)
     members = FOLDS if model.layout.cross else 1
     # Out of fold, all get the margin that the model's own plan has.
@@ -46,7 +46,7 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
     trials, tried = _tried_panels(guarantee, model.prices, held_out.tuning)
     for kind, plan in _stepwise(model, guarantee, trials, tried, held_out.tuning):
         tuned = trials.tuned(trials.rescored(plan, guarantee)).guarantee
-        yield Rival(kind, kind, plan, tuned, model.predictor, held_out.thresholds(plan, tuned))
+        yield Baseline(kind, kind, plan, tuned, model.predictor, held_out.thresholds(plan, tuned))
     panels = _panels(model, guarantee, tried[0].policy, data)
     guarantee = trials.rescored(tried[0].policy, guarantee).guarantee
     calibrated: dict[str, list[tuple[str, Predictor | PanelPredictor, Tensor]]] = {}
@@ -60,16 +60,18 @@ def rivals_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingData) 
                 cohorts = held_out._replace(tuning=_left_out(own, data, members), calibration=calibration)
                 calibrated[key].append(("its own", own, cohorts.thresholds(policy, guarantee)))
         for whose, predictor, thresholds in calibrated[key]:
-            yield Rival(f"{name}, {whose} predictor", name.split()[0], policy, guarantee, predictor, thresholds)
+            yield Baseline(f"{name}, {whose} predictor", name.split()[0], policy, guarantee, predictor, thresholds)
 
 
-def without_the_limit(model: FittedModel, held_out: HeldOutCohorts) -> Rival:
+def without_the_limit(model: FittedModel, held_out: HeldOutCohorts) -> Baseline:
     """The cascade as it would be, if a case could ask as often as it liked."""
     prices, terms = Prices(model.modalities, model.terms.max_cost), replace(model.terms, max_requests=None)
     policy, guarantee = ORDERS[model.order].choose_policy(
         held_out.guarantee(terms), prices, held_out.tuning, model.predictor
     )
-    return Rival("unlimited", "unlimited", policy, guarantee, model.predictor, held_out.thresholds(policy, guarantee))
+    return Baseline(
+        "unlimited", "unlimited", policy, guarantee, model.predictor, held_out.thresholds(policy, guarantee)
+    )
 
 
 def believed_by(predictor: Predictor | PanelPredictor, rows: Cohort, out_of_fold: bool = False) -> Cohort:
