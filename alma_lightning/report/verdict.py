@@ -75,7 +75,9 @@ def saving(savings: Savings | None) -> str:
         return ""
     best = savings.against_the_best()
     total = "With priced errors and referrals, it" if savings.cascade.total != savings.cascade.mean_cost else "It"
-    return f"{total} spends {_difference(best)} than {_panel(best)}."
+    ours, theirs = (share(1 - plan.answered) for plan in (savings.cascade, best))
+    referred = f" It refers {ours} of the cases, and the panel {theirs}." * (ours != theirs)
+    return f"{total} spends {_difference(best)} than {_panel(best)}.{referred}"
 
 
 def headline(savings: Savings | None) -> str:

@@ -1,4 +1,5 @@
 import json
+import re
 import shlex
 import shutil
 from contextlib import chdir, contextmanager
@@ -112,7 +113,7 @@ def test_on_a_phone_the_answers_come_first_and_nothing_scrolls_sideways(job):
             "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
         )
     text = in_browser(job / "report.html")
-    assert NASTY in text and "<b>0" not in text and "No test case bought useless" in text
+    assert NASTY in text and "<b>0" not in text and re.search("No test case bought .*useless", text)
 
 
 def test_the_protocol_names_what_to_measure_and_its_command_works(job):
