@@ -7,7 +7,13 @@ if TYPE_CHECKING:
     from alma_lightning.cascade import Cascade
     from alma_lightning.checks import check_encoder, check_estimator, check_policy
     from alma_lightning.controller import ALMAController
-    from alma_lightning.datamodules import BioscanDataModule, MimicDataModule, TableDataModule, WineDataModule
+    from alma_lightning.datamodules import (
+        BioscanDataModule,
+        DemoDataModule,
+        MimicDataModule,
+        TableDataModule,
+        WineDataModule,
+    )
     from alma_lightning.errors import AlmaWarning, InputError
     from alma_lightning.estimators.base import Estimator
     from alma_lightning.estimators.duq import DUQ
@@ -30,6 +36,7 @@ __all__ = [
     "BioscanDataModule",
     "Cascade",
     "DeepEnsemble",
+    "DemoDataModule",
     "Encoder",
     "Estimator",
     "EvidentialKNN",

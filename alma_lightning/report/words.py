@@ -89,11 +89,12 @@ def worst_first(classes: Table) -> Table:
 
 def misses(classes: Table) -> str:
     tested = worst_first(classes)
-    named, rest = tested[:_MOST_MISSES_NAMED], tested[_MOST_MISSES_NAMED:]
+    named = [each for each in tested if each["missed"] or len(tested) <= _MOST_CLASSES_NAMED][:_MOST_MISSES_NAMED]
+    rest = tested[len(named) :]
     listed = [f"{each['missed']:,} of {each['rows']:,} {quote(each['name'])}" for each in named]
     if rest:
         missed, rows = (sum(each[name] for each in rest) for name in ("missed", "rows"))
-        listed.append(f"{missed:,} of {rows:,} in {len(rest):,} other classes")
+        listed.append(f"{missed:,} of {rows:,} in {len(rest):,}{' other' * bool(named)} class{'es' * (len(rest) > 1)}")
     return f"The final set missed {', '.join(listed)}." if listed else ""
 
 

@@ -18,7 +18,7 @@ from alma_lightning.predictors.base import CompleteRows
 from tests.support import QUICK, ROOT, config, encoded, specimens, succeeds
 
 JOBS = {file.stem: yaml.safe_load(file.read_text()) for file in sorted((ROOT / "configs").glob("*.yaml"))}
-TESTED_APART = ("bioscan-species", "bioscan-joint")
+TESTED_APART = ("bioscan-species", "bioscan-joint", "demo")
 JOBS = {name: job for name, job in JOBS.items() if "data" in job and name not in TESTED_APART}
 DRAWS = 150
 
