@@ -104,15 +104,15 @@ def one_job(name, accelerator):
     return is_sound
 
 
-def passes(name, command, folder):
+def passes(name, command, folder, patience=1):
     """Its workers end with it."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     process = subprocess.Popen([sys.executable, "-m", *command], cwd=folder, env=environment, start_new_session=True)
     try:
-        return process.wait(SECONDS[name]) == 0
+        return process.wait(patience * SECONDS[name]) == 0
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
-        print(f"{name} was stopped after {SECONDS[name]} s.", flush=True)
+        print(f"{name} was stopped after {patience * SECONDS[name]} s.", flush=True)
         return False
 
 
@@ -128,7 +128,9 @@ def check(accelerator):
         name, size, specimens = BACKBONES[accelerator]
         bioscan_layout.write("bioscan5m", specimens, size)
         torch.save(timm.create_model(name).state_dict(), "weights.pth")
-        results |= {job: passes(job, ["benchmarks.gpu", accelerator, job], folder) for job in list(SECONDS)[1:]}
+        patience = 1 if accelerator == "gpu" else 6  # many CPUs only emulate bfloat16
+        for job in list(SECONDS)[1:]:
+            results[job] = passes(job, ["benchmarks.gpu", accelerator, job], folder, patience)
     failed = [name for name, passed in results.items() if not passed]
     sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
 
