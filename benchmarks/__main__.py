@@ -1,45 +1,99 @@
+"""Run the benchmarks, and record each one's table in benchmarks/results: python -m benchmarks [NAME ...]"""
+
+import json
+import os
+import platform
+import re
 import subprocess
 import sys
+import time
+from argparse import ArgumentParser
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import chdir
+from datetime import date
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
 
-NAMES = [
-    "training",
-    "prediction",
-    "queries",
-    "images",
-    "mimic",
-    "jobs",
-    "defaults",
-    "promise",
-    "silent",
-    "doubts",
-    "estimators",
-    "bill",
-    "adaptive",
-    "cheapest",
-    "tables",
-    "terms",
-    "verdict",
-    "monitor",
-    "in_use",
-    "streams",
-    "records",
-    "results",
-    "files",
-    "cross",
-    "flowchart",
-    "requests",
-    "modalities",
-    "deep",
-    "species",
-    "references",
-    "trays",
-    "speed",
-    "scale",
-    "serving",
-    "signals",
-    "labels",
-    "studies",
-]
+ROOT = Path(__file__).parent.parent
+# Each is a function of that name in this module. It takes so many seeds, and returns its table's rows.
+SHARING_THE_MACHINE = {
+    "defaults": ("defaults", 10),
+    "labels": ("labels", 8),
+    "single_features": ("plans", 10),
+    "priced_errors": ("plans", 10),
+    "ageing_sensors": ("in_use", 5),
+    "reflex_rules": ("plans", 10),
+    "fine_tuning": ("encoders", 5),
+    "growing_catch": ("in_use", 5),
+    "out_of_fold": ("cross", 50),
+    "monitor": ("monitor", 100),
+    "verdict": ("verdict", 12),
+    "trays": ("trays", 10),
+    "new_taxa": ("barcodes", 10),
+    "text": ("encoders", 5),
+    "estimators": ("estimators", 5),
+    "agreement": ("scale", 1),
+    "metadata": ("scale", 1),
+}
+ALONE = {
+    "best_hit": ("barcodes", 5),
+    "search": ("scale", 1),
+    "service": ("serving", 1),
+    "rate": ("scale", 1),
+    "growth": ("scale", 1),
+}
+BENCHMARKS = SHARING_THE_MACHINE | ALONE
 
-failed = [name for name in NAMES if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"]).returncode]
-sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
+
+def git(*arguments):
+    return subprocess.run(["git", *arguments], cwd=ROOT, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def hardware():
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
+    return f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, torch {version('torch')}"
+
+
+def run(name, seeds):
+    """With a number of `seeds` it is a trial, and is only printed."""
+    from benchmarks import data
+
+    module, usual = BENCHMARKS[name]
+    changed = git("status", "--porcelain", "--", ".", ":!benchmarks/results", ":!docs", ":!README.md")
+    commit, start = git("rev-parse", "--short=7", "HEAD") + " with changes" * bool(changed), time.perf_counter()
+    with chdir(data.SCRATCH):
+        rows = getattr(import_module(f"benchmarks.{module}"), name)(range(seeds or usual))
+    minutes = round((time.perf_counter() - start) / 60, 1)
+    result = {"commit": commit, "date": str(date.today()), "hardware": hardware(), "seeds": seeds or usual}
+    text = json.dumps(result | {"minutes": minutes, "rows": rows}, indent=1, ensure_ascii=False)
+    print(name, text, flush=True)
+    if not seeds:
+        (ROOT / "benchmarks" / "results" / f"{name}.json").write_text(text + "\n")
+
+
+def fails(name, seeds):
+    """Each has a process and one thread."""
+    command = [sys.executable, "-c", f"from benchmarks.__main__ import run; run({name!r}, {seeds})"]
+    return subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}).returncode
+
+
+def main():
+    parser = ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
+    parser.add_argument("--seeds", type=int, help="Try so many splits, and record nothing.")
+    given = parser.parse_args()
+    if unknown := set(given.names) - set(BENCHMARKS):
+        parser.error(f"There is no benchmark {', '.join(unknown)}.")
+    failed = []
+    for group, at_once in ((SHARING_THE_MACHINE, os.cpu_count()), (ALONE, 1)):
+        names = [name for name in given.names or group if name in group]
+        with ThreadPoolExecutor(at_once) as pool:
+            ends = pool.map(lambda name: fails(name, given.seeds), names)
+            failed += [name for name, has_failed in zip(names, ends, strict=True) if has_failed]
+    sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

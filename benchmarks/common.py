@@ -1,4 +1,4 @@
-"""Fitting quietly, timing, and printing."""
+"""Fitting quietly, timing, and averaging."""
 
 import logging
 import subprocess
@@ -22,7 +22,7 @@ warnings.simplefilter("ignore")
 ROOT = Path(__file__).parent.parent
 TRAINER = {"logger": False, "enable_progress_bar": False, "max_epochs": -1, "accelerator": "cpu"}
 
-# What a benchmark uses where it names nothing else. Only `defaults` measures the product's own defaults.
+# The simplest cascade, for a question that is about something else.
 PLAIN = {"order": "listed", "guarantee": "cascade", "min_probability": 0, "alpha_new": None}
 
 
@@ -39,6 +39,11 @@ def fit_as_given(data, seed, controller=None, **model):
     with TemporaryDirectory() as folder, patch("alma_lightning.training.folder.Folder.write_results"):
         Trainer(callbacks=[controller], default_root_dir=folder, **TRAINER).fit(cascade, datamodule=data)
     return cascade, controller.job.store
+
+
+def fitted(data, seed, **model):
+    with without_verdict():
+        return fit_as_given(data, seed, **model)
 
 
 def without_verdict():
@@ -81,18 +86,17 @@ def measured(*arguments):
 def spread(values, digits=3):
     """A mean with its standard error."""
     values = np.asarray(values, float)
+    digits = max(digits - 2, 0) if np.abs(values).mean() >= 100 else digits
     if len(values) == 1:
         return f"{values[0]:.{digits}f}"
     return f"{values.mean():.{digits}f} ± {values.std(ddof=1) / len(values) ** 0.5:.{digits}f}"
 
 
-def table(title, header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    print(f"\n{title}\n", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)
+def means(found, digits=3):
+    """`found` has each seed's figures."""
+    return {name: spread([figures[name] for figures in found], digits) for name in found[0]}
 
 
-def show(title, found):
-    """`found` has, for each seed, each run's figures."""
-    names = list(next(iter(found[0].values())))
-    rows = [[run, *(spread([own[run][name] for own in found]) for name in names)] for run in found[0]]
-    table(f"{title}, {len(found)} seeds", ["run", *names], rows)
+def by_run(title, found, digits=3):
+    """A row for each run. `found` has, for each seed, each run's figures."""
+    return [{title: run} | means([runs[run] for runs in found], digits) for run in found[0]]

@@ -12,7 +12,6 @@ from sklearn.datasets import load_breast_cancer, load_digits
 
 from alma_lightning import TableDataModule, WineDataModule
 
-ROOT = Path(__file__).parent.parent
 VIEWS = {"mor": 6, "zer": 47, "kar": 64, "fou": 76, "fac": 216, "pix": 240}
 _scratch = TemporaryDirectory()
 SCRATCH = Path(_scratch.name)
@@ -56,28 +55,28 @@ def thyroid(**settings):
     return TableDataModule(path, "class", modalities, id="id", **settings)
 
 
-def thyroid_orders(ill=False, **settings):
-    """With `ill`, either disease stands against neither."""
+def thyroid_ill(**settings):
+    """Either disease stands against neither."""
+    cases = pd.read_csv((three := thyroid()).path)
+    return TableDataModule(cases.assign(ill=(cases["class"] != 3).astype(int)), "ill", three.modalities, **settings)
+
+
+def thyroid_orders(**settings):
     table = pd.read_csv(folder() / "thyroid-orders" / "records.csv.gz")
     chart = {"name": "chart", "cost": 0, "columns": list(table.loc[:, "age":"psych"]), "given": True}
     prices = {"TSH": 22.78, "TT4": 14.51, "T4U": 11.41, "T3": 11.41, "TBG": 15}
     modalities = [chart, *({"name": name, "cost": cost, "columns": [name]} for name, cost in prices.items())]
-    table = table.assign(ill=(table.diagnosis != "neither").astype(int), year=table.date.str[:4])
-    return TableDataModule(table, "ill" if ill else "diagnosis", modalities, id="record", **settings)
+    table = table.assign(ill=(table.diagnosis != "neither").astype(int))
+    return TableDataModule(table, "ill", modalities, id="record", **settings)
 
 
-def fashion(names=("attributes", "photo", "title"), photo=None, **settings):
-    """The 832 products of the 12 commonest types. `photo` holds more settings of that modality."""
+def fashion(**photo):
+    """The photos of the 832 products of the 12 commonest types."""
     table = pd.read_csv(folder() / "fashion" / "products.csv")
     table = table[table.articleType.isin(table.articleType.value_counts().index[:12])]
-    modalities = {
-        "attributes": {"cost": 1, "columns": ["gender", "baseColour", "season", "usage"]},
-        "photo": {"cost": 2, "kind": "image", "columns": ["file"], "size": 80} | (photo or {}),
-        "title": {"cost": 10, "kind": "text", "columns": ["productDisplayName"]},
-    }
     table = table.assign(file=[str(folder() / "fashion" / file) for file in table.file])
-    chosen = [{"name": name} | modalities[name] for name in names]
-    return TableDataModule(table, "articleType", chosen, id="id", cache=SCRATCH / "cache", **settings)
+    photo |= {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "size": 80}
+    return TableDataModule(table, "articleType", [photo], id="id", cache=SCRATCH / "cache")
 
 
 def cancer(**settings):
@@ -132,17 +131,6 @@ def digits(**settings):
     return _priced(
         found.frame, "target", {name: (1, [name]) for name in found.data if found.data[name].std()}, **settings
     )
-
-
-def cube(seed, rows=10_000, **settings):
-    """Generated CUBE-NM. A context says in which of five blocks of ten features the class's three bits stand."""
-    random, blocks = np.random.default_rng(seed), 5
-    labels, context = random.integers(8, size=rows), random.integers(blocks, size=rows)
-    features = random.normal(0.5, 0.3, (rows, 10 * blocks))
-    for bit in range(3):
-        features[np.arange(rows), 10 * context + labels + bit] = random.normal(labels >> bit & 1, 0.1)
-    table = pd.DataFrame(features).add_prefix("x").assign(context=[f"block {block}" for block in context])
-    return _priced(table.assign(kind=labels), "kind", {name: (1, [name]) for name in table}, **settings)
 
 
 def heart(**settings):
@@ -222,22 +210,9 @@ def nhanes(complete=False, **settings):
     )
 
 
-def reviews(text_only=False, **settings):
-    modalities = [
-        {"name": "shopper", "cost": 1, "columns": ["Age", "Department Name"]},
-        {"name": "title", "cost": 2, "kind": "text", "columns": ["Title"]},
-        {"name": "review", "cost": 10, "kind": "text", "columns": ["Review Text"]},
-    ]
-    path = folder() / "reviews" / "reviews.csv.gz"
-    return TableDataModule(path, "Recommended IND", modalities[2 * text_only :], **settings)
-
-
-def watch(encoder=None):
-    prices = {"accelerometer": 1, "gyroscope": 6}
-    modalities = [
-        {"name": n, "cost": cost, "kind": "array", "columns": [n], "encoder": encoder} for n, cost in prices.items()
-    ]
-    return TableDataModule(folder() / "watch" / "windows.parquet", "exercise", modalities, group="recording")
+def reviews():
+    review = {"name": "review", "cost": 10, "kind": "text", "columns": ["Review Text"]}
+    return TableDataModule(folder() / "reviews" / "reviews.csv.gz", "Recommended IND", [review])
 
 
 @cache

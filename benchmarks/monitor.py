@@ -6,9 +6,9 @@ import torch
 
 from alma_lightning import DeepEnsemble, TableDataModule
 from alma_lightning.cases import Split
-from alma_lightning.judging.monitor import monitor
+from alma_lightning.judging.monitor import monitor as check
 from alma_lightning.policy import Cohort, Reading
-from benchmarks.common import fit, table
+from benchmarks.common import fit
 
 POPULATION, YEAR = 20_000, 2000
 GUARANTEES = {
@@ -41,7 +41,7 @@ class Years:
         routes.groups = torch.arange(len(rows))
         if unfinished is not None:
             routes.awaiting = self.end.stage[rows].where(unfinished, routes.awaiting)
-        return monitor(self.model, routes, self.end.take(rows), [own[rows] for own in self.population.features])
+        return check(self.model, routes, self.end.take(rows), [own[rows] for own in self.population.features])
 
     def draw(self, times_the_error=1):
         missed = ~self.end.covered
@@ -61,25 +61,21 @@ class Years:
         ]
 
 
-def main(models=100, years=4):
+def monitor(seeds, years=4):
     """The level of the test for `unknown` was chosen on seeds below 1,000."""
     found = {name: [] for name in GUARANTEES}
-    for seed in range(1000, 1000 + models):
+    for seed in (1000 + seed for seed in seeds):
         cascade, store = fit(clinic(seed), seed, estimator=DeepEnsemble(members=2, hidden=[16], learning_rate=0.02))
         for name, terms in GUARANTEES.items():
             model = cascade.recalibrate(**terms).fitted
             use = Years(model, Cohort.of(model.predictor, store.complete_rows(Split.TEST)), seed)
             found[name] += [use.one_of_each() for _ in range(years)]
-    header = [
+    titles = [
         "error",
-        "sound: an alarm",
-        "doubled: an alarm",
-        "doubled and hidden: holds",
-        "sound, 1% unfinished: holds",
+        "false alarm",
+        "alarm at a doubled error",
+        "`holds` though it doubled, with the missed cases unfinished",
+        "`holds` when sound, with 1% unfinished",
     ]
-    rows = [[name, *(f"{share:.1%}" for share in np.mean(own, 0))] for name, own in found.items()]
-    table(f"{models * years} years of {YEAR:,} cases", ["guarantee", *header], rows)
-
-
-if __name__ == "__main__":
-    main()
+    shares = {name: [f"{share:.1%}" for share in np.mean(years, 0)] for name, years in found.items()}
+    return [{"guarantee": f"`{name}`"} | dict(zip(titles, row, strict=True)) for name, row in shares.items()]

@@ -1,10 +1,9 @@
-"""A million specimens, beside a bare loop. The data is generated, in BIOSCAN-5M's layout, but for the COI reads."""
+"""A million specimens, beside a bare loop. The data is generated, in BIOSCAN-5M's layout."""
 
 import shutil
 import subprocess
 import sys
 import time
-from contextlib import chdir
 from functools import cache
 from pathlib import Path
 from unittest.mock import patch
@@ -16,11 +15,9 @@ import torch
 import yaml
 
 from alma_lightning import BioscanDataModule
-from alma_lightning.cases import Split
-from alma_lightning.modalities.kinds.dna import letters_of
 from alma_lightning.references.reads import ReadIndex, pack
-from benchmarks import bioscan_layout, data, species
-from benchmarks.common import ROOT, fit, measured, race, spread, table, without_verdict
+from benchmarks import bioscan_layout
+from benchmarks.common import ROOT, measured, race
 
 TINY, SMALL = ("test_resnet", 32), ("resnet18", 224)  # with random weights, which take as long as any
 HELD_OUT = {"validation": 3000, "calibration": 20_000, "test": 20_000}
@@ -62,37 +59,40 @@ def read_and_split(folder):
     print(f"{len(source.cases.ids):,}")
 
 
-def metadata():
-    seconds, peak, rows = measured("-m", "benchmarks.scale", "read_and_split", folder := download(5_150_850, None))
+def metadata(_):
+    seconds, peak, rows = measured("-m", "benchmarks.scale", folder := download(5_150_850, None))
     size = (folder / bioscan_layout.METADATA).stat().st_size
-    table(
-        "metadata",
-        ["rows", "GB", "seconds", "peak GiB"],
-        [[rows, f"{size / 1e9:.1f}", f"{seconds:.0f}", f"{peak:.2f}"]],
-    )
     shutil.rmtree(folder)
+    return [{"rows": rows, "GB": f"{size / 1e9:.1f}", "seconds": f"{seconds:.0f}", "peak GiB": f"{peak:.2f}"}]
 
 
-def growth():
+def growth(_):
     found = []
     for specimens in (100_000, 1_000_000):
         config = job(TINY, folder := download(specimens, 36))
-        runs = alma("prepare", *config), alma("fit", *config), alma(*predicting(TINY, folder, folder, "all.parquet"))
-        found.append(runs)
-        print(specimens, runs, flush=True)
-    rows = []
-    for command, (small, large) in zip(["prepare", "fit", "predict"], zip(*found, strict=True), strict=True):
-        seconds = f"{small[0]:.0f}", f"{large[0]:.0f}", f"{large[0] / small[0]:.1f}"
-        rows.append([f"`{command}`", *seconds, f"{small[1]:.2f}", f"{large[1]:.2f}", f"{large[1] / small[1]:.2f}"])
-    header = ["", "seconds, 100,000", "a million", "times", "peak GiB, 100,000", "a million", "times"]
-    table("growth", header, rows)
+        predict = predicting(TINY, folder, folder, "all.parquet")
+        found.append([alma("prepare", *config), alma("fit", *config), alma(*predict)])
+    return growth_table(*found)
+
+
+def growth_table(small, large):
+    return [
+        {
+            "command": f"`{command}`",
+            "seconds, 100,000 and a million": f"{few[0]:,.0f} and {many[0]:,.0f}",
+            "ratio of times": f"{many[0] / few[0]:.1f}",
+            "peak GiB": f"{few[1]:.2f} and {many[1]:.2f}",
+            "ratio of peaks": f"{many[1] / few[1]:.2f}",
+        }
+        for command, few, many in zip(["prepare", "fit", "predict"], small, large, strict=True)
+    ]
 
 
 def fitted_on_a_sample(backbone, folder):
     alma("fit", *job(backbone, folder, per_order=80, validation=0.15, calibration=0.3, test=0.1))
 
 
-def rate():
+def rate(_):
     """Whole processes, on one thread each."""
     rows = []
     for backbone, specimens, height in ((SMALL, 6000, 256), (TINY, 100_000, 36)):
@@ -101,19 +101,11 @@ def rate():
         one = alma(*predicting(backbone, folder, folder, "one.parquet"))[0]
         two = alma(*predicting(backbone, folder, folder, "two.parquet"), *TWO_RANKS)[0]
         assert pd.read_parquet("one.parquet").equals(pd.read_parquet("two.parquet"))
-        rates = [f"{specimens / seconds:,.1f}" for seconds in (bare, one, two)]
-        rows.append(
-            [
-                f"{backbone[0]} at {backbone[1]} pixels",
-                f"{specimens:,}",
-                *rates,
-                f"{bare / one:.0%}",
-                f"{one / two:.2f}",
-            ]
-        )
-        print(rows[-1], flush=True)
-    header = ["backbone", "specimens", "bare loop", "`predict`", "on two ranks", "of the bare loop", "two ranks to one"]
-    table("rate", header, rows)
+        times = {"bare loop, a second": bare, "`predict`": one, "on two ranks": two}
+        rows.append({"backbone": f"{backbone[0]} at {backbone[1]} pixels", "specimens": f"{specimens:,}"})
+        rows[-1] |= {title: f"{specimens / seconds:,.1f}" for title, seconds in times.items()}
+        rows[-1] |= {"of the bare loop": f"{bare / one:.0%}", "two ranks to one": f"{one / two:.2f}"}
+    return rows
 
 
 def killed(command, times):
@@ -138,7 +130,7 @@ def _pieces_of(output):
     return len(list(Path(f"{output}.parts").glob("[0-9]*.parquet")))
 
 
-def agreement():
+def agreement(_):
     fitted_on_a_sample(TINY, folder := download(20_000, 36))
 
     def decided(output, *options):
@@ -152,48 +144,33 @@ def agreement():
         "three parts": pd.concat(parts, ignore_index=True),
         "killed five times": killed(predicting(TINY, folder, folder, "killed.parquet"), 5),
     }
-    rows = [[name, f"{len(other):,}", len(whole.compare(other))] for name, other in others.items()]
-    table("agreement", ["run", "cases", "that differ in any column"], rows)
+    return [
+        {"run": name, "cases": f"{len(other):,}", "that differ in any column": len(whole.compare(other))}
+        for name, other in others.items()
+    ]
 
 
-def search(splits=range(3)):
-    reads = species.generated(24_000).read
-    points, rows = (
-        pack(np.frombuffer(b"".join(letters_of(reads)), np.uint8).reshape(len(reads), -1)),
-        torch.arange(len(reads)),
-    )
+def generated_reads(species):
+    """Three of each species, 1% apart. Species lie 8% from their genus, and genera 15% from one root."""
+    random = np.random.default_rng(0)
+
+    def offspring(parents, each, rate):
+        reads = parents.repeat(each, 0)
+        changed = random.random(reads.shape, np.float32) < rate
+        return np.where(changed, random.integers(4, size=reads.shape, dtype=np.uint8), reads)
+
+    genera = offspring(random.integers(4, size=(1, 400), dtype=np.uint8), species // 10, 0.15)
+    return offspring(offspring(genera, 10, 0.08), 3, 0.01)
+
+
+def search(_):
+    points, rows = pack(generated_reads(24_000)), torch.arange(72_000)
     index = ReadIndex(points, rows // 3, rows)
     seconds = race(search=lambda: index.nearest_outside(points[::36], rows[::36], index.groups))["search"]
-    found = [
-        ["ms a read, among 72,000 generated references of 24,000 species", f"{1000 * seconds / len(rows[::36]):.2f}"]
+    return [
+        {"references": f"{len(rows):,}", "species": "24,000", "ms a read": f"{1000 * seconds / len(rows[::36]):.2f}"}
     ]
-    runs = pd.DataFrame(map(_beside_vsearch, splits))
-    table("search", ["", "mean"], found + [[name, spread(figures, 2)] for name, figures in runs.items()])
-
-
-def _beside_vsearch(seed):
-    """From the references' letters on, as vsearch starts from its files."""
-    with without_verdict():
-        cascade, store = fit(data.insects(species.split(seed)[0], **species.SIZES), seed, estimator="NearestReference")
-    model, test = cascade.fitted, store.cases.table[(store.cases.split == Split.TEST).numpy()]
-    references, found = species.references_of(store.cases), {}
-
-    def ours():
-        model.encoders[0](references[["read"]])
-        model.predictor.estimators[0]._forget_index()
-        found["ALMA"] = species.best_hit(model, test)
-
-    seconds = race(1, ALMA=ours, vsearch=lambda: found.update(vsearch=species.vsearch(references, test)))
-    figures = {f"real COI: seconds, {name}": own for name, own in seconds.items()}
-    figures["real COI: times as fast"] = seconds["vsearch"] / seconds["ALMA"]
-    return figures | {f"real COI: % right, {name}": 100 * (own == test.species).mean() for name, own in found.items()}
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["read_and_split"]:
-        read_and_split(sys.argv[2])
-    else:
-        with chdir(data.SCRATCH), patch.dict("os.environ", OMP_NUM_THREADS="1", PYTHONPATH=str(ROOT)):
-            torch.set_num_threads(1)
-            for part in sys.argv[1:] or ["metadata", "search", "agreement", "rate", "growth"]:
-                globals()[part]()
+    read_and_split(sys.argv[1])

@@ -2,11 +2,9 @@
 
 import shutil
 import sqlite3
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import chdir, closing
-from pathlib import Path
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -14,10 +12,7 @@ from lightning.pytorch import Trainer, seed_everything
 
 from alma_lightning import ALMAController, Cascade, load
 from benchmarks import data
-from benchmarks.common import table
 from benchmarks.service import served
-
-CLIENTS, SECONDS = 32, 60
 
 
 def prepared():
@@ -44,30 +39,6 @@ def beside_decide(client, patients, cases):
     return np.median(times, 0)
 
 
-def mebibytes(process):
-    return int(Path(f"/proc/{process.pid}/statm").read_text().split()[1]) * 4096 // 2**20
-
-
-def many_clients(_, cases):
-    def until(end, connect, name):
-        client, times = connect(), []
-        while time.monotonic() < end:
-            case = cases[(97 * name + len(times)) % len(cases)] | {"id": f"{name}-{len(times)}"}
-            times.append(milliseconds(client.decide, case))
-        return times
-
-    with served("alma.ckpt", "--log", "many.sqlite") as (process, connect), ThreadPoolExecutor(CLIENTS) as pool:
-        clients, memory = [pool.submit(until, time.monotonic() + SECONDS, connect, name) for name in range(CLIENTS)], []
-        for _ in range(6):
-            time.sleep(SECONDS / 6)
-            memory.append(mebibytes(process))
-        times = np.concatenate([client.result() for client in clients])  # an error would be raised here
-    with closing(sqlite3.connect("many.sqlite")) as log:
-        (logged,) = log.execute("SELECT count(DISTINCT id) FROM decisions").fetchone()
-    row = [len(times), logged, *np.percentile(times, [50, 99]).round(), memory]
-    table(f"{CLIENTS} clients for {SECONDS} s", ["answered", "logged", "median ms", "99th percentile", "MiB"], [row])
-
-
 def repeat_cases(file, times):
     """Each copy has a new id."""
     copies = f"WITH RECURSIVE copies(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM copies WHERE n < {times - 1})"
@@ -80,8 +51,9 @@ def repeat_cases(file, times):
             is_open, cells, n || group_name, encoded, outcome FROM copies, cases""")
 
 
-def long_log(patients, cases):
+def service(_):
     """With half of the cases open."""
+    patients, cases = prepared()
     with served("alma.ckpt", "--log", "100.sqlite") as (process, connect):
         connect().decide(*cases[:50], *({"id": case["id"]} for case in cases[50:100]))
         process.terminate()
@@ -97,14 +69,10 @@ def long_log(patients, cases):
             checks, meanwhile = [pool.submit(milliseconds, connect().ask, "/monitor") for _ in range(45)], []
             while not (meanwhile and checks[0].done()):
                 meanwhile.append(milliseconds(client.decide, cases[0] | {"id": f"meanwhile {len(meanwhile)}"}))
-            figures = [alone, request, request / alone, *page, checks[0].result(), np.median(meanwhile), max(meanwhile)]
-            rows.append([f"{size:,}", *(f"{figure:.1f}" for figure in figures)])
-    header = ["cases in the log", "`decide`", "a request", "ratio", "a list", "a search", "a case", "a check"]
-    table("In ms", [*header, "a request beside 45 checks", "the slowest"], rows)
-
-
-if __name__ == "__main__":
-    with chdir(data.SCRATCH):
-        asked = prepared()
-        for part in sys.argv[1:] or ["many_clients", "long_log"]:
-            globals()[part](*asked)
+            times = alone, request, *page, checks[0].result(), np.median(meanwhile)
+            titles = "`decide`", "a request", "a list", "a search", "a case", "a check", "a request beside 45 checks"
+            rows.append(
+                {"cases in the log": f"{size:,}"}
+                | {title: f"{ms:,.0f} ms" for title, ms in zip(titles, times, strict=True)}
+            )
+    return rows

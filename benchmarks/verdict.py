@@ -1,6 +1,5 @@
-"""Is the verdict true? On generated data against each fit's true saving, and on real data against the mean of many."""
+"""Is the verdict true? On generated data against each fit's true saving."""
 
-import sys
 from unittest.mock import patch
 
 import numpy as np
@@ -11,12 +10,9 @@ from alma_lightning import TableDataModule
 from alma_lightning.cases import Split
 from alma_lightning.judging.baselines import baselines_of
 from alma_lightning.judging.savings import savings
-from alma_lightning.judging.validation import Fit, Validation
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort
-from benchmarks import data
-from benchmarks.common import fit, table
-from benchmarks.terms import ERROR_COSTS, source
+from benchmarks.common import fit
 
 POPULATION = 20_000
 PRICED = {"guarantee": "none", "error_costs": {"well": 200, "sick": 2000}}
@@ -27,15 +23,6 @@ WORLDS = {
     "a useless screen": ((0, 4), 0.3, {"abstention_cost": 50}),
     "a weak screen, errors priced": ((0.8, 3), 0.3, PRICED),
     "a useless screen, listed first": ((0, 4), 0.3, {"abstention_cost": 50, "order": "listed"}),
-}
-REAL = {
-    "liver": (data.liver, {"guarantee": "classwise", "alpha": {"sick": 0.05, "well": 0.1}}),
-    "heart": (data.heart, {"guarantee": "none", "error_costs": dict(enumerate(ERROR_COSTS["heart"]))}),
-    "nhanes": (data.nhanes, {"guarantee": "none", "error_costs": dict(enumerate(ERROR_COSTS["nhanes"]))}),
-    "thyroid": (
-        lambda: source("thyroid", calibration=0.2, test=0.15),
-        {"guarantee": "none", "error_costs": dict(enumerate(ERROR_COSTS["thyroid"]))},
-    ),
 }
 
 
@@ -64,33 +51,16 @@ def verdicts(name, seed, samples=40, rows=150):
     return cascade.results.savings.against_the_best().saved, stated
 
 
-def generated(fits=12):
+def verdict(seeds):
     rows = []
     for name in WORLDS:
-        trials = [(truth, own) for seed in range(fits) for truth, stated in [verdicts(name, seed)] for own in stated]
+        trials = [(truth, own) for seed in seeds for truth, stated in [verdicts(name, seed)] for own in stated]
         truths, claims = np.array([truth for truth, _ in trials]), np.array([own.claimed for _, own in trials])
         low, high = np.array([own.against_the_best().interval for _, own in trials]).T
         held, none = (low - 1e-9 <= truths) & (truths <= high + 1e-9), truths <= 1e-9
         false = f"{claims[none].mean():.1%} of {none.sum()}" if none.any() else ""
-        rows.append([name, f"{truths.mean():.2f}", f"{held.mean():.1%}", f"{claims.mean():.1%}", false])
-    table("Generated", ["world", "true saving", "interval holds it", "claims", "claims where there is none"], rows)
-
-
-def real(name, seeds=30):
-    cases, terms = REAL[name]
-    fits = [Fit(str(seed), fit(cases(), seed, order="adaptive", **terms)[0].results) for seed in range(seeds)]
-    found = Validation.of("", fits)
-    best, single = found.savings.against_the_best(), [part.saved for part in found.parts]
-    row = [name, f"{sum(part.claimed for part in found.parts)} of {seeds}", f"{min(single):.1f} to {max(single):.1f}"]
-    row += [f"{best.saved:.2f} ({best.interval[0]:.2f} to {best.interval[1]:.2f})", found.savings.claimed]
-    row += [f"{found.savings.cascade.answered:.1%} and {best.answered:.1%}"]
-    table(
-        "Real",
-        ["data", "claims", "single savings", "mean saving", "claimed", "answered by ALMA and its baseline"],
-        [row],
-    )
-
-
-if __name__ == "__main__":
-    for part in sys.argv[1:] or ["generated", *REAL]:
-        real(part) if part in REAL else generated()
+        rows.append(
+            {"world": name, "true saving": f"{truths.mean():.2f}", "the interval holds it": f"{held.mean():.1%}"}
+        )
+        rows[-1] |= {"claims a saving": f"{claims.mean():.1%}", "where there is none": false}
+    return rows

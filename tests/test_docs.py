@@ -59,6 +59,7 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
-def test_the_page_of_settings_is_up_to_date():
-    script = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))
-    assert script["page"]() == script["PAGE"].read_text(), "run python docs/write_settings.py"
+@pytest.mark.parametrize("name", ["settings", "benchmarks"])
+def test_a_page_that_is_generated_is_up_to_date(name):
+    script = runpy.run_path(str(ROOT / "docs" / f"write_{name}.py"))
+    assert script["page"]() == script["PAGE"].read_text(), f"run python docs/write_{name}.py"

@@ -3,13 +3,16 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
 from alma_lightning import TableDataModule, WineDataModule
 from alma_lightning.cases import Split
+from alma_lightning.conformal.scores import group_weights
 from alma_lightning.report.summary import summarise
 from alma_lightning.study.cell import run_cell
 from alma_lightning.study.plan import Method, Study
 from alma_lightning.training.features import FeatureStore
+from benchmarks import common
 from tests.support import fit
 
 
@@ -37,9 +40,7 @@ def test_thyroid_classwise_protects_what_cascade_neglects(real):
     data = real.thyroid()
     model = fit(data, estimator="DeepEnsemble")
     assert "badly covered" in summarise(model.results)
-    from benchmarks.common import on_test
-
-    end, labels = on_test(model, FeatureStore(data.cases, model.fitted.encoders), guarantee="classwise")
+    end, labels = common.on_test(model, FeatureStore(data.cases, model.fitted.encoders), guarantee="classwise")
     assert (labels.bincount(end.covered.double()) / labels.bincount()).min() > 0.88
     assert end.cost.mean() < 0.65 * model.fitted.prices.costs.sum()
 
@@ -73,9 +74,17 @@ def test_mfeat_pictures_beside_another_view(real, tmp_path):
 
 @pytest.mark.slow
 def test_barcodes_families_answer_the_easy_cases(real):
-    from benchmarks.silent import families
-
-    covered, answered, _ = np.mean(families(0, draws=40), 0)
+    """Calibration and test groups are dealt anew, forty times."""
+    cascade, store = common.fit(real.families(), 0)
+    model, rows = cascade.fitted, torch.cat([store.held_out(Split.CALIBRATION), store.held_out(Split.TEST)])
+    pool, guarantee, figures = common.routes_of(model, store.encoded(rows)), model.calibrated.guarantee, []
+    groups, count = pool.groups.unique(), len(model.held_out.calibration.groups.unique())
+    for _ in range(40):
+        drawn = torch.isin(pool.groups, groups[torch.randperm(len(groups))[:count]])
+        end = guarantee.outcome(pool, guarantee.calibrate(pool.take(drawn), None)).take(~drawn)
+        weights = group_weights(pool.groups[~drawn])
+        figures.append([weights[end.covered].sum() / weights.sum(), end.answered.double().mean()])
+    covered, answered = np.mean(figures, 0)
     assert answered > 0.5 and covered > 0.94
 
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from alma_lightning import Cascade, TableDataModule, load
 from alma_lightning.modalities.questions import roundest
-from benchmarks.records import MODALITIES as ORDERED_MODALITIES
-from benchmarks.records import as_recorded, patients
+from tests.policy.patients import MODALITIES as ORDERED_MODALITIES
+from tests.policy.patients import as_recorded, patients
 from tests.report.test_pages import NASTY, in_browser
 from tests.support import MODALITIES, config, fit, refusal, source, specimens, succeeds
 

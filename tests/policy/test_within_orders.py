@@ -11,7 +11,7 @@ import yaml
 
 from alma_lightning import Cascade, DeepEnsemble, load
 from alma_lightning.files.orders import read_orders
-from benchmarks.records import MODALITIES, ORDERS, as_recorded, coverage_of_new_patients, patients
+from tests.policy.patients import MODALITIES, ORDERS, as_recorded, coverage_of_new_patients, patients
 from tests.support import QUICK, config, refusal, succeeds
 
 PRICES = {each["name"]: each["cost"] for each in MODALITIES}

@@ -1,8 +1,8 @@
-"""Two ranks, started as SLURM starts them. `benchmarks/signals.py` sends many more signals."""
+"""Two ranks, started as SLURM starts them."""
 
 import pytest
 
-from benchmarks.signals import survives
+from tests.training.interrupting import survives
 
 
 @pytest.mark.slow

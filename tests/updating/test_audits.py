@@ -17,8 +17,8 @@ from alma_lightning.inference.audits import are_drawn
 from alma_lightning.taxonomy import Taxonomy
 from alma_lightning.updating.later import keys_of_names
 from alma_lightning.updating.scoring import are_wrong
-from benchmarks import streams
 from tests.support import fit, refusal, source, specimens, succeeds
+from tests.updating import streams
 from tests.updating.use import drifted, followed_up, predicted, shifts_of, track_of, visits
 
 pytestmark = pytest.mark.filterwarnings("ignore::alma_lightning.AlmaWarning")

@@ -1,19 +1,13 @@
 """Generated streams of cases that change, decided through the public `decide` and `update`."""
 
-import copy
-import sys
-from itertools import product
-
 import numpy as np
 import pandas as pd
-import torch
 
 from alma_lightning import DeepEnsemble, TableDataModule
-from benchmarks.common import fit_as_given, spread, table, without_verdict
+from benchmarks.common import fit_as_given, without_verdict
 
 TESTS = [{"name": "screen", "cost": 1, "columns": ["screen"]}, {"name": "assay", "cost": 10, "columns": ["assay"]}]
 WORLDS = ("a sudden shift", "a new class", "late outcomes", "missing outcomes")
-WAYS = ("left alone", "retrained", "audits")
 _LATE = 3  # updates
 
 
@@ -53,13 +47,3 @@ def stream(model, world, seed, updates=40, every=250, way="audits"):
             model.update(given, decisions if way == "audits" else None)
         figures.append([wrong.mean(), answered.mean()])
     return np.mean(figures, 0)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for guarantee in sys.argv[1:] or ["cascade", "balanced"]:
-        rows, models = [], [first_model(seed, guarantee) for seed in range(5)]
-        for world, way in product(WORLDS, WAYS):
-            found = [stream(copy.deepcopy(model), world, seed, way=way) for seed, model in enumerate(models)]
-            rows.append([world, way, *map(spread, np.transpose(found))])
-        table(f"Generated, {guarantee}, 5 seeds", ["world", "run", "wrong", "answered"], rows)

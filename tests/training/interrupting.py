@@ -19,13 +19,10 @@ import torch
 
 from alma_lightning import load
 from alma_lightning.training import job as jobs
-from benchmarks.common import table
-from benchmarks.data import SCRATCH
 from tests.datamodules.test_images import PHOTO, paint
 from tests.support import CLASSES, MODALITIES, alma, config, specimens
 
 SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGKILL)
-WAYS = ("listed", "adaptive", "finetune", "joint")
 HUNG_AFTER = 120  # seconds
 
 
@@ -125,12 +122,3 @@ def survives(way, ranks, count, flags=()):
             finishes(start(job, ranks, flags))
         assert decisions().equals(unbroken)
     return sent
-
-
-if __name__ == "__main__":
-    os.chdir(SCRATCH)
-    os.environ["OMP_NUM_THREADS"] = "1"
-    count = int(sys.argv[1]) if sys.argv[1:] else 30
-    ways = sys.argv[2:] or WAYS
-    rows = [[way, ranks, survives(way, ranks, count)] for way in ways for ranks in (1, 2)]
-    table("Generated cases", ["training", "ranks", "signals, all survived"], rows)
