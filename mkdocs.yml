@@ -10,25 +10,7 @@ validation:
 exclude_docs: "*.py"
 nav:
   - index.md
-  - Tutorials: [tutorial.md, records.md, barcodes.md, trays.md, text.md, signals.md, deep.md]
-  - Tasks:
-      - tables.md
-      - terms.md
-      - verdict.md
-      - flowcharts.md
-      - serving.md
-      - monitoring.md
-      - in-use.md
-      - safety.md
-      - labelling.md
-      - species.md
-      - bioscan.md
-      - mimic.md
-      - estimators.md
-      - policies.md
-      - lightning.md
-      - clusters.md
-      - study.md
-      - upgrading.md
-  - Concepts: [guarantees.md, adaptive.md, benchmarks.md, architecture.md]
-  - Reference: [reference.md, settings.md]
+  - Tutorials: [tutorial.md, records.md, barcodes.md, species.md, lightning.md]
+  - Fitting: [tables.md, modalities.md, constraints.md, plans.md, verdict.md, labelling.md, estimators.md, clusters.md, paper.md]
+  - In use: [serving.md, in-use.md, checkpoints.md, upgrading.md]
+  - Reference: [glossary.md, guarantees.md, benchmarks.md, reference.md, settings.md, architecture.md]
