@@ -4,6 +4,7 @@ any rank can take any piece. The pieces are the same however the run is spread, 
 
 import io
 import pickle
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -60,6 +61,7 @@ class Pieces:
         self._mode, self._settings = mode, (model.fingerprint, model.layout, settings)
         self._lock = Lock(self.folder / ".lock", f"Another run is writing {output}. Wait for it, or name another file.")
         self._count = self._start = 0  # of the pieces, and the place of their first case
+        self._shares: Counter[int] = Counter()  # each rank's cases. Pieces differ in size, so turns would be unfair
         self.kept = 0  # cases that an earlier run had decided
 
     def claim(self) -> None:
@@ -118,9 +120,10 @@ class Pieces:
 
     def _is_to_do(self, piece: Piece) -> bool:
         self._count, self._start = piece.number + 1, self._start if piece.number else piece.first
-        if piece.number % world.size() != world.rank():
+        table, rank = piece.cases, min(range(world.size()), key=self._shares.__getitem__)
+        self._shares[rank] += len(table)
+        if rank != world.rank():
             return False
-        table = piece.cases
         named = [own.files_named(table) for own in self.model.encoders]
         piece.key = digest(
             (self._settings, piece.first, table.notation, [*table], [*map(digest_of, [table.cells, *named])])

@@ -13,8 +13,9 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from alma_lightning import load
-from alma_lightning.inference.pieces import Pieces
+from alma_lightning import load, world
+from alma_lightning.files.table import Table
+from alma_lightning.inference.pieces import Pieces, in_pieces
 from tests.scale.trays import SMALL
 from tests.simulated_device import simulated
 from tests.support import program, refusal, specimens, succeeds
@@ -160,3 +161,14 @@ def test_workers_outlive_slurms_signal_and_do_not_requeue(start_method):
     settings = {"env": os.environ | {"SLURM_JOB_ID": "7", "PATH": str(Path.cwd())}, "start_new_session": True}
     subprocess.run([sys.executable, "job.py", start_method], check=True, timeout=60, **settings)
     assert Path("asked").read_text() == "requeue 7\n"
+
+
+def test_ranks_get_even_shares_of_uneven_pieces(run, monkeypatch):
+    model, shares = load(run / "alma.ckpt"), []
+    chunks = [Table(specimens(size)) for size in (11, 11, 11, 11)]  # taking turns would give 40 and 4
+    monkeypatch.setattr(world, "size", lambda: 2)
+    for rank in (0, 1):
+        monkeypatch.setattr(world, "rank", lambda rank=rank: rank)
+        pieces = Pieces(Path("d.csv"), model, model.decider(), 0o600, None)
+        shares.append(sum(len(piece.cases) for piece in pieces.undecided(in_pieces(chunks, 10, range(44)), 44, 0)))
+    assert shares == [22, 22]
