@@ -9,9 +9,7 @@ RESULTS = PAGE.parent.parent / "benchmarks" / "results"
 
 
 def table(name):
-    if not (file := RESULTS / f"{name}.json").exists():
-        return f"`benchmarks/run {name}` has not been run on this release."
-    result = json.loads(file.read_text())
+    result = json.loads((RESULTS / f"{name}.json").read_text())
     header = list(dict.fromkeys(title for row in result["rows"] for title in row))
     lines = [header, ["---"] * len(header), *([str(row.get(title, "")) for title in header] for row in result["rows"])]
     splits = f"{result['seeds']} splits, " * (result["seeds"] > 1)
@@ -20,11 +18,11 @@ def table(name):
 
 
 def page():
-    return re.sub(
-        r"(?s)<!-- (\w+) -->\n.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n\n{table(found[1])}\n<!-- end -->",
-        PAGE.read_text(),
-    )
+    text = PAGE.read_text()
+    for name in (file.stem for file in RESULTS.glob("*.json")):
+        before, after = re.split(f"(?s)<!-- {name} -->\n.*?<!-- end -->", text)
+        text = f"{before}<!-- {name} -->\n\n{table(name)}\n<!-- end -->{after}"
+    return text
 
 
 if __name__ == "__main__":

@@ -13,16 +13,15 @@ from tests.support import ROOT, succeeds
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 SLOW = {
-    "adaptive",
-    "deep",
+    "constraints",
     "in-use",
     "labelling",
     "lightning",
-    "monitoring",
+    "modalities",
+    "plans",
     "records",
+    "species",
     "tables",
-    "terms",
-    "trays",
     "verdict",
 }
 
