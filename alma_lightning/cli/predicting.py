@@ -105,6 +105,8 @@ def _parser(has_trainer: bool) -> ArgumentParser:
 def _require_sound(given: Namespace) -> None:
     read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *_fastas(given)) if path]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
+    marks_them = given.budget is None or given.format not in FORMATS
+    require(marks_them, f"--format {given.format} cannot say which cases --budget buys for. Leave out one of them.")
     (require_tsv_name if given.format in FORMATS else require_table_name)(given.output)
     require((given.workers or 0) >= 0, f"--workers must be 0 or more, not {given.workers}.")
     if given.part:
@@ -143,8 +145,6 @@ def _decider(given: Namespace, model: FittedModel) -> Decider:
     decider = model.decider()
     decider.keep_going, decider.read_all, decider.format = given.keep_going, given.read_all, FORMATS.get(given.format)
     require(model.taxonomy or not decider.format, f"--format {given.format} needs lineages. Fit with `ranks`.")
-    marks_them = given.budget is None or not decider.format
-    require(marks_them, f"--format {given.format} cannot say which cases --budget buys for. Leave out one of them.")
     decider.watch, decider.bill = model.drift_watch(), Bill(model.prices, given.budget)
     return decider
 
