@@ -32,8 +32,8 @@ def signed(amount: float) -> str:
 def adoption(metrics: Metrics) -> tuple[str, str]:
     """Should a lab adopt the plan? In a word, and with the reason. Errors come before savings."""
     if metrics.monitor and metrics.monitor.tests:
-        word = {"holds": "Yes, keep it.", "alarm": "No, stop using it.", "unknown": "Not known."}
-        return word[metrics.monitor.status], findings.monitoring(metrics.monitor)[1]
+        by_status = {"holds": "Yes, keep it.", "alarm": "No, stop using it.", "unknown": "Not known."}
+        return by_status[metrics.monitor.status], findings.monitoring(metrics.monitor)[1]
     if not metrics.test.rows:
         return "Not known.", "There are no test rows. `alma validate` tests it on held-out rows."
     if metrics.guarantee.promises and metrics.falls_short:

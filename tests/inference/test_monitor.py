@@ -83,8 +83,8 @@ def test_a_column_in_other_units_is_named_and_raises_the_alarm(job):
     assert protocol.index("ALARM") < protocol.index("<h2>Purpose") and "<span>Signature" not in protocol
 
 
-def test_harder_cases_show_in_the_bill(job):
-    assert "bill has drifted" in monitored(job, specimens(3000, 1).query("5.5 < length < 6.5").copy())[0]
+def test_harder_cases_show_in_the_cost(job):
+    assert "cost has drifted" in monitored(job, specimens(3000, 1).query("5.5 < length < 6.5").copy())[0]
 
 
 def test_outcomes_that_are_no_random_sample(job):
@@ -121,7 +121,7 @@ def test_unfinished_cases_cannot_hide_a_failure(job, with_outcomes):
 
 
 def test_too_few_cases_to_raise_an_alarm_say_nothing(job):
-    assert "could raise no alarm" in refusal(*command_for(job, specimens(2, 1)), "--fail_on_alarm")
+    assert "too few cases to detect a failure" in refusal(*command_for(job, specimens(2, 1)), "--fail_on_alarm")
 
 
 def test_a_class_without_outcomes_keeps_a_promise_for_each_class_unknown():

@@ -55,7 +55,8 @@ def test_the_pages_tell_not_missed_from_cleared():
     model = {"order": "listed", "confirm": {FIRST: "scale"}, "min_probability": 0.99}
     out = succeeds("fit", "--config", config(model=model)).out
     pages = [Path("out", name).read_text() for name in ("report.html", "protocol.html")]
-    assert all("Not missed does not mean cleared" in text for text in (out, *pages))
+    assert all("Not missed does not mean cleared" in text for text in (out, pages[1]))
+    assert "<th>Right answer<th>Referred<th>Missed" in pages[0]
     assert f"No case is answered {FIRST} without scale." in pages[1]
 
 

@@ -19,6 +19,7 @@ def test_a_checkpoint_decides_as_it_did_and_can_be_calibrated_again(name):
     cases, decided = (pd.read_parquet(FORMAT_3 / name / f"{part}.parquet") for part in ("cases", "decisions"))
     checkpoint = FORMAT_3 / name / "alma.ckpt"
     now, then = comparable(load(checkpoint).decide(cases, read_all=False), decided)
+    then["note"] = then.note.str.replace("no promise", "no guarantee")
     pd.testing.assert_frame_equal(now[list(then)], then, atol=1e-4)
     looser = Cascade.load_from_checkpoint(checkpoint).recalibrate(alpha=0.2).decide(cases)
     assert looser.decision.eq("answer").any() and set(looser.model) != set(decided.model)
