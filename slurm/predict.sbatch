@@ -15,6 +15,12 @@
 # To do a part again, submit the same array: the tasks whose file is there end at once.
 export HF_HUB_OFFLINE=1 OMP_NUM_THREADS=$SLURM_CPUS_PER_TASK
 output=$1/$(printf %04d-of-%04d "$SLURM_ARRAY_TASK_ID" "$SLURM_ARRAY_TASK_MAX").parquet
+for other in "$1"/*-of-*.parquet; do
+    if [ -e "$other" ] && [ "${other##*-of-}" != "${output##*-of-}" ]; then
+        echo "$other is of an array of another size. Submit that array again, or name another folder." >&2
+        exit 1
+    fi
+done
 shift
 if [ -e "$output" ]; then
     echo "$output is there already, and stays as it is. To decide anew, name another folder."

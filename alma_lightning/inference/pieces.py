@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 import torch
 
 from alma_lightning import world
-from alma_lightning.errors import InputError
+from alma_lightning.errors import InputError, require
 from alma_lightning.files.atomic import replacing, writing
 from alma_lightning.files.locks import Lock
 from alma_lightning.files.parsed import digest_of
@@ -103,6 +103,7 @@ class Pieces:
 
     def add_counts(self) -> None:
         """Bring the decider to where it would be, had it decided all the pieces itself."""
+        require(self._count, "That strategy decides in other processes than this one. Use --trainer.strategy ddp.")
         for number in range(self._count):
             with self._reading(number) as file:
                 counts = io.BytesIO(pq.read_schema(file).metadata[_COUNTS])

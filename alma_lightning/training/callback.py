@@ -52,6 +52,7 @@ class JobCallback(Callback):
             on_first_rank(job.trainer, lambda: write_conflicts(*conflicts))
             on_first_rank(job.trainer, lambda: self._report(job.module, job.folder.path / FINAL))
         on_first_rank(job.trainer, job.folder.drop_resume_points)
+        job.store.leave_folder()
         on_first_rank(job.trainer, job.folder.drop_features)
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -104,6 +104,11 @@ class FeatureStore:
             file.unlink(missing_ok=True)
         self._resolved = None
 
+    def leave_folder(self) -> None:
+        """It is about to be emptied. Features that lay there are made again if anyone asks."""
+        in_memory = {name: features for name, features in self._features.items() if isinstance(features, Tensor)}
+        self._features, self.folder, self._resolved = in_memory, None, None
+
     def settle(self) -> None:
         """Label the training rows that a modality which `settles` plainly names. Only given labels are its guide."""
         settling = [pair for pair in enumerate(self.encoders) if pair[1].modality.settles]

@@ -11,7 +11,13 @@ from alma_lightning.inference.pieces import Piece, Pieces
 from alma_lightning.training.distributed import end_at_once_on_sigterm, gathered_patiently, on_first_rank
 from alma_lightning.training.trainer import mark_as_terminated, refusing_bad_settings, warn_of_an_idle_gpu
 
-FIXED = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "inference_mode": False}
+FIXED: dict[str, Any] = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "inference_mode": False,
+}
+FIXED |= {"fast_dev_run": False, "limit_predict_batches": None}  # either would leave cases undecided
 
 
 def decide_on(settings: dict[str, Any], pieces: Pieces, undecided: Callable[[], Iterator[Piece]]) -> bool:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 from alma_lightning import ALMAController, InputError, load
+from alma_lightning.cases import Split
 from alma_lightning.files import mapped
 from alma_lightning.files.locks import Lock
 from alma_lightning.modalities.kinds import dna
@@ -62,6 +63,7 @@ def test_a_table_on_disk_gives_the_model_of_one_in_memory(settings, monkeypatch)
             monkeypatch.setattr(f"alma_lightning.{module}.{name}", value)
     on_disk, store = job("disk")
     assert all(isinstance(features, StoredFeatures) for features in store.features) and len(mapped._MAPS)
+    assert store.complete_rows(Split.TEST).features[2].any()  # a study reads them after the job has ended
     pd.testing.assert_frame_equal(on_disk, in_memory)
     assert not Path("disk/.features").exists()
 

@@ -172,3 +172,10 @@ def test_ranks_get_even_shares_of_uneven_pieces(run, monkeypatch):
         pieces = Pieces(Path("d.csv"), model, model.decider(), 0o600, None)
         shares.append(sum(len(piece.cases) for piece in pieces.undecided(in_pieces(chunks, 10, range(44)), 44, 0)))
     assert shares == [22, 22]
+
+
+def test_a_strategy_that_forks_leaves_earlier_decisions_as_they_are(cases, monkeypatch):
+    earlier = decided()
+    monkeypatch.setattr("lightning.pytorch.Trainer.predict", lambda *_, **__: None)  # as its parent sees it
+    assert "--trainer.strategy ddp" in refusal(*predict("--trainer.accelerator", "cpu"))
+    assert pd.read_parquet("d.parquet").equals(earlier)
