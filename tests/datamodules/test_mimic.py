@@ -141,7 +141,7 @@ def test_every_stay_against_the_raw_rows(hosp, hours):
 @pytest.mark.slow
 def test_the_demo_from_raw_tables_to_decisions(hosp):
     options = ["--config", "mimic-demo", "--data.path", ".", "--data.cache", "cache"]
-    prepared = succeeds("prepare", *options).out.splitlines()[0].split("from ")[1]
+    prepared = succeeds("prepare", *options).out.splitlines()[1].split("from ")[1]
     fitted = succeeds("fit", *options)
     assert "too small to measure accuracy" in fitted.out and "never saw" not in fitted.err
     assert len(json.loads(Path("runs/mimic-demo/metrics.json").read_text())["stages"][2]["recall"]) == 8
