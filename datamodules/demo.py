@@ -14,28 +14,30 @@ from .table import TableDataModule
 
 _SPECIES, _KNOWN_SPECIES, _GENERA, _SITES = 30, 25, 10, 12
 _CATCH, _TRAY, _IN_A_TRAP = 600, 500, 8
+_TABLE = "generated-catch.csv"
 _LETTERS, _SIDE = 300, 64
 
 
 class DemoDataModule(TableDataModule):
-    """A `TableDataModule` that first generates its table of beetles at `path`, unless that file exists.
+    """A `TableDataModule` that first generates beetles, if `path` is a generated-catch.csv that is not there.
 
     Beside it go the photos, and next week's tray, with five new species: generated-tray.csv has what the lab knows on
     arrival, and generated-truth.csv adds the barcodes and the names.
     """
 
     def _read(self) -> Table:
-        if not self.path.exists():
+        if self.path.name == _TABLE and not self.path.exists():
             beetles = _Beetles(self.path.parent)
             catch, tray = beetles.caught("a", _CATCH, _KNOWN_SPECIES), beetles.caught("b", _TRAY, _SPECIES)
             on_arrival = tray.drop(columns=["barcode", "species", "genus"])
-            write_text(self.path.with_name("generated-tray.csv"), on_arrival.to_csv(index=False))
-            write_text(self.path.with_name("generated-truth.csv"), tray.to_csv(index=False))
-            write_text(self.path, catch.to_csv(index=False))
+            for name, table in {"generated-tray.csv": on_arrival, "generated-truth.csv": tray, _TABLE: catch}.items():
+                if not (file := self.path.with_name(name)).exists():
+                    write_text(file, table.to_csv(index=False))
         return super()._read()
 
     def _notes(self, cases: Cases) -> list[str]:
-        return [*super()._notes(cases), "These beetles are generated. The figures say nothing of real specimens."]
+        note = "These beetles are generated. The figures say nothing of real specimens."
+        return super()._notes(cases) + [note] * self.path.name.startswith("generated-")
 
 
 class _Beetles:

@@ -12,7 +12,7 @@ from alma_lightning.seeds import digest
 Interval = list[float]  # its two ends, or none where there are no rows
 Table = list[dict[str, Any]]  # rows that a page only prints
 _ROUNDING = 1e-9
-_MOST_CLASSES_TO_PROTECT = 100  # among more, some test badly by chance, and few have the rows for a guarantee
+_MOST_CLASSES_TO_PROTECT, _MOSTLY_MISSED = 100, 0.5  # among more, some test badly by chance
 _OPTIONAL = ("monitor", "strata", "ranks", "unseen")
 
 
@@ -169,6 +169,7 @@ class Metrics:
     routes: Table | None = None
     requests: list[float] = field(default_factory=list)  # the shares of the cases that made none, one, and so on
     first_bought: list[str] = field(default_factory=list)  # by every case, in that order
+    planned: list[str] = field(default_factory=list)  # the modalities that some held-out case asks for
     scatter: list[list[float]] = field(default_factory=list)  # AU, EU, and whether the likeliest class is right
     charts: Table = field(default_factory=list)
     confused: Table | None = None
@@ -189,11 +190,11 @@ class Metrics:
     @property
     def neglected(self) -> list[Totals]:
         """The classes with no guarantee of their own that fall short of alpha beyond test noise, the worst first."""
-        if self.class_count > _MOST_CLASSES_TO_PROTECT:
-            return []
+        is_many = self.class_count > _MOST_CLASSES_TO_PROTECT
         guaranteed = {part.name for part in self.parts}
         tested = [each for each in self.classes if each.rows and quote(each.name) not in guaranteed]
         poor = [each for each in tested if each.coverage_interval[1] < 1 - self.terms.alpha_of(each.name)]
+        poor = [each for each in poor if not is_many or each.coverage_interval[1] < _MOSTLY_MISSED]
         return sorted(poor, key=lambda each: each.coverage)
 
     @property

@@ -31,17 +31,19 @@ def signed(amount: float) -> str:
 
 def adoption(metrics: Metrics) -> tuple[str, str]:
     """Should a lab adopt the plan? In a word, and with the reason. Errors come before savings."""
-    if metrics.monitor and metrics.monitor.tests:
-        by_status = {"holds": "Yes, keep it.", "alarm": "No, stop using it.", "unknown": "Not known."}
-        return by_status[metrics.monitor.status], findings.monitoring(metrics.monitor)[1]
-    if not metrics.test.rows:
-        return "Not known.", "There are no test rows. `alma validate` tests it on held-out rows."
-    if metrics.guarantee.promises and metrics.falls_short:
+    monitor = metrics.monitor if metrics.monitor and metrics.monitor.tests else None
+    if monitor and monitor.alarm:
+        return "No, stop using it.", findings.monitoring(monitor)[1]
+    if metrics.guarantee.promises and metrics.falls_short and not monitor:  # whose test allows for being repeated
         return "No.", "The guarantee fell short on the test cases, by more than their noise."
     if metrics.guarantee.calibrates and (neglected := metrics.neglected):
         return "Not as it is.", f"It misses {share(1 - neglected[0].coverage)} of {quote(neglected[0].name)}."
-    if not metrics.test.answered:
-        return "No.", "It answers no test case."
+    if metrics.test.rows and not metrics.test.answered:
+        return "No.", "It narrows no test case down to one class."
+    if monitor and not (metrics.savings and _finding(metrics.savings) == "dearer"):
+        return "Yes, keep it." if monitor.status == "holds" else "Not known.", findings.monitoring(monitor)[1]
+    if not metrics.test.rows:
+        return "Not known.", "There are no test rows. `alma validate` tests it on held-out rows."
     if not metrics.savings:
         return "Judge by its cost and its misses.", "There is no baseline to compare it with."
     word, reason = _ADOPTION[_finding(metrics.savings)]
@@ -55,9 +57,9 @@ def _finding(savings: Savings) -> str:
         "unanswered": not (ours.answered or best.answered),
         "saves": savings.claimed,
         "dearer": high < -_ROUNDING and (savings.priced or best.answered >= ours.answered),
+        "trade-off": savings.break_even(best) and (low > _ROUNDING or high < -_ROUNDING),
         "panel": ours.kind == "panel",
         "same": max(-low, high) <= _ROUNDING,
-        "trade-off": savings.break_even(best) and (low > _ROUNDING or high < -_ROUNDING),
     }
     return next(filter(holds.get, holds), "noise")
 
@@ -74,7 +76,8 @@ def saving(savings: Savings | None) -> str:
     if not savings:
         return ""
     best = savings.against_the_best()
-    total = "With priced errors and referrals, it" if savings.cascade.total != savings.cascade.mean_cost else "It"
+    is_more = any(plan.total != plan.mean_cost for plan in (savings.cascade, best))
+    total = "With all that you have priced, it" if is_more else "It"
     ours, theirs = (share(1 - plan.answered) for plan in (savings.cascade, best))
     referred = f" It refers {ours} of the cases, and the panel {theirs}." * (ours != theirs)
     return f"{total} spends {_difference(best)} than {_panel(best)}.{referred}"

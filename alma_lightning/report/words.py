@@ -137,9 +137,9 @@ def answers(metrics: Metrics) -> str:
 
 
 def bought_stages(metrics: Metrics) -> list[Stage]:
-    """Those that a test case bought, as they come. Without test cases, all."""
+    """Those that a held-out case asked for, as they come. Without any, all."""
     turn = {name: place for place, name in enumerate(metrics.first_bought)}
-    bought = [stage for stage in metrics.stages if stage.reached or not metrics.test.rows]
+    bought = [stage for stage in metrics.stages if stage.name in metrics.planned or not metrics.planned]
     return sorted(bought, key=lambda stage: (turn.get(stage.name, len(turn)), -stage.reached))
 
 

@@ -1,5 +1,6 @@
 """A calibrated model on a table's test rows, on its later cases, and on its rows of classes that it has not seen."""
 
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from alma_lightning.policy import Cohort, Reading, walk
 from alma_lightning.training.features import FeatureStore
 
 _MOST_CALIBRATION_ROWS = 10_000
-_FEW_ROWS = 200
+_FEW_ROWS = 500
 _MOST_TEST_ROWS = 50_000  # of a fit. `test` takes them all
 
 
@@ -37,6 +38,7 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
     later = (cases.later & ~cases.unseen).nonzero()[:, 0]
     rows = torch.cat([later, rows[~cases.later[rows]]]) if len(later) else rows
     cohort, routes, end = _walk(model, store, rows)
+    first_bought, planned = _purchases(model, routes)
     if len(later):
         first = slice(len(later))
         monitored = monitor(model, routes.take(first), end.take(first), [own[first] for own in cohort.features])
@@ -46,8 +48,7 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
         rows, cohort, routes, end = rows[places], cohort.take(places), routes.take(places), end.take(places)
 
     metrics = evaluate(model, cohort, routes, end, store.present[rows])
-    walked = routes if len(rows) else _walk(model, store, cases.rows(Split.TRAIN)[:_FEW_ROWS])[1]
-    metrics.first_bought = [model.names[modality] for modality in _common_start(walked)]
+    metrics.first_bought, metrics.planned = first_bought, planned
     judged = [(rows, cohort.labels, end.covered), *([_calibration_misses(model)] if is_the_fit else [])]
     metrics.subgroups = shortfalls(cases, metrics.guarantee, *map(torch.cat, zip(*judged, strict=True)))
     lacking = ~store.present if store.ordered is None else ~store.present & store.ordered
@@ -63,11 +64,16 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
     return metrics
 
 
-def _common_start(routes: Routes) -> list[int]:
-    """The modalities with which all routes begin, where nothing is lacking."""
-    purchases = routes.purchases[(routes.awaiting == NOTHING) & ~routes.failed.any(1)]
-    is_common = ((purchases == purchases[:1]) & (purchases != NOTHING)).all(0)
-    return purchases[:1, is_common.cumprod(0).bool()].flatten().tolist()
+def _purchases(model: FittedModel, tested: Routes) -> tuple[list[str], list[str]]:
+    """What every case buys first, and what any asks for. Later cases may be few or unfinished, so tuning rows join."""
+    walks, calibrated = [tested], model.calibrated
+    if model.held_out:
+        tuning = HeldOutCohorts.of(model, model.layout.strata).tuning.first(_FEW_ROWS)
+        walks.append(walk(tuning, calibrated.policy, calibrated.guarantee, calibrated.thresholds))
+    whole = torch.cat([routes.purchases[(routes.awaiting == NOTHING) & ~routes.failed.any(1)] for routes in walks])
+    is_common = ((whole == whole[:1]) & (whole != NOTHING)).all(0).cumprod(0).bool()
+    asked = torch.cat([routes.bought | routes.awaited | routes.failed for routes in walks]).any(0)
+    return [model.names[first] for first in whole[:1, is_common].flatten()], list(compress(model.names, asked))
 
 
 def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:

@@ -46,7 +46,7 @@ def cohort_of(model, table):
     return Cohort.of(model.predictor, CompleteRows(features, labels, torch.tensor(table.tray.to_numpy())))
 
 
-def fitted(name, kind, rows=700):
+def settings_of(name):
     shares = JOBS[name]["data"].get("init_args", {})
     shares = {key: shares[key] for key in ("validation", "calibration") if shares.get(key, 1) < 1}
     settings = (
@@ -55,6 +55,14 @@ def fitted(name, kind, rows=700):
         | {"estimator": {"class_path": "DeepEnsemble", "init_args": QUICK}}
     )
     settings["alpha"] = max(settings.get("alpha", 0), 0.05)  # these rows are too few to certify less
+    return settings, shares
+
+
+DISTINCT = {yaml.safe_dump(settings_of(name)): name for name in JOBS}.values()  # others differ only in their data
+
+
+def fitted(name, kind, rows=700):
+    settings, shares = settings_of(name)
     succeeds(
         "fit",
         "--config",
@@ -95,7 +103,7 @@ def keeps_the_promise(model, table, laxity=1, held_to=None):
 
 
 @pytest.mark.parametrize("kind", ["groups", "rare classes", "long tail", "ties", "partly measured"])
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", DISTINCT)
 @pytest.mark.slow
 def test_the_promise_holds(name, kind):
     cascade, table = fitted(name, kind), awkward(kind, 3000, 1)

@@ -101,7 +101,8 @@ def test_the_first_screen_answers_three_questions_with_the_figures_of_the_metric
         assert compared[0][-1] == f"{test['wrong'] / test['rows']:.1%}"
         assert test["groups"] < test["rows"] and "counts each group once" in page.inner_text("body")
         assert f"{metrics['validation_rows']} tuning rows" in page.inner_text("body")
-        bought = {stage["name"]: f"{stage['reached']:.1%}" for stage in metrics["stages"] if stage["reached"]}
+        stages = [stage for stage in metrics["stages"] if stage["reached"] or stage["name"] in metrics["planned"]]
+        bought = {stage["name"]: f"{stage['reached']:.1%}" for stage in stages}
         assert {cells[0]: cells[2] for cells in rows_of(page, "Bought for")} == bought and "useless" not in bought
 
 
@@ -113,7 +114,7 @@ def test_on_a_phone_the_answers_come_first_and_nothing_scrolls_sideways(job):
             "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
         )
     text = in_browser(job / "report.html")
-    assert NASTY in text and "<b>0" not in text and re.search("No test case bought .*useless", text)
+    assert NASTY in text and "<b>0" not in text and re.search("No held-out case bought .*useless", text)
 
 
 def test_the_protocol_names_what_to_measure_and_its_command_works(job):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from alma_lightning.judging.metrics import PlanCost, Savings
+from alma_lightning.judging.metrics import Check, Monitor, PlanCost, Savings
 from alma_lightning.judging.validation import Fit, Validation
 from alma_lightning.report.verdict import adoption, headline
 from benchmarks.verdict import verdicts
@@ -83,6 +83,12 @@ def test_a_plan_that_misses_a_class_is_not_to_be_adopted_whatever_it_saves():
     metrics.savings = verdict(cost_of(20, 0.9))
     metrics.classes[0].coverage, metrics.classes[0].coverage_interval = 0.3, [0.2, 0.4]
     assert adoption(metrics) == ("Not as it is.", f'It misses 70.0% of "{metrics.classes[0].name}".')
+    holding = Monitor(60, 60, 0, 0, [Check("cases", 60, 1, 0.07, False, True)], False, "holds", [])
+    assert (
+        adoption(replace(metrics, monitor=holding))[0]
+        == adoption(replace(metrics, class_count=500))[0]
+        == "Not as it is."
+    )
     metrics.test.coverage_interval = [0.7, 0.8]
     assert adoption(metrics)[0] == "No."
 
@@ -97,3 +103,9 @@ def test_a_mean_over_different_panels_has_no_panels_name():
     assert mean_over(("TSH", 22), ("TSH", 22)).ranked()[0].modalities == ["TSH"]
     mixed = mean_over(("TSH", 22), ("T3", 12))
     assert mixed.ranked()[0].mean_cost == 17 and "the best fixed panel of each fit" in headline(mixed)
+
+
+def test_a_chosen_panel_that_refers_far_more_is_not_called_as_good():
+    savings = verdict(cost_of(9, 0.95), answered=0.3)
+    savings.cascade.kind = "panel"
+    assert "cheaper if a referral costs you less than about 6.15" in headline(savings)
