@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from alma_lightning.conformal.scores import groups_in_classes
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.frontier import point, points
 from alma_lightning.judging.intervals import mean
@@ -46,13 +46,12 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
 def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     tuning, calibration = held_out.tuning, held_out.calibration
 
-    def by_class(labels: Tensor) -> dict[str, int]:
-        return dict(zip(model.classes, labels.bincount(minlength=len(model.classes)).tolist(), strict=True))
+    def by_class(counts: Tensor) -> dict[str, int]:
+        return dict(zip(model.classes, counts.tolist(), strict=True))
 
-    class_of_each_group = torch.stack([calibration.groups, calibration.labels]).unique(dim=1)[1]
     forecast = Forecast(
-        calibration_rows=by_class(calibration.labels),
-        class_groups=by_class(class_of_each_group),
+        calibration_rows=by_class(calibration.labels.bincount(minlength=len(model.classes))),
+        class_groups=by_class(groups_in_classes(calibration.labels, calibration.groups, len(model.classes))),
         calibration_groups=len(calibration.groups.unique()),
         validation_rows=len(tuning),
         frontier=[],

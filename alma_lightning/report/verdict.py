@@ -112,7 +112,7 @@ def _against_the_best(savings: Savings) -> str:
     }[_finding(savings)]
 
 
-def shown(savings: Savings, everything: str = PANELS["everything"]) -> list[tuple[str, PlanCost]]:
+def shown(savings: Savings, everything: str) -> list[tuple[str, PlanCost]]:
     """The best baseline of each kind, with its name."""
     best = {plan.kind: plan for plan in reversed(savings.ranked())} | savings.stepwise
     names = PANELS | {"everything": everything} | STEPWISE
