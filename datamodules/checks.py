@@ -21,7 +21,9 @@ _MOST_CLASSES_OF_ONE_ROW = 1000
 
 def resolve_columns(table: Table, modalities: list[Modality], roles: dict[str, str | None]) -> list[Modality]:
     """The modalities with their patterns spelled out. A pattern never takes the label, the id or the group."""
-    of_modalities = [(f"modality {quote(each.name)}", [*each.columns, *each.categorical]) for each in modalities]
+    of_modalities = [
+        (f"modality {quote(modality.name)}", [*modality.columns, *modality.categorical]) for modality in modalities
+    ]
     with Problems() as problems:
         for role, names in [*((role, [name]) for role, name in roles.items() if name), *of_modalities]:
             for name in names:
@@ -39,8 +41,8 @@ def resolve_columns(table: Table, modalities: list[Modality], roles: dict[str, s
         require(roles["the strata"] != label, "`strata` is the label. The default guarantee covers each class already.")
         require(label not in modality.columns, f"The label {quote(label)} is a column of {role}. Remove it there.")
     return [
-        replace(each, columns=spelled_out(each.columns), categorical=spelled_out(each.categorical))
-        for each in modalities
+        replace(modality, columns=spelled_out(modality.columns), categorical=spelled_out(modality.categorical))
+        for modality in modalities
     ]
 
 
@@ -56,8 +58,8 @@ def parse(table: Table, modalities: list[Modality], id_column: str | None, stric
     with table.naming_cases(id_column), Problems() as problems:
         for modality in modalities:
             with problems.noting():
-                own = parsed[modality.name] = modality.encoder_class.read_to_fit(modality, table)
-                own.check(own.gaps.present & strictly)
+                cells = parsed[modality.name] = modality.encoder_class.read_to_fit(modality, table)
+                cells.check(cells.gaps.present & strictly)
     return parsed
 
 

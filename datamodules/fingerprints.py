@@ -40,8 +40,8 @@ def changed_columns(
     for name, _, hashes in _columns(cases, group):
         if name in saved:
             was_filled, sums = saved[name]
-            own = rows[np.unpackbits(was_filled.numpy(), count=len(rows)).astype(bool) & (rows >= 0)]
-            if (_sums(hashes[own], keys[own]) != sums).numpy()[checkable].any():
+            filled_rows = rows[np.unpackbits(was_filled.numpy(), count=len(rows)).astype(bool) & (rows >= 0)]
+            if (_sums(hashes[filled_rows], keys[filled_rows]) != sums).numpy()[checkable].any():
                 changed.append(name)
     return changed
 
@@ -76,7 +76,7 @@ def _columns(cases: Cases, group: str | None) -> Iterator[tuple[str, np.ndarray,
 
 def _hashed(cases: Cases, name: str) -> tuple[np.ndarray, np.ndarray]:
     column = cases.table[name]
-    parsed = next((own for own in cases.parsed.values() if name in own.types), None)
+    parsed = next((cells for cells in cases.parsed.values() if name in cells.types), None)
     if parsed and parsed.types[name]["kind"] in ("number", "date"):
         values = parsed.cells[name].to_numpy(np.float64).astype(np.float32) + 0  # the sum makes -0.0 equal 0.0
         return ~np.isnan(values), pd.util.hash_array(values)

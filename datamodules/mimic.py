@@ -59,7 +59,7 @@ class MimicDataModule(TableDataModule):
         chosen = yaml.safe_load((files("alma_lightning.configs") / "mimic-variables.yaml").read_text("utf-8"))
         chosen |= {name: value for name, value in given.items() if value is not None}
         listed = chosen["diagnoses"]
-        chosen["diagnoses"] = [each if isinstance(each, Diagnosis) else Diagnosis(**each) for each in listed]
+        chosen["diagnoses"] = [entry if isinstance(entry, Diagnosis) else Diagnosis(**entry) for entry in listed]
         self.recipe = Recipe(hours, **chosen)
         columns = {"chart": CHART, "laboratory": ["lab *"], "microbiology": ["micro *"]}
         modalities = [Modality(n, cost, columns[n], encoding=encoding) for n, cost in zip(columns, costs, strict=True)]

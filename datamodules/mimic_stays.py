@@ -163,7 +163,7 @@ def build(sources: dict[str, Path], recipe: Recipe, cache: Path) -> pd.DataFrame
         run("admissions", _STAYS, recipe.hours)
         stays = db.sql("SELECT hadm_id, subject_id, diagnosis, gender, age FROM stays ORDER BY stay").df()
         require(len(stays), f"No stay in {sources['admissions'].parent} has any of the diagnoses. Check their codes.")
-        stays["diagnosis"] = np.array([each.name for each in recipe.diagnoses])[stays.diagnosis]
+        stays["diagnosis"] = np.array([diagnosis.name for diagnosis in recipe.diagnoses])[stays.diagnosis]
 
         def spread(long: pd.DataFrame, names: list[str]) -> pd.DataFrame:
             wide = np.full((len(stays), len(names)), np.nan)

@@ -17,9 +17,9 @@ class Ranks:
         self, table: Table, lineages: pd.Series | None, counted: np.ndarray, added: dict[str, dict[str, str]]
     ) -> None:
         """`table` has the label and the ranks. Only the `counted` rows (rows,) are read."""
-        own = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
-        lines = [{own.columns[0]: name} | taxa for name, taxa in added.items()]
-        both = pd.concat([own, pd.DataFrame(lines, range(-len(added), 0), own.columns, dtype="str")])
+        of_rows = pd.DataFrame({rank: text(column).where(counted) for rank, column in table.cells.items()})
+        lines = [{of_rows.columns[0]: name} | taxa for name, taxa in added.items()]
+        both = pd.concat([of_rows, pd.DataFrame(lines, range(-len(added), 0), of_rows.columns, dtype="str")])
         self._taxa = read_taxa(table.holding(both), None if lineages is None else lineages.reindex(both.index))
         self._rows = len(table)
         self.labels = self._taxa.names.iloc[: self._rows, 0]

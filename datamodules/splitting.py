@@ -205,8 +205,8 @@ class SplittingDataModule(LightningDataModule):
             hide[rows[keys_of(source.ids.iloc[rows], self._seed + 1).argsort()[self.initial_labels :]]] = True
         labels, hidden = source.labels.where(~hide, UNLABELLED), source.labels.where(hide, UNLABELLED)
         written = source.written.holding(source.table.copy(deep=False))  # an oracle may add to these three
-        own: dict[str, Any] = {"written": written, "present": dict(source.present), "parsed": dict(source.parsed)}
-        self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **own)
+        copied: dict[str, Any] = {"written": written, "present": dict(source.present), "parsed": dict(source.parsed)}
+        self.cases = replace(source, labels=labels, hidden=hidden, split=torch.tensor(split), **copied)
         self.cases.queried = torch.isin(torch.arange(len(split)), self._queried)
         self.cases.notes = source.notes + self._notes(self.cases)
         return self.cases

@@ -126,7 +126,7 @@ class TableDataModule(LoadingDataModule):
         self.added_classes: dict[str, dict[str, str]] = {}
         self.empty = [empty] if isinstance(empty, str) else list(map(str, empty))
         self.sheet, self.charset = None if sheet is None else str(sheet), charset
-        self.modalities = [Modality.of(each) for each in modalities]
+        self.modalities = [Modality.of(modality) for modality in modalities]
         sound = calibration in ("auto", "cross") or not isinstance(calibration, str)
         require(sound, "`calibration` is a share, a count, or the word auto or cross.")
         self.cross = None if calibration == "auto" else calibration == "cross"
@@ -185,9 +185,11 @@ class TableDataModule(LoadingDataModule):
         return table
 
     def _layout(self, modalities: list[Modality]) -> Layout:
-        empty_in = {column: each.empty for each in modalities if each.empty for column in each.columns}
+        empty_in = {column: modality.empty for modality in modalities if modality.empty for column in modality.columns}
         layout = Layout(self.id, self.empty, self.label, self.strata, empty_in, cross=bool(self.cross), date=self.date)
-        results = {name: own for name, own in vars(self.results).items() if name != "path"} if self.results else None
+        results = (
+            {name: value for name, value in vars(self.results).items() if name != "path"} if self.results else None
+        )
         return layout._replace(group=self.group, timezone=self.timezone, results=results, **self._of_tests)
 
     def _with_columns(self, table: Table, names: list[str]) -> Table:
@@ -250,7 +252,7 @@ class TableDataModule(LoadingDataModule):
             for name, cells in labels.items():
                 column = text(table[name]).copy()
                 column.iloc[list(cells)] = list(cells.values())
-                table[name] = text(table[name]).where(lambda own: own != "", column)
+                table[name] = text(table[name]).where(lambda labelled: labelled != "", column)
             self.added_classes = classes
             self._source = self._checked(source.written.holding(table))
 

@@ -161,5 +161,5 @@ def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
         inner += value
     elif isinstance(value, np.ndarray) and value.dtype == object:
         inner += np.asarray(value).ravel().tolist()
-    for each in inner:
-        yield from _parts(each, seen)
+    for part in inner:
+        yield from _parts(part, seen)

@@ -32,7 +32,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         "layout": {"id_column": old["id_column"], "empty": []},
         "modalities": stages["modalities"],
         "encoders": stages["encoders"],
-        "estimators": [each | {"settings": _in_full(each)} for each in stages["estimators"]],
+        "estimators": [estimator | {"settings": _in_full(estimator)} for estimator in stages["estimators"]],
         "measure": stages["measure"],
         "predictor_class": "PrefixPredictor",
         "taxonomy": None,
@@ -64,7 +64,7 @@ def fill_gaps(model: dict[str, Any], record: dict[str, Any]) -> None:
 
 def inherited_settings(taken: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """The defaults that a network had, for those of the settings that it has `taken` which were not `stored`."""
-    return {name: own for name, own in _NETWORK_DEFAULTS.items() if name in taken and name not in stored}
+    return {name: default for name, default in _NETWORK_DEFAULTS.items() if name in taken and name not in stored}
 
 
 def _in_full(estimator: dict[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
         if saved["model"]["held_out"]:  # it is worked out again, with the cost of errors
             calibrated["usual"] = None
         if forecast := calibrated["forecast"]:
-            calibrated["forecast"] = {name: own for name, own in forecast.items() if name not in _OF_THE_MODEL}
+            calibrated["forecast"] = {name: value for name, value in forecast.items() if name not in _OF_THE_MODEL}
 
 
 def _recall_training_values(fitted: dict[str, Any], encoding: str) -> None:
@@ -62,6 +62,6 @@ def _part_policy_and_guarantee(calibrated: dict[str, Any], terms: dict[str, Any]
     if "shift" in tuned:
         old["shift"] = old["threshold"] - math.log(fmean(terms["error_costs"].values()))
     calibrated["guarantee"] = {name: old[name] for name in tuned}
-    calibrated["policy"] = {name: own for name, own in old.items() if name not in (*_OF_THE_GUARANTEE, "shift")}
+    calibrated["policy"] = {name: value for name, value in old.items() if name not in (*_OF_THE_GUARANTEE, "shift")}
     if old["name"] == "LearntPolicy":
         calibrated["policy"]["weights"] = old["weights"]

@@ -37,16 +37,16 @@ def save(checkpoint: dict[str, Any], path: Path) -> None:
     """A finished model's cases go to a file beside it. A job under way keeps them, and is as private as its table."""
     saved = checkpoint["alma"]
     model, mode = saved["model"], saved["record"]["mode"]
-    own_mode = ANYONE if model["calibrated"] and not model["keeps_rows"] else mode
+    model_mode = ANYONE if model["calibrated"] and not model["keeps_rows"] else mode
     if not (model["calibrated"] and model["held_out"]):
-        _write(_packed(checkpoint), path, own_mode)
+        _write(_packed(checkpoint), path, model_mode)
         return
     saved, private = rows.parted(saved)
     saved["rows"] = hashlib.blake2b(content := _packed(private)).hexdigest()
     # Whenever this is killed, the checkpoint that stands has its rows.
     _write(content, new_rows := rows.rows_under_way(path, saved["rows"]), mode)
     try:
-        _write(_packed(checkpoint | {"alma": saved}), path, own_mode)
+        _write(_packed(checkpoint | {"alma": saved}), path, model_mode)
     except InputError:
         new_rows.unlink()
         raise

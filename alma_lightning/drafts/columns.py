@@ -52,14 +52,14 @@ def guess(table: Table, name: str, labels: pd.Series) -> Guess:
         if sum(map(bool, map(pattern.fullmatch, spelled))) > _MOSTLY * len(spelled):
             return Guess("input", {"image": "image files", "array": "arrays", "dna": "DNA"}[kind] + gaps, kind)
     with warnings.catch_warnings(action="ignore"):
-        own_type = column_type(table, name)
+        found_type = column_type(table, name)
     named = named_as_an_id(name)
-    wordy = own_type == CATEGORY and not named and sample.str.count(r"\s").mean() >= 2
+    wordy = found_type == CATEGORY and not named and sample.str.count(r"\s").mean() >= 2
     if wordy and values > len(filled) / 2:
         return Guess("input", f"free text{gaps}", "text")
-    whole = own_type == CATEGORY or bool(re.fullmatch(_WHOLE, spelled[0]) and filled.str.fullmatch(_WHOLE).all())
-    counting = whole and own_type != CATEGORY and _counts_rows(pd.to_numeric(filled))
-    if values == len(filled) > _MOSTLY * len(cells) and (own_type == CATEGORY or counting or (whole and named)):
+    whole = found_type == CATEGORY or bool(re.fullmatch(_WHOLE, spelled[0]) and filled.str.fullmatch(_WHOLE).all())
+    counting = whole and found_type != CATEGORY and _counts_rows(pd.to_numeric(filled))
+    if values == len(filled) > _MOSTLY * len(cells) and (found_type == CATEGORY or counting or (whole and named)):
         if len(lacking := cells.index.difference(filled.index)):
             return Guess("id", f"likely an id; MEND {rows_named(lacking)}: give each an id")
         return Guess("id", "likely an id: every row has its own")
@@ -67,12 +67,12 @@ def guess(table: Table, name: str, labels: pd.Series) -> Guess:
         return Guess("group", f"likely an id that rows share: {values:,} values")
     if named_as_a_catch(name) and whole:
         return Guess("useless", f"no measurement, and too few ({values}) to be the `group`. New ones may differ")
-    if own_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
+    if found_type == CATEGORY and values > max(len(filled) / 2, _FEWEST_ROWS_TO_JUDGE):
         return Guess("useless", f"likely names or ids: {values:,} different values")
     try:
-        numbers = None if own_type == CATEGORY else read_values(table, name, own_type).checked()
+        numbers = None if found_type == CATEGORY else read_values(table, name, found_type).checked()
     except InputError as error:
-        return Guess("input", f"{describe(own_type)}; MEND {error}")
+        return Guess("input", f"{describe(found_type)}; MEND {error}")
     if (right := _accuracy_alone(cells, numbers, labels)) is not None:
         found = f"likely a leak: alone it gives {right:.0%} of the labels"
         many = whole and values > max(len(filled) / 50, _FEWEST_ROWS_TO_JUDGE)
@@ -80,7 +80,7 @@ def guess(table: Table, name: str, labels: pd.Series) -> Guess:
         return Guess("leak", f"{found}. Is it known before the label is?{or_a_group}")
     if numbers is not None and _COORDINATE.fullmatch(name) and np.nanmax(abs(numbers)) <= 180:
         return Guess("input", f"coordinates{gaps}", "geo")
-    return Guess("input", _typed(filled, numbers, describe(own_type), whole) + gaps)
+    return Guess("input", _typed(filled, numbers, describe(found_type), whole) + gaps)
 
 
 def own_date(table: pd.DataFrame) -> str | None:
@@ -108,7 +108,7 @@ def _typed(filled: pd.Series, numbers: np.ndarray | None, words: str, whole: boo
         common = filled.value_counts().index
         return f"{len(common):,} categor{'ies, such as' if len(common) > 1 else 'y,'} {some(common[:3])}"
     if whole and 2 < len(values := filled.unique()) <= _MOST_CODES:
-        codes = sorted((each.partition(".")[0] for each in values), key=int)
+        codes = sorted((value.partition(".")[0] for value in values), key=int)
         return f"numbers {', '.join(codes)}; if they are codes, list the column under `categorical`"
     return f"{words} from {np.nanmin(numbers):g} to {np.nanmax(numbers):g}" if words.startswith("numbers") else words
 

@@ -29,17 +29,20 @@ _ROLES = ("id", "group", "date")
 
 def draft_modalities(guesses: dict[str, Guess], priced: list[Priced]) -> list[Priced]:
     """One for each column that the price list leaves out. Coordinates go together, and so do numbered columns."""
-    taken = {column for each in priced for column in each.columns}
+    taken = {column for modality in priced for column in modality.columns}
     together: dict[str, list[str]] = {}
-    rest = [name for name, own in guesses.items() if own.role == "input" and name not in taken]
+    rest = [name for name, guess in guesses.items() if guess.role == "input" and name not in taken]
     for name in rest:
         stem = re.sub(r"[\W_]*\d+$", "", name) if len(rest) + len(priced) > _MOST_SINGLE_COLUMNS else name
         together.setdefault("place" if guesses[name].kind == "geo" else stem or "values", []).append(name)
-    found = [*priced, *(Priced(name if len(own) > 1 else own[0], own, None) for name, own in together.items())]
+    found = [
+        *priced,
+        *(Priced(name if len(columns) > 1 else columns[0], columns, None) for name, columns in together.items()),
+    ]
     if len(found) > MOST_MODALITIES:
-        plain_ones = [each for each in found[len(priced) :] if guesses[each.columns[0]].kind == "table"]
-        merged = Priced("other columns", [column for each in plain_ones for column in each.columns], None)
-        found = [*(each for each in found if each not in plain_ones), merged]
+        plain_ones = [modality for modality in found[len(priced) :] if guesses[modality.columns[0]].kind == "table"]
+        merged = Priced("other columns", [column for modality in plain_ones for column in modality.columns], None)
+        found = [*(modality for modality in found if modality not in plain_ones), merged]
     return found
 
 
@@ -52,12 +55,12 @@ def write_up(
 ) -> str:
     """`source` holds the data module's settings."""
     name = re.sub(r"[^\w-]+", "-", Path(source["path"]).name.partition(".")[0]) or "alma"
-    used = {column for each in modalities for column in each.columns} | {source[role] for role in _ROLES}
+    used = {column for modality in modalities for column in modality.columns} | {source[role] for role in _ROLES}
     left_out = [column for column in guesses if column not in used and guesses[column].role != "rank"]
 
     is_reference = proposal.novelty is not None
     lines = [
-        *(_ON_PRICES if any(each.price is None for each in modalities) else []),
+        *(_ON_PRICES if any(modality.price is None for modality in modalities) else []),
         *(f"# {line}" for line in proposal.lines),
         "trainer:",
         f"  default_root_dir: {_yaml(f'runs/{name}')}",
@@ -69,7 +72,7 @@ def write_up(
         *(["    test: 0   # so that every specimen is a reference. `alma validate` holds some out"] * is_reference),
         *(["    # strata: sex   # keep the guarantee within each value of a column"] * (not is_reference)),
         "    modalities:",
-        *(line for each in modalities for line in _modality(each, guesses, proposal.within_orders, primers)),
+        *(line for modality in modalities for line in _modality(modality, guesses, proposal.within_orders, primers)),
         *(["      # Left out. To use one, remove its #."] if left_out else []),
         *(_unused(column, guesses) for column in left_out),
         "model:",
@@ -84,7 +87,7 @@ def write_up(
 
 
 def _audits(modalities: list[Priced]) -> list[str]:
-    prices = [each.price for each in modalities if each.price is not None]
+    prices = [modality.price for modality in modalities if modality.price is not None]
     price = f"{USUAL_AUDIT * sum(prices):.3g}" if len(prices) == len(modalities) else f"{USUAL_AUDIT:.0%} of all prices"
     return [
         "  # Audits keep that true as cases change: check the answers that are drawn, and run `alma update`.",
@@ -110,7 +113,7 @@ def _inline(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{name}: {_inline(own)}" for name, own in value.items() if own) + "}"
+        return "{" + ", ".join(f"{name}: {_inline(setting)}" for name, setting in value.items() if setting) + "}"
     return _yaml(value) if isinstance(value, str) else str(value)
 
 
@@ -133,12 +136,12 @@ def _modality(
 
 def _entry(modality: Priced, kind: str, given: bool = False, primers: list[str] | None = None) -> str:
     cost = UNPRICED if modality.price is None else f"{modality.price:.9f}".rstrip("0").rstrip(".")
-    own = "" if kind == "table" else f", kind: {kind}"
-    own += ", given: true" * given
+    extras = "" if kind == "table" else f", kind: {kind}"
+    extras += ", given: true" * given
     if primers and kind == "dna":
-        own += f", options: {{primers: [{', '.join(map(_yaml, primers))}]}}"
+        extras += f", options: {{primers: [{', '.join(map(_yaml, primers))}]}}"
     columns = ", ".join(map(_yaml, modality.columns))
-    return f"- {{name: {_yaml(modality.name)}, cost: {cost}{own}, columns: [{columns}]}}"
+    return f"- {{name: {_yaml(modality.name)}, cost: {cost}{extras}, columns: [{columns}]}}"
 
 
 def _remark(guesses: dict[str, Guess], column: str) -> str:

@@ -38,11 +38,11 @@ def read_prices(path: Path, table: Table, charset: str | None) -> list[Priced]:
             raise CellError(listed[price], (prices < 0).to_numpy(), "is below 0. Correct it.")
     cells, found = text(listed[columns]), []
     for name, rows in cells[cells != ""].groupby(names.mask(names == "", cells), sort=False):
-        own = [column for row, cell in rows.items() for column in _columns_named(cell, table, f"{path}, row {row}")]
+        covered = [column for row, cell in rows.items() for column in _columns_named(cell, table, f"{path}, row {row}")]
         given = prices[rows.index].dropna()
         total = None if given.empty else given.iloc[0] if given.nunique() == 1 else given.sum()
-        found.append(Priced(str(name), list(dict.fromkeys(own)), None if total is None else round(float(total), 9)))
-    every = pd.Index([column for each in found for column in each.columns])
+        found.append(Priced(str(name), list(dict.fromkeys(covered)), None if total is None else round(float(total), 9)))
+    every = pd.Index([column for modality in found for column in modality.columns])
     require(every.is_unique, f"{path} prices {some(every[every.duplicated()])} under two names. Keep one.")
     return found
 

@@ -51,8 +51,8 @@ def with_results(table: Table, label: str, given: Namespace) -> tuple[Table, Lon
         with warnings.catch_warnings(action="ignore"):  # the whole reading repeats them
             settings, id_column = _guess_results(export, next(read_chunks(export, ["*"], sheet, given.charset)), table)
         settings.sheet = sheet
-    elif own := _guess_own_results(path, table, label):
-        settings, id_column = replace(own, sheet=given.sheet), own.id
+    elif guessed := _guess_own_results(path, table, label):
+        settings, id_column = replace(guessed, sheet=given.sheet), guessed.id
         same_in_a_case = table.cells.groupby(text(table[id_column])).nunique().max() <= 1
         of_the_results = [*settings.tests, *settings.values, settings.unit]
         of_the_cases = [name for name in table if same_in_a_case[name] and name not in of_the_results]
@@ -69,7 +69,7 @@ def _filled(table: Table, settings: Results, cases: OfTheCases, charset: str | N
     """Where the whole export shows a guess to be wrong, it is read again."""
     with open_results(settings, ["*"], cases, charset) as results:
         entries, filled = results.entries, results.fill(table)
-        if any(len(own) > 1 for own in entries.fluids.values()):
+        if any(len(fluids) > 1 for fluids in entries.fluids.values()):
             return _filled(table, replace(settings, test=[*settings.tests, entries.specimen]), cases, charset)
         account, settings.status = results.account(), entries.status
     if settings.hours and not results.counts[Fate.USED]:
@@ -94,9 +94,13 @@ def _guess_results(path: Path, export: Table, cases: Table) -> tuple[Results, st
         raise InputError(
             f"No column of {path} looks like the {lacking[0]}: {some(export, 12)}. Name it {quote(lacking[0])}."
         )
-    ids = {name: set(own) - {""} for name in cases if (own := text(cases[name]))[own != ""].is_unique}
+    ids = {name: set(cells) - {""} for name in cases if (cells := text(cases[name]))[cells != ""].is_unique}
     others = [name for name in export if name not in _named(roles)]
-    shared = {(theirs, ours): text(export[theirs]).isin(ids[ours]).mean() for theirs in others for ours in ids}
+    shared = {
+        (of_export, of_cases): text(export[of_export]).isin(ids[of_cases]).mean()
+        for of_export in others
+        for of_cases in ids
+    }
     best = max(shared, key=lambda pair: (shared[pair] * (1 + (pair[0] == pair[1])) > 1, shared[pair]), default=None)
     if not (best and shared[best]):
         raise InputError(f"No column of {path} holds ids of the cases. Give each result the id of its case.")
@@ -131,7 +135,7 @@ def _roles(table: Table) -> dict[str, Any]:
 
 
 def _named(roles: dict[str, Any]) -> list[str]:
-    return [name for own in roles.values() for name in ([own] if isinstance(own, str) else own)]
+    return [name for columns in roles.values() for name in ([columns] if isinstance(columns, str) else columns)]
 
 
 def _can_be(role: str, column: pd.Series) -> bool:
@@ -139,7 +143,7 @@ def _can_be(role: str, column: pd.Series) -> bool:
     if role == "time":
         times = from_hl7(strings(cells[cells != ""].head(200))).to_pylist()
         plausible = [
-            own for own in times if looks_like_date(own) and not re.match(r"(?!19|20)\d{4}|\d{4}-(?![01])", own)
+            time for time in times if looks_like_date(time) and not re.match(r"(?!19|20)\d{4}|\d{4}-(?![01])", time)
         ]
         return not BIRTH.search(name) and len(plausible) > len(times) / 2
     is_unmapped = name.lower().endswith("concept_id") and role != "value" and (cells == "0").any()

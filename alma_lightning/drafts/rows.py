@@ -31,7 +31,7 @@ class Proposal(NamedTuple):
 def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: str | None) -> Proposal:
     labels = text(table[label])
     labelled = (labels != "").to_numpy()
-    present = pd.DataFrame({each.name: _has(table[each.columns]) for each in modalities})
+    present = pd.DataFrame({modality.name: _has(table[modality.columns]) for modality in modalities})
     complete = labelled & present.all(axis=1).to_numpy()
     lines = [f"{complete.sum():,} of {len(table):,} rows have a label and every modality."]
     within_orders = len(modalities) > 1 and complete.sum() < _MOSTLY_COMPLETE * labelled.sum()
@@ -44,7 +44,7 @@ def propose(table: pd.DataFrame, label: str, modalities: list[Priced], group: st
             f"{usable.sum():,} with a label and any modality count. New cases then need a column {quote(ORDERED)}. "
             "If the gaps are in remarks, remove those columns instead."
         )
-    measured = table[[column for each in modalities for column in each.columns]]
+    measured = table[[column for modality in modalities for column in modality.columns]]
     originals = copies(measured, pd.factorize(labels.where(labelled))[0])
     if (is_copy := (originals != NO_COPY) & (originals != np.arange(len(table)))).any():
         where = rows_named(table.index[is_copy], 3)

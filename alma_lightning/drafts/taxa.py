@@ -36,7 +36,7 @@ def ranks_in(table: Table) -> list[str]:
 def finest_usable_rank(table: Table) -> str:
     """The finest rank at which enough records calibrate, or else the one at which most do."""
     names = read_taxa(table.only(ranks_in(table))).names
-    usable = pd.Series({rank: _calibrating(own) for rank, own in names.items() if own.nunique() > 1}, dtype=int)
+    usable = pd.Series({rank: _calibrating(taxa) for rank, taxa in names.items() if taxa.nunique() > 1}, dtype=int)
     require(len(usable), f"The records of {table.source} name no two taxa. Check their lineages.")
     return str(usable.clip(upper=_COMFORTABLE * rows_needed(_NOVELTIES[-1])).idxmax())
 
@@ -59,7 +59,7 @@ def propose_references(table: Table, label: str, ranks: list[str], group: str | 
     names = read_taxa(table.only([label, *ranks])).names[label]
     sizes, sharing = names.value_counts(), _calibrating(names)
     calibrating = min(sharing, table[group].nunique()) if group else sharing
-    novelty = next((each for each in _NOVELTIES if calibrating >= _COMFORTABLE * rows_needed(each)), _NOVELTIES[-1])
+    novelty = next((share for share in _NOVELTIES if calibrating >= _COMFORTABLE * rows_needed(share)), _NOVELTIES[-1])
     found = f"{sizes.sum():,} of {len(table):,} specimens name their {quote(label)}, of which there are {len(sizes):,}."
     lines = [
         found + (f" Where that is unsure, the answer is at {some(ranks, 8)}." if ranks else ""),

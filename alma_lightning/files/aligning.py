@@ -9,9 +9,9 @@ from alma_lightning.files.table import Table
 
 def align(given: pd.DataFrame, asked: pd.DataFrame, id_column: str | None, function: str) -> pd.DataFrame:
     """By the id column, or else by the index. Only rows that carry no name at all go by position."""
-    ids, own_ids = _ids(asked, id_column), _ids(given, id_column)
-    if ids is not None and own_ids is not None:
-        keys = [(own_ids, ids)]
+    ids, given_ids = _ids(asked, id_column), _ids(given, id_column)
+    if ids is not None and given_ids is not None:
+        keys = [(given_ids, ids)]
     elif given.index.equals(pd.RangeIndex(len(given))) and not _indexed_by(given, id_column):
         wanted_rows = f"a row for each of its {len(asked)} cases"
         require(len(given) == len(asked), f"{function} must return {wanted_rows}, not {len(given)}.")
@@ -19,16 +19,16 @@ def align(given: pd.DataFrame, asked: pd.DataFrame, id_column: str | None, funct
     else:
         by_id = [] if ids is None else [(pd.Index(text(given.index.to_series())), ids)]
         keys = by_id if by_id and _indexed_by(given, id_column) else [(given.index, asked.index), *by_id]
-    for own, wanted in keys:
-        if own.equals(wanted):
+    for returned, wanted in keys:
+        if returned.equals(wanted):
             return given.set_axis(asked.index)
-        if own.is_unique and set(own) == set(wanted):
-            return given.iloc[own.get_indexer(wanted)].set_axis(asked.index)
-    own, wanted = max(keys, key=lambda pair: pair[0].isin(pair[1]).sum())
+        if returned.is_unique and set(returned) == set(wanted):
+            return given.iloc[returned.get_indexer(wanted)].set_axis(asked.index)
+    returned, wanted = max(keys, key=lambda pair: pair[0].isin(pair[1]).sum())
     faults = {
-        "returned {}, which it was not asked for": own.difference(wanted, sort=False),
-        "left out {}": wanted.difference(own, sort=False),
-        "returned {} twice": own[own.duplicated()].unique(),
+        "returned {}, which it was not asked for": returned.difference(wanted, sort=False),
+        "left out {}": wanted.difference(returned, sort=False),
+        "returned {} twice": returned[returned.duplicated()].unique(),
     }
     said = ", and ".join(words.format(some(names)) for words, names in faults.items() if len(names))
     raise InputError(f"{function} {said}. Return one row for each case that it is given, under that case's id.")

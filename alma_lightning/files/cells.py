@@ -153,13 +153,13 @@ def _gaps_in(cells: pd.DataFrame, results: dict[str, list[str]]) -> Gaps:
         if is_numeric_dtype(column):
             empty &= pd.isna(column.array)
             continue
-        own, meant = strings(column), results.get(name, [])
+        written, meant = strings(column), results.get(name, [])
         if empty.any():
-            empty &= is_among(own, [mark for mark in NO_VALUE if mark not in meant])
+            empty &= is_among(written, [mark for mark in NO_VALUE if mark not in meant])
         if FAILED not in meant:
-            failed |= _says(own, FAILED)
+            failed |= _says(written, FAILED)
         if PENDING not in meant:
-            pending |= _says(own, PENDING)
+            pending |= _says(written, PENDING)
     return Gaps(empty | pending, pending & ~failed, failed)
 
 

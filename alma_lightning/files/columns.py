@@ -54,11 +54,11 @@ def column_type(table: Table, name: str) -> ColumnType:
         return {"kind": "date", "day_first": next(iter(orders)) if len(orders) == 1 else None}
     amounts = list(map(amount, spelled))
     units: Counter[str] = Counter()
-    for own, count in zip(amounts, counts, strict=True):
-        if own:
-            units[own.unit] += count
-    bare = [own is not None and not own.unit for own in amounts]
-    if most([own is not None for own in amounts]):
+    for parsed, count in zip(amounts, counts, strict=True):
+        if parsed:
+            units[parsed.unit] += count
+    bare = [parsed is not None and not parsed.unit for parsed in amounts]
+    if most([parsed is not None for parsed in amounts]):
         one_unit = len({unit_key(unit) for unit in units if unit}) <= 1
         if one_unit or most(bare) or len(spelled) > _MOST_LABELS_WITH_A_SUFFIX:
             return {"kind": "number", "unit": units.most_common(1)[0][0] if units else ""}
@@ -86,21 +86,21 @@ def _holds_codes(cells: pa.Array, name: str) -> bool:
     return not padded
 
 
-def read_values(table: Table, name: str, own: ColumnType) -> Values:
+def read_values(table: Table, name: str, stored_type: ColumnType) -> Values:
     """A column of numbers or dates as float64, NaN where it is empty."""
     column, notation = table[name], table.notation_of(name)
-    if own["kind"] == "date":
-        return days(column, own["day_first"], notation.independent)
-    if is_timedelta64_dtype(column) and own.get("unit") == "days":
+    if stored_type["kind"] == "date":
+        return days(column, stored_type["day_first"], notation.independent)
+    if is_timedelta64_dtype(column) and stored_type.get("unit") == "days":
         return Values(column, (column / pd.Timedelta(days=1)).to_numpy(), {})
-    return numbers(column, notation, own.get("unit", ""), own.get("range"))
+    return numbers(column, notation, stored_type.get("unit", ""), stored_type.get("range"))
 
 
-def describe(own: ColumnType) -> str:
-    if own["kind"] == "date":
-        return {None: "dates", True: "dates, day first", False: "dates, month first"}[own["day_first"]]
-    if own["kind"] == "number":
-        return f"numbers in {own['unit']}" if own.get("unit") else "numbers"
+def describe(stored_type: ColumnType) -> str:
+    if stored_type["kind"] == "date":
+        return {None: "dates", True: "dates, day first", False: "dates, month first"}[stored_type["day_first"]]
+    if stored_type["kind"] == "number":
+        return f"numbers in {stored_type['unit']}" if stored_type.get("unit") else "numbers"
     return "categories"
 
 
@@ -108,11 +108,11 @@ def results_among_marks(cells: pd.DataFrame, place: bool) -> dict[str, list[str]
     """Per column, the marks that are values there: "failed" beside "passed", "-" beside "+", NA for Namibia."""
     found = {}
     for name, column in cells.select_dtypes(exclude="number").items():
-        own = strings(column)
-        if not is_among(own, _MAY_BE_RESULTS).any():
+        written = strings(column)
+        if not is_among(written, _MAY_BE_RESULTS).any():
             continue
-        marks = [mark for mark in _MAY_BE_RESULTS if is_among(own, [mark]).any()]
-        words = [cell for cell in distinct(own)[0] if cell.lower() not in NO_RESULT]
+        marks = [mark for mark in _MAY_BE_RESULTS if is_among(written, [mark]).any()]
+        words = [cell for cell in distinct(written)[0] if cell.lower() not in NO_RESULT]
         measured = sum(bool(looks_like_date(cell) or amount(cell)) for cell in words)
         meant = {"-": any(cell.startswith("+") for cell in words), "na": place and cells.shape[1] == 1}
         if measured < len(words) / 2 and (results := [mark for mark in marks if meant.get(mark, True)]):

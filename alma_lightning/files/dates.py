@@ -49,8 +49,8 @@ def looks_like_date(cell: str) -> bool:
 
 def proven_orders(cells: list[str]) -> set[bool]:
     """True if some date must have its day first, and False if some must have its month first."""
-    found = [each for cell in cells if (each := _YEAR_LAST.fullmatch(cell))]
-    return {part == "first" for each in found for part in ("first", "second") if int(each[part]) > 12}
+    found = [date for cell in cells if (date := _YEAR_LAST.fullmatch(cell))]
+    return {part == "first" for date in found for part in ("first", "second") if int(date[part]) > 12}
 
 
 def from_hl7(cells: pa.Array) -> pa.Array:

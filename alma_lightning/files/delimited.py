@@ -41,7 +41,9 @@ def read_delimited(path: Path, wanted: Sequence[str], charset: str | None) -> It
 
     marks = "\t,;|" if ".tsv" in path.name.lower() else ",;\t|"  # a table of one column gets the first
     trials = [Records(lines(), mark) for mark in marks]
-    headers = {each.separator: find_header(map(each.cells_of, islice(each, HEADER_WITHIN)), wanted) for each in trials}
+    headers = {
+        trial.separator: find_header(map(trial.cells_of, islice(trial, HEADER_WITHIN)), wanted) for trial in trials
+    }
     separator = max(headers, key=headers.__getitem__)
     above = headers[separator].position
     require_few_columns(path, headers[separator].width)

@@ -154,8 +154,8 @@ class Entries:
         columns = [_filled(chunk, name, _NO_VALUE) for name in self.settings.values]
         values = pd.DataFrame({"value": pd.array(pc.coalesce(*columns), "str")})
         for pattern, marks in self.cases.empty.items():
-            own = np.isin(tests, [number for name, number in self.tests.items() if wanted_as(name, [pattern])])
-            values = values.mask(blanked(values, {"value": marks}).isna() & own[:, None])
+            of_pattern = np.isin(tests, [number for name, number in self.tests.items() if wanted_as(name, [pattern])])
+            values = values.mask(blanked(values, {"value": marks}).isna() & of_pattern[:, None])
         return strings(values["value"])
 
     def _note_fluids(self, chunk: Table, tests: np.ndarray) -> None:
@@ -192,7 +192,7 @@ def _filled(chunk: Table, name: str, marks: Collection[str]) -> pa.Array:
 def _test_names(chunk: Table, columns: list[str]) -> pa.Array:
     first, *others = (_filled(chunk, name, [""]).cast(pa.string()) for name in columns)
     if others:
-        rest = pc.binary_join_element_wise(*(own.fill_null("") for own in others), ", ")
+        rest = pc.binary_join_element_wise(*(qualifier.fill_null("") for qualifier in others), ", ")
         rest = pc.utf8_trim(rest, ", ")
         first = pc.if_else(
             pc.equal(rest, ""), first, pc.coalesce(pc.binary_join_element_wise(first, " (", rest, ")", ""), rest)

@@ -72,8 +72,8 @@ class Fasta:
         column, ids = self.column, text(table.column(self.id_column, "the id"))
         self._seen.update(ids)
         reads = ids.map(self._read).astype("str")
-        own = text(table[column]) if column in table else reads
-        return table.holding(table.cells.assign(**{column: own.mask(own == "", reads)}))
+        written = text(table[column]) if column in table else reads
+        return table.holding(table.cells.assign(**{column: written.mask(written == "", reads)}))
 
     def warn_of_unmatched(self) -> None:
         unmatched = [header for header, names in self._unmatched.items() if self._seen.isdisjoint(names)]

@@ -36,7 +36,7 @@ def read_parquet(path: Path) -> Iterator[Table]:
         for batch in file.iter_batches(rows) if about.num_rows else [file.read()]:
             chunk = batch.to_pandas(ignore_metadata=True, types_mapper=_LONG_INTEGERS.get)
             for place, field in enumerate(batch.schema):
-                if pa.types.is_struct(field.type) and {own.name for own in field.type} == {"bytes", "path"}:
+                if pa.types.is_struct(field.type) and {child.name for child in field.type} == {"bytes", "path"}:
                     chunk.isetitem(place, chunk.iloc[:, place].map(_picture_of_the_hub))
             yield Table.in_file(path, chunk.set_axis(range(row, row + len(chunk))))
             row += len(chunk)
@@ -69,7 +69,7 @@ def read_sqlite(path: Path, wanted: Sequence[str], sheet: str | None) -> Iterato
             names = sheets_named(path, [name for (name,) in database.execute(listed)], sheet)
             queries = {name: 'SELECT * FROM "{}"'.format(name.replace('"', '""')) for name in names}
             headers = {
-                name: [own[0] for own in database.execute(f"{query} LIMIT 0").description]
+                name: [column[0] for column in database.execute(f"{query} LIMIT 0").description]
                 for name, query in queries.items()
             }
             chosen = the_one_table(path, {name: len(match(header, wanted)) for name, header in headers.items()}, names)

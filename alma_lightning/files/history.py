@@ -73,7 +73,9 @@ def with_values(statuses: np.ndarray, values: pa.Array) -> tuple[np.ndarray, pa.
     says = {status: is_among(values, words) for status, words in _IN_PLACE_OF_A_VALUE.items()}
     is_void = np.any([is_among(values, [""]), *says.values()], 0)
     takes_back = (statuses == Status.CORRECTED) & is_void
-    statuses = np.select([takes_back, *(is_report & own for own in says.values())], [Status.WITHDRAWN, *says], statuses)
+    statuses = np.select(
+        [takes_back, *(is_report & said for said in says.values())], [Status.WITHDRAWN, *says], statuses
+    )
     for cells, word in ((is_void, ""), (statuses == Status.PENDING, PENDING), (statuses == Status.FAILED, FAILED)):
         values = pc.if_else(cells, word, values) if cells.any() else values
     return statuses, values
@@ -88,8 +90,8 @@ def fates(entries: pa.Table, take: str) -> np.ndarray:
     values = entries["value"].combine_chunks()
     fate = np.where(entries["timely"].to_numpy(), _STANDS, _UNTIMELY)
     eventful = np.flatnonzero(np.isin(keys, keys[statuses != Status.FINAL]))
-    own = moments[eventful].tolist(), statuses[eventful].tolist(), values.take(eventful).to_pylist()
-    for _, history in groupby(zip(eventful.tolist(), *own, strict=True), lambda entry: keys[entry[0]]):
+    fields = moments[eventful].tolist(), statuses[eventful].tolist(), values.take(eventful).to_pylist()
+    for _, history in groupby(zip(eventful.tolist(), *fields, strict=True), lambda entry: keys[entry[0]]):
         _follow(list(history), fate)
 
     standing = np.flatnonzero(fate == _STANDS)[:: -1 if take == "latest" else 1]
@@ -114,19 +116,21 @@ def _follow(history: Sequence[tuple[int, int, int, str]], fate: np.ndarray) -> N
             awaited.append(place)
             continue
         fate[awaited], awaited = _WITHDRAWN if status >= Status.WITHDRAWN else _REPLACED, []
-        earlier = [each for each in reported if each[1:3] != (moment, status)]
-        last = [each for each in earlier if each[1] == earlier[-1][1]]
+        earlier = [report for report in reported if report[1:3] != (moment, status)]
+        last = [report for report in earlier if report[1] == earlier[-1][1]]
         if status >= Status.WITHDRAWN:
-            ended = [each for each in reported if fold(each[3]) == fold(value)]
+            ended = [report for report in reported if fold(report[3]) == fold(value)]
             ended = (
-                [each for each in ended if each[1] == ended[-1][1]] if value else last * (status == Status.WITHDRAWN)
+                [report for report in ended if report[1] == ended[-1][1]]
+                if value
+                else last * (status == Status.WITHDRAWN)
             )
-            fate[[place, *(each[0] for each in ended)]] = _WITHDRAWN
+            fate[[place, *(report[0] for report in ended)]] = _WITHDRAWN
         else:
             replaces = {Status.FINAL: Status.PRELIMINARY, Status.CORRECTED: Status.CORRECTED}.get(Status(status), -1)
-            ended = [each for each in last if each[2] <= replaces]
-            if any(fate[each[0]] == _STANDS for each in ended):
+            ended = [report for report in last if report[2] <= replaces]
+            if any(fate[report[0]] == _STANDS for report in ended):
                 fate[place] = _STANDS  # however late it came
-            fate[[each[0] for each in ended]] = _REPLACED
+            fate[[report[0] for report in ended]] = _REPLACED
             reported.append(entry)
-        reported = [each for each in reported if each not in ended]
+        reported = [report for report in reported if report not in ended]

@@ -21,7 +21,7 @@ def read_ids(table: Table, column: str | None) -> pd.Series:
         if len(nameless := names.index[names == ""]):
             problems.add(f"{table.source} has no {quote(column)} in {rows_named(nameless)}. Give each an id.")
         repeated = names[pd.Index(hashes(names)).duplicated(keep=False) & (names != "")]
-        for name, own in islice(repeated.groupby(repeated, sort=False), _MOST_REPEATS_NAMED):
-            rows = " and ".join(map(str, own.index[:3]))
+        for name, sharing in islice(repeated.groupby(repeated, sort=False), _MOST_REPEATS_NAMED):
+            rows = " and ".join(map(str, sharing.index[:3]))
             problems.add(f"{table.source}, rows {rows} share the id {quote(name)}. Keep or rename one.")
     return names

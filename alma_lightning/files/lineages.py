@@ -67,14 +67,14 @@ def table_of_lineages(lineages: pd.Series, ids: pd.Series | None = None, numbere
     """
     which, distinct = pd.factorize(lineages)
     levels, joints = zip(*map(_levels, distinct), strict=True)
-    taxa = [_by_their_names(own, joint) for own, joint in zip(levels, joints, strict=True)]
-    bare = {place: _without_prefixes(levels[place], numbered) for place, own in enumerate(taxa) if own is None}
+    taxa = [_by_their_names(path, joint) for path, joint in zip(levels, joints, strict=True)]
+    bare = {place: _without_prefixes(levels[place], numbered) for place, by_rank in enumerate(taxa) if by_rank is None}
     is_silva = ids is not None and ids.str.fullmatch(_OF_SILVA).all() and not distinct.str.endswith(";").any()
     read = _as_silva if is_silva and not numbered else partial(_by_position, numbered=numbered)
     placed = dict(zip(bare, read(list(bare.values())), strict=True))
-    found = [placed[place] if own is None else own for place, own in enumerate(taxa)]
+    found = [placed[place] if by_rank is None else by_rank for place, by_rank in enumerate(taxa)]
     table = pd.DataFrame(found, range(len(distinct)), _from_the_top(found), dtype="str").fillna("")
-    table[LINEAGE] = ["" if joint == _SINTAX else ";".join(own) for own, joint in zip(levels, joints, strict=True)]
+    table[LINEAGE] = ["" if joint == _SINTAX else ";".join(path) for path, joint in zip(levels, joints, strict=True)]
     return table.take(which).set_axis(lineages.index)
 
 
@@ -82,11 +82,11 @@ def cut_after(lineage: str, names: Iterable[str]) -> Iterator[str]:
     """The lineage down to each of these names, which go from the top down. It is empty for one that it lacks."""
     levels, start = lineage.split(";"), 0
     for name in names:
-        own = [
+        places = [
             place for place in range(start, len(levels)) if name and f"_{levels[place].strip()}".endswith(f"_{name}")
         ]
-        start = own[0] + 1 if own else start
-        yield ";".join(levels[:start]) if own else ""
+        start = places[0] + 1 if places else start
+        yield ";".join(levels[:start]) if places else ""
 
 
 def _levels(lineage: str) -> tuple[list[str], str]:
@@ -118,18 +118,18 @@ def _without_prefixes(levels: list[str], with_root: bool) -> list[str]:
 
 def _by_position(lineages: list[list[str]], numbered: bool) -> list[_Taxa]:
     depths = set(map(len, lineages))
-    depth, is_pr2 = max(depths, default=0), any(re.match("Eukaryota(:|$)", own[0]) for own in lineages if own)
+    depth, is_pr2 = max(depths, default=0), any(re.match("Eukaryota(:|$)", path[0]) for path in lineages if path)
     ranks = [f"level_{place + 1}" for place in range(depth)]
     if not numbered and depth <= len(_LINNAEAN):
         ranks = _LINNAEAN
     elif not numbered and depth in _OF_PR2 and is_pr2 and len(depths) == 1:
         ranks = [*_OF_PR2[depth], *_LINNAEAN[2:]]
-    return [dict(zip(ranks, own, strict=False)) for own in lineages]
+    return [dict(zip(ranks, path, strict=False)) for path in lineages]
 
 
 def _as_silva(lineages: list[list[str]]) -> list[_Taxa]:
     """The last name is the organism's, at whatever depth. Only the prokaryotes' levels are fixed ranks."""
-    genera = {own[-2] for own in lineages if len(own) > 2 and own[-1].startswith(f"{own[-2]} ")}
+    genera = {path[-2] for path in lineages if len(path) > 2 and path[-1].startswith(f"{path[-2]} ")}
     taxa = []
     for *path, organism in lineages:
         ranks = _LINNAEAN
@@ -142,12 +142,12 @@ def _as_silva(lineages: list[list[str]]) -> list[_Taxa]:
 
 def _from_the_top(lineages: list[_Taxa]) -> list[str]:
     """The usual ranks in their usual order, and every other one just above the rank that follows it."""
-    orders = sorted(set(map(tuple, lineages)), key=lambda own: (-len(own), own))
-    ranks = [rank for rank in RANKS if any(rank in own for own in orders)]
-    if any(own[:2] == ("kingdom", "domain") for own in orders):  # PR2 has its supergroup under the letter d
+    orders = sorted(set(map(tuple, lineages)), key=lambda order: (-len(order), order))
+    ranks = [rank for rank in RANKS if any(rank in order for order in orders)]
+    if any(order[:2] == ("kingdom", "domain") for order in orders):  # PR2 has its supergroup under the letter d
         ranks[:2] = "kingdom", "domain"
-    for own in orders:
-        for rank, below in reversed(list(zip(own, [*own[1:], None], strict=True))):
+    for order in orders:
+        for rank, below in reversed(list(zip(order, [*order[1:], None], strict=True))):
             if rank not in ranks:
                 last = ranks.index("genus") if "genus" in ranks and rank.startswith("level_") else len(ranks)
                 ranks.insert(min(ranks.index(below), last) if below else last, rank)

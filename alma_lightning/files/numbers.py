@@ -78,7 +78,7 @@ def unambiguous(number: str) -> str:
 
 def proven_marks(amounts: Iterable[Amount | None]) -> set[str]:
     """The decimal marks that are the only explanation of some cell."""
-    return {mark for each in amounts if each and len(each.readings) == 1 for mark in each.readings}
+    return {mark for found in amounts if found and len(found.readings) == 1 for mark in found.readings}
 
 
 def numbers(
@@ -140,17 +140,17 @@ def _read_one_by_one(
     if not marks and file_mark is None and _whole_hundreds_beside_thousands(evidence):
         file_mark = UNSURE
     values, faults = np.full(len(spelled), np.nan), np.full(len(spelled), "", object)
-    for place, (cell, own) in enumerate(zip(spelled, amounts, strict=True)):
-        if own is None:
+    for place, (cell, found) in enumerate(zip(spelled, amounts, strict=True)):
+        if found is None:
             values[place] = math.inf if cell.lower().lstrip("+-") in ("inf", "infinity") else math.nan
             faults[place] = "" if cell.lower() in NO_RESULT or values[place] == math.inf else _NOT_A_NUMBER
-        elif not _is_in(own, unit):
+        elif not _is_in(found, unit):
             expected = f"is not in {quote(unit)}, the column's unit" if unit else "has a unit, and the column has none"
             faults[place] = f"{expected}. Write all of its cells in one unit and one way."
-        elif not own.ambiguous:
-            values[place] = next(iter(own.readings.values()))
-        elif mark := _settle(cell, own, marks, file_mark, known_range):
-            values[place] = own.readings[mark]
+        elif not found.ambiguous:
+            values[place] = next(iter(found.readings.values()))
+        elif mark := _settle(cell, found, marks, file_mark, known_range):
+            values[place] = found.readings[mark]
         else:
             faults[place] = _two_readings(cell)
     return values[which], by_problem(faults, which)
@@ -184,20 +184,20 @@ def _two_readings(cell: str) -> str:
 
 def _whole_hundreds_beside_thousands(amounts: list[Amount | None]) -> bool:
     """950 beside 1.200, and never a decimal place more or less, is how a column with thousands points looks."""
-    return any(each and not each.ambiguous and 100 <= abs(each.readings["."]) < 1000 for each in amounts)
+    return any(found and not found.ambiguous and 100 <= abs(found.readings["."]) < 1000 for found in amounts)
 
 
 def _settle(
-    cell: str, own: Amount, column_marks: set[str], file_mark: str | None, known_range: Sequence[float] | None
+    cell: str, found: Amount, column_marks: set[str], file_mark: str | None, known_range: Sequence[float] | None
 ) -> str | None:
     """The decimal mark of a cell such as 1.234 or 1,234. None means that the user must say."""
     if len(column_marks) == 1:
         return next(iter(column_marks))
-    readings = {mark: np.array(value) for mark, value in own.readings.items()}
+    readings = {mark: np.array(value) for mark, value in found.readings.items()}
     plausible = [mark for mark in readings if known_range and _plausible(readings[mark], known_range)]
     by_size = plausible[0] if len(plausible) == 1 else None
     if "," not in cell:  # a point never multiplies a value by a thousand on the word of other columns
         usual = file_mark in (".", None) and not column_marks
         return "." if by_size == "." or (usual and by_size is None) else None
-    by_file = file_mark if file_mark in own.readings and not column_marks else None
+    by_file = file_mark if file_mark in found.readings and not column_marks else None
     return None if by_size and by_file and by_size != by_file else by_size or by_file

@@ -44,7 +44,7 @@ def spell_order(named: np.ndarray, added: np.ndarray, names: list[str]) -> str:
 
 
 def _known(name: str, places: dict[str, int]) -> str | None:
-    return next((each for each in (name, fold(name)) if each in places), None)
+    return next((spelling for spelling in (name, fold(name)) if spelling in places), None)
 
 
 def _parts(cell: str, places: dict[str, int]) -> list[str]:

@@ -38,9 +38,9 @@ class Parsed:
     def check(self, rows: Any) -> None:
         """Name the bad cells of these rows, given by position or by a mask."""
         with Problems() as problems:
-            for own in self.faulty:
-                for problem, bad in own.faults.items():
-                    problems.check(own.column.iloc[rows], np.asarray(bad[rows]), problem)
+            for values in self.faulty:
+                for problem, bad in values.faults.items():
+                    problems.check(values.column.iloc[rows], np.asarray(bad[rows]), problem)
 
 
 class ParsedNumbers(Parsed):

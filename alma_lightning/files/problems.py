@@ -40,7 +40,7 @@ class CellError(InputError):
         super().__init__()
 
     def __str__(self) -> str:
-        return joined([each.describe() for each in self.found])
+        return joined([bad_cells.describe() for bad_cells in self.found])
 
 
 class Problems:
@@ -57,7 +57,7 @@ class Problems:
             return
         first, *others = self.errors
         if isinstance(first, CellError) and all(isinstance(error, CellError) for error in others):
-            first.found += [each for error in others for each in error.found]  # type: ignore[attr-defined]
+            first.found += [bad_cells for error in others for bad_cells in error.found]  # type: ignore[attr-defined]
             raise first
         raise InputError(joined(list(dict.fromkeys(map(str, self.errors)))))
 

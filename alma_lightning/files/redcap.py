@@ -19,8 +19,10 @@ def without_unopened_forms(table: Table, wanted: Sequence[str]) -> Table:
         if "___" in name:
             boxes.append(place)
         elif name.lower().endswith("_complete") and boxes:
-            blanks = {own: "0" if own in (*boxes, place) else "" for own in range(boxes[0], place + 1)}
-            untouched = np.all([is_among(strings(cells.iloc[:, own]), [blank]) for own, blank in blanks.items()], 0)
+            blanks = {column: "0" if column in (*boxes, place) else "" for column in range(boxes[0], place + 1)}
+            untouched = np.all(
+                [is_among(strings(cells.iloc[:, column]), [blank]) for column, blank in blanks.items()], 0
+            )
             if untouched.any() and match([names[box] for box in boxes], wanted):
                 where = f"{table.source}, {rows_named(cells.index[untouched])}"
                 found = f"no box is ticked and {quote(name)} is 0, so the boxes count as empty."

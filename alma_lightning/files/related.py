@@ -82,14 +82,14 @@ def _first_equal_rows(cells: pd.DataFrame) -> np.ndarray:
 def _equal_by_chance(cells: pd.DataFrame, unlike: np.ndarray) -> np.ndarray:
     """Of rows that all differ, which (rows,) could well have an equal? One with common values, or with a near miss."""
     codes = [_codes(column, unlike).astype(np.int32) for _, column in cells.items()]
-    log_chance = np.log(len(unlike)) + sum(np.log(np.bincount(own)[own] / len(own)) for own in codes)
+    log_chance = np.log(len(unlike)) + sum(np.log(np.bincount(coded)[coded] / len(coded)) for coded in codes)
 
     def of_columns() -> Iterator[np.ndarray]:
-        return (pd.util.hash_array(own + np.int64(place * len(own))) for place, own in enumerate(codes))
+        return (pd.util.hash_array(coded + np.int64(place * len(coded))) for place, coded in enumerate(codes))
 
     # Columns are seldom independent. Where another row differs in one cell alone, the rest was no coincidence.
     whole = sum(of_columns())
-    near_misses = sum(pd.Index(whole - own).duplicated(keep=False) for own in of_columns())
+    near_misses = sum(pd.Index(whole - column_hashes).duplicated(keep=False) for column_hashes in of_columns())
     return (log_chance > np.log(_CHANCE)) | (near_misses > 0)
 
 

@@ -86,15 +86,15 @@ class ResultsTable:
         self._require_one_clock(table)
         self._sql.execute("INSERT INTO known SELECT id FROM cases")
         used = pa.concat_tables(self._used(entries, len(table)) for entries in self._histories(len(table)))
-        own_cells, columns, rows = table.cells.drop(columns=in_both), {}, {}
+        case_cells, columns, rows = table.cells.drop(columns=in_both), {}, {}
         ends = used["key"].to_numpy().searchsorted(np.arange(len(tests) + 1) * len(table))
         for number, name in enumerate(tests):
-            if name not in own_cells:
-                own, places = used[ends[number] : ends[number + 1]], np.full(len(table), -1)
-                places[cases := own["key"].to_numpy() - number * len(table)] = np.arange(len(own))
-                columns[name] = pd.array(own["value"].take(pa.array(places, mask=places < 0)).fill_null(""), "str")
-                rows[name] = pd.Series(own["row"].to_numpy().astype(np.uint32), index[cases])
-        filled = pd.concat([own_cells, pd.DataFrame(columns, index, copy=False)], axis=1)
+            if name not in case_cells:
+                of_test, places = used[ends[number] : ends[number + 1]], np.full(len(table), -1)
+                places[cases := of_test["key"].to_numpy() - number * len(table)] = np.arange(len(of_test))
+                columns[name] = pd.array(of_test["value"].take(pa.array(places, mask=places < 0)).fill_null(""), "str")
+                rows[name] = pd.Series(of_test["row"].to_numpy().astype(np.uint32), index[cases])
+        filled = pd.concat([case_cells, pd.DataFrame(columns, index, copy=False)], axis=1)
         return replace(table, cells=filled, export=Export(str(path), self.entries.notation, rows))
 
     def account(self) -> list[str]:
@@ -133,7 +133,7 @@ class ResultsTable:
 
     def _require_one_clock(self, table: Table) -> None:
         calendars = (self._settings.path, self.entries.calendar), (table.source, self._calendar)
-        rows = {zoned: f"{file}, row {row}" for file, own in calendars for zoned, row in own.zoned.items()}
+        rows = {zoned: f"{file}, row {row}" for file, calendar in calendars for zoned, row in calendar.zoned.items()}
         if len(rows) > 1 and not self.entries.cases.timezone:
             remedy = "Name the zone of such times under `timezone` (--timezone), as in America/Los_Angeles."
             raise InputError(f"{rows[True]} has a time with a zone, and {rows[False]} has one without. {remedy}")

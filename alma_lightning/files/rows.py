@@ -108,7 +108,7 @@ def _without_tallies(table: pd.DataFrame, source: str) -> pd.DataFrame:
     if not closing or len(table) < len(closing) + _ROWS_COMPARED:
         return table
     cases = table.iloc[: -len(closing)].tail(10 * _ROWS_COMPARED)
-    has_words = [(own != "").any() and not any(map(amount, own.unique())) for _, own in cases.items()]
+    has_words = [(column != "").any() and not any(map(amount, column.unique())) for _, column in cases.items()]
     tallies = [row for row in closing[::-1] if (table.loc[row][has_words] != "").sum() >= _FEWEST_WORDS]
     if tallies:
         warn(f"{source}, {rows_named(tallies)}: only numbers, where the cases have words, make no case. Left out.")

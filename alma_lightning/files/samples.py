@@ -53,9 +53,9 @@ def _samples(shard: Path) -> Iterator[dict[str, Any]]:
     with gzip.open(shard) if is_packed else shard.open("rb") as archive:
         members = Members(archive)  # type: ignore[arg-type]
         named = ((PurePosixPath(member.name), member.size, file) for member, file in members)
-        shown = (each for each in named if not each[0].name.startswith((".", "__")))
+        shown = (entry for entry in named if not entry[0].name.startswith((".", "__")))
         with suppress(*BROKEN_GZIP):
-            for key, files in groupby(shown, lambda each: str(each[0].with_name(each[0].name.partition(".")[0]))):
+            for key, files in groupby(shown, lambda entry: str(entry[0].with_name(entry[0].name.partition(".")[0]))):
                 cells: dict[str, Any] = {"id": key}
                 for name, size, file in files:
                     try:

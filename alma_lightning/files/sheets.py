@@ -72,9 +72,9 @@ def _delimited(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
 def delimited_text(chunks: Iterable[pd.DataFrame], separator: str) -> Iterator[str]:
     for number, chunk in enumerate(chunks):
         words = {
-            name: pd.array(guarded(_with_line_feeds(own)), "str")
-            for name, own in chunk.items()
-            if own.dtype.kind == "O"
+            name: pd.array(guarded(_with_line_feeds(column)), "str")
+            for name, column in chunk.items()
+            if column.dtype.kind == "O"
         }
         header = not number and guarded(pa.array(map(str, chunk), pa.string())).to_pylist()
         yield chunk.assign(**words).to_csv(sep=separator, header=header, **_PLAIN)
@@ -101,7 +101,7 @@ def _excel(path: Path, chunks: Iterable[pd.DataFrame]) -> None:
     sheet = book.create_sheet("cases")
     sheet.freeze_panes = "A2"
     for number, (name, column) in enumerate(table.head(100).items(), 1):
-        widest = max((len(each) for each in [name, *column] if isinstance(each, str)), default=0)
+        widest = max((len(value) for value in [name, *column] if isinstance(value, str)), default=0)
         sheet.column_dimensions[get_column_letter(number)].width = min(max(widest + 2, 18), 60)
 
     def cell(value: object) -> Cell:

@@ -132,12 +132,16 @@ class Table:
             yield
         except CellError as error:
             said, last = [], None
-            for each in error.found:
-                case = f" (case {quote(self[id_column].loc[each.rows[:1]].iloc[0])})" if id_column in self else ""
+            for bad_cells in error.found:
+                case = f" (case {quote(self[id_column].loc[bad_cells.rows[:1]].iloc[0])})" if id_column in self else ""
                 source, kind = self.source, "column"
-                if self.export and (rows := self.export.rows.get(each.column)) is not None and each.rows[0] in rows:
-                    own = rows.reindex(each.rows).dropna().astype(int).tolist()
-                    source, kind, each = self.export.source, "test", each._replace(rows=own)
-                said.append(f"{source}, " * (source != last) + each.describe(case, kind))
+                if (
+                    self.export
+                    and (rows := self.export.rows.get(bad_cells.column)) is not None
+                    and bad_cells.rows[0] in rows
+                ):
+                    export_rows = rows.reindex(bad_cells.rows).dropna().astype(int).tolist()
+                    source, kind, bad_cells = self.export.source, "test", bad_cells._replace(rows=export_rows)
+                said.append(f"{source}, " * (source != last) + bad_cells.describe(case, kind))
                 last = source
             raise InputError(joined(said)) from error

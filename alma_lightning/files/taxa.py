@@ -42,16 +42,16 @@ def read_taxa(table: Table, lineages: pd.Series | None = None) -> Taxa:
     cells = table.cells
     spelled = pd.DataFrame({rank: text(column) for rank, column in cells.items()})
     which = spelled.groupby(list(spelled), sort=False).ngroup().to_numpy()
-    names = pd.DataFrame({rank: _names(own, is_label=rank == cells.columns[0]) for rank, own in spelled.items()})
+    names = pd.DataFrame({rank: _names(column, is_label=rank == cells.columns[0]) for rank, column in spelled.items()})
     firsts = ~spelled.duplicated()
     names, spelled = names[firsts].copy(), spelled[firsts]
     _join_binomials(names)
     stated = names.notna()
     _fill_gaps(names)
     _part_homonyms(names, table.source)
-    as_spelled = [dict(zip(names[rank][own], spelled[rank][own], strict=True)) for rank, own in stated.items()]
+    as_spelled = [dict(zip(names[rank][named], spelled[rank][named], strict=True)) for rank, named in stated.items()]
     whole = [""] * len(names) if lineages is None else lineages[firsts.to_numpy()].fillna("")
-    cuts = [list(cut_after(line, own[::-1]))[::-1] for line, own in zip(whole, spelled.to_numpy(), strict=True)]
+    cuts = [list(cut_after(line, row[::-1]))[::-1] for line, row in zip(whole, spelled.to_numpy(), strict=True)]
     written = [
         {name: cut[place] for name, cut in zip(names[rank], cuts, strict=True) if cut[place]}
         for place, rank in enumerate(names)
@@ -81,9 +81,9 @@ def _join_binomials(names: pd.DataFrame) -> None:
     """An epithet belongs to its genus, and a binomial tells its genus."""
     columns = {str(rank).casefold(): rank for rank in names}
     if "scientificname" in columns and "species" not in columns:  # Darwin Core's is a coarser name if need be
-        own = names[columns["scientificname"]]
-        first_word = own.str.replace(r"(?s) [(A-Z].*", "", regex=True)  # less its author
-        names[own.name] = own.mask(names.drop(columns=own.name).eq(first_word, axis=0).any(axis=1))
+        scientific = names[columns["scientificname"]]
+        first_word = scientific.str.replace(r"(?s) [(A-Z].*", "", regex=True)  # less its author
+        names[scientific.name] = scientific.mask(names.drop(columns=scientific.name).eq(first_word, axis=0).any(axis=1))
     if "genus" not in columns or names.columns[0] == columns["genus"]:
         return
     finer = columns.get("species", names.columns[0])

@@ -53,7 +53,7 @@ def require_same_units(found: Mapping[str, list[str]] | None, fitted: Mapping[st
 
 
 def require_same_fluids(found: Mapping[str, list[str]] | None, fitted: Mapping[str, list[str]] | None = None) -> None:
-    for test, own in (found or {}).items():
-        fluids = sorted({*own, *(fitted or {}).get(test, [])})
+    for test, of_test in (found or {}).items():
+        fluids = sorted({*of_test, *(fitted or {}).get(test, [])})
         remedy = "Fit with the specimen's column too under the results' `test`, or remove the other fluid's rows."
         require(len(fluids) < 2, f"The results of {quote(test)} come from {' and from '.join(fluids)}. {remedy}")

@@ -31,10 +31,10 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     try:
         ranges = _require_room(path)
         with CalamineWorkbook.from_path(path) as book:
-            visible = [each.name for each in book.sheets_metadata if each.visible == SheetVisibleEnum.Visible]
+            visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
             names = sheets_named(path, visible if sheet is None else book.sheet_names, sheet)
             opened = {name: book.get_sheet_by_name(name) for name in names}
-            sheets = {name: own.to_python(skip_empty_area=False) for name, own in opened.items()}
+            sheets = {name: worksheet.to_python(skip_empty_area=False) for name, worksheet in opened.items()}
     except (CalamineError, BadZipFile, KeyError, ElementTree.ParseError) as error:
         raise damaged(path) from error
     headers = {name: find_header(rows[:HEADER_WITHIN], wanted) for name, rows in sheets.items() if rows}
@@ -54,7 +54,7 @@ def _require_room(path: Path) -> dict[str, list[Range]]:
     if not is_zipfile(path):  # the old .xls cannot be as large
         return {}
     with ZipFile(path) as archive:
-        size = sum(each.file_size for each in archive.infolist() if each.filename.endswith((".xml", ".bin")))
+        size = sum(member.file_size for member in archive.infolist() if member.filename.endswith((".xml", ".bin")))
         found = f"{path} unpacks to more than the limit of {_MOST_BYTES >> 20} MiB."
         require(size <= _MOST_BYTES, f"{found} Save its table as CSV.")
         is_ods, ranges = path.suffix.lower() == ".ods", dict[str, list[Range]]()
@@ -76,7 +76,8 @@ def _extents_in_excel(archive: ZipFile) -> Iterator[tuple[int, int]]:
                 if cells := _FILLED_CELL.findall(block):
                     rows = max(rows, int(cells[-1][1]))
                     columns = max(
-                        columns, *(column_index_from_string(own.decode()) for own in {own for own, _ in cells})
+                        columns,
+                        *(column_index_from_string(letters.decode()) for letters in {letters for letters, _ in cells}),
                     )
                     yield rows, columns
 
@@ -84,13 +85,13 @@ def _extents_in_excel(archive: ZipFile) -> Iterator[tuple[int, int]]:
 def _extents_in_ods(archive: ZipFile, ranges: dict[str, list[Range]]) -> Iterator[tuple[int, int]]:
     """Notes the merged `ranges` on its way."""
     for sheet in ElementTree.fromstring(archive.read("content.xml")).iter(f"{_ODS}table"):
-        top, widest, own = 0, 0, ranges.setdefault(sheet.get(f"{_ODS}name", ""), [])
+        top, widest, merged = 0, 0, ranges.setdefault(sheet.get(f"{_ODS}name", ""), [])
         for row in sheet.iter(f"{_ODS}table-row"):
             left, bottom = 0, top + int(row.get(f"{_ODS}number-rows-repeated", 1))
             for cell in row:
                 down, across = (int(cell.get(f"{_ODS}number-{way}-spanned", 1)) for way in ("rows", "columns"))
                 if down * across > 1:
-                    own.append(((top, left), (top + down - 1, left + across - 1)))
+                    merged.append(((top, left), (top + down - 1, left + across - 1)))
                 left += int(cell.get(f"{_ODS}number-columns-repeated", 1))
                 if len(cell):
                     yield bottom, (widest := max(widest, left))
