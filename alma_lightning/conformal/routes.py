@@ -180,8 +180,8 @@ class Routes:
         if all_sets is not None and not widening:
             sets = all_sets[here]
         else:
-            own_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
-            sets = self.sets(thresholds, step, rows, own_widening[:, None])
+            row_widening = torch.full_like(self.spent[0], widening).masked_fill(stops[here] | (self.awaiting >= 0), 0)
+            sets = self.sets(thresholds, step, rows, row_widening[:, None])
         # A case that has asked for nothing may be of any class. One that has had nothing of what it asked has no set.
         sets[((stage == NOTHING) & ((self.awaiting != NOTHING) | self.failed.any(1))).nonzero()[:, 0]] = False
         return Outcome(step, stage, self.spent[here], sets, _has_one(sets), sets[rows, self.label_place[here]])

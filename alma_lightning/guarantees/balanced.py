@@ -64,7 +64,7 @@ class EveryPool(EachClass):
             members = (self.pools == pool).nonzero()[:, 0].tolist()
             name, alpha = quote(names[members[0]]), self.terms.alpha_of(names[members[0]])
             if len(members) > _MOST_CLASSES_NAMED:
-                name = f"pool {sum(len(each.classes) > _MOST_CLASSES_NAMED for each in parts) + 1}"
+                name = f"pool {sum(len(part.classes) > _MOST_CLASSES_NAMED for part in parts) + 1}"
             elif len(members) > 1:
                 name = f"the pool of {' and '.join(quote(names[label]) for label in members)}"
             if groups < self.rows_needed(alpha):
@@ -86,7 +86,7 @@ class EveryPool(EachClass):
         names = self.terms.classes
         trained = census.trained.masked_fill(torch.tensor(list(map(self.terms.is_unnamed, names))), 0)
         expected = (trained.double() * census.groups_a_stratum / census.trained_in_all).tolist()
-        commonest_first = [each for each in trained.argsort(descending=True, stable=True).tolist() if expected[each]]
+        commonest_first = [label for label in trained.argsort(descending=True, stable=True).tolist() if expected[label]]
         members = self._pooled(commonest_first, expected)
         pools = torch.full([len(names)], len(members))
         for pool, labels in enumerate(members):
@@ -121,10 +121,10 @@ class EveryPool(EachClass):
         alphas = list(map(self.terms.alpha_of, self.terms.classes))
         times = 1 if len(commonest_first) <= _MOST_ALONE else AMPLE
         first = commonest_first[:_MOST_ALONE]
-        alone = [each for each in first if expected[each] >= times * self.rows_needed(alphas[each])]
-        pools, rest = [[each] for each in alone], [each for each in commonest_first if each not in alone]
-        for alpha in sorted({alphas[each] for each in rest}):
-            labels = torch.tensor([each for each in rest if alphas[each] == alpha])
+        alone = [label for label in first if expected[label] >= times * self.rows_needed(alphas[label])]
+        pools, rest = [[label] for label in alone], [label for label in commonest_first if label not in alone]
+        for alpha in sorted({alphas[label] for label in rest}):
+            labels = torch.tensor([label for label in rest if alphas[label] == alpha])
             rows = torch.tensor(expected)[labels]
             count = min(max(int(rows.sum() / (AMPLE * self.rows_needed(alpha))), 1), _MOST_POOLS)
             places = ((rows.cumsum(0) - rows / 2) / rows.sum() * count).long()  # about as many rows in each
@@ -136,7 +136,9 @@ class EveryPool(EachClass):
             return super()._leniency()
         labels = torch.arange(len(self.calibrating))
         members = torch.full_like(self.pool_groups, -1).scatter_reduce(0, self.calibrating, labels, "amax")[:-1]
-        alphas = [self.terms.alpha_of(self.terms.classes[each]) if each >= 0 else math.inf for each in members.tolist()]
+        alphas = [
+            self.terms.alpha_of(self.terms.classes[label]) if label >= 0 else math.inf for label in members.tolist()
+        ]
         return [alpha / self.terms.alpha for alpha in (*alphas, math.inf)]
 
     def _errors_allowed(self, labels: Tensor) -> Tensor:

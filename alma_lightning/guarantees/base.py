@@ -111,7 +111,7 @@ class Guarantee:
 
     def cautions(self, class_groups: dict[str, int], are_grouped: bool) -> Iterator[str]:
         """What follows from each class's number of calibration groups."""
-        if lacking := some(name for name, own in class_groups.items() if not (own or self.terms.is_unnamed(name))):
+        if lacking := some(name for name, count in class_groups.items() if not (count or self.terms.is_unnamed(name))):
             yield f"No calibration row is of class {lacking}, so the guarantee says little about such cases."
 
     def check(self) -> None:
@@ -282,7 +282,9 @@ class Guarantee:
         """Would going on, as along the `longer` routes, settle more than a few of these routes' referrals?"""
         if not self.refers_last:
             return False
-        referred, left = (sum(int((~end.answered).sum()) for end in self.rehearsals(own)) for own in (routes, longer))
+        referred, left = (
+            sum(int((~end.answered).sum()) for end in self.rehearsals(walked)) for walked in (routes, longer)
+        )
         return referred - left > _HARDLY_EVER * referred
 
     def price_of_abstaining(self, full_price: float) -> float:
@@ -307,7 +309,7 @@ class Guarantee:
         """About where the threshold will lie."""
         scores, parts = cascade_scores(routes, widening=math.inf), self.parts(routes.labels)
         of_parts = [scores[parts == part] for part in parts.unique()]
-        limits = torch.tensor([threshold(own, reachable(self.terms.alpha, len(own))) for own in of_parts])
+        limits = torch.tensor([threshold(part, reachable(self.terms.alpha, len(part))) for part in of_parts])
         finite = routes.confidence[routes.confidence.isfinite()]
         return max(limits.quantile(0.5, interpolation="higher").item(), finite.min().item() if len(finite) else 0)
 

@@ -36,8 +36,10 @@ class EachClass(Guarantee):
     if_nothing_is_answered = ""  # the warning of scarce classes says more
 
     def statement(self) -> str:
-        each = [f"{percent(1 - alpha)} of {quote(name)}" for name, alpha in (self.terms.class_alphas or {}).items()]
-        shares = ", ".join(each) or f"{percent(1 - self.terms.alpha)} of every class"
+        of_classes = [
+            f"{percent(1 - alpha)} of {quote(name)}" for name, alpha in (self.terms.class_alphas or {}).items()
+        ]
+        shares = ", ".join(of_classes) or f"{percent(1 - self.terms.alpha)} of every class"
         return f"On average, the final set holds the true class for at least {shares}."
 
     def stated_parts(self) -> list[Part]:

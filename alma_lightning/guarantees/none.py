@@ -27,9 +27,11 @@ class LeastCost(Guarantee):
 
     def check(self) -> None:
         super().check()
-        aim, own = "spends least on measurements and errors together", "finds its own spending"
+        aim, spending = "spends least on measurements and errors together", "finds its own spending"
         require(self.terms.error_costs, f"`guarantee: none` {aim}. Price errors under `error_costs`.")
-        require(not self.terms.mean_cost, f"`guarantee: none` {own}, and `mean_cost` fixes it. Remove one of them.")
+        require(
+            not self.terms.mean_cost, f"`guarantee: none` {spending}, and `mean_cost` fixes it. Remove one of them."
+        )
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
         if self.terms.abstention_cost:

@@ -63,8 +63,8 @@ class Track(NamedTuple):
 
     def forget(self, keys: Tensor) -> None:
         """The outcomes of these cases."""
-        own = torch.isin(self.keys, keys)
-        self.outcomes[own], self.wrong[own], self.settled[own] = UNLABELLED, False, False
+        forgotten = torch.isin(self.keys, keys)
+        self.outcomes[forgotten], self.wrong[forgotten], self.settled[forgotten] = UNLABELLED, False, False
 
     @property
     def audits(self) -> Tensor:
@@ -91,8 +91,8 @@ class Track(NamedTuple):
         at_worst = shift(self.wrong | self.pending, torch.ones_like(self.wrong), loosest)
         shifts = torch.full([len(terms.classes)], max(of_all, min(at_worst, 0)), dtype=torch.float64)
         for part in guarantee.stated_parts() if guarantee.by_class else ():  # a class has too few audits to wait
-            own = shift(self.wrong, torch.isin(self.outcomes, torch.tensor(part.classes)), part.alpha)
-            shifts[part.classes] = shifts[part.classes].clamp_min(own)
+            part_shift = shift(self.wrong, torch.isin(self.outcomes, torch.tensor(part.classes)), part.alpha)
+            shifts[part.classes] = shifts[part.classes].clamp_min(part_shift)
         return shifts.clamp_min(0) if guarantee.certifies_answers else shifts  # no certificate covers a lower one
 
 

@@ -40,10 +40,10 @@ class Calibrated:
         profiles: Any = self.profiles
         return vars(self) | {
             "policy": describe_policy(self.policy),
-            "guarantee": {name: own for name, own in vars(self.guarantee).items() if name != "terms"},
+            "guarantee": {name: value for name, value in vars(self.guarantee).items() if name != "terms"},
             "novelty": self.novelty and vars(self.novelty),
-            "surroundings": [each and list(each) for each in self.surroundings],
-            "profiles": profiles and [each and each._asdict() for each in profiles],
+            "surroundings": [around and list(around) for around in self.surroundings],
+            "profiles": profiles and [profile and profile._asdict() for profile in profiles],
         }
 
     @classmethod
@@ -52,7 +52,7 @@ class Calibrated:
             "policy": rebuild_policy(saved["policy"], prices, trust),
             "guarantee": guarantee_for(terms, **saved["guarantee"]),
             "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
-            "surroundings": [each and Surroundings(*each) for each in saved.get("surroundings", ())],
-            "profiles": saved["profiles"] and [each and Profile(**each) for each in saved["profiles"]],
+            "surroundings": [around and Surroundings(*around) for around in saved.get("surroundings", ())],
+            "profiles": saved["profiles"] and [profile and Profile(**profile) for profile in saved["profiles"]],
         }
         return cls(**saved | parts)

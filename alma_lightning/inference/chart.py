@@ -70,13 +70,13 @@ def _chart(model: FittedModel, predictor: FlowchartPredictor, ends: dict[int, En
         if node in ends:
             return ends[node]
         no, yes = map(below, tree.branches[node].tolist())
-        measure = [model.names[each] for each in policy.prices.in_turn(policy.needs[node])]
+        measure = [model.names[needed] for needed in policy.prices.in_turn(policy.needs[node])]
         if isinstance(no, End) and isinstance(yes, End) and no == yes and not measure:
             no.nodes += yes.nodes
             return no
         modality, question, if_empty = model.modalities[tree.modality[node]], None, None
         if tree.feature[node] != WAS_ORDERED:
-            question = next(own for own in questions[tree.feature[node]] if own.cut == tree.cut[node].item())
+            question = next(asked for asked in questions[tree.feature[node]] if asked.cut == tree.cut[node].item())
             if_empty = bool(tree.if_empty[node]) if question.relation == "above" and modality.columns[1:] else None
         return Fork(modality.name, question, if_empty, measure, no, yes)
 
@@ -93,7 +93,7 @@ def _ends(model: FittedModel, tree: Tree, stratum: int) -> dict[int, End]:
     taxa = model.taxonomy.names if model.taxonomy else [model.classes]
     ends = {}
     for row, node in enumerate(nodes.tolist()):
-        rank, classes = int(end.rank[row]), [model.classes[each] for each in end.sets[row].nonzero()[:, 0]]
+        rank, classes = int(end.rank[row]), [model.classes[member] for member in end.sets[row].nonzero()[:, 0]]
         label = taxa[rank][end.taxon[row]] if rank >= 0 else ""
         ends[node] = End(label, classes, rank, "" if further[row] == NOTHING else model.names[further[row]], [node])
     return ends
@@ -109,7 +109,9 @@ def _witnesses(model: FittedModel, tree: Tree) -> CompleteRows:
             if (feature := tree.feature[node]) == WAS_ORDERED:
                 ordered[row, tree.modality[node]] = yes
             else:
-                features[row, feature] = _fitting_value(tree, [own for own in path if tree.feature[own[0]] == feature])
+                features[row, feature] = _fitting_value(
+                    tree, [answer for answer in path if tree.feature[answer[0]] == feature]
+                )
     labels, parts = torch.full([len(paths)], UNLABELLED), list(features.split(model.predictor.widths, 1))
     return CompleteRows(
         parts, labels, torch.arange(len(paths)), ordered=ordered if model.layout.within_orders else None

@@ -169,15 +169,17 @@ class Decider:
         measured, rows = self._measurements(cases), torch.arange(len(cases))
         with measured.table.naming_cases(self.layout.id_column), measured.problems:
             cohort = self._cohort(measured)
-            readings = [measured.read(rows, torch.full_like(rows, each)) for each in range(len(self.names))]
+            readings = [measured.read(rows, torch.full_like(rows, modality)) for modality in range(len(self.names))]
         _warn_of_notes(measured)
         return cohort, torch.stack(readings, 1) == Reading.PRESENT
 
     def walk(self, cohort: Cohort, read: Read | None) -> tuple[Routes, NamedOutcome]:
         """Take the cases as far as they go. Test rows come this way too."""
-        own = self.calibrated
-        routes = walk(cohort, own.policy, own.guarantee, own.thresholds, read, own.margins)
-        return routes, self._name(routes, own.guarantee.outcome(routes, own.thresholds), cohort.features, routes.bought)
+        calibrated = self.calibrated
+        routes = walk(cohort, calibrated.policy, calibrated.guarantee, calibrated.thresholds, read, calibrated.margins)
+        return routes, self._name(
+            routes, calibrated.guarantee.outcome(routes, calibrated.thresholds), cohort.features, routes.bought
+        )
 
     def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor], known: Tensor) -> NamedOutcome:
         """Say what each case is called: its class, a coarser taxon, or nothing. `known` is (rows, modalities)."""

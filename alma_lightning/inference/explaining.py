@@ -67,9 +67,9 @@ class Explainer:
         return steps[1:]
 
     def _with(self, step: Step, modality: int, cells: pd.DataFrame) -> Step:
-        own = self.modalities[modality]
-        results = {name: text(cells[name]).iloc[0] for name in own.columns if name in cells}
-        return replace(step, modality=own.name, results=results)
+        measured = self.modalities[modality]
+        results = {name: text(cells[name]).iloc[0] for name in measured.columns if name in cells}
+        return replace(step, modality=measured.name, results=results)
 
     def set_at(self, row: int, step: int) -> tuple[list[str], int]:
         is_last = step == self.end.step[row]
@@ -80,7 +80,7 @@ class Explainer:
     def _largest(self, figures: Tensor) -> dict[str, float]:
         """Of one figure for each class."""
         largest = figures.abs().argsort(descending=True, stable=True)[:_MOST_CLASSES].tolist()
-        return {self.classes[each]: round(figures[each].item(), 6) for each in largest}
+        return {self.classes[label]: round(figures[label].item(), 6) for label in largest}
 
 
 def set_names(classes: list[str], belief: Belief, within: Tensor) -> list[str]:

@@ -57,9 +57,9 @@ def unfamiliar(
 ) -> Tensor:
     """(rows,) From 0 to 1, by the modalities that each row has `bought`. It is NaN where none of them can tell."""
     log_odds = torch.full(bought.shape, math.nan, dtype=torch.float64)
-    for modality, own in enumerate(surroundings):
-        if own and (rows := bought[:, modality]).any():
-            log_odds[rows, modality] = own.log_odds(encoders[modality], features[modality][rows])
+    for modality, around in enumerate(surroundings):
+        if around and (rows := bought[:, modality]).any():
+            log_odds[rows, modality] = around.log_odds(encoders[modality], features[modality][rows])
     return log_odds.nanmean(1).sigmoid()
 
 

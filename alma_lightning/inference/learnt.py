@@ -34,7 +34,7 @@ class LearntRows(NamedTuple):
         assert data.ids is not None
         validates = torch.zeros_like(data.labelled).index_fill(0, data.validation, True)
         rows = (data.labelled | validates).nonzero()[:, 0]
-        width = sum(own.shape[1] for own in data.features)
+        width = sum(features.shape[1] for features in data.features)
         most = min(_MOST_NUMBERS // width, len(rows) if keeps_ids else max(_AMPLE_ROWS, _AMPLE_NUMBERS // width))
         if len(rows) > most:
             rows = rows[torch.randperm(len(rows), generator=seeds.generator("learnt"))[:most]]

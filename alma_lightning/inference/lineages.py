@@ -32,7 +32,7 @@ class Format(NamedTuple):
 
 def lineage_column(taxonomy: Taxonomy, end: NamedOutcome) -> Any:
     lines = _lineages(taxonomy, end)
-    return text_column(["; ".join(f"{t.name} ({t.probability:.2f})" for t in own if t.is_answered) for own in lines])
+    return text_column(["; ".join(f"{t.name} ({t.probability:.2f})" for t in taxa if t.is_answered) for taxa in lines])
 
 
 def _qiime2(taxonomy: Taxonomy, end: NamedOutcome) -> dict[str, Any]:
@@ -52,9 +52,11 @@ def _sintax(taxonomy: Taxonomy, end: NamedOutcome) -> dict[str, Any]:
     """The whole best guess, and the part of it that is the answer."""
     guesses, answers = [], []
     for lineage in map(_by_letter, _lineages(taxonomy, end)):
-        answered = {letter: [taxon for taxon in own if taxon.is_answered] for letter, own in lineage.items()}
-        guesses.append(",".join(f"{_level(letter, own)}({own[-1].probability:.2f})" for letter, own in lineage.items()))
-        answers.append(",".join(_level(letter, own) for letter, own in answered.items() if own))
+        answered = {letter: [taxon for taxon in taxa if taxon.is_answered] for letter, taxa in lineage.items()}
+        guesses.append(
+            ",".join(f"{_level(letter, taxa)}({taxa[-1].probability:.2f})" for letter, taxa in lineage.items())
+        )
+        answers.append(",".join(_level(letter, taxa) for letter, taxa in answered.items() if taxa))
     return {"guess": text_column(guesses), "answer": text_column(answers)}
 
 
@@ -63,7 +65,7 @@ def _by_letter(lineage: list[_Taxon]) -> dict[str, list[_Taxon]]:
     letters, found = list(RANKS.values()), dict[str, list[_Taxon]]()
     for place, taxon in enumerate(lineage):
         above = next(reversed(found), None)
-        below = next((letters.index(each.letter) for each in lineage[place:] if each.letter), len(letters))
+        below = next((letters.index(lower.letter) for lower in lineage[place:] if lower.letter), len(letters))
         free = letters[letters.index(above) + 1 if above else 0 : below]
         if letter := taxon.letter or next(iter(free), None):
             found[letter] = [taxon]

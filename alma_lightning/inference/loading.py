@@ -44,8 +44,10 @@ def exported(checkpoint: dict[str, Any], model: FittedModel) -> dict[str, Any]:
     # A group is the hash of an id, and only tuning needs it.
     references = [[points, labels, groups * 0] for points, labels, groups in model.references if model.terms.novelty]
     described: dict[str, Any] = model.describe() | PRIVATE["model"] | {"references": references}
-    described["predictor"] = {name: own for name, own in described["predictor"].items() if name != "ids"}
-    weights = {name: own * 0 if _GROUPS.fullmatch(name) else own for name, own in checkpoint["state_dict"].items()}
+    described["predictor"] = {name: value for name, value in described["predictor"].items() if name != "ids"}
+    weights = {
+        name: tensor * 0 if _GROUPS.fullmatch(name) else tensor for name, tensor in checkpoint["state_dict"].items()
+    }
     return {
         "alma": {"format": storage.FORMAT, "model": described, "record": record, "reorder": False},
         "state_dict": weights,

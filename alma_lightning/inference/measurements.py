@@ -84,11 +84,14 @@ class Measurements:
         modalities = [encoder.modality for encoder in self.encoders]
         unreadable = np.zeros(len(column), bool)
         try:
-            orders = read_orders(column, [each.name for each in modalities])
+            orders = read_orders(column, [modality.name for modality in modalities])
         except CellError as error:
             unreadable = self._go_past(error, column.index, np.arange(len(column)))
-            orders = read_orders(column.mask(unreadable), [each.name for each in modalities])
-        given, blank = torch.tensor([each.given for each in modalities]), np.flatnonzero(orders.blank & ~unreadable)
+            orders = read_orders(column.mask(unreadable), [modality.name for modality in modalities])
+        given, blank = (
+            torch.tensor([modality.given for modality in modalities]),
+            np.flatnonzero(orders.blank & ~unreadable),
+        )
         if len(unsaid := blank[(self.on_hand(torch.from_numpy(blank)) & ~given).any(1).numpy()]):
             problem = "is empty, though the case has results. Name what was ordered, joined by |."
             lacking = CellError(column, np.isin(np.arange(len(column)), unsaid), problem)
@@ -149,9 +152,9 @@ class Measurements:
             raise error
         found = np.zeros(len(index), bool)
         for bad in error.found:
-            found |= (own := index.isin(bad.rows))
-            self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[own])
-            for row in rows[own].tolist():
+            found |= (is_bad := index.isin(bad.rows))
+            self._note(f"The cell in column {quote(bad.column)} {bad.problem}", rows[is_bad])
+            for row in rows[is_bad].tolist():
                 self.unreadable.setdefault(row, {})[bad.column] = bad.problem
         return found
 

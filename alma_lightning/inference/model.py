@@ -162,13 +162,17 @@ class FittedModel(nn.Module):
         """A short name for these weights, terms, prices, policy and thresholds. An export has the same."""
         calibrated = self.calibrated
         if self._fingerprinted[0] is not calibrated:
-            prices = [(each.name, each.cost, each.fees) for each in self.modalities]
-            terms = {name: own for name, own in self.terms.describe().items() if own}  # a new term changes no name
+            prices = [(modality.name, modality.cost, modality.fees) for modality in self.modalities]
+            terms = {
+                name: value for name, value in self.terms.describe().items() if value
+            }  # a new term changes no name
             terms.pop("current", None)  # it changes no decision
             content = hashlib.blake2b(repr((self.classes, terms, prices)).encode(), digest_size=4)
-            weights = [own for name, own in self.state_dict().items() if not name.endswith("row_groups")]
+            weights = [tensor for name, tensor in self.state_dict().items() if not name.endswith("row_groups")]
             for part in vars(calibrated.policy).values():
-                weights += [own for own in (part if isinstance(part, list) else [part]) if isinstance(own, Tensor)]
+                weights += [
+                    value for value in (part if isinstance(part, list) else [part]) if isinstance(value, Tensor)
+                ]
             for tensor in (*weights, calibrated.thresholds):
                 content.update(tensor.cpu().numpy().tobytes())
             self._fingerprinted = calibrated, content.hexdigest()
@@ -208,25 +212,25 @@ class FittedModel(nn.Module):
 
     def kept_rows(self) -> str:
         """Why its own file holds training rows, or may. It is empty if the file holds no case."""
-        keeps = {name_of(type(each)): each.keeps_training_rows for each in self.predictor.estimators}
-        surely = [name for name, own in keeps.items() if own] + ["novelty"] * bool(self.references)
+        keeps = {name_of(type(estimator)): estimator.keeps_training_rows for estimator in self.predictor.estimators}
+        surely = [name for name, keeps_rows in keeps.items() if keeps_rows] + ["novelty"] * bool(self.references)
         if surely:
             return f"{some(surely)} decides by the training rows, so the checkpoint holds their features and labels."
-        perhaps = some(name for name, own in keeps.items() if own is None)
+        perhaps = some(name for name, keeps_rows in keeps.items() if keeps_rows is None)
         return perhaps and f"ALMA cannot tell whether {perhaps} keeps training rows in the checkpoint."
 
     def profiles(self) -> list[Profile | None]:
         """Of the calibration rows, as they walk under the thresholds."""
-        own = self.calibrated
-        if own.profiles is None and (held_out := self.held_out):
+        calibrated = self.calibrated
+        if calibrated.profiles is None and (held_out := self.held_out):
             part = "calibration" if len(held_out.calibration.labels) else "tuning"
             rows = Cohort.of(self.predictor, getattr(held_out, part), tuning=self.layout.cross or part == "tuning")
             rows.strata = held_out.strata[self.layout.strata][part].long() if self.layout.strata else None
             rows = rows.first(_MOST_PROFILED_ROWS)
-            routes = walk(rows, own.policy, own.guarantee, own.thresholds)
-            end = own.guarantee.outcome(routes, own.thresholds)
-            own.profiles = profiles_of(self.encoders, rows.features, routes, end, len(self.classes))
-        return own.profiles or []
+            routes = walk(rows, calibrated.policy, calibrated.guarantee, calibrated.thresholds)
+            end = calibrated.guarantee.outcome(routes, calibrated.thresholds)
+            calibrated.profiles = profiles_of(self.encoders, rows.features, routes, end, len(self.classes))
+        return calibrated.profiles or []
 
     def drift_watch(self) -> DriftWatch:
         return DriftWatch(self.encoders, self.profiles(), self.calibrated.guarantee.follows_audits)
@@ -314,9 +318,15 @@ class FittedModel(nn.Module):
         """Unless `trainable`, the built-in estimators are plain modules, and Lightning is not imported. `passed` are
         the modalities as the user gave them, for an encoder that the checkpoint cannot make again.
         """
-        modalities, classes = [Modality(**_with_passed(each, passed)) for each in saved["modalities"]], saved["classes"]
-        encoders = [rebuild_encoder(each, own, trust) for each, own in zip(modalities, saved["encoders"], strict=True)]
-        estimators = [rebuild_estimator(each, trainable, trust) for each in saved["estimators"]]
+        modalities, classes = (
+            [Modality(**_with_passed(settings, passed)) for settings in saved["modalities"]],
+            saved["classes"],
+        )
+        encoders = [
+            rebuild_encoder(modality, fitted, trust)
+            for modality, fitted in zip(modalities, saved["encoders"], strict=True)
+        ]
+        estimators = [rebuild_estimator(described, trainable, trust) for described in saved["estimators"]]
         kind, layout = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"])
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
         predictor.recognition = saved.get("recognition") and Recognition.rebuild(saved["recognition"])
@@ -341,8 +351,8 @@ class FittedModel(nn.Module):
 def _with_passed(saved: dict[str, Any], passed: Sequence[Any]) -> dict[str, Any]:
     if not (saved.get("encoder") or {}).get(PASSED):
         return saved
-    given = (each if isinstance(each, dict) else vars(each) for each in passed)
-    encoder = next((each.get("encoder") for each in given if each.get("name") == saved["name"]), None)
+    given = (modality if isinstance(modality, dict) else vars(modality) for modality in passed)
+    encoder = next((modality.get("encoder") for modality in given if modality.get("name") == saved["name"]), None)
     found = f"The checkpoint has the weights of the encoder of {quote(saved['name'])}, but cannot make it again."
     remedy = f"Pass it on loading, as `modalities=[{{'name': {saved['name']!r}, 'encoder': module}}]`."
     module = encoder if isinstance(encoder, nn.Module) else getattr(encoder, "instance", None)

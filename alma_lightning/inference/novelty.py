@@ -59,9 +59,9 @@ class Novelty:
     ) -> Self:
         """Without `calibration` rows, the tuning rows set a rough limit. Only those `compared` (modalities,) count."""
         require(len(tuning.labels), "`novelty` needs validation rows. Raise `validation`.")
-        tuned = [index.nearest(own, tuning.groups) for index, own in zip(indexes, tuning.features, strict=True)]
-        usual = torch.stack([each.distances[:, 0] for each in tuned]).sort(1).values
-        as_new = torch.stack([each.without(tuning.labels).distances[:, 0] for each in tuned])
+        tuned = [index.nearest(points, tuning.groups) for index, points in zip(indexes, tuning.features, strict=True)]
+        usual = torch.stack([nearest.distances[:, 0] for nearest in tuned]).sort(1).values
+        as_new = torch.stack([nearest.without(tuning.labels).distances[:, 0] for nearest in tuned])
         ahead = (torch.searchsorted(usual, as_new) + torch.searchsorted(usual, as_new, right=True)) / usual.shape[1]
         telling = (ahead.double().mean(1) - 1).clamp_min(1e-3).square()  # from the area under the ROC curve
         novelty = cls(usual, (telling / telling.max()).clamp_min(_LEAST_WEIGHT) * compared, 0)
@@ -70,15 +70,15 @@ class Novelty:
             rows = calibration.first(_MOST_CALIBRATION_ROWS)
             if share:
                 require_rows_for_novelty(share, len(rows.groups.unique()))
-            found = [index.nearest(own, rows.groups) for index, own in zip(indexes, rows.features, strict=True)]
-        by_modality = [novelty.strangeness(number, each.distances[:, 0]) for number, each in enumerate(found)]
+            found = [index.nearest(points, rows.groups) for index, points in zip(indexes, rows.features, strict=True)]
+        by_modality = [novelty.strangeness(number, nearest.distances[:, 0]) for number, nearest in enumerate(found)]
         strangest = torch.stack(by_modality).amax(0)
         possible = reachable(share, len(rows.groups.unique()))
         novelty.limit = threshold(strangest, possible, group_weights(rows.groups)) + 1e-9 if share else math.inf
         if taxonomy and calibration is not None:
-            novelty.sureness = torch.stack([_fit_sureness(each, tuning.labels, taxonomy) for each in tuned])
+            novelty.sureness = torch.stack([_fit_sureness(nearest, tuning.labels, taxonomy) for nearest in tuned])
             novelty.farthest = as_new.amax(1)
-            limits = [novelty._sure_above(*each, rows, terms.alpha, taxonomy) for each in enumerate(found)]
+            limits = [novelty._sure_above(*pair, rows, terms.alpha, taxonomy) for pair in enumerate(found)]
             novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
         return novelty
 
@@ -91,8 +91,8 @@ class Novelty:
 
     def strange(self, indexes: Sequence[Index], features: Sequence[Tensor]) -> Tensor:
         """Mark the modalities (rows, modalities) that would make each row novel, if it bought them."""
-        distances = (index.nearest(own).distances[:, 0] for index, own in zip(indexes, features, strict=True))
-        return torch.stack([self.strangeness(*each) for each in enumerate(distances)], 1) > self.limit
+        distances = (index.nearest(points).distances[:, 0] for index, points in zip(indexes, features, strict=True))
+        return torch.stack([self.strangeness(*pair) for pair in enumerate(distances)], 1) > self.limit
 
     def judge(
         self, indexes: Sequence[Index], features: Sequence[Tensor], bought: Tensor, taxonomy: Taxonomy | None
@@ -129,7 +129,7 @@ class Novelty:
         taxa, logits = self._coarser(modality, nearest.take(flagged), taxonomy)
         truth = taxonomy.lineage[labels[flagged], 1:]
         surest_wrong = logits.masked_fill((taxa == truth) | (truth == NO_TAXON), -torch.inf).amax(1)
-        return max(threshold(surest_wrong, alpha, own) for own in (group_weights(labels[flagged]), None)) + 1e-9
+        return max(threshold(surest_wrong, alpha, weights) for weights in (group_weights(labels[flagged]), None)) + 1e-9
 
 
 def _evidence(nearest: Nearest, taxonomy: Taxonomy) -> tuple[Tensor, Tensor]:

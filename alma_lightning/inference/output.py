@@ -88,7 +88,7 @@ class Output:
             return figures.where(begun, torch.nan).numpy().round(6)
 
         return {
-            "decision": spell([each.name.lower() for each in Decision], decision),
+            "decision": spell([kind.name.lower() for kind in Decision], decision),
             "label": text_column([taxa[rank][taxon] if rank >= 0 else "" for rank, taxon in answers]),
             "set": self._spell_sets(belief, end.sets),
             "stage": spell(self.names, end.stage),
@@ -96,7 +96,7 @@ class Output:
             "cost": end.cost.numpy().round(9),
             "aleatoric": rounded(belief.aleatoric),
             "epistemic": rounded(belief.epistemic),
-            "reason": spell([each.name.lower() for each in Reason], reason),
+            "reason": spell([kind.name.lower() for kind in Reason], reason),
             "probability": rounded(probability.masked_fill(end.doubted, torch.nan)),
             "bought": spell_lists(self.names, routes.purchases),
             "promised": spell(["no", "yes"], promised.long()),

@@ -125,7 +125,7 @@ class Pieces:
         self._shares[rank] += len(table)
         if rank != world.rank():
             return False
-        named = [own.files_named(table) for own in self.model.encoders]
+        named = [encoder.files_named(table) for encoder in self.model.encoders]
         piece.key = digest(
             (self._settings, piece.first, table.notation, [*table], [*map(digest_of, [table.cells, *named])])
         )

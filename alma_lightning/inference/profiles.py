@@ -61,7 +61,7 @@ def _with_those_that_went_further(cells: list[Tensor], kinds: Tensor) -> list[Te
     """Open cases may come alone. Easy ones may not, or a column that shifted towards easy values would pass."""
     label, later, stratum = torch.stack([kinds[cell[0]] for cell in cells]).T
     follows = (label == label[:, None]) & (stratum == stratum[:, None]) & (later >= later[:, None])
-    return [torch.cat(list(compress(cells, own))) for own in follows.tolist()]
+    return [torch.cat(list(compress(cells, included))) for included in follows.tolist()]
 
 
 class DriftWatch:
@@ -69,8 +69,10 @@ class DriftWatch:
 
     def __init__(self, encoders: Sequence[Encoder], profiles: Sequence[Profile | None], is_audited: bool) -> None:
         self._encoders, self._is_audited = encoders, is_audited
-        self._profiles = {modality: own for modality, own in enumerate(profiles) if own}
-        self._counts = {modality: torch.zeros(own.counts.shape[1:]).long() for modality, own in self._profiles.items()}
+        self._profiles = {modality: profile for modality, profile in enumerate(profiles) if profile}
+        self._counts = {
+            modality: torch.zeros(profile.counts.shape[1:]).long() for modality, profile in self._profiles.items()
+        }
         self._groups = dict.fromkeys(self._profiles, 0)
 
     def add(self, features: Sequence[Tensor], routes: Routes, end: Outcome) -> None:

@@ -27,6 +27,6 @@ def spell_lists(names: list[str], codes: Tensor, more: Tensor | None = None, joi
     keys = pa.FixedSizeBinaryArray.from_buffers(pa.binary(4 * rows.shape[1]), len(rows), [None, pa.py_buffer(rows)])
     coded, lists = keys.dictionary_encode(), []
     for key in coded.dictionary.to_pylist():
-        *own, rest = np.frombuffer(key, np.int32).tolist()
-        lists.append(joint.join([names[code] for code in own if code != BLANK] + [f"+{rest} more"] * (rest > 0)))
+        *listed, rest = np.frombuffer(key, np.int32).tolist()
+        lists.append(joint.join([names[code] for code in listed if code != BLANK] + [f"+{rest} more"] * (rest > 0)))
     return spell(lists, torch.from_numpy(coded.indices.to_numpy().astype(np.int64)))

@@ -35,13 +35,13 @@ def strata_in(table: Table, column: str | None, names: list[str] | None) -> Tens
 def possible_strata(cases: Cases, tuning: Tensor, calibration: Tensor) -> dict[str, dict[str, Any]]:
     """For each column of few values: its `names`, and the strata of the `tuning` and `calibration` rows."""
     found, chosen = {}, cases.layout.strata
-    tables = [each.columns for each in cases.modalities if cases.parsed[each.name].types]
+    tables = [modality.columns for modality in cases.modalities if cases.parsed[modality.name].types]
     facts = [name for columns in tables if len(columns) <= _MOST_COLUMNS for name in columns]
     for name in dict.fromkeys([chosen, *facts] if chosen else facts):
         column = cases.table[name]
         if name == chosen or column.iloc[:_SAMPLED_ROWS].nunique() <= _MOST_VALUES_KEPT:
             rows = {"tuning": column.iloc[tuning.numpy()], "calibration": column.iloc[calibration.numpy()]}
             if len(names := stratum_names(column)) <= _MOST_STRATA:
-                found[name] = {"names": names} | {part: strata_of(own, names).short() for part, own in rows.items()}
+                found[name] = {"names": names} | {part: strata_of(cells, names).short() for part, cells in rows.items()}
     require(not chosen or chosen in found, f"{quote(chosen)} has over {_MOST_STRATA} values, too many for `strata`.")
     return found

@@ -40,14 +40,16 @@ def choose_adaptive_policy(guarantee: Guarantee, prices: Prices, tuning: Cohort)
     if len(prices) > 1:
         candidates += _stepwise(trials, guarantee, order, panels, tuning)
     if not prices.max_requests:
-        candidates = [each for each in candidates if not _refers_too_soon(each, trials.rows)] or candidates
+        candidates = [plan for plan in candidates if not _refers_too_soon(plan, trials.rows)] or candidates
     finalists = sorted(candidates, key=lambda candidate: candidate.bill)[:_FINALISTS]
-    candidates = [_refined(each, trials) if any(each is one for one in finalists) else each for each in candidates]
+    candidates = [
+        _refined(plan, trials) if any(plan is finalist for finalist in finalists) else plan for plan in candidates
+    ]
     best = cheapest(candidates)
     error_price = _SHARE_OF_ERROR_PRICE * best.guarantee.saving_of_an_error(best.routes)
-    bills = [each.trial.with_errors_at(error_price) for each in candidates]
-    lowest = min(bills, key=lambda own: own.mean())
-    winner = next(each for each, own in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, own))
+    bills = [plan.trial.with_errors_at(error_price) for plan in candidates]
+    lowest = min(bills, key=lambda costs: costs.mean())
+    winner = next(plan for plan, costs in zip(candidates, bills, strict=True) if not clearly_cheaper(lowest, costs))
     return winner.policy, trials.with_optimism(winner).with_sets()
 
 
@@ -105,7 +107,9 @@ def _stepwise(
     abstaining, is_batched = guarantee.price_of_abstaining(prices.full), prices.max_requests and not prices.given.all()
     if is_batched:
         rows, menu = trials.rows.remembering(), menu_of(prices, order)
-        greedy: Policy = best_batches(prices, order, abstaining, lambda own: trials.walked(own, guarantee, rows).bill)
+        greedy: Policy = best_batches(
+            prices, order, abstaining, lambda policy: trials.walked(policy, guarantee, rows).bill
+        )
     else:
         greedy = striding(forward_policy(prices, order, abstaining, tuning))
     guarantee = (first := trials.rescored(greedy, guarantee)).guarantee
@@ -118,12 +122,12 @@ def _stepwise(
     error_price = guarantee.price_of_an_error(first.routes) / (prices.full or 1.0)
     error_prices = error_price * (_AROUND[1::2] if len(prices) > _MANY else _AROUND)
     heads = learn_policies(prices, guarantee, error_prices, tuning, menu)
-    learnt = [striding(replace(each, order=None if menu is None else order)) for each in heads]
+    learnt = [striding(replace(head, order=None if menu is None else order)) for head in heads]
     others += [
-        each
+        policy
         for kind in Policy.kinds().values()
         if "candidates" in vars(kind)
-        for each in kind.candidates(prices, tuning)
+        for policy in kind.candidates(prices, tuning)
     ]
     others += own_candidates(guarantee.terms.policy, prices, tuning)
     tried = [trials.walked(policy, guarantee) for policy in others]

@@ -80,7 +80,7 @@ class HeldOutCohorts(NamedTuple):
             return self._with_margin(guarantee, calibration).calibrate(calibration, tuning)
         shared = _shared_among(guarantee, self.strata)
         of_strata = [calibration.take(calibration.strata == place) for place in range(len(self.strata))]
-        thresholds = torch.stack([self._with_margin(shared, own).calibrate(own, tuning) for own in of_strata])
+        thresholds = torch.stack([self._with_margin(shared, routes).calibrate(routes, tuning) for routes in of_strata])
         return torch.cat([thresholds, thresholds.amax(0, keepdim=True)])
 
     def _with_margin(self, guarantee: Guarantee, routes: Routes) -> Guarantee:
@@ -183,7 +183,7 @@ def calibrate(
 
 def _new_secret(tuning: Cohort, calibration: Cohort, thresholds: Tensor) -> int:
     """From rows that the checkpoint does not hold, and not by chance, so that one seed gives one model."""
-    private = [own[:_SECRET_ROWS].numpy().tobytes() for own in (*tuning.features, *calibration.features)]
+    private = [features[:_SECRET_ROWS].numpy().tobytes() for features in (*tuning.features, *calibration.features)]
     return int(seeds.digest((private, thresholds.tolist()), 8), 16) >> 1
 
 
@@ -193,7 +193,9 @@ def _least_confidence(routes: Routes, thresholds: Tensor) -> float:
 
 
 def _surroundings(model: FittedModel) -> list[Surroundings | None]:
-    return [Surroundings.fit(own, *model.labelled_rows(number)[::2]) for number, own in enumerate(model.encoders)]
+    return [
+        Surroundings.fit(encoder, *model.labelled_rows(number)[::2]) for number, encoder in enumerate(model.encoders)
+    ]
 
 
 def thresholds_in_use(model: FittedModel, held_out: HeldOutCohorts, guarantee: Guarantee) -> Tensor:
@@ -256,9 +258,9 @@ def usual(model: FittedModel, held_out: HeldOutCohorts | None = None) -> dict[st
 def recalibrate(model: FittedModel, costs: Mapping[str, float], changes: Mapping[str, Any]) -> None:
     """Change some prices, terms or the strata of a model that is calibrated already."""
     model.require_known(costs)
-    modalities = [replace(each, cost=costs.get(each.name, each.cost)) for each in model.modalities]
+    modalities = [replace(modality, cost=costs.get(modality.name, modality.cost)) for modality in model.modalities]
     terms = model.calibrated.guarantee.terms.grown(model.classes, model.taxonomy)  # `update` may have added some
-    terms = terms.changed(**{name: own for name, own in changes.items() if name != "strata"})
+    terms = terms.changed(**{name: value for name, value in changes.items() if name != "strata"})
     column = changes.get("strata", model.layout.strata)
     recognition = model.predictor.recognition
     try:
@@ -292,8 +294,8 @@ def require_rows(
         return
     require(names, f"Column {quote(column)}, which `strata` names, is empty.")
     for place, name in enumerate(names):
-        own, where = strata == place, f" where {quote(column)} is {quote(name)}"
-        _shared_among(guarantee, names).require_rows(labels[own], groups[own], where)
+        rows, where = strata == place, f" where {quote(column)} is {quote(name)}"
+        _shared_among(guarantee, names).require_rows(labels[rows], groups[rows], where)
 
 
 def _shared_among(guarantee: Guarantee, strata: list[str]) -> Guarantee:

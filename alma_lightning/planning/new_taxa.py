@@ -68,8 +68,8 @@ def recognition_for(model: FittedModel, terms: Terms, prices: Prices) -> Recogni
     specimens = Specimens(predictor.encoders, predictor.indexes, tuning.features, tuning.groups, tuning.ordered, kin)
     is_named = torch.tensor([not terms.is_unnamed(name) for name in model.classes])[tuning.labels]
     rows = is_named.nonzero()[:_MOST_ROWS, 0]
-    rows_of = {each: rows[specimens.within_reach(rows)[:, each]] for each in of_specimen}
-    counts = {each: len(kin[tuning.labels[own]].unique()) for each, own in rows_of.items()}
+    rows_of = {modality: rows[specimens.within_reach(rows)[:, modality]] for modality in of_specimen}
+    counts = {modality: len(kin[tuning.labels[reached]].unique()) for modality, reached in rows_of.items()}
     classes = max(counts.values(), default=0)
     needed = _FEWEST_CLASSES if asked == AUTO else max(rows_needed(float(asked)), _FEWEST_CLASSES)
     if classes < needed and asked == AUTO:
@@ -77,14 +77,14 @@ def recognition_for(model: FittedModel, terms: Terms, prices: Prices) -> Recogni
     require(of_specimen, "`alpha_new` needs a modality that describes the specimen, and all are places. Remove it.")
     found = f"`alpha_new: {asked}` needs {needed} classes to leave out, and the tuning rows have {classes}."
     require(classes >= needed, f"{found} Raise it, or add classes.")
-    counts = {each: count for each, count in counts.items() if count >= max(needed, classes / 2)}
+    counts = {modality: count for modality, count in counts.items() if count >= max(needed, classes / 2)}
     classes = min(counts.values())
     share = max(USUAL_ALPHA_NEW, 1 / (classes + 1)) if asked == AUTO else float(asked)
     is_at_hand = prices.given | (prices.marginal(torch.zeros(1, len(prices), dtype=torch.bool))[0] == 0)
     if model.order == "listed":  # a witness would wait for what is listed after it
         is_at_hand[min(counts) :] = False
-    ranges = [_ranges(model, each) for each in (predictor.circumstances & is_at_hand).nonzero()[:, 0].tolist()]
-    trials = [_trial(model, specimens, ranges, each, rows_of[each]) for each in counts]
+    ranges = [_ranges(model, modality) for modality in (predictor.circumstances & is_at_hand).nonzero()[:, 0].tolist()]
+    trials = [_trial(model, specimens, ranges, modality, rows_of[modality]) for modality in counts]
     witnesses = _dealt_out(trials, share, classes, in_full=bool(terms.depth))
     return Recognition(share, classes, witnesses, ranges, kin)
 
@@ -94,8 +94,8 @@ def _ranges(model: FittedModel, modality: int) -> Ranges:
     places, which = model.encoders[modality].places(features).unique(dim=0, return_inverse=True)
     found = torch.zeros(len(places), len(model.classes), dtype=torch.uint8)
     for fold in range(FOLDS):
-        own = groups % FOLDS == fold
-        found[which[own], labels[own]] |= 1 << fold
+        in_fold = groups % FOLDS == fold
+        found[which[in_fold], labels[in_fold]] |= 1 << fold
     return Ranges(modality, places, found)
 
 
@@ -107,7 +107,7 @@ def _trial(model: FittedModel, specimens: Specimens, ranges: list[Ranges], modal
         index = specimens.indexes()[modality]
         nearest = index.nearest_outside(specimens.features[modality][rows], labels, specimens.kin[index.labels])
         left_out = evidence_of(nearest, specimens.kin).expand(2, -1, -1)
-    known = torch.stack([specimens.evidence(modality, centres, own, rows) for own in ([], ranges)])
+    known = torch.stack([specimens.evidence(modality, centres, places, rows) for places in ([], ranges)])
     weights = torch.stack([_weights(*pair, labels) for pair in zip(known, left_out, strict=True)])
     known, left_out = ((evidence * weights[:, None]).sum(2) for evidence in (known, left_out))
     return _Trial(modality, centres, weights, known, left_out, labels)
@@ -132,9 +132,9 @@ def _by_centres(
     fold_of = torch.searchsorted(taxa, specimens.kin) % _CLASS_FOLDS
     evidence = torch.empty(2, len(rows), 3, dtype=torch.float64)
     for fold in fold_of[asked].unique().tolist():
-        own, centres = fold_of[asked] == fold, without(fold_of[labels] == fold)
+        in_fold, centres = fold_of[asked] == fold, without(fold_of[labels] == fold)
         for placed in (0, 1):
-            evidence[placed, own] = specimens.evidence_by(modality, centres, ranges * placed, rows[own], None)
+            evidence[placed, in_fold] = specimens.evidence_by(modality, centres, ranges * placed, rows[in_fold], None)
     return [without(groups % FOLDS == fold) for fold in range(FOLDS + 1)], evidence
 
 
@@ -157,8 +157,8 @@ def _dealt_out(trials: list[_Trial], share: float, classes: int, in_full: bool) 
     steps = torch.arange(_STEPS + 1)
     # Each witness pays for one class more than it lets through, since the next may lie nearer than any so far.
     allowed = (share * (classes + 1) * steps.double() / _STEPS - 1 + 1e-9) / classes
-    options = [[trial.witness(max(own, 0), in_full) for own in allowed.tolist()] for trial in trials]
-    known = torch.tensor([[witness.known for witness in own] for own in options]) * (allowed >= 0)
+    options = [[trial.witness(max(part, 0), in_full) for part in allowed.tolist()] for trial in trials]
+    known = torch.tensor([[witness.known for witness in witnesses] for witnesses in options]) * (allowed >= 0)
     best, taken = int(known[:, -1].argmax()), torch.zeros(len(trials), 1, dtype=torch.long)
     known[best] *= 2  # a specimen that it fails is referred, and one that another fails only goes on
     taken[best] = (allowed < 0).sum().clamp_max(_STEPS)
@@ -170,5 +170,5 @@ def _dealt_out(trials: list[_Trial], share: float, classes: int, in_full: bool) 
         number, step = divmod(int(gains.argmax()), _STEPS + 1)
         taken[number] = step
     taken[best] += in_full * (_STEPS - taken.sum())
-    chosen = [own[step] for own, step in zip(options, taken[:, 0], strict=True) if step]
+    chosen = [witnesses[step] for witnesses, step in zip(options, taken[:, 0], strict=True) if step]
     return sorted(chosen, key=lambda witness: (witness.modality == trials[best].modality, witness.known))

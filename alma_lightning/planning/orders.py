@@ -47,10 +47,10 @@ def _check_listed(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:
     require(prices.max_cost >= first, f"max_cost must cover the first modality: {first:g}.")
     prices.require_a_start()
     for place, modality in enumerate(modalities):
-        own, remedy = f"Modality {quote(modality.name)}", "or use `order: adaptive`."
+        subject, remedy = f"Modality {quote(modality.name)}", "or use `order: adaptive`."
         later = some(name for name in modality.after if name not in names[:place])
-        require(not later, f"{own} comes after {later}. List it so, {remedy}")
-        require(prices.given[: place + 1].all() or not modality.given, f"{own} is `given`. List it first, {remedy}")
+        require(not later, f"{subject} comes after {later}. List it so, {remedy}")
+        require(prices.given[: place + 1].all() or not modality.given, f"{subject} is `given`. List it first, {remedy}")
 
 
 def _check_adaptive(guarantee: Guarantee, modalities: Sequence[Modality]) -> None:

@@ -82,7 +82,9 @@ class _Learner:
         self.projections = fit_projections(tuning.features, tuning.available)
         everything = tuning.within_reach(torch.ones(len(prices), dtype=torch.bool))
         self._results = digest(self.projections, tuning.features.__getitem__, everything).float()
-        self._owners = torch.repeat_interleave(torch.tensor([each.shape[1] for each in self.projections]).long())
+        self._owners = torch.repeat_interleave(
+            torch.tensor([projection.shape[1] for projection in self.projections]).long()
+        )
         start = self._states(torch.zeros(1).long(), self.at_start[None], torch.zeros(1).long())
         self.layers: list[Tensor] = []
         for inputs, outputs in pairwise([start.inputs.shape[1], *_HIDDEN, len(error_prices) * len(self.items)]):

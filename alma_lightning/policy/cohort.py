@@ -34,9 +34,9 @@ class Cohort:
         ordered, groups = rows.ordered, rows.groups if tuning else None
         unlimited = predictor.believer(rows.features, groups, ordered)
 
-        def believe(own: Tensor, bought: Tensor) -> Belief:
-            bought = bought if ordered is None else bought & ordered[own]
-            return unlimited(own, predictor.telling(rows.features, own, bought))
+        def believe(chosen: Tensor, bought: Tensor) -> Belief:
+            bought = bought if ordered is None else bought & ordered[chosen]
+            return unlimited(chosen, predictor.telling(rows.features, chosen, bought))
 
         cohort = cls(believe, rows.labels, rows.groups, predictor.classes, rows.features, available=ordered)
         if isinstance(predictor, Predictor) and (recognition := predictor.recognition):
@@ -55,7 +55,7 @@ class Cohort:
         def believe(rows: Tensor, bought: Tensor) -> Belief:
             return self.believe(chosen[rows], bought)
 
-        features = [own[chosen] for own in self.features]
+        features = [block[chosen] for block in self.features]
         optional = (None if part is None else part[chosen] for part in (self.strata, self.available, self.strange))
         taken = Cohort(believe, self.labels[chosen], self.groups[chosen], self.classes, features)
         taken.strata, taken.available, taken.strange = optional

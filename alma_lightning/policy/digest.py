@@ -17,8 +17,8 @@ _FARTHEST = 3  # standard deviations
 def fit_projections(features: Sequence[Tensor], available: Tensor | None) -> list[Tensor]:
     """One for each modality, from the rows to which it is `available` (rows, modalities). Too few rows give none."""
     count = min(len(features[0]) // _ROWS_A_NUMBER, _MOST_NUMBERS) // len(features) if features else 0
-    measured = [own if available is None else own[available[:, place]] for place, own in enumerate(features)]
-    return [_main_components(own[:_MOST_ROWS].double(), count) for own in measured] if count else []
+    measured = [block if available is None else block[available[:, place]] for place, block in enumerate(features)]
+    return [_main_components(block[:_MOST_ROWS].double(), count) for block in measured] if count else []
 
 
 def _main_components(features: Tensor, count: int) -> Tensor:
@@ -33,11 +33,11 @@ def _main_components(features: Tensor, count: int) -> Tensor:
 
 def digest(projections: Sequence[Tensor], measured: Callable[[int], Tensor], bought: Tensor) -> Tensor:
     """(rows, numbers) Zero for what a row has not `bought` (rows, modalities)."""
-    numbers = torch.zeros(len(bought), sum(each.shape[1] for each in projections), dtype=torch.float64)
+    numbers = torch.zeros(len(bought), sum(projection.shape[1] for projection in projections), dtype=torch.float64)
     first = 0
     for modality, (projection, is_bought) in enumerate(zip(projections, bought.any(0).tolist(), strict=False)):
-        own = slice(first, first := first + projection.shape[1])
+        columns = slice(first, first := first + projection.shape[1])
         if is_bought:
             projected = torch.addmm(projection[-1], measured(modality).double(), projection[:-1])
-            numbers[:, own] = projected.where(bought[:, [modality]], 0)
+            numbers[:, columns] = projected.where(bought[:, [modality]], 0)
     return numbers.clamp_(-_FARTHEST, _FARTHEST)

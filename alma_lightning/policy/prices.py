@@ -27,8 +27,10 @@ class Prices:
         self.given = torch.tensor([modality.given for modality in modalities])
         self.max_cost, self.max_requests = float(max_cost or math.inf), max_requests
         self._fees = torch.tensor(list(fees.values()), dtype=torch.float64)
-        self._charges = torch.tensor([[fee in each.fees for fee in fees] for each in modalities]).double()
-        self._needs = torch.tensor([[other.name in each.after for each in modalities] for other in modalities]).double()
+        self._charges = torch.tensor([[fee in modality.fees for fee in fees] for modality in modalities]).double()
+        self._needs = torch.tensor(
+            [[other.name in modality.after for modality in modalities] for other in modalities]
+        ).double()
         self.any_given, self._any_needed = bool(self.given.any()), bool(self._needs.any())
         self.full = self.costs.sum().item() + self._fees.sum().item()  # the price of buying everything
         self.negligible = self.full / 10_000 or 1e-6  # stands in for a price of 0, where its logarithm is needed
@@ -43,8 +45,8 @@ class Prices:
 
     def total(self, bought: Tensor) -> Tensor:
         """(rows,)"""
-        own = bought.double() @ self.costs
-        return own + self._paid(bought).double() @ self._fees if len(self._fees) else own
+        costs = bought.double() @ self.costs
+        return costs + self._paid(bought).double() @ self._fees if len(self._fees) else costs
 
     def marginal(self, bought: Tensor) -> Tensor:
         """What each modality would add to the cost (rows, modalities)."""
@@ -147,9 +149,9 @@ def _require_sound_prerequisites(modalities: Sequence[Modality]) -> None:
     given = {modality.name: modality.given for modality in modalities}
     for modality in modalities:
         for name in modality.after:
-            own = f"Modality {quote(modality.name)} comes after {quote(name)}"
-            require(name in given, f"{own}, and there is no such modality.{suggest(name, given)}")
-            require(given[name] or not modality.given, f"{own}, yet is `given`. Make both given, or neither.")
+            found = f"Modality {quote(modality.name)} comes after {quote(name)}"
+            require(name in given, f"{found}, and there is no such modality.{suggest(name, given)}")
+            require(given[name] or not modality.given, f"{found}, yet is `given`. Make both given, or neither.")
     try:
         TopologicalSorter({modality.name: modality.after for modality in modalities}).prepare()
     except CycleError as error:

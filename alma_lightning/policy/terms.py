@@ -55,7 +55,7 @@ class Terms:
     def __post_init__(self) -> None:
         shares = [("alpha", self.alpha), ("delta", self.delta), ("novelty", self.novelty)]
         shares += [] if self.alpha_new == AUTO else [("alpha_new", self.alpha_new)]
-        for name, share in shares + [("alpha", each) for each in (self.class_alphas or {}).values()]:
+        for name, share in shares + [("alpha", alpha) for alpha in (self.class_alphas or {}).values()]:
             sound = share is None or 1e-6 <= share < 1
             require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")
         for least in self.class_floors.values() or [self.min_probability]:
@@ -141,7 +141,9 @@ class Terms:
         """What a case must have bought (classes, modalities) to be answered with each class."""
         if not self.confirm:
             return None
-        return torch.tensor([[each in self.confirm.get(name, ()) for each in modalities] for name in self.classes])
+        return torch.tensor(
+            [[modality in self.confirm.get(name, ()) for modality in modalities] for name in self.classes]
+        )
 
     @property
     def depth(self) -> int:
@@ -165,7 +167,7 @@ class Terms:
 
     def describe(self) -> dict[str, Any]:
         of_the_data = ("classes", "calibration_groups", "cross", "taxonomy")
-        return plain_data({name: own for name, own in vars(self).items() if name not in of_the_data})
+        return plain_data({name: value for name, value in vars(self).items() if name not in of_the_data})
 
     @property
     def error_prices(self) -> Tensor:
@@ -204,7 +206,8 @@ def _confirmations(given: Any) -> dict[str, list[str]]:
     for name, modalities in given.items():
         require(modalities, f"`confirm` names no modality for {quote(name)}. List some, {example}.")
     return {
-        str(name): list(map(str, each if isinstance(each, list | tuple) else [each])) for name, each in given.items()
+        str(name): list(map(str, needed if isinstance(needed, list | tuple) else [needed]))
+        for name, needed in given.items()
     }
 
 
@@ -224,7 +227,7 @@ def _spelled(values: dict[str, Any], classes: Sequence[str], setting: str) -> di
     spelled = {name: name for name in values}
     for name, words in (("True", ("yes", "on")), ("False", ("no", "off"))):
         if name in values:
-            spelled[name] = next((each for each in classes if each.casefold() in words), name)
+            spelled[name] = next((known for known in classes if known.casefold() in words), name)
     places = dict(zip(values, positions(pd.Series(list(spelled.values())), list(classes)).tolist(), strict=True))
     for name, place in places.items():
         if place < 0:

@@ -32,14 +32,14 @@ def _upper_entropy(members: Tensor) -> Tensor:
         rows, best, worst = rows[improvable], best[improvable], worst[improvable]
         if not len(rows):
             break
-        own = weights[rows]
+        current = weights[rows]
         if number % _STRIDE:
-            move = (one_hot(best, own.shape[1]) - one_hot(worst, own.shape[1])).to(own)
+            move = (one_hot(best, current.shape[1]) - one_hot(worst, current.shape[1])).to(current)
         else:  # onward along the last steps' net direction, which cuts across their zigzag
-            move, earlier[rows] = own - earlier[rows], own
-        longest = (own / -move).masked_fill(move >= 0, 1e3).amin(1)
-        step = _line_search(_mix(own, members[rows]), _mix(move, members[rows]), longest)
-        weights[rows] = (own + step[:, None] * move).clamp_min(0)
+            move, earlier[rows] = current - earlier[rows], current
+        longest = (current / -move).masked_fill(move >= 0, 1e3).amin(1)
+        step = _line_search(_mix(current, members[rows]), _mix(move, members[rows]), longest)
+        weights[rows] = (current + step[:, None] * move).clamp_min(0)
     return bits(_mix(weights / weights.sum(1, keepdim=True), members))
 
 

@@ -62,10 +62,10 @@ def explore(splitter: Splitter, prices: Prices, weights: np.ndarray, within_orde
         work += opener.open(node)
         for rank, choice in enumerate(node.choices if node.depth + 1 < min(most_questions, _DEEPEST) else []):
             for below in filter(None, choice.below):
-                weighted, own = below.shares * weights, promise * _DISCOUNT**rank
+                weighted, promise_below = below.shares * weights, promise * _DISCOUNT**rank
                 at_stake = below.size * (weighted.sum() - weighted.max() * bool(below.bought)) / weights.min()
                 if at_stake >= _LEAST_AT_STAKE:
-                    heapq.heappush(waiting, (-own * at_stake**0.5, next(turns), own, below))
+                    heapq.heappush(waiting, (-promise_below * at_stake**0.5, next(turns), promise_below, below))
     return root
 
 
@@ -86,7 +86,7 @@ class _Opener:
                 bought, price, possible = self._purchases(node.bought, node.ruled_out)[split.modality]
             if possible:
                 ranked.append((split.gain / (price + self._asking) ** 0.5, split, bought, price))
-        ranked.sort(key=lambda own: -own[0])
+        ranked.sort(key=lambda candidate: -candidate[0])
         for _, split, bought, price in ranked[: _CHOICES_A_NODE if node.depth else _CHOICES_AT_THE_ROOT]:
             below = [self._below(node, rows, split, side, bought) for side in range(3)]
             node.choices.append(Choice(split, price * split.counts[:2].sum(), below))
@@ -99,14 +99,17 @@ class _Opener:
         known = bought, node.ordered | {split.modality}, node.ruled_out
         if side == 2:
             known = node.bought, node.ordered, node.ruled_out | {split.modality}
-        own_rows, size = partial(self._splitter.rows_of, split, side, rows), counts.sum()
-        return Node(own_rows, size, (counts + node.shares) / (size + 1), *known, node.depth + 1)
+        side_rows, size = partial(self._splitter.rows_of, split, side, rows), counts.sum()
+        return Node(side_rows, size, (counts + node.shares) / (size + 1), *known, node.depth + 1)
 
     def _purchases_after(self, bought: Modalities, ruled_out: Modalities) -> list[tuple[Modalities, float, bool]]:
         """For each modality: what a case then has, what that adds to its cost, and whether it stays within the cap."""
-        has, lacks = (torch.tensor([each in own for each in range(len(self._prices))]) for own in (bought, ruled_out))
+        has, lacks = (
+            torch.tensor([modality in subset for modality in range(len(self._prices))])
+            for subset in (bought, ruled_out)
+        )
         after = has | (self._needs & ~lacks)
         totals = self._prices.total(after)
-        subsets = [frozenset(np.flatnonzero(own).tolist()) for own in after.numpy()]
+        subsets = [frozenset(np.flatnonzero(mask).tolist()) for mask in after.numpy()]
         added = totals - self._prices.total(has[None])
         return list(zip(subsets, added.tolist(), self._prices.within_cap(after).tolist(), strict=True))

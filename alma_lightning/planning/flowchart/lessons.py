@@ -55,7 +55,7 @@ def _with_imagined(real: CompleteRows, predictor: FlowchartPredictor) -> Complet
     rows = torch.arange(_FEWEST_ROWS)
     originals, is_repeat = rows % len(real.labels), rows >= len(real.labels)
     features = torch.cat(real.features, 1)[originals]
-    amounts = torch.tensor([len(own) >= _FEWEST_CUTS_OF_AN_AMOUNT for own in predictor.questions()])
+    amounts = torch.tensor([len(questions) >= _FEWEST_CUTS_OF_AN_AMOUNT for questions in predictor.questions()])
     features += _BLUR * torch.randn_like(features) * (is_repeat[:, None] & amounts & (features != EMPTY))
     ordered = None if real.ordered is None else real.ordered[originals]
     return CompleteRows(list(features.split(predictor.widths, 1)), real.labels[originals], rows, ordered=ordered)

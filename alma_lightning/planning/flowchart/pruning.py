@@ -56,7 +56,9 @@ class _Knapsack:
 
         grow(root, self._most)
         types = torch.long, torch.long, torch.float32, torch.bool, torch.long, torch.float64, torch.float64
-        return Tree(*(torch.tensor(part, dtype=own) for part, own in zip(zip(*nodes, strict=True), types, strict=True)))
+        return Tree(
+            *(torch.tensor(part, dtype=dtype) for part, dtype in zip(zip(*nodes, strict=True), types, strict=True))
+        )
 
     def _bills(self, node: Node) -> np.ndarray:
         if id(node) not in self._known:
@@ -95,8 +97,10 @@ class _Knapsack:
         if len(nodes) == 1:
             return [questions]
         first, rest = self._bills(nodes[0]), self._together(nodes[1:])
-        own = min(range(questions + 1), key=lambda n: _within(first, price, n) + _within(rest, price, questions - n))
-        return [own, *self._shared(nodes[1:], price, questions - own)]
+        allowance = min(
+            range(questions + 1), key=lambda n: _within(first, price, n) + _within(rest, price, questions - n)
+        )
+        return [allowance, *self._shared(nodes[1:], price, questions - allowance)]
 
 
 def _within(bills: np.ndarray, price: int, questions: int) -> float:
