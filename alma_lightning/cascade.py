@@ -136,7 +136,7 @@ class Cascade(JobModule):
             require_honoured_callbacks(self.trainer)
         begin_call(self.trainer)
         handle_requeue(self.trainer, Path(self.trainer.default_root_dir, LAST))  # before the data is prepared
-        has_one = any(isinstance(each, ALMAController) for each in callbacks_of(self.trainer))
+        has_one = any(isinstance(callback, ALMAController) for callback in callbacks_of(self.trainer))
         return [] if has_one else [ALMAController()]
 
     def decide(
@@ -195,7 +195,9 @@ class Cascade(JobModule):
             cascade.load_state_dict(checkpoint["state_dict"])
             cascade.plan = Plan.behind(cascade.require_fitted(), checkpoint["alma"]["reorder"])
         cascade.hparams.update(cascade.plan.describe())
-        cascade.modalities = [each for each in cascade.require_fitted().modalities if each.encoder_class.takes_batches]
+        cascade.modalities = [
+            modality for modality in cascade.require_fitted().modalities if modality.encoder_class.takes_batches
+        ]
         return cascade.to(map_location)
 
 

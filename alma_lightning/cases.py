@@ -103,7 +103,7 @@ class Cases:
     ) -> Self:
         """Make cases that have no labels, groups or split yet."""
         nothing, nobody = torch.full([len(table)], UNLABELLED), torch.zeros(len(table), dtype=torch.bool)
-        present = {name: torch.from_numpy(own.gaps.present) for name, own in parsed.items()}
+        present = {name: torch.from_numpy(cells.gaps.present) for name, cells in parsed.items()}
         return cls(
             table, layout, ids, modalities, [], nothing, nothing, nothing, nothing, nobody, nobody, present, parsed
         )
@@ -116,7 +116,7 @@ class Cases:
     @property
     def column_types(self) -> dict[str, ColumnType]:
         """Of the columns that have one."""
-        return {name: own for parsed in self.parsed.values() for name, own in parsed.types.items()}
+        return {name: kind for parsed in self.parsed.values() for name, kind in parsed.types.items()}
 
     @property
     def id_column(self) -> str | None:

@@ -66,26 +66,26 @@ def check_estimator(estimator: Estimator) -> None:
 
 def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> None:
     """Fit the modality's encoder on some rows of your table. Raises AssertionError, with the rule that it breaks."""
-    own = Modality.of(modality)
-    parsed = own.encoder_class.read_to_fit(own, Table(table[own.columns]))
+    checked = Modality.of(modality)
+    parsed = checked.encoder_class.read_to_fit(checked, Table(table[checked.columns]))
     parsed.check(parsed.gaps.present)
     present = torch.from_numpy(parsed.gaps.present)
     _holds("at least three rows of the table have the modality", present.sum() >= 3)
-    cases = Cases.unsplit(Table(table), Layout(None, []), pd.Series(table.index), [own], {own.name: parsed})
+    cases = Cases.unsplit(Table(table), Layout(None, []), pd.Series(table.index), [checked], {checked.name: parsed})
     rows = present.nonzero()[:, 0]
-    cells, before = cases.cells(own, rows[:50]), table[own.columns].astype("str")
-    encoder = _keeps("it can be fitted", lambda: fit_encoder(own, cases, rows))
+    cells, before = cases.cells(checked, rows[:50]), table[checked.columns].astype("str")
+    encoder = _keeps("it can be fitted", lambda: fit_encoder(checked, cases, rows))
     features = _keeps("forward takes the cells", lambda: encoder(cells))
     sound = features.shape == (len(cells), encoder.width) and features.dtype == torch.float32
     _holds("forward gives finite float32 features (cases, width)", sound and features.isfinite().all())
     _holds("the same cells give the same features", _close(encoder(cells), features))
     alone = torch.cat([encoder(cells.iloc[[row]]) for row in range(3)])
     _holds("a case's features depend on no other row", _close(alone, features[:3], 1e-3))
-    _holds("it leaves the table as it is", table[own.columns].astype("str").equals(before))
+    _holds("it leaves the table as it is", table[checked.columns].astype("str").equals(before))
 
     def reloaded() -> Tensor:
         fitted, weights = _through_a_checkpoint([encoder.fitted, encoder.state_dict()])
-        copy = rebuild_encoder(Modality(**plain_data(vars(own))), fitted, trust=True)
+        copy = rebuild_encoder(Modality(**plain_data(vars(checked))), fitted, trust=True)
         copy.load_state_dict(weights)
         return copy(cells)
 

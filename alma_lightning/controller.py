@@ -141,7 +141,7 @@ class ALMAController(JobCallback):
             assessment = assess(model.predictor, tuning, *job.choose_plan())
             figures |= assessment.figures
             logged = {name: figures[name] for name in ("labels", "spent", "bill")}
-            logged |= {f"accuracy/{name}": own for name, own in zip(model.names, figures["accuracy"], strict=True)}
+            logged |= {f"accuracy/{name}": share for name, share in zip(model.names, figures["accuracy"], strict=True)}
             job.log({f"round/{name}": value for name, value in logged.items()})
         subsets = assessment.subsets if assessment else prefixes(len(model.names))
         figures["training_accuracy"] = training_accuracy(model.predictor, data, subsets)

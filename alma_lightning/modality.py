@@ -103,10 +103,10 @@ class Modality:
     settles: bool = False
 
     def __post_init__(self) -> None:
-        own = f"Modality {quote(self.name)}"
-        require(0 <= self.cost < math.inf, f"{own} costs {self.cost}. A cost is a finite number, 0 or more.")
-        require(self.columns and not isinstance(self.columns, str), f"{own} needs a list of columns.")
-        require_choice(f"{own}: kind", self.kind, plugins.names_in(_KINDS))
+        subject = f"Modality {quote(self.name)}"
+        require(0 <= self.cost < math.inf, f"{subject} costs {self.cost}. A cost is a finite number, 0 or more.")
+        require(self.columns and not isinstance(self.columns, str), f"{subject} needs a list of columns.")
+        require_choice(f"{subject}: kind", self.kind, plugins.names_in(_KINDS))
         self.training = self.training or ("finetune" if self.encoder else "frozen")
         if self.backbone is None:
             is_as_published = self.training == "frozen" and not self.weights and self.size >= Modality.size
@@ -117,30 +117,36 @@ class Modality:
         self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
         self.after = [self.after] if isinstance(self.after, str) else list(map(str, self.after))
         self.fees = {str(name): float(price) for name, price in self.fees.items()}
-        require(all(0 <= price < math.inf for price in self.fees.values()), f"{own} has a fee that is not 0 or more.")
+        require(
+            all(0 <= price < math.inf for price in self.fees.values()), f"{subject} has a fee that is not 0 or more."
+        )
         self.empty = list(map(str, self.empty if isinstance(self.empty, list | tuple) else [self.empty]))
         for name, limits in self.plausible.items():
             sound = isinstance(limits, list | tuple) and len(limits) == 2 and limits[0] <= limits[1]
-            require(sound, f"{own}: `plausible` takes the least and the greatest value of {quote(name)}, as in [1, 9].")
+            require(
+                sound, f"{subject}: `plausible` takes the least and the greatest value of {quote(name)}, as in [1, 9]."
+            )
         self.plausible = {str(name): list(map(float, limits)) for name, limits in self.plausible.items()}
         try:
             require_choice("training", self.training, ("frozen", "finetune", "scratch"))
             self.encoder = self.encoder and named(self.encoder)
         except InputError as error:
-            raise InputError(f"{own}: {error}") from None
+            raise InputError(f"{subject}: {error}") from None
         if not self.encoder:  # its class may not be imported yet
             self.check()
 
     def check(self) -> None:
-        own = f"Modality {quote(self.name)}"
+        subject = f"Modality {quote(self.name)}"
         try:
             self.kind_options()
             self.training_options().check(self.encoder_class.augmentations)
         except InputError as error:
-            raise InputError(f"{own}: {error}") from None
+            raise InputError(f"{subject}: {error}") from None
         most = self.encoder_class.most_columns or math.inf
-        require(len(self.columns) <= most, f"{own} takes {'one column' if most == 1 else f'up to {most} columns'}.")
-        require(self.encoder_class.takes_plausible or not self.plausible, f"{own}: `plausible` is for the kind table.")
+        require(len(self.columns) <= most, f"{subject} takes {'one column' if most == 1 else f'up to {most} columns'}.")
+        require(
+            self.encoder_class.takes_plausible or not self.plausible, f"{subject}: `plausible` is for the kind table."
+        )
 
     @classmethod
     def of(cls, given: "Modality | dict[str, Any]") -> "Modality":
@@ -159,7 +165,7 @@ class Modality:
     def of_batches(cls, given: "Modality | dict[str, Any]") -> "Modality":
         """One whose tensors a loader gives under its name."""
         if isinstance(given, dict):
-            known = [each.name for each in fields(cls)]
+            known = [setting.name for setting in fields(cls)]
             for key in ("name", "cost", *given):
                 require(key in known, f"A modality has no setting {quote(key)}.{suggest(key, known)}")
                 require(key in given, f"Each of the cascade's `modalities` needs a {key}.")
@@ -193,14 +199,14 @@ class Modality:
         """Its kind's `Options`, from the fields of the same names and from `options`."""
         kind = self.encoder_class.Options
         names = [option.name for option in fields(kind)]
-        own = self.encoder and not self.network
+        is_custom = self.encoder and not self.network
         of_training = self._names_of_training_options()
-        given = {name: each for name, each in self.options.items() if name not in of_training}
-        given |= self.encoder["init_args"] if own else {}
-        owner = self.encoder["class_path"] if own else f"the kind {self.kind}"
+        given = {name: value for name, value in self.options.items() if name not in of_training}
+        given |= self.encoder["init_args"] if is_custom else {}
+        owner = self.encoder["class_path"] if is_custom else f"the kind {self.kind}"
         for name in given:
             require(name in names, f"{owner} has no option {quote(name)}.{suggest(name, names + of_training)}")
-        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name) and not own} | given)
+        return kind(**{name: getattr(self, name) for name in names if hasattr(self, name) and not is_custom} | given)
 
     def training_options(self) -> TrainingOptions:
         return TrainingOptions(**{name: self.options.get(name) for name in self._names_of_training_options()})
@@ -214,4 +220,4 @@ class Modality:
 
 def fasta_columns(modalities: list[Modality]) -> dict[str, str]:
     """The column of each modality that a FASTA file can fill."""
-    return {each.name: each.columns[0] for each in modalities if each.encoder_class.takes_fasta}
+    return {modality.name: modality.columns[0] for modality in modalities if modality.encoder_class.takes_fasta}

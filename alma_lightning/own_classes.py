@@ -59,7 +59,7 @@ def path_of(kind: type) -> str:
 
 def is_plain(value: Any) -> bool:
     if isinstance(value, dict):
-        return all(isinstance(key, str) and is_plain(each) for key, each in value.items())
+        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
     if isinstance(value, list | tuple):
         return all(map(is_plain, value))
     return value is None or isinstance(value, bool | int | float | str)
@@ -181,7 +181,9 @@ def _is_installed(kind: type) -> bool:
 
 def _plain_attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
     found = [(path, *attribute) for path, part in module.named_modules() for attribute in vars(part).items()]
-    return {(path, name): own for path, name, own in found if name != "training" and name[0] != "_" and is_plain(own)}
+    return {
+        (path, name): value for path, name, value in found if name != "training" and name[0] != "_" and is_plain(value)
+    }
 
 
 def _of_module(module: nn.Module) -> Named:

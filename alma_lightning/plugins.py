@@ -13,8 +13,8 @@ def names_in(package: str) -> list[str]:
 @cache
 def class_in(module: str, having: str) -> Any:
     """The one class that the module defines with this attribute."""
-    defined = [each for each in vars(import_module(module)).values() if getattr(each, "__module__", "") == module]
-    (found,) = (each for each in defined if isinstance(each, type) and hasattr(each, having))
+    defined = [member for member in vars(import_module(module)).values() if getattr(member, "__module__", "") == module]
+    (found,) = (member for member in defined if isinstance(member, type) and hasattr(member, having))
     return found
 
 
@@ -22,9 +22,9 @@ def classes_in(package: str, base: type) -> list[Any]:
     """The subclasses that the package's files define."""
     modules = [import_module(f"{package}.{name}") for name in names_in(package)]
     defined = [
-        each
+        member
         for module in modules
-        for each in vars(module).values()
-        if getattr(each, "__module__", "") == module.__name__
+        for member in vars(module).values()
+        if getattr(member, "__module__", "") == module.__name__
     ]
-    return [each for each in defined if isinstance(each, type) and issubclass(each, base)]
+    return [member for member in defined if isinstance(member, type) and issubclass(member, base)]

@@ -60,9 +60,11 @@ def trace_case(
         step = min(step, int(walked.end.step))  # with more labels, the route may end sooner
         stage, belief = int(walked.routes.stage[step]), walked.routes.beliefs.take((step, 0))
         bought = walked.routes.bought_up_to(stage)[0]
-        if outdated := [each for each in fitted.predictor.estimators_behind(bought) if learnt_from[each] < labels]:
+        if outdated := [
+            number for number in fitted.predictor.estimators_behind(bought) if learnt_from[number] < labels
+        ]:
             _retrain(fitted, store, outdated, labels)
-            learnt_from = [labels if each in outdated else count for each, count in enumerate(learnt_from)]
+            learnt_from = [labels if number in outdated else count for number, count in enumerate(learnt_from)]
             continue
         names, size = walked.set_at(0, step)
         pool = (labeller.pool() & store.present[:, fitted.predictor.needs(bought)].all(1)).nonzero()[:, 0]

@@ -29,8 +29,10 @@ class Taxonomy(NamedTuple):
         lineage = torch.tensor(np.stack(codes, 1))
         lineage[:, 0] = _of_the_first_rank(classes)
         as_read = [list(lines.iloc[:, 0].fillna(pd.Series(classes))), *names[1:]]
-        spelled = [[known.get(name, name) for name in own] for own, known in zip(as_read, taxa.spelled, strict=True)]
-        written = [[known.get(name, "") for name in own] for own, known in zip(as_read, taxa.written, strict=True)]
+        spelled = [
+            [known.get(name, name) for name in level] for level, known in zip(as_read, taxa.spelled, strict=True)
+        ]
+        written = [[known.get(name, "") for name in level] for level, known in zip(as_read, taxa.written, strict=True)]
         return cls(list(lines), names, lineage, spelled, written if any(taxa.written) else None)
 
     def as_cells(self) -> pd.DataFrame:
@@ -53,13 +55,15 @@ class Taxonomy(NamedTuple):
 
     def among(self, classes: list[str], places: np.ndarray) -> "Taxonomy":
         """For a model's classes, among which its own have these `places`. One that it lacks has no taxa."""
-        own = np.full(len(classes) + 1, -1)
-        own[places] = np.arange(len(places))
-        lineage = torch.cat([self.lineage, torch.full_like(self.lineage[:1], NO_TAXON)])[own[:-1]]
+        old_places = np.full(len(classes) + 1, -1)
+        old_places[places] = np.arange(len(places))
+        lineage = torch.cat([self.lineage, torch.full_like(self.lineage[:1], NO_TAXON)])[old_places[:-1]]
         lineage[:, 0] = _of_the_first_rank(classes)
 
         def renumbered(words: list[list[str]], lacking: list[str]) -> list[list[str]]:
-            firsts = [words[0][place] if place >= 0 else other for other, place in zip(lacking, own, strict=False)]
+            firsts = [
+                words[0][place] if place >= 0 else other for other, place in zip(lacking, old_places, strict=False)
+            ]
             return [firsts, *words[1:]]
 
         written = self.written and renumbered(self.written, [""] * len(classes))
@@ -68,12 +72,12 @@ class Taxonomy(NamedTuple):
     def support(self, belief: Belief, taxa: Tensor) -> Tensor:
         """The probability (rows, ranks) of each of these taxa: that of all its classes."""
         support = torch.zeros(taxa.shape, dtype=torch.float64)
-        for rank, (of_classes, own) in enumerate(zip(self.lineage.T, taxa.T, strict=True)):
+        for rank, (of_classes, row_taxa) in enumerate(zip(self.lineage.T, taxa.T, strict=True)):
             if belief.shortlist is None:
-                within = of_classes == own[:, None]
+                within = of_classes == row_taxa[:, None]
             else:
-                within = (of_classes[belief.shortlist] == own[:, None]) & (belief.shortlist != REST)
-                sizes = (of_classes + 1).bincount()[own.clamp_min(0) + 1] if self.names[rank] else 0
+                within = (of_classes[belief.shortlist] == row_taxa[:, None]) & (belief.shortlist != REST)
+                sizes = (of_classes + 1).bincount()[row_taxa.clamp_min(0) + 1] if self.names[rank] else 0
                 support[:, rank] = (sizes - within.sum(1)) * belief.probabilities[:, -1]
             support[:, rank] += (belief.probabilities * within).sum(1)
         return support.clamp(0, 1)

@@ -42,7 +42,9 @@ def take_batches_from_module(trainer: Trainer) -> dict[str, Any]:
     passed = {stage: loop._data_source.instance for stage, loop in loops.items()}
     for loop in loops.values():
         loop._data_source.instance = trainer.lightning_module
-    return {key: own for key, own in passed.items() if not isinstance(own, LightningModule | LightningDataModule)}
+    return {
+        key: loader for key, loader in passed.items() if not isinstance(loader, LightningModule | LightningDataModule)
+    }
 
 
 def check_after_validation(stopper: EarlyStopping) -> None:
@@ -60,9 +62,9 @@ def set_ddp_options(strategy: DDPStrategy, **options: bool) -> None:
     strategy._ddp_kwargs.update(options)
 
 
-def replace_layer_sync(strategy: DDPStrategy, own: LayerSync) -> None:
+def replace_layer_sync(strategy: DDPStrategy, layer_sync: LayerSync) -> None:
     if type(strategy._layer_sync) is TorchSyncBatchNorm:
-        strategy._layer_sync = own
+        strategy._layer_sync = layer_sync
 
 
 def cluster_environment_of(trainer: Trainer) -> Any:
@@ -76,7 +78,7 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 def drop_callbacks(trainer: Trainer, unwanted: Callable[[Callback], bool]) -> list[Callback]:
     """Returns them."""
     dropped = list(filter(unwanted, callbacks_of(trainer)))
-    trainer.callbacks = [each for each in callbacks_of(trainer) if not unwanted(each)]  # type: ignore[attr-defined]
+    trainer.callbacks = [callback for callback in callbacks_of(trainer) if not unwanted(callback)]  # type: ignore[attr-defined]
     return dropped
 
 

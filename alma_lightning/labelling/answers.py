@@ -21,7 +21,7 @@ class Answer(NamedTuple):
 
 def read_answers(written: pd.Series, cases: Cases) -> list[Answer]:
     ranks, names = (cases.taxonomy.ranks[1:], cases.taxonomy.names[1:]) if cases.taxonomy else ([], [])
-    known = {fold(name): (rank, name) for rank, own in reversed(list(zip(ranks, names, strict=True))) for name in own}
+    known = {fold(name): (rank, name) for rank, taxa in reversed(list(zip(ranks, names, strict=True))) for name in taxa}
     classes = set(map(fold, cases.classes))
 
     def read(cell: str) -> Answer:
@@ -48,7 +48,7 @@ def _placed(taxa: list[str], ranks: list[str], known: dict[str, tuple[str, str]]
     placed, left = {}, ranks
     for taxon in taxa:
         if left:
-            own = known.get(fold(taxon), ("", ""))
-            rank, name = own if own[0] in left else (left[0], taxon)
+            found = known.get(fold(taxon), ("", ""))
+            rank, name = found if found[0] in left else (left[0], taxon)
             placed[rank], left = name, left[left.index(rank) + 1 :]
     return placed

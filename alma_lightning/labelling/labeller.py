@@ -73,7 +73,7 @@ class Labeller:
         repeats, known = torch.zeros_like(pool), self._asked | (self.store.labels != UNLABELLED)
         for modality in self.model.modalities:
             if modality.encoder_class.takes_fasta:
-                rows = torch.cat([(own & self.cases.present[modality.name]).nonzero()[:, 0] for own in (known, pool)])
+                rows = torch.cat([(mask & self.cases.present[modality.name]).nonzero()[:, 0] for mask in (known, pool)])
                 reads = text(self.cases.cells(modality, rows).iloc[:, 0]).str.upper()
                 repeats[rows[torch.tensor(reads.duplicated().to_numpy())]] = True
         return repeats
@@ -83,8 +83,8 @@ class Labeller:
         predictor, features, present = self.model.predictor, self.store.features, self.store.present
 
         def inputs(positions: Tensor) -> Tensor:
-            own = rows[positions]
-            return predictor.inputs_for(subset, [each[own] for each in features], present[own])
+            chosen = rows[positions]
+            return predictor.inputs_for(subset, [tensor[chosen] for tensor in features], present[chosen])
 
         believe = partial(predictor.believe_roughly, subset)
         return Pool(len(rows), inputs, believe, unresolved, generator, predictor.classes, predictor.spread_by)
@@ -175,8 +175,8 @@ class Labeller:
         chances, places = belief.probabilities.topk(min(_SUGGESTED, len(self.cases.classes)))
         ranked = zip(belief.classes_at(places).tolist(), chances.tolist(), strict=True)
         return [
-            ", ".join(f"{self.cases.classes[k]} {chance:.0%}" for k, chance in zip(*own, strict=True) if k >= 0)
-            for own in ranked
+            ", ".join(f"{self.cases.classes[k]} {chance:.0%}" for k, chance in zip(*top, strict=True) if k >= 0)
+            for top in ranked
         ]
 
     def _ids(self, rows: Tensor) -> list[str]:

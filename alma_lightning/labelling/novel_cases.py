@@ -23,21 +23,23 @@ def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: i
     novelty = Novelty.fit(model.indexes(), model.predictor.compared, tuning, None, model.terms, None)
     rows = pool.nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seed, "novel"))[:_MOST_SEARCHED]]
-    rows = rows[novelty.judge(model.indexes(), [own[rows] for own in data.features], data.present[rows], None)[0]]
+    rows = rows[
+        novelty.judge(model.indexes(), [features[rows] for features in data.features], data.present[rows], None)[0]
+    ]
     most_telling = (data.present[rows] * novelty.weights).argmax(1)
     found = [(rows[:0], rows[:0])]
     for modality in most_telling.unique().tolist():
-        own = rows[most_telling == modality]
-        sizes = torch.ones_like(own)
+        members = rows[most_telling == modality]
+        sizes = torch.ones_like(members)
         for _ in range(_PASSES):
-            points, places = data.features[modality][own], torch.arange(len(own))
+            points, places = data.features[modality][members], torch.arange(len(members))
             nearest = model.encoders[modality].index_class(points, places, places).nearest(points)
             near = (novelty.strangeness(modality, nearest.distances) <= novelty.limit) & (nearest.classes >= 0)
             ends = near.nonzero()[:, 0].numpy(), nearest.classes[near].numpy()
-            edges = coo_array((near[near].numpy(), ends), (len(own), len(own)))
+            edges = coo_array((near[near].numpy(), ends), (len(members), len(members)))
             cluster = torch.from_numpy(connected_components(edges, directed=False)[1]).long()
-            own, sizes = own[first_of_each(cluster)], cluster.bincount(sizes).long()
-        found.append((own, sizes))
+            members, sizes = members[first_of_each(cluster)], cluster.bincount(sizes).long()
+        found.append((members, sizes))
     rows, sizes = map(torch.cat, zip(*found, strict=True))
     order = sizes.argsort(descending=True, stable=True)
     return rows[order], sizes[order]

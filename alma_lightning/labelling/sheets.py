@@ -50,7 +50,7 @@ class Sheets:
                 cells = {self.cases.layout.label: name} if name and is_taken else {} if name else above
                 for column, cell in cells.items() if row >= 0 else ():
                     labels.setdefault(column, {})[row] = cell
-        return labels, dict(sorted(added.values(), key=lambda own: own[0]))
+        return labels, dict(sorted(added.values(), key=lambda entry: entry[0]))
 
     def drawn(self) -> tuple[Tensor, Path | None]:
         """The rows on the sheets of random cases, and the latest of those if a row of it is still empty."""
@@ -148,9 +148,9 @@ class Sheets:
         in_table = self.cases.labels.numpy()[answers.case]
         first = answers.groupby("case").label.transform("first").to_numpy()
         other = np.where(in_table == UNLABELLED, first, in_table)
-        for answer, rival in zip(answers.itertuples(), other, strict=True):
-            if answer.label != rival:
+        for answer, other_label in zip(answers.itertuples(), other, strict=True):
+            if answer.label != other_label:
                 case, classes = quote(self.cases.ids.iloc[answer.case]), self.cases.classes
                 found = f"{answer.file}, row {answer.line}: case {case} is {quote(classes[answer.label])} here"
-                elsewhere = f"{quote(classes[rival])} in the table or in another row of the sheets"
+                elsewhere = f"{quote(classes[other_label])} in the table or in another row of the sheets"
                 raise InputError(f"{found} and {elsewhere}. Keep one.")

@@ -93,7 +93,7 @@ def replay(model: FittedModel, split: SplitRecord | None, history: Table, every:
         wrong = is_answered & are_wrong(keys_of_names(decisions.label), labels, classes, taxonomy)
         figures = {"wrong": wrong, "answered": is_answered, "audited": is_audited, "labelled": is_labelled}
         figures |= {"cost": model.prices.total(measured) + price * is_labelled, "tests": decisions.cost.to_numpy()}
-        figures |= {f"measured {name}": own for name, own in zip(model.names, measured.T, strict=True)}
+        figures |= {f"measured {name}": has for name, has in zip(model.names, measured.T, strict=True)}
         parts.append(pd.DataFrame(figures).assign(label=np.array(classes, object)[labels.numpy()]))
     return pd.concat(parts, ignore_index=True)
 
@@ -103,19 +103,19 @@ def _as_measured(model: FittedModel, cases: Table, measured: torch.Tensor, is_la
     known = dict.fromkeys(model.taxonomy.ranks if model.taxonomy else [model.layout.label], is_labelled)
     for modality, has in zip(model.modalities, measured.T, strict=True):
         known |= {name: has | known.get(name, has) for name in modality.columns}
-    kept = {name: cases[name].where(own.numpy()) for name, own in known.items() if name in cases}
+    kept = {name: cases[name].where(is_known.numpy()) for name, is_known in known.items() if name in cases}
     return cases.holding(pd.DataFrame(dict(cases.cells.items()) | kept))
 
 
 def _times(data: TableDataModule, name: str) -> np.ndarray:
     """(rows,) NaN where the cell is empty."""
     table = data.read_columns([name])
-    own_type = column_type(table, name := str(table.column(name, "--by").name))
+    by_type = column_type(table, name := str(table.column(name, "--by").name))
     require(name != data.label, f"--by names the label, {quote(name)}. Name a batch or a date.")
     found = f"--in_use needs an order, and {quote(name)} holds neither dates nor numbers."
-    require(own_type["kind"] != "category", f"{found} Name another column, or number its values.")
+    require(by_type["kind"] != "category", f"{found} Name another column, or number its values.")
     with table.naming_cases():
-        return read_values(table, name, own_type).checked()
+        return read_values(table, name, by_type).checked()
 
 
 def _later_rows(
@@ -139,5 +139,5 @@ def _history(data: TableDataModule, rows: np.ndarray) -> Table:
     added = {} if cases.id_column else {"id": "row " + cases.ids}
     if cases.ordered is not None:
         names, nothing = list(cases.present), np.zeros(len(cases.present), bool)
-        added[ORDERED] = [spell_order(own, nothing, names) for own in cases.ordered.numpy()]
+        added[ORDERED] = [spell_order(order, nothing, names) for order in cases.ordered.numpy()]
     return cases.written.holding(cases.table.assign(**added)).take(rows)

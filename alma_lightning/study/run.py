@@ -60,7 +60,7 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
         missing = [str(cell) for cell in cells if not files[cell.key].exists()]
         if done:
             names = ("stages", "cascades", "recall", "uncertainty")
-            frames = {name: pd.DataFrame([row for own in done for row in own.get(name, [])]) for name in names}
+            frames = {name: pd.DataFrame([row for result in done for row in result.get(name, [])]) for name in names}
             for name, frame in frames.items():
                 write_table(folder / f"{name}.csv", [frame], data.cases.mode)
             text = yaml.safe_dump(config, sort_keys=False, allow_unicode=True)

@@ -100,9 +100,9 @@ def _by_column(data: TableDataModule, name: str) -> tuple[str, list[_Part]]:
     require(name != data.label, f"--by names the label, {quote(name)}. Name a site, a batch or a date.")
     table = data.read_columns([name])
     column = table.column(name, "--by")
-    if (own_type := column_type(table, column.name))["kind"] == "date":
+    if (by_type := column_type(table, column.name))["kind"] == "date":
         with table.naming_cases():
-            return _by_period(column, read_values(table, column.name, own_type).checked())
+            return _by_period(column, read_values(table, column.name, by_type).checked())
     values = stratum_names(column)
     found = f"--by takes dates, or a column of 2 to {_MOST_VALUES} values, and {quote(name)} has {len(values):,}."
     require(2 <= len(values) <= _MOST_VALUES, f"{found} Name another, or add a coarser one.")

@@ -32,8 +32,8 @@ def resolve_coarse_labels(cases: Cases, data: TrainingData, encoders: Sequence[E
         usual = index.nearest(features[sample], data.groups[sample])
         to_own_class = usual.distances[usual.classes == data.labels[sample, None]]
         radius = min(to_own_class.quantile(_USUAL).item(), index.farthest_match) if len(to_own_class) else 0
-        nearest, own = index.nearest(features[rows]), cases.taxonomy.lineage[cases.coarse[rows], None]
-        within = ((cases.taxonomy.of_classes(nearest.classes) == own) | (own == NO_TAXON)).all(2)
+        nearest, lineage = index.nearest(features[rows]), cases.taxonomy.lineage[cases.coarse[rows], None]
+        within = ((cases.taxonomy.of_classes(nearest.classes) == lineage) | (lineage == NO_TAXON)).all(2)
         matches = within & (nearest.distances <= radius) & (nearest.classes >= 0)
         first = nearest.classes.gather(1, matches.byte().argmax(1, keepdim=True))[:, 0]
         labels[rows] = torch.where(matches.any(1), first, labels[rows])

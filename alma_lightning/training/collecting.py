@@ -89,7 +89,8 @@ class Collection:
         blank = {column: "" for modality in modalities for column in modality.columns}
         table = Table(pd.DataFrame(blank | self.cells | {ID: ids}, ids.index), "The loaders")
         parsed = {
-            each.name: self._parsed(each, ids.index, has) for each, has in zip(modalities, present.T, strict=True)
+            modality.name: self._parsed(modality, ids.index, has)
+            for modality, has in zip(modalities, present.T, strict=True)
         }
         cases = Cases.unsplit(table, layout, ids, modalities, parsed)
         cases.classes, cases.labels = classes, class_numbers(self.cells[LABEL], classes)

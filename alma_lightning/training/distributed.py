@@ -85,7 +85,7 @@ class BackboneSync(LayerSync):
     def apply(self, model: nn.Module) -> nn.Module:
         from timm.layers import convert_sync_batchnorm  # slow to import
 
-        for owner in [each for each in model.modules() if hasattr(each, "backbone")]:
+        for owner in [module for module in model.modules() if hasattr(module, "backbone")]:
             owner.backbone = convert_sync_batchnorm(owner.backbone)
         return model
 

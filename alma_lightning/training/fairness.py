@@ -56,10 +56,10 @@ def _differences(store: FeatureStore) -> list[str]:
     for encoder, has in zip(store.encoders, store.present.T, strict=True):
         if (has & lacking).any() and not encoder.trainable and len(watched := encoder.watched_features()):
             samples = [thinned(rows.nonzero()[:, 0]) for rows in (has & lacking, complete)]
-            theirs, usual = (drift.histogram(store.features_of(encoder)[rows][:, watched]) for rows in samples)
+            observed, usual = (drift.histogram(store.features_of(encoder)[rows][:, watched]) for rows in samples)
             groups = [len(cases.groups[rows].unique()) for rows in samples]
             gap = max(drift.SMALLEST_GAP, _HARMLESS_IN_A_COLUMN / lost)
-            unlike = drift.unlike_features(theirs, groups[0], usual[None], torch.tensor(groups[1:]), gap, _BY_CHANCE)
+            unlike = drift.unlike_features(observed, groups[0], usual[None], torch.tensor(groups[1:]), gap, _BY_CHANCE)
             columns += dict.fromkeys(map(encoder.column_of, watched[unlike].tolist()))
     mixes = [f"the label {quote(cases.layout.label)}"] * _mixes_differ(counts)
     return [f"column {some(columns)}"] * bool(columns) + mixes

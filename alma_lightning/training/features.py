@@ -61,7 +61,9 @@ class FeatureStore:
         """(cases, modalities) what each case may buy, under `within_orders`."""
         if self.cases.ordered is None:
             return None
-        return self.cases.ordered[:, [list(self.cases.present).index(each.modality.name) for each in self.encoders]]
+        return self.cases.ordered[
+            :, [list(self.cases.present).index(encoder.modality.name) for encoder in self.encoders]
+        ]
 
     @property
     def labelled(self) -> Tensor:
@@ -143,8 +145,8 @@ class FeatureStore:
         if self.settled_by is not None:  # a modality must not learn from its own answers
             present = present & ~self.settled_by
             features = [
-                own * has[:, None] if each.modality.settles else own
-                for own, has, each in zip(features, present.T, self.encoders, strict=True)
+                tensor * has[:, None] if encoder.modality.settles else tensor
+                for tensor, has, encoder in zip(features, present.T, self.encoders, strict=True)
             ]
         data = TrainingData(
             features=features,
@@ -182,7 +184,10 @@ class FeatureStore:
         return self.encoded(self.held_out(split))
 
     def encoded(self, rows: Tensor) -> CompleteRows:
-        features, ordered = [own[rows] for own in self.features], None if self.ordered is None else self.ordered[rows]
+        features, ordered = (
+            [tensor[rows] for tensor in self.features],
+            None if self.ordered is None else self.ordered[rows],
+        )
         return CompleteRows(features, self.labels[rows], self.cases.groups[rows], rows, ordered)
 
 

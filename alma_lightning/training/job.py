@@ -318,7 +318,7 @@ def _own_labels(store: FeatureStore) -> Iterator[str]:
 
 def _trained_parts(model: FittedModel) -> tuple[str, dict[str, Any], dict[str, Any]]:
     """What cannot change once training has begun. Prices can, and so can the file that first gave a backbone."""
-    unpriced = [replace(each, cost=0, fees={}, after=[], weights=None) for each in model.modalities]
-    modalities = {each.name: asdict(each) for each in unpriced}
+    unpriced = [replace(modality, cost=0, fees={}, after=[], weights=None) for modality in model.modalities]
+    modalities = {modality.name: asdict(modality) for modality in unpriced}
     estimators = dict(zip(model.names, map(describe_estimator, model.predictor.templates()), strict=False))
     return model.order, modalities, estimators | model.predictor.settings

@@ -24,7 +24,7 @@ class Optimising:
 
     def configure(self, learner: Training, clipping: bool) -> Optimizer:
         optimizer = learner.configure_optimizers()
-        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        parameters = [weight for group in optimizer.param_groups for weight in group["params"]]
         if self.make_optimizer:
             optimizer = self.make_optimizer(parameters)
         elif clipping:  # under mixed precision, Lightning cannot clip for an optimiser that unscales by itself

@@ -81,7 +81,7 @@ class Plan:
     def behind(cls, model: FittedModel, reorder: bool) -> Self:
         """The plan that would fit such a model again."""
         templates = [_untrained(estimator) for estimator in model.predictor.templates()] or [DeepEnsemble()]
-        is_shared = all(describe_estimator(each) == describe_estimator(templates[0]) for each in templates)
+        is_shared = all(describe_estimator(template) == describe_estimator(templates[0]) for template in templates)
         return cls(
             terms=model.terms,
             templates=templates[:1] if is_shared else templates,
@@ -99,9 +99,9 @@ class Plan:
         if not self.chooses_estimators:
             return
         modalities, self.templates = cases.modalities, [DeepEnsemble()]
-        are_reads = [each.encoder_class.takes_fasta and not each.encoder for each in modalities]
+        are_reads = [modality.encoder_class.takes_fasta and not modality.encoder for modality in modalities]
         needs_network = (
-            self.reorder or self.joint or self.measure != "entropy" or any(each.alone for each in modalities)
+            self.reorder or self.joint or self.measure != "entropy" or any(modality.alone for modality in modalities)
         )
         if cases.taxonomy and any(are_reads) and not needs_network:
             templates = [NearestReference() if is_read else DeepEnsemble() for is_read in are_reads]
@@ -126,7 +126,7 @@ class Plan:
             held = held if kind.holds_its_rows(self.templates) else min(held, MOST_ROWS_AT_ONCE)
             _require_room(held, sum(encoder.width for encoder in encoders), self.templates)
             if cases.layout.cross:
-                obstacle = self._obstacle_to_cross(cases.modalities, any(each.trainable for each in encoders))
+                obstacle = self._obstacle_to_cross(cases.modalities, any(encoder.trainable for encoder in encoders))
                 require(not obstacle, f"`calibration: cross` cannot go with {obstacle}. Remove one of them.")
             if self.joint:
                 _require_joint_learning(encoders, self.templates)
@@ -135,7 +135,7 @@ class Plan:
                 encoders = store.encoders = [encoders[place] for place in self._cheapest_order(store)]
                 order.check(guarantee, [encoder.modality for encoder in encoders])
             estimators = list(
-                map(_untrained, kind.estimators_for([templates[each.modality.name] for each in encoders]))
+                map(_untrained, kind.estimators_for([templates[encoder.modality.name] for encoder in encoders]))
             )
             fitted = {"max_questions": self.max_questions or USUAL_QUESTIONS} if kind.asks_questions else {}
             fitted |= kind.first_state(templates)
@@ -151,7 +151,7 @@ class Plan:
         )
 
     def order_of(self, modalities: Sequence[Modality]) -> str:
-        order = self.order or ("listed" if any(each.alone for each in modalities) else "adaptive")
+        order = self.order or ("listed" if any(modality.alone for modality in modalities) else "adaptive")
         choosing = "`within_orders` chooses among each case's own tests. Add `order: adaptive`."
         require(not (self.within_orders and order == "listed"), choosing)
         return order
@@ -170,7 +170,7 @@ class Plan:
     def _prefers_cross(self, split: Cases, crossed: Cases) -> bool:
         """Of the same cases with calibration rows of their own, and without. It never changes the kind of model."""
         guarantee, modalities = self._guarantee_of(split), split.modalities
-        learning = any(each.training != "frozen" for each in modalities)
+        learning = any(modality.training != "frozen" for modality in modalities)
         if self._obstacle_to_cross(modalities, learning) or not (guarantee.allows_cross and guarantee.promises):
             return False
         if self.predictor_class(modalities) is not self.predictor_class(modalities, cross=True):
@@ -195,7 +195,7 @@ class Plan:
             "`reorder`": self.reorder,
             "a flowchart, which is one tree and no mean of folds": self.order == "flowchart",
             "an estimator for each stage": self._has_stages,
-            "`alone`": any(each.alone for each in modalities),
+            "`alone`": any(modality.alone for modality in modalities),
             "an encoder that is trained": encoders_learn,
         }
         return next((name for name, found in obstacles.items() if found), "")
@@ -211,10 +211,12 @@ class Plan:
     def _cheapest_order(self, store: FeatureStore) -> list[int]:
         data = store.training_data()
         rows = (data.labelled & data.present.all(1)).nonzero()[:, 0]
-        numeric = all(each.index_class is Index for each in store.encoders)
+        numeric = all(encoder.index_class is Index for encoder in store.encoders)
         require(numeric, "For NearestReference on DNA, use `order: adaptive` in place of `reorder`.")
         train, validation = data.complete_rows(rows[torch.randperm(len(rows))]), data.complete_rows(data.validation)
-        return cheapest_order(Prices([each.modality for each in store.encoders]), self.terms.alpha, train, validation)
+        return cheapest_order(
+            Prices([encoder.modality for encoder in store.encoders]), self.terms.alpha, train, validation
+        )
 
 
 def check_modalities(modalities: list[Modality]) -> None:
@@ -225,10 +227,12 @@ def check_modalities(modalities: list[Modality]) -> None:
 
 def _require_joint_learning(encoders: list[Encoder], templates: Sequence[PlainEstimator]) -> None:
     remedy = "Give a modality `training: finetune` or an `encoder`, or remove it."
-    require(any(each.trainable for each in encoders), f"`joint` needs an encoder that learns. {remedy}")
+    require(any(encoder.trainable for encoder in encoders), f"`joint` needs an encoder that learns. {remedy}")
     is_one_network = len(templates) == 1 and templates[0].members_as_folds
     require(is_one_network, "`joint` trains one DeepEnsemble of two or more members. Name that as the `estimator`.")
-    require(not any(each.modality.alone for each in encoders), "`joint` cannot go with `alone`. Remove one of them.")
+    require(
+        not any(encoder.modality.alone for encoder in encoders), "`joint` cannot go with `alone`. Remove one of them."
+    )
 
 
 def _untrained(estimator: PlainEstimator) -> PlainEstimator:
@@ -263,7 +267,7 @@ def fit_encoders(cases: Cases, searched: Collection[str] = (), is_asked: bool = 
         require(len(rows), f"No training row has {quote(modality.name)}. Measure it for more rows.")
         with cases.naming_bad_cells():
             encoders.append(fit_encoder(modality, cases, rows))
-            if cases.taxonomy or any(each.encoder_class.takes_fasta for each in cases.modalities):
+            if cases.taxonomy or any(other.encoder_class.takes_fasta for other in cases.modalities):
                 encoders[-1].serve_taxa()
             if modality.name in searched:
                 encoders[-1].serve_search(cases.cells(modality, rows))

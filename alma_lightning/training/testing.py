@@ -41,7 +41,9 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
     first_bought, planned = _purchases(model, routes)
     if len(later):
         first = slice(len(later))
-        monitored = monitor(model, routes.take(first), end.take(first), [own[first] for own in cohort.features])
+        monitored = monitor(
+            model, routes.take(first), end.take(first), [features[first] for features in cohort.features]
+        )
         done = (routes.awaiting == NOTHING) & (end.stage != NOTHING) & (routes.labels != UNLABELLED)
         places = (done | ~cases.later[rows]).nonzero()[:, 0]
         places = places[rows[places].argsort()][torch.randperm(len(places), generator=seeds.generator("later"))]
@@ -58,7 +60,7 @@ def metrics_on_test(model: FittedModel, store: FeatureStore, is_the_fit: bool) -
         compared = torch.cat([rows, store.held_out(Split.CALIBRATION)]) if are_spare else rows
         metrics.savings = savings(model, store.training_data(), cohort_of(model, store, compared))
     metrics.monitor, metrics.notes, metrics.data = monitored, cases.notes, _data(store)
-    metrics.columns = {name: words for each in model.encoders for name, words in each.describe_columns().items()}
+    metrics.columns = {name: words for encoder in model.encoders for name, words in encoder.describe_columns().items()}
     if cases.unseen.any():
         metrics.unseen = _unseen(model, store, cases.unseen.nonzero()[:, 0])
     return metrics
@@ -78,10 +80,12 @@ def _purchases(model: FittedModel, tested: Routes) -> tuple[list[str], list[str]
 
 def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:
     """The calibration rows' positions, labels and coverage. The test rows alone have few of any subgroup."""
-    own, positions = model.calibrated, model.require_rows().calibration.positions
+    calibrated, positions = model.calibrated, model.require_rows().calibration.positions
     rows = HeldOutCohorts.of(model, model.layout.strata).calibration.first(_MOST_CALIBRATION_ROWS)
     assert positions is not None
-    end = own.guarantee.outcome(walk(rows, own.policy, own.guarantee, own.thresholds), own.thresholds)
+    end = calibrated.guarantee.outcome(
+        walk(rows, calibrated.policy, calibrated.guarantee, calibrated.thresholds), calibrated.thresholds
+    )
     return positions[: len(rows)], rows.labels, end.covered
 
 
@@ -97,13 +101,13 @@ def _readings(store: FeatureStore, rows: Tensor) -> Tensor:
     present = store.present[rows]
     if present.all():
         return torch.full(present.shape, Reading.PRESENT)
-    empty = [torch.from_numpy(store.cases.parsed[each.modality.name].gaps.empty)[rows] for each in store.encoders]
+    empty = [torch.from_numpy(store.cases.parsed[encoder.modality.name].gaps.empty)[rows] for encoder in store.encoders]
     return torch.where(present, Reading.PRESENT, torch.where(torch.stack(empty, 1), Reading.ABSENT, Reading.FAILED))
 
 
 def _walk(model: FittedModel, store: FeatureStore, rows: Tensor) -> tuple[Cohort, Routes, NamedOutcome]:
     cohort, readings = cohort_of(model, store, rows), _readings(store, rows)
-    return cohort, *model.decider().walk(cohort, lambda own, asked: readings[own, asked])
+    return cohort, *model.decider().walk(cohort, lambda cases, asked: readings[cases, asked])
 
 
 def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, int]:
@@ -115,7 +119,7 @@ def _unseen(model: FittedModel, store: FeatureStore, rows: Tensor) -> dict[str, 
             truths = text(table[column])[(end.rank == rank).numpy()]
             wrong += sum(fold(truth) not in ("", fold(name)) for name, truth in zip(given, truths, strict=True))
     counts = {"novel": end.novel, "misnamed": end.rank == 0, "coarser": end.rank > 0}
-    return {"rows": len(rows), "coarser_wrong": wrong} | {name: int(own.sum()) for name, own in counts.items()}
+    return {"rows": len(rows), "coarser_wrong": wrong} | {name: int(mask.sum()) for name, mask in counts.items()}
 
 
 def _data(store: FeatureStore) -> dict[str, Any]:
@@ -128,5 +132,5 @@ def _data(store: FeatureStore) -> dict[str, Any]:
         "identifying": [name for name in (layout.id_column, layout.strata, layout.within_orders and ORDERED) if name],
         "rows": len(cases.ids),
         "splits": {split.name.lower(): len(cases.rows(split)) for split in Split},
-        "modalities": [{name: getattr(each.modality, name) for name in priced} for each in store.encoders],
+        "modalities": [{name: getattr(encoder.modality, name) for name in priced} for encoder in store.encoders],
     }

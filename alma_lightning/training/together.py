@@ -37,8 +37,8 @@ def fit_together(estimators: Sequence[Any]) -> None:
         stack = _stack(networks)
         _fit(stack)
         for number, network in enumerate(networks):
-            own = {name: tensor.chunk(len(networks))[number] for name, tensor in stack.net.state_dict().items()}
-            network.net.load_state_dict(own)
+            state = {name: tensor.chunk(len(networks))[number] for name, tensor in stack.net.state_dict().items()}
+            network.net.load_state_dict(state)
             network.conclude()
 
 

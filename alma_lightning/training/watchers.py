@@ -21,9 +21,11 @@ class Watchers:
         self._fresh = [stopper.state_dict() for stopper in self._stoppers]
         for stopper in self._stoppers:
             upstream.check_after_validation(stopper)
-        self.averagers = [each for each in upstream.callbacks_of(trainer) if isinstance(each, WeightAveraging)]
+        self.averagers = [
+            callback for callback in upstream.callbacks_of(trainer) if isinstance(callback, WeightAveraging)
+        ]
         self._settings = {name: getattr(trainer, name) for name in _OF_AN_EPOCH}
-        self._savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+        self._savers = [callback for callback in trainer.checkpoint_callbacks if isinstance(callback, ModelCheckpoint)]
         for saver in filter(_unasked, self._savers):
             saver.save_top_k = 0  # the job keeps its own last.ckpt
 
