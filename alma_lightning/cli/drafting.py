@@ -49,7 +49,7 @@ def init(arguments: list[str]) -> None:
     priced = read_prices(given.prices, table.only(list(guesses)), given.charset) if given.prices else []
     modalities = draft_modalities(guesses, priced)
     require(modalities, f"No column of {given.table} but {quote(label)} can be measured: all are empty, ids or leaks.")
-    has_reads = any(guesses[column].kind == "dna" for each in modalities for column in each.columns)
+    has_reads = any(guesses[column].kind == "dna" for modality in modalities for column in modality.columns)
     require(has_reads or not given.primers, f"--primers is for reads, and {given.table} has none. Leave it out.")
     if finer or ranks or is_fasta(given.table):
         proposal = propose_references(table, label, ranks, roles["group"])
@@ -79,11 +79,11 @@ def init(arguments: list[str]) -> None:
     write_text(output, write_up(source, guesses, modalities, proposal, given.primers))
     if finer:
         print(f"The finer ranks {some(finer)} are not used. To name one of them, give it as --label.")
-    for name, own in guesses.items():
-        if (own.role not in ("input", "rare") and name not in known) or "MEND" in own.note:
-            print(f"Column {quote(name)}: {plain(own.note)}")
+    for name, guessed in guesses.items():
+        if (guessed.role not in ("input", "rare") and name not in known) or "MEND" in guessed.note:
+            print(f"Column {quote(name)}: {plain(guessed.note)}")
     print("\n".join([*(long.lines if long else []), *proposal.lines]))
-    edit = f"Replace each {UNPRICED} in it" if any(each.price is None for each in modalities) else "Check it"
+    edit = f"Replace each {UNPRICED} in it" if any(modality.price is None for modality in modalities) else "Check it"
     print(f"The config is {output}. {edit}, then run: alma fit --config {output}")
 
 

@@ -39,7 +39,7 @@ _MOST_WORKERS = 16
 
 
 def predict(arguments: list[str]) -> None:
-    parser = _parser(has_trainer=any(each.startswith("--trainer") for each in arguments))
+    parser = _parser(has_trainer=any(argument.startswith("--trainer") for argument in arguments))
     given = parser.instantiate(parser.parse_args(prepared(arguments)))
     _require_sound(given)
     model = load(given.ckpt_path, given.trust)

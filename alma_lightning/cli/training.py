@@ -119,7 +119,7 @@ class _CLI(LightningCLI):
         with suppress(InputError):
             file = Path(self.config.ckpt_path or Path(self.trainer.default_root_dir, LAST))
             record = storage.load_without_rows(file)["alma"]["record"]
-            return {name: own for name, own in record.get("defaults", {}).items() if name in format3.DEFAULTS}
+            return {name: value for name, value in record.get("defaults", {}).items() if name in format3.DEFAULTS}
         return {}
 
 
@@ -129,7 +129,7 @@ def _job(config: dict[str, Any]) -> list[Any]:
     data = job["data"].get("init_args") or {}
     data["group"] = data.get("group") or None
     if modalities := data.get("modalities"):
-        modalities[:] = [Modality(**each) for each in modalities]
+        modalities[:] = [Modality(**settings) for settings in modalities]
     return list(job.values())
 
 

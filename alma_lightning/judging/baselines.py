@@ -55,10 +55,10 @@ def baselines_of(model: FittedModel, held_out: HeldOutCohorts, data: TrainingDat
         if (key := str(policy.describe_choice())) not in calibrated:
             calibrated[key] = [("the model's", model.predictor, held_out.thresholds(policy, guarantee))]
             if _has_own_predictor(model, data, policy.panel):
-                own = PanelPredictor(data, policy.panel, classes, members, boosted=True)
-                calibration = believed_by(own, held_out.calibration, out_of_fold=model.layout.cross)
-                cohorts = held_out._replace(tuning=_left_out(own, data, members), calibration=calibration)
-                calibrated[key].append(("its own", own, cohorts.thresholds(policy, guarantee)))
+                panel_predictor = PanelPredictor(data, policy.panel, classes, members, boosted=True)
+                calibration = believed_by(panel_predictor, held_out.calibration, out_of_fold=model.layout.cross)
+                cohorts = held_out._replace(tuning=_left_out(panel_predictor, data, members), calibration=calibration)
+                calibrated[key].append(("its own", panel_predictor, cohorts.thresholds(policy, guarantee)))
         for whose, predictor, thresholds in calibrated[key]:
             yield Baseline(f"{name}, {whose} predictor", name.split()[0], policy, guarantee, predictor, thresholds)
 
@@ -126,5 +126,7 @@ def _left_out(predictor: PanelPredictor, data: TrainingData, members: int) -> Co
     """The predictor's own tuning rows, in random order."""
     rows = torch.cat([data.fair_rows(), data.validation])
     rows = rows[data.groups[rows] % FOLDS < members]
-    own = data.complete_rows(rows[torch.randperm(len(rows), generator=seeds.generator("rivals"))[:_MOST_TUNING_ROWS]])
-    return Cohort.of(predictor, own, tuning=True)
+    tuning_rows = data.complete_rows(
+        rows[torch.randperm(len(rows), generator=seeds.generator("rivals"))[:_MOST_TUNING_ROWS]]
+    )
+    return Cohort.of(predictor, tuning_rows, tuning=True)

@@ -37,7 +37,9 @@ def drawn_charts(model: FittedModel, tested: tuple[Cohort, Routes, NamedOutcome]
 class _Drawing:
     def __init__(self, model: FittedModel, nodes: Tensor, wrong: Tensor) -> None:
         self._nodes, self._wrong = nodes, wrong
-        self._columns = {name: own for each in model.encoders for name, own in each.fitted["columns"].items()}
+        self._columns = {
+            name: column for encoder in model.encoders for name, column in encoder.fitted["columns"].items()
+        }
 
     def box(self, chart: Fork | End) -> dict[str, Any]:
         if isinstance(chart, End):

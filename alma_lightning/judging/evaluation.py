@@ -70,8 +70,8 @@ def validation_figures(model: FittedModel, rows: Cohort) -> dict[str, float]:
 def scalars(metrics: dict[str, Any]) -> dict[str, float]:
     """The figures of metrics.json that a logger can take."""
     parts = {"test": metrics["test"]}
-    parts |= {f"stage/{each['name']}": each for each in metrics["stages"]}
-    parts |= {f"class/{each['name']}": each for each in metrics["classes"]}
+    parts |= {f"stage/{stage['name']}": stage for stage in metrics["stages"]}
+    parts |= {f"class/{totals['name']}": totals for totals in metrics["classes"]}
     figures = {f"{prefix}/{name}": value for prefix, part in parts.items() for name, value in part.items()}
     return {name: float(value) for name, value in figures.items() if isinstance(value, int | float)}
 
@@ -159,9 +159,9 @@ class _Test:
         probability, right = belief.probabilities.amax(1), belief.likeliest == self.rows.labels
         bins = torch.bucketize(probability, torch.tensor(_CALIBRATION_EDGES).double(), right=True)
         points = []
-        for own in (bins == number for number in bins.unique()):
-            point = {"rows": int(own.sum()), "probability": mean(probability[own]), "right": mean(right[own])}
-            points.append(point | {"interval": interval(right[own], self.rows.groups[own])})
+        for in_bin in (bins == number for number in bins.unique()):
+            point = {"rows": int(in_bin.sum()), "probability": mean(probability[in_bin]), "right": mean(right[in_bin])}
+            points.append(point | {"interval": interval(right[in_bin], self.rows.groups[in_bin])})
         error = binary_calibration_error(probability.clamp(0, 1), right.long(), n_bins=10)
         return {"bins": points, "error": error.item()}
 
@@ -174,7 +174,7 @@ class _Test:
         right = self.end.taxon[:, None] == lineage[self.rows.labels]  # (rows, ranks)
         given = self.end.rank[:, None] == torch.arange(len(names))
         parts = zip(names, given.T, (given & ~right).T, strict=True)
-        return [{"name": name, "answered": mean(own), "wrong": int(wrong.sum())} for name, own, wrong in parts]
+        return [{"name": name, "answered": mean(at_rank), "wrong": int(wrong.sum())} for name, at_rank, wrong in parts]
 
     def confused(self) -> Table:
         classes = self.model.classes

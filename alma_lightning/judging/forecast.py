@@ -25,7 +25,7 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
     policy, modalities = calibrated.policy.describe_choice()
     names = [model.names[modality] for modality in modalities]
     chosen = {"policy": policy, "modalities": names, "predictor": model.predictor.describe_choice()}
-    stages = [Stage(each.name, each.cost) for each in model.modalities]
+    stages = [Stage(modality.name, modality.cost) for modality in model.modalities]
     return Metrics(
         terms=model.terms,
         guarantee=calibrated.guarantee,
@@ -38,7 +38,7 @@ def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None)
         model=model.fingerprint,
         within_orders=model.layout.within_orders,
         cross=model.layout.cross,
-        settling=[each.name for each in model.modalities if each.settles],
+        settling=[modality.name for modality in model.modalities if modality.settles],
         kept_rows=model.kept_rows(),
     )
 
@@ -66,8 +66,8 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     if not calibrated.guarantee.calibrates:
         return replace(forecast, frontier=[], expected=expected)
     frontier = [] if model.terms.class_alphas else [expected]
-    frontier += points(model, held_out, held_out.tuning, set(_ALPHAS) - {each["alpha"] for each in frontier})
-    return replace(forecast, frontier=sorted(frontier, key=lambda each: each["alpha"]), expected=expected)
+    frontier += points(model, held_out, held_out.tuning, set(_ALPHAS) - {figures["alpha"] for figures in frontier})
+    return replace(forecast, frontier=sorted(frontier, key=lambda figures: figures["alpha"]), expected=expected)
 
 
 def _new_taxa(model: FittedModel, held_out: HeldOutCohorts) -> dict[str, Any] | None:
@@ -80,7 +80,7 @@ def _new_taxa(model: FittedModel, held_out: HeldOutCohorts) -> dict[str, Any] | 
     return {
         "alpha_new": recognition.share,
         "left_out": recognition.classes,
-        "recognised": {model.names[each.modality]: each.known for each in recognition.witnesses},
-        "has_learnt_them": any(model.encoders[each.modality].trainable for each in recognition.witnesses),
+        "recognised": {model.names[witness.modality]: witness.known for witness in recognition.witnesses},
+        "has_learnt_them": any(model.encoders[witness.modality].trainable for witness in recognition.witnesses),
         "without": {"mean_cost": mean(end.cost), "answered": mean(end.answered)},
     }

@@ -88,8 +88,8 @@ class Savings:
     def against_the_best(self) -> PlanCost:
         """Which baseline is truly the best is uncertain, so the interval reaches as low as any that may be."""
         best = self.ranked()[0]
-        alike = [own for own in self.baselines.values() if self.priced or own.answered >= best.answered]
-        return replace(best, interval=[min(own.interval[end] for own in alike) for end in (0, 1)])
+        alike = [plan for plan in self.baselines.values() if self.priced or plan.answered >= best.answered]
+        return replace(best, interval=[min(plan.interval[end] for plan in alike) for end in (0, 1)])
 
     @property
     def claimed(self) -> bool:
@@ -192,26 +192,29 @@ class Metrics:
         """The classes with no guarantee of their own that fall short of alpha beyond test noise, the worst first."""
         is_many = self.class_count > _MOST_CLASSES_TO_PROTECT
         guaranteed = {part.name for part in self.parts}
-        tested = [each for each in self.classes if each.rows and quote(each.name) not in guaranteed]
-        poor = [each for each in tested if each.coverage_interval[1] < 1 - self.terms.alpha_of(each.name)]
-        poor = [each for each in poor if not is_many or each.coverage_interval[1] < _MOSTLY_MISSED]
-        return sorted(poor, key=lambda each: each.coverage)
+        tested = [totals for totals in self.classes if totals.rows and quote(totals.name) not in guaranteed]
+        poor = [totals for totals in tested if totals.coverage_interval[1] < 1 - self.terms.alpha_of(totals.name)]
+        poor = [totals for totals in poor if not is_many or totals.coverage_interval[1] < _MOSTLY_MISSED]
+        return sorted(poor, key=lambda totals: totals.coverage)
 
     @property
     def falls_short(self) -> bool:
         """Do the test rows speak against the guarantee, by more than their noise?"""
-        parts, guarantee = [each for each in (self.test, *(self.strata or [])) if each.rows], self.guarantee
+        parts, guarantee = [totals for totals in (self.test, *(self.strata or [])) if totals.rows], self.guarantee
         if guarantee.about_answers:
-            return any(each.error_interval and each.error_interval[0] > self.terms.alpha for each in parts)
+            return any(totals.error_interval and totals.error_interval[0] > self.terms.alpha for totals in parts)
         loosest = max((part.alpha for part in guarantee.stated_parts()), default=1)
-        short = any(each.coverage_interval[1] < 1 - loosest for each in parts)
-        return short or any(each.rows and each.coverage_interval[1] < 1 - each.alpha for each in self.parts)
+        short = any(totals.coverage_interval[1] < 1 - loosest for totals in parts)
+        return short or any(totals.rows and totals.coverage_interval[1] < 1 - totals.alpha for totals in self.parts)
 
     @property
     def job(self) -> str:
         """A short name that fits of one table under the same settings share, whatever their seed."""
         terms = self.terms.describe() | ({"alpha": None} if self.terms.mean_cost else {})
-        prices = sorted((each["name"], each["cost"], each["fees"], each["after"]) for each in self.data["modalities"])
+        prices = sorted(
+            (modality["name"], modality["cost"], modality["fees"], modality["after"])
+            for modality in self.data["modalities"]
+        )
         return digest((self.trained_on, terms, prices, self.strata_column), 6)
 
     def as_json(self) -> dict[str, Any]:
@@ -225,5 +228,7 @@ class Metrics:
 def json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     figures = dict(pairs)
     figures |= figures.pop("diagnostics", {})
-    undefined = [name for name, own in figures.items() if own != own or (name.endswith("interval") and not own)]
+    undefined = [
+        name for name, figure in figures.items() if figure != figure or (name.endswith("interval") and not figure)
+    ]
     return figures | dict.fromkeys(undefined)

@@ -90,9 +90,11 @@ class _Tests:
         guaranteed = {names[part.classes[0]] for part in parts if len(part.classes) == 1}
         rate, others = max(_NEGLECTED, self.model.terms.alpha * 1.5), len(names) - len(guaranteed)
         return [
-            Check(f"cases of {quote(each['name'])}", each["rows"], each["missed"], rate, True, False, promised=False)
-            for each in classes
-            if each["name"] not in guaranteed and rate < 1 and alarm(each["missed"], each["rows"], rate, others)
+            Check(
+                f"cases of {quote(counts['name'])}", counts["rows"], counts["missed"], rate, True, False, promised=False
+            )
+            for counts in classes
+            if counts["name"] not in guaranteed and rate < 1 and alarm(counts["missed"], counts["rows"], rate, others)
         ]
 
     def of_the_cost_of_errors(self) -> list[Check]:
@@ -151,7 +153,7 @@ def _selection(routes: Routes, end: Outcome, known: Tensor) -> Iterator[str]:
         return
     belief = routes.beliefs_at(end)
     classes, likeliest = belief.likeliest.unique(return_inverse=True)
-    counts = torch.stack([likeliest[own].bincount(minlength=len(classes)) for own in (known, ~known)])
+    counts = torch.stack([likeliest[rows].bincount(minlength=len(classes)) for rows in (known, ~known)])
     common = counts.sum(0) >= 2 * _FEWEST_ROWS
     counts = torch.cat([counts[:, common], counts[:, ~common].sum(1, keepdim=True)], 1)
     chances = {"likeliest class": chi2_contingency(counts[:, counts.sum(0) > 0].numpy()).pvalue}

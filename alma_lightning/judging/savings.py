@@ -24,7 +24,7 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
     held_out, rows = HeldOutCohorts.of(model, model.layout.strata), rows.first(_MOST_ROWS)
     if len(held_out.tuning) < 2:
         return None
-    ours = model.decider().walk(rows, lambda own, _: torch.full_like(own, Reading.PRESENT))[1]
+    cascade_end = model.decider().walk(rows, lambda asking, _: torch.full_like(asking, Reading.PRESENT))[1]
     open_price = guarantee.price_of_a_referral(model.prices.full)
     priced = bool(terms.abstention_cost) or not guarantee.calibrates
     error_prices = terms.error_prices[rows.labels] if terms.error_costs else 0.0
@@ -33,21 +33,23 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
         return end.cost + priced * open_price * ~end.answered + error_prices * end.wrong
 
     def cost_of(end: Outcome, kind: str, modalities: list[int], has_own_model: bool = False) -> PlanCost:
-        saved, names = totals(end) - totals(ours), [model.names[each] for each in modalities]
+        saved, names = totals(end) - totals(cascade_end), [model.names[modality] for modality in modalities]
         figures = mean(end.cost), mean(end.answered), mean(end.wrong), mean(totals(end))
         return PlanCost(kind, names, *figures, mean(saved), mean_interval(saved, rows.groups), has_own_model)
 
     def outcome_of(baseline: Baseline) -> Outcome:
-        theirs = _outcome(model, baseline, rows)
-        theirs.answered &= ~ours.novel  # a baseline would have to set them aside too
-        return theirs
+        end = _outcome(model, baseline, rows)
+        end.answered &= ~cascade_end.novel  # a baseline would have to set them aside too
+        return end
 
     baselines, stepwise = dict[str, PlanCost](), dict[str, PlanCost]()
     for baseline in baselines_of(model, held_out, data):
         among = stepwise if baseline.kind in STEPWISE else baselines
         modalities, has_own_model = baseline.policy.describe_choice()[1], baseline.predictor is not model.predictor
         among[baseline.name] = cost_of(outcome_of(baseline), baseline.kind, modalities, has_own_model)
-    found = Savings(cost_of(ours, *model.calibrated.policy.describe_choice()), baselines, open_price, priced, len(rows))
+    found = Savings(
+        cost_of(cascade_end, *model.calibrated.policy.describe_choice()), baselines, open_price, priced, len(rows)
+    )
     found.stepwise = stepwise
     found.spent = None if rows.available is None else mean(model.prices.total(rows.available))
     if terms.max_requests:

@@ -39,14 +39,14 @@ def shortfalls(cases: Cases, guarantee: Guarantee, rows: Tensor, labels: Tensor,
                     found = {"part": part.name, "column": name, "where": words, "rows": count, "missed": misses}
                     is_far_worse = misses > _FAR_WORSE * part.alpha * count
                     tried.append((bdtrc(misses - 1, count, part.alpha) if is_far_worse else 1, found))
-    clear = [found for chance, found in sorted(tried, key=lambda each: each[0]) if chance * len(tried) < _BY_CHANCE]
+    clear = [found for chance, found in sorted(tried, key=lambda pair: pair[0]) if chance * len(tried) < _BY_CHANCE]
     return pd.DataFrame(clear).drop_duplicates("column").head(_MOST_NAMED).to_dict("records")
 
 
 def _columns_known_at_the_start(cases: Cases) -> dict[str, Parsed]:
     """A test's own result parts the missed from the found by design, and says nothing new."""
-    free = [each for each in cases.modalities if each.given or not each.cost]
-    facts = [cases.parsed[each.name] for each in free if len(each.columns) <= _MOST_COLUMNS]
+    free = [modality for modality in cases.modalities if modality.given or not modality.cost]
+    facts = [cases.parsed[modality.name] for modality in free if len(modality.columns) <= _MOST_COLUMNS]
     return {name: parsed for parsed in facts for name in parsed.types}
 
 

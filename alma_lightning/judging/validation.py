@@ -78,10 +78,10 @@ class Validation:
         figures["mean_cost"] = pool.figure([test.mean_cost for test in tests], least=0)
         classes, parts = _by_name(run.classes for run in runs), _by_name(run.parts for run in runs)
         covered, found, guaranteed = (
-            {name: pool.share(own, figure) for name, own in tested.items()}
+            {name: pool.share(of_fits, figure) for name, of_fits in tested.items()}
             for tested, figure in ((classes, "coverage"), (classes, "found"), (parts, "coverage"))
         )
-        alphas = {name: float(np.mean([each.alpha for each in own])) for name, own in parts.items()}
+        alphas = {name: float(np.mean([totals.alpha for totals in of_fits])) for name, of_fits in parts.items()}
         short = first.guarantee.promises and _falls_short(runs, figures, guaranteed, alphas)
         by_class = covered, found, _misses(classes), guaranteed
         return cls(first.job, design, len(runs), figures, *by_class, short, pool.savings(), list(map(Part.of, fits)))
@@ -90,15 +90,19 @@ class Validation:
 def _by_name(of_fits: Iterable[list[Totals]]) -> dict[str, list[Totals]]:
     """Those that have test rows."""
     found: dict[str, list[Totals]] = {}
-    for own in filter(lambda each: each.rows, chain(*of_fits)):
-        found.setdefault(own.name, []).append(own)
+    for totals in filter(lambda tested: tested.rows, chain(*of_fits)):
+        found.setdefault(totals.name, []).append(totals)
     return found
 
 
 def _misses(classes: dict[str, list[Totals]]) -> Table:
     return [
-        {"name": name, "rows": sum(each.rows for each in own), "missed": sum(each.missed for each in own)}
-        for name, own in classes.items()
+        {
+            "name": name,
+            "rows": sum(totals.rows for totals in of_fits),
+            "missed": sum(totals.missed for totals in of_fits),
+        }
+        for name, of_fits in classes.items()
     ]
 
 
@@ -139,25 +143,28 @@ class _Pool:
             return None
         if len(verdicts) == 1:
             return verdicts[0]
-        rows = sum(own.rows for own in verdicts)
+        rows = sum(verdict.rows for verdict in verdicts)
 
         def means(fits: list[dict[str, PlanCost]]) -> dict[str, PlanCost]:
             shared = [name for name in fits[0] if all(name in plans for plans in fits)]
             return {name: self._mean_plan([plans[name] for plans in fits], rows) for name in shared}
 
-        baselines, stepwise = means([own.baselines for own in verdicts]), means([own.stepwise for own in verdicts])
-        cascade = self._mean_plan([own.cascade for own in verdicts], rows)
-        spent = verdicts[0].spent and float(np.mean([own.spent or 0 for own in verdicts]))
+        baselines, stepwise = (
+            means([verdict.baselines for verdict in verdicts]),
+            means([verdict.stepwise for verdict in verdicts]),
+        )
+        cascade = self._mean_plan([verdict.cascade for verdict in verdicts], rows)
+        spent = verdicts[0].spent and float(np.mean([verdict.spent or 0 for verdict in verdicts]))
         return replace(verdicts[0], cascade=cascade, baselines=baselines, stepwise=stepwise, rows=rows, spent=spent)
 
     def _mean_plan(self, plans: list[PlanCost], rows: int) -> PlanCost:
         """It has a plan's name only if every fit had that plan."""
         first = plans[0]
-        kind = first.kind if all(own.kind == first.kind for own in plans) else "mixed"
-        modalities = first.modalities if all(own.modalities == first.modalities for own in plans) else []
-        amounts = np.mean([[own.mean_cost, own.answered, own.wrong, own.total, own.saved] for own in plans], 0)
+        kind = first.kind if all(plan.kind == first.kind for plan in plans) else "mixed"
+        modalities = first.modalities if all(plan.modalities == first.modalities for plan in plans) else []
+        amounts = np.mean([[plan.mean_cost, plan.answered, plan.wrong, plan.total, plan.saved] for plan in plans], 0)
         mean_cost, answered, wrong, total, saved = amounts.tolist()
-        interval = self.interval([own.saved for own in plans], rows)
+        interval = self.interval([plan.saved for plan in plans], rows)
         return PlanCost(kind, modalities, mean_cost, answered, wrong, total, saved, interval, first.has_own_model)
 
 
@@ -170,4 +177,6 @@ def _falls_short(
     if runs[0].guarantee.about_answers:
         return figures["error_among_answered"].interval[0] > alpha
     promised = parts or {"": figures["coverage"]}
-    return any(own.interval[1] < 1 - alphas.get(name, alpha) for name, own in promised.items() if own.interval)
+    return any(
+        coverage.interval[1] < 1 - alphas.get(name, alpha) for name, coverage in promised.items() if coverage.interval
+    )

@@ -45,8 +45,8 @@ def long_run(guarantee: Guarantee) -> str:
 def findings(track: Track, guarantee: Guarantee) -> Iterator[str]:
     returned, cases = track.audits & ~track.pending, len(track.keys)
     said = f"Audits so far: {returned.sum():,} are back, {(returned & track.wrong).sum():,} of them wrong"
-    if own := int((returned & track.settled).sum()):
-        said += f"; {own:,} have the model's own label"
+    if settled := int((returned & track.settled).sum()):
+        said += f"; {settled:,} have the model's own label"
     yield f"{said}. {track.pending.sum():,} are out."
     if overdue := int(track.overdue.sum()):
         yield f"{overdue:,} have been out for over {track.deadline:,} cases, and count as wrong until they return."
@@ -63,7 +63,9 @@ def findings(track: Track, guarantee: Guarantee) -> Iterator[str]:
     of_parts = {part.name: returned & torch.isin(track.outcomes, torch.tensor(part.classes)) for part in parts}
     audited = [pair for pair in of_parts.items() if pair[1].any()]
     worst = sorted(audited, key=lambda pair: (-(pair[1] & track.wrong).sum(), pair[1].sum()))
-    if listed := [f"{(own & track.wrong).sum():,} of {own.sum():,} {name}" for name, own in worst[:_MOST_PARTS_NAMED]]:
+    if listed := [
+        f"{(of_part & track.wrong).sum():,} of {of_part.sum():,} {name}" for name, of_part in worst[:_MOST_PARTS_NAMED]
+    ]:
         yield f"Wrong among the audits: {', '.join(listed)}."
     if guarantee.follows_audits:
         shift = track.shifts(guarantee).max().item()

@@ -36,7 +36,7 @@ class Tally:
         self._kinds.update(decisions.value_counts(_TALLIED).to_dict())
 
     def lines(self) -> Iterator[str]:
-        answered, waiting, abstained = (self._count(decision=each) for each in ("answer", "acquire", "abstain"))
+        answered, waiting, abstained = (self._count(decision=decision) for decision in ("answer", "acquire", "abstain"))
         decided = f"{answered:,} answered, {waiting:,} to measure further, {abstained:,} abstained"
         yield f"{self._kinds.total():,} cases: {decided}."
         if put_off := self._count(decision=WAIT):
@@ -56,7 +56,7 @@ class Tally:
         novel, recognition = self._count(reason="novel"), self.model.predictor.recognition
         false_alarms, stages = self.model.terms.novelty or 0, set(self._with(reason="novel", next_modality="").stage)
         if recognition:  # by the weakest modality that any has ended with
-            recognised = {self.model.names[each.modality]: each.known for each in recognition.witnesses}
+            recognised = {self.model.names[witness.modality]: witness.known for witness in recognition.witnesses}
             least = min((recognised.get(stage, 0) for stage in stages), default=recognition.witnesses[-1].known)
             false_alarms = max(false_alarms, 1 - least)
         usual = f"{'up to about' if recognition else 'at most'} {false_alarms:.1%}"

@@ -15,21 +15,21 @@ def ranks(table: Table) -> str:
 
 def new_taxa(metrics: Metrics) -> str:
     """The guarantee of `alpha_new`, and its price."""
-    if not ((own := metrics.forecast.new_taxa) and (expected := metrics.forecast.expected)):
+    if not ((forecast := metrics.forecast.new_taxa) and (expected := metrics.forecast.expected)):
         needs = "That needs three taxa among the tuning rows, a measurement of the specimen, and a guarantee."
         is_expected = metrics.terms.alpha_new == AUTO and metrics.terms.taxonomy
         return f"Nothing bounds how often a new taxon gets a known name. {needs}" if is_expected else ""
-    bound = f"On average over new taxa, at most {share(own['alpha_new'])} of their specimens get a known name."
-    words = [f"{bound} {own['left_out']:,} taxa were left out to calibrate that"]
-    is_raised = metrics.terms.alpha_new == AUTO and own["alpha_new"] > USUAL_ALPHA_NEW
+    bound = f"On average over new taxa, at most {share(forecast['alpha_new'])} of their specimens get a known name."
+    words = [f"{bound} {forecast['left_out']:,} taxa were left out to calibrate that"]
+    is_raised = metrics.terms.alpha_new == AUTO and forecast["alpha_new"] > USUAL_ALPHA_NEW
     words[0] += f", which are too few for the usual {share(USUAL_ALPHA_NEW)}." if is_raised else "."
-    costs, answered = ([own["without"][name], expected[name]] for name in ("mean_cost", "answered"))
+    costs, answered = ([forecast["without"][name], expected[name]] for name in ("mean_cost", "answered"))
     price = "It takes the cost from {} to {} a case".format(*map(money, costs))
     words.append(
         price
         + ", and the share answered from {} to {}. Setting alpha_new to null lifts it.".format(*map(share, answered))
     )
-    if own["has_learnt_them"]:
+    if forecast["has_learnt_them"]:
         words.append("An encoder has learnt from those taxa, so the bound is approximate. A frozen one mends that.")
     return " ".join(words)
 

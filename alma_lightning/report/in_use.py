@@ -40,12 +40,12 @@ def findings(found: dict[str, Any]) -> dict[str, str]:
     fitted = f"It was fitted on the first {found['fitted']:,} cases by {quote(found['by'])}"
     said = {"Replay": f"{fitted}, and decided the next {found['cases']:,}, with an update every {found['every']:,}."}
     for name, title in RUNS.items():
-        own = found[name]
-        worst, of_it = max(own["classes"].items(), key=lambda pair: pair[1]["wrong"] / (1 + _FEW / pair[1]["cases"]))
-        wrong = f"{share(own['wrong'])} of the cases got a wrong answer: {share(max(own['periods']['wrong']))}"
-        wrong += f" in the worst period, and {share(of_it['wrong'])} of {quote(worst)}."
-        labelled = f"{share(own['answered'])} were answered, and a person labelled {share(own['labelled'])}."
-        said[title] = f"{wrong} {labelled} A case cost {money(own['cost'])}."
+        run = found[name]
+        worst, of_worst = max(run["classes"].items(), key=lambda pair: pair[1]["wrong"] / (1 + _FEW / pair[1]["cases"]))
+        wrong = f"{share(run['wrong'])} of the cases got a wrong answer: {share(max(run['periods']['wrong']))}"
+        wrong += f" in the worst period, and {share(of_worst['wrong'])} of {quote(worst)}."
+        labelled = f"{share(run['answered'])} were answered, and a person labelled {share(run['labelled'])}."
+        said[title] = f"{wrong} {labelled} A case cost {money(run['cost'])}."
     full = "Referrals and audits are measured in full"
     return said | {"Costs": f"{full}, and a label costs {money(found['label_cost'])} (`controller.label_cost`)."}
 
@@ -58,7 +58,9 @@ def render(found: dict[str, Any], model: FittedModel) -> str:
     alpha = max(map(model.terms.alpha_of, model.classes))
     with styled():
         charts = {title: embedded(_chart(found, name, alpha)) for name, title in _CHARTS.items()}
-    guarantee = audits.guarantee(model.calibrated.guarantee, [each.name for each in model.modalities if each.settles])
+    guarantee = audits.guarantee(
+        model.calibrated.guarantee, [modality.name for modality in model.modalities if modality.settles]
+    )
     return fill(
         "in_use.html", f=found, said=findings(found), charts=charts, runs=RUNS, guarantee=guarantee, today=date.today()
     )

@@ -52,14 +52,14 @@ def _axes(x: str, y: str, legend_lines: int = 0) -> tuple[Figure, Any]:
 
 def _comparison(metrics: Metrics) -> Figure:
     assert metrics.savings
-    own, baselines = metrics.savings.cascade, verdict.shown(metrics.savings, words.everything(metrics))
+    cascade, baselines = metrics.savings.cascade, verdict.shown(metrics.savings, words.everything(metrics))
     figure, axes = _axes("Cases with a wrong answer", "Cost of tests a case", legend_lines=len(baselines) + 1)
     styles = [{"marker": "*", "markersize": 15, "color": BLUE}]
     styles += [
         {"marker": mark, "color": colour, "fillstyle": "none"}
         for mark, colour in zip("osD^vPX", PALETTE[1:], strict=True)
     ]
-    for (name, plan), style in zip([("ALMA", own), *baselines], styles, strict=False):
+    for (name, plan), style in zip([("ALMA", cascade), *baselines], styles, strict=False):
         label, style = (
             f"{name}, {words.share(1 - plan.answered)} referred",
             {"markersize": 8, "markeredgewidth": 1.6} | style,
@@ -87,8 +87,8 @@ def _frontier(metrics: Metrics) -> Figure:
 def _reliability(metrics: Metrics) -> Figure:
     figure, axes = _axes("Probability given", "Share that came true")
     bins = (metrics.calibration or {})["bins"]
-    given, right = (np.array([each[name] for each in bins]) for name in ("probability", "right"))
-    low, high = np.array([each["interval"] for each in bins]).T
+    given, right = (np.array([point[name] for point in bins]) for name in ("probability", "right"))
+    low, high = np.array([point["interval"] for point in bins]).T
     axes.axline((1, 1), slope=1, color=GREY, linestyle=":", marker="")
     axes.errorbar(given, right, np.abs([right - low, high - right]), color=BLUE, marker="o", linestyle="")
     axes.set(xlim=(min(given.min() - 0.05, 0.5), 1.02), ylim=(0, 1.03))
@@ -112,8 +112,8 @@ def _accuracy_curves(metrics: Metrics) -> Figure:
     rounds, stages = metrics.rounds, dict(islice(words.advised_stages(metrics).items(), _MOST_STAGES_DRAWN))
     lines = []
     for stage in stages:  # a round in which the stage followed other purchases is left out
-        alike = [each for each in rounds if each["subsets"][stage] == rounds[-1]["subsets"][stage]]
-        lines += axes.plot([each["labels"] for each in alike], [each["accuracy"][stage] for each in alike])
+        alike = [round_ for round_ in rounds if round_["subsets"][stage] == rounds[-1]["subsets"][stage]]
+        lines += axes.plot([round_["labels"] for round_ in alike], [round_["accuracy"][stage] for round_ in alike])
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.legend(lines, [plain(metrics.stages[stage].name)[:20] for stage in stages], ncols=2, fontsize=8)
@@ -122,7 +122,7 @@ def _accuracy_curves(metrics: Metrics) -> Figure:
 
 def _cost_curve(metrics: Metrics) -> Figure:
     figure, axes = _axes("Labels", "Cost a case, with referrals")
-    axes.plot(*zip(*((each["labels"], each["bill"]) for each in metrics.rounds), strict=True))
+    axes.plot(*zip(*((round_["labels"], round_["bill"]) for round_ in metrics.rounds), strict=True))
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     return figure

@@ -38,7 +38,7 @@ def as_sql(model: FittedModel) -> str:
 class _Query:
     def __init__(self, model: FittedModel) -> None:
         self._model, self._layout, self._guarantee = model, model.layout, model.calibrated.guarantee
-        self._cells = {each.modality.name: Cells(each, model.layout) for each in model.encoders}
+        self._cells = {encoder.modality.name: Cells(encoder, model.layout) for encoder in model.encoders}
         self._given = model.prices.in_turn(model.prices.given)
         self._read: set[str] = set()  # the modalities that some way out has measured
         self._ways_out: dict[_WayOut, int] = {}
@@ -73,7 +73,7 @@ class _Query:
         steps, left = [f"""SELECT cases.*, '|' || {order} || '|' AS "{_ORDER}" FROM cases"""], _ORDER
         nothings = sorted({*NO_VALUE, "none"} - {"", *self._names_in_orders})
         removed = {
-            _NAMED: [literal(f"|{each}|") for each in nothings],
+            _NAMED: [literal(f"|{word}|") for word in nothings],
             _UNKNOWN: list(map(_between_bars, self._model.names)),
         }
         for name, words in removed.items():
@@ -85,8 +85,8 @@ class _Query:
         return f"(WITH {named} {steps[-1]}) AS cases"
 
     def _by_stratum(self, charts: list[Fork | End]) -> Lines:
-        strata, given = self._model.calibrated.strata or [], [self._model.names[each] for each in self._given]
-        own = [self._below(chart, True, given) for chart in charts[:-1]]
+        strata, given = self._model.calibrated.strata or [], [self._model.names[place] for place in self._given]
+        of_strata = [self._below(chart, True, given) for chart in charts[:-1]]
         other = self._below(charts[-1], not strata, given)
         tests = [is_category(text_in(str(self._layout.strata)), name, strata) for name in strata]
         waiting = [
@@ -98,7 +98,7 @@ class _Query:
             )
         ]
         failed = [(self._cells[name].failed(), self._leave(_WayOut("abstain"))) for name in given]
-        return _case([*waiting, *failed, *zip(tests, own, strict=True)], other)
+        return _case([*waiting, *failed, *zip(tests, of_strata, strict=True)], other)
 
     def _below(self, chart: Fork | End, promising: bool, asked_for: list[str]) -> Lines:
         if isinstance(chart, End):
@@ -116,7 +116,7 @@ class _Query:
                 (self._cells[name].doubted(), _WayOut("abstain")),
             ):
                 tests.append((self._if_ordered(name, test) if is_prerequisite else test, self._leave(way)))
-        no, yes = (self._below(own, promising, [*asked_for, *chart.measure]) for own in (chart.no, chart.yes))
+        no, yes = (self._below(branch, promising, [*asked_for, *chart.measure]) for branch in (chart.no, chart.yes))
         asked = chart.question and self._cells[chart.modality].says_yes(chart.question, bool(chart.if_empty))
         return _case([*tests, (asked or self._ordered(chart.modality), yes)], no)
 
@@ -131,12 +131,12 @@ class _Query:
     def _ordered(self, name: str) -> str:
         """With all that it comes after."""
         prices, order = self._model.prices, column(_ORDER)
-        needed = prices.with_prerequisites(torch.tensor([[each == name for each in self._model.names]]))[0]
+        needed = prices.with_prerequisites(torch.tensor([[other == name for other in self._model.names]]))[0]
         names = dict.fromkeys([name, *compress(self._model.names, needed & ~prices.given)])
         without = (
-            f"REPLACE(REPLACE({order}, {_between_bars(own)}, ''), {_between_bars(ADDED + own)}, '')" for own in names
+            f"REPLACE(REPLACE({order}, {_between_bars(test)}, ''), {_between_bars(ADDED + test)}, '')" for test in names
         )
-        return " AND ".join(f"{own} <> {order}" for own in without)
+        return " AND ".join(f"{shortened} <> {order}" for shortened in without)
 
     def _if_ordered(self, name: str, test: str) -> str:
         limited = self._layout.within_orders and self._model.names.index(name) not in self._given
@@ -147,7 +147,9 @@ class _Query:
         named, unknown = column(_NAMED), column(_UNKNOWN)
         tests = [name for place, name in enumerate(self._model.names) if name in read and place not in self._given]
         measured = any_of(f"NOT ({self._cells[name].unmeasured()})" for name in tests)
-        lacking = [f"NOT ({self._ordered(self._model.names[each])})" for each in self._model.calibrated.always_ordered]
+        lacking = [
+            f"NOT ({self._ordered(self._model.names[place])})" for place in self._model.calibrated.always_ordered
+        ]
         return any_of(
             [f"REPLACE({unknown}, '|', '') <> ''", f"REPLACE({named}, '|', '') = '' AND {measured}", *lacking]
         )
@@ -165,7 +167,7 @@ class _Query:
         ways: dict[str, list[str]] = {}
         for way, number in self._ways_out.items():
             ways.setdefault(result_of(way), []).append(str(number))
-        *tests, (_, otherwise) = ((f"way_out IN ({', '.join(own)})", [result]) for result, own in ways.items())
+        *tests, (_, otherwise) = ((f"way_out IN ({', '.join(numbers)})", [result]) for result, numbers in ways.items())
         return _case(tests, otherwise)
 
 
@@ -191,7 +193,9 @@ def _as_number(test: str) -> Lines:
 
 
 def _listed(columns: dict[str, Lines]) -> Lines:
-    lines = [line for name, own in columns.items() for line in (*own[:-1], f"{own[-1]} AS {name},")]
+    lines = [
+        line for name, expression in columns.items() for line in (*expression[:-1], f"{expression[-1]} AS {name},")
+    ]
     return _indented([*lines[:-1], lines[-1].removesuffix(",")])
 
 

@@ -33,7 +33,7 @@ def column(name: str) -> str:
 
 
 def any_of(conditions: Iterable[str]) -> str:
-    conditions = [each for each in conditions if each != NEVER]
+    conditions = [condition for condition in conditions if condition != NEVER]
     return f"({' OR '.join(conditions)})" if len(conditions) > 1 else "".join(conditions) or NEVER
 
 
@@ -44,13 +44,15 @@ def text_in(name: str) -> str:
 def among(text: str, names: Iterable[str]) -> str:
     """In any letter case. A whole number may be stored with a decimal place."""
     spellings = [[name, *[f"{name}.0"] * name.removeprefix("-").isdigit()] for name in names]
-    listed = [literal(own) if own == own.lower() else f"LOWER({literal(own)})" for each in spellings for own in each]
+    listed = [
+        literal(form) if form == form.lower() else f"LOWER({literal(form)})" for forms in spellings for form in forms
+    ]
     return f"LOWER({text}) IN ({', '.join(listed)})" if listed else NEVER
 
 
 def is_category(text: str, name: str, names: list[str]) -> str:
     """Of names that differ only in letter case, the first takes the spellings that none of them has."""
-    first, *others = (each for each in names if fold(each) == fold(name))
+    first, *others = (other for other in names if fold(other) == fold(name))
     if name != first:
         return f"{text} = {literal(name)}"
     found = among(text, [name, *_AS_STORED.get(name.lower(), [])])
@@ -107,16 +109,16 @@ class Cells:
         return among(self._cell(name), [mark for mark in marks if mark not in self._results.get(name, [])])
 
     def _strange_text(self, name: str) -> str:
-        own, cell = self._columns[name], self._cell(name)
-        stored = [each for category in own["names"] for each in _AS_STORED.get(category.lower(), [])]
-        if own["whole"]:
-            return f"NOT {among(cell, [*own['names'], *stored, *sorted(NO_CATEGORY) * own['gaps']])}"
-        return NEVER if own["gaps"] else among(cell, sorted(NO_CATEGORY))
+        fitted, cell = self._columns[name], self._cell(name)
+        stored = [form for category in fitted["names"] for form in _AS_STORED.get(category.lower(), [])]
+        if fitted["whole"]:
+            return f"NOT {among(cell, [*fitted['names'], *stored, *sorted(NO_CATEGORY) * fitted['gaps']])}"
+        return NEVER if fitted["gaps"] else among(cell, sorted(NO_CATEGORY))
 
     def _strange_number(self, name: str) -> str:
-        own, cell = self._columns[name], self._cell(name)
-        least, greatest = own.get("plausible", (-math.inf, math.inf))
-        floor, ceiling = (limit.item() for limit in usual_limits(np.array([own["seen"]])))
+        fitted, cell = self._columns[name], self._cell(name)
+        least, greatest = fitted.get("plausible", (-math.inf, math.inf))
+        floor, ceiling = (limit.item() for limit in usual_limits(np.array([fitted["seen"]])))
         limits = {"<": max(least, floor), ">": min(greatest, ceiling)}
         outside = [f"{cell} {sign} {number(limit)}" for sign, limit in limits.items() if math.isfinite(limit)]
-        return any_of(outside + [f"{cell} IS NULL"] * (not own["gaps"]))
+        return any_of(outside + [f"{cell} IS NULL"] * (not fitted["gaps"]))

@@ -18,8 +18,8 @@ from alma_lightning.report.templates import fill
 def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], config: str) -> None:
     stages, cases = tables["stages"], tables["uncertainty"]
     methods = []
-    for number, (method, own) in enumerate(stages.groupby("method", sort=False), 1):
-        drawn: dict[str, Any] = {"accuracy": (_accuracy, own)}
+    for number, (method, of_method) in enumerate(stages.groupby("method", sort=False), 1):
+        drawn: dict[str, Any] = {"accuracy": (_accuracy, of_method)}
         if len(cases) and len(kept := cases[cases.method == method]):
             drawn |= {"rejections": (_rejections, kept), "trace": (_traces, kept)}
         figures = {}
@@ -46,12 +46,14 @@ def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], 
 
 def _nested(table: pd.DataFrame, inner: str, values: list[str]) -> dict[str, Any]:
     groups = table.groupby("method", sort=False)
-    return {method: own.groupby(inner, sort=False)[values].mean().to_dict("index") for method, own in groups}
+    return {
+        method: of_method.groupby(inner, sort=False)[values].mean().to_dict("index") for method, of_method in groups
+    }
 
 
 def _means(recall: pd.DataFrame, method: str, rows: str, columns: str) -> dict[str, Any]:
-    own = recall[recall.method == method]
-    wide = own[own["size"] == own["size"].max()].groupby([rows, columns]).recall.mean().unstack()
+    of_method = recall[recall.method == method]
+    wide = of_method[of_method["size"] == of_method["size"].max()].groupby([rows, columns]).recall.mean().unstack()
     return wide.astype(object).where(wide.notna(), None).to_dict("index")
 
 
@@ -63,8 +65,8 @@ def _grid(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Figur
 def _accuracy(stages: pd.DataFrame) -> Figure:
     """Accuracy against training size; below, the reliable answers, each bar topped by their accuracy."""
     figure, axes = _grid(2, stages.stage.nunique(), 2, sharex=True, sharey="row")
-    for (top, bottom), (stage, own) in zip(axes.T, stages.groupby("stage", sort=False), strict=True):
-        by_size = own.assign(accuracy=own.right / own.rows).groupby("size")
+    for (top, bottom), (stage, at_stage) in zip(axes.T, stages.groupby("stage", sort=False), strict=True):
+        by_size = at_stage.assign(accuracy=at_stage.right / at_stage.rows).groupby("size")
         means, sizes = by_size.mean(numeric_only=True), [f"{size:,}" for size in by_size.groups]
         top.errorbar(sizes, means.accuracy, by_size.accuracy.sem().fillna(0), color=BLUE, marker="o")
         top.set_title(plain(stage))
@@ -72,7 +74,7 @@ def _accuracy(stages: pd.DataFrame) -> Figure:
         answers = zip(means.reliable_right, means.reliable, strict=True)
         right = [f"{hits / count:.0%}" if count else "" for hits, count in answers]
         bottom.bar_label(bottom.bar(sizes, means.reliable, color=BLUE), right, fontsize=8)
-        bottom.set(xlabel="Training labels", ylim=(0, 1.12 * own.rows.max()))
+        bottom.set(xlabel="Training labels", ylim=(0, 1.12 * at_stage.rows.max()))
         bottom.tick_params("x", labelsize=7)
     axes[0, 0].set_ylabel("Accuracy")
     axes[1, 0].set_ylabel("Reliable answers")
@@ -82,15 +84,17 @@ def _accuracy(stages: pd.DataFrame) -> Figure:
 def _rejections(cases: pd.DataFrame) -> Figure:
     figure, axes = _grid(cases.stage.nunique(), cases["size"].nunique(), 1.7, sharex=True, sharey="row")
     for row, (stage, at_stage) in zip(axes, cases.groupby("stage", sort=False), strict=True):
-        for panel, (size, own) in zip(row, at_stage.groupby("size"), strict=True):
-            reliable, epistemic = own.set_size == 1, own.epistemic >= own.aleatoric
+        for panel, (size, at_size) in zip(row, at_stage.groupby("size"), strict=True):
+            reliable, epistemic = at_size.set_size == 1, at_size.epistemic >= at_size.aleatoric
             kinds = {
                 "reliable": (reliable, ".", BLACK),
                 "rejected, EU": (~reliable & epistemic, "^", GREEN),
                 "rejected, AU": (~reliable & ~epistemic, "x", RED),
             }
             for label, (chosen, mark, colour) in kinds.items():
-                panel.plot(own.aleatoric[chosen], own.epistemic[chosen], mark, color=colour, markersize=3, label=label)
+                panel.plot(
+                    at_size.aleatoric[chosen], at_size.epistemic[chosen], mark, color=colour, markersize=3, label=label
+                )
             panel.set_title(f"{plain(stage)}, {size:,} labels", fontsize=9)
     figure.supxlabel("Aleatoric (AU)", fontsize=9)
     figure.supylabel("Epistemic (EU)", fontsize=9)
@@ -110,7 +114,7 @@ def _path(case: pd.DataFrame) -> pd.DataFrame:
 
 
 def _traces(cases: pd.DataFrame) -> Figure:
-    paths = [_path(own) for _, own in list(cases.groupby("id", sort=False))[:60]]
+    paths = [_path(case) for _, case in list(cases.groupby("id", sort=False))[:60]]
     paths.sort(key=lambda path: (path.set_size.iloc[-1] == 1, len(path)), reverse=True)
     shorter = next((path for path in paths if len(path) < len(paths[0])), paths[-1])
     figure = Figure((9, 2.9), layout="constrained")

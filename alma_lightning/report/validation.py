@@ -58,8 +58,8 @@ def _evidence(validation: Validation, first: Metrics) -> str:
     if first.guarantee.about_answers:
         seen = f"On average, {_share(validation.figures['error_among_answered'])} of the answers were wrong."
     elif validation.guaranteed:
-        worst = sorted(validation.guaranteed.items(), key=lambda each: each[1].mean)[:_MOST_CLASSES_NAMED]
-        listed = ", ".join(f"{_share(own)} of {name}" for name, own in worst)
+        worst = sorted(validation.guaranteed.items(), key=lambda pair: pair[1].mean)[:_MOST_CLASSES_NAMED]
+        listed = ", ".join(f"{_share(coverage)} of {name}" for name, coverage in worst)
         seen = f"On average, the final set held the class for {listed}."
     else:
         seen = f"On average, the final set held the class for {_share(validation.figures['coverage'])} of cases."

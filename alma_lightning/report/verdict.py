@@ -51,14 +51,14 @@ def adoption(metrics: Metrics) -> tuple[str, str]:
 
 
 def _finding(savings: Savings) -> str:
-    ours, best = savings.cascade, savings.against_the_best()
+    cascade, best = savings.cascade, savings.against_the_best()
     low, high = best.interval
     holds = {
-        "unanswered": not (ours.answered or best.answered),
+        "unanswered": not (cascade.answered or best.answered),
         "saves": savings.claimed,
-        "dearer": high < -_ROUNDING and (savings.priced or best.answered >= ours.answered),
+        "dearer": high < -_ROUNDING and (savings.priced or best.answered >= cascade.answered),
         "trade-off": savings.break_even(best) and (low > _ROUNDING or high < -_ROUNDING),
-        "panel": ours.kind == "panel",
+        "panel": cascade.kind == "panel",
         "same": max(-low, high) <= _ROUNDING,
     }
     return next(filter(holds.get, holds), "noise")
@@ -78,8 +78,8 @@ def saving(savings: Savings | None) -> str:
     best = savings.against_the_best()
     is_more = any(plan.total != plan.mean_cost for plan in (savings.cascade, best))
     total = "With all that you have priced, it" if is_more else "It"
-    ours, theirs = (share(1 - plan.answered) for plan in (savings.cascade, best))
-    referred = f" It refers {ours} of the cases, and the panel {theirs}." * (ours != theirs)
+    by_cascade, by_panel = (share(1 - plan.answered) for plan in (savings.cascade, best))
+    referred = f" It refers {by_cascade} of the cases, and the panel {by_panel}." * (by_cascade != by_panel)
     return f"{total} spends {_difference(best)} than {_panel(best)}.{referred}"
 
 
@@ -88,19 +88,19 @@ def headline(savings: Savings | None) -> str:
         return ""
     if savings.spent is None:
         return _against_the_best(savings)
-    ours = savings.cascade.mean_cost
+    cost = savings.cascade.mean_cost
     spent = f"The lab spent {money(savings.spent)} a case on what was ordered"
-    return f"{spent}, and ALMA spends {money(ours)} ({ours / (savings.spent or 1):.0%}). {_against_the_best(savings)}"
+    return f"{spent}, and ALMA spends {money(cost)} ({cost / (savings.spent or 1):.0%}). {_against_the_best(savings)}"
 
 
 def _against_the_best(savings: Savings) -> str:
-    ours, best = savings.cascade, savings.against_the_best()
+    cascade, best = savings.cascade, savings.against_the_best()
     names = some(best.modalities, 8)
     panel = _panel(best) + (f", which is {names}" if names else " of each fit")
-    answers = "" if savings.priced else f" It answers {share(ours.answered)}, and the panel {share(best.answered)}."
+    answers = "" if savings.priced else f" It answers {share(cascade.answered)}, and the panel {share(best.answered)}."
     spends = f"ALMA spends {_difference(best)} than {panel}.{answers}"
     better = f"A fixed panel is better: {names or 'the fits differ on which'}. ALMA costs {_amount(best, -1)} more."
-    plan = f"buy {some(ours.modalities, 8)} for every case" if ours.modalities else "the fits differ on which"
+    plan = f"buy {some(cascade.modalities, 8)} for every case" if cascade.modalities else "the fits differ on which"
     return {
         "unanswered": "Neither ALMA nor the best fixed panel answers any case.",
         "saves": f"ALMA saves {_amount(best)} against {panel}.{answers}",
@@ -139,10 +139,10 @@ def today(savings: Savings | None) -> str:
     """Set today's practice beside the cascade, without a claim."""
     if not (savings and (current := [plan for plan in savings.ranked() if plan.kind == "current"])):
         return ""
-    theirs, ours = (
+    of_panel, of_cascade = (
         f"{money(plan.total)} a case and answers {share(plan.answered)}" for plan in (current[0], savings.cascade)
     )
-    return f"Today's panel costs {theirs}. ALMA costs {ours}."
+    return f"Today's panel costs {of_panel}. ALMA costs {of_cascade}."
 
 
 def price_of_the_limit(savings: Savings | None) -> str:

@@ -68,7 +68,7 @@ def evidence(metrics: Metrics) -> str:
         seen = f"{share(test.error_among_answered)} of the test answers were wrong"
         seen += f" (95% interval {span(test.error_interval)})."
     elif guarantee.by_class:
-        tested = sorted((each for each in metrics.parts if each.rows), key=lambda each: each.coverage)
+        tested = sorted((part for part in metrics.parts if part.rows), key=lambda part: part.coverage)
         seen = f"It held for {', '.join(map(_held_in_class, tested[:_MOST_CLASSES_NAMED]))}"
         rest = len(tested) - _MOST_CLASSES_NAMED
         seen += f", and for no fewer in the other {rest:,}." if rest > 0 else "."
@@ -84,16 +84,18 @@ def evidence(metrics: Metrics) -> str:
 
 def worst_first(classes: Table) -> Table:
     """By their `missed` among their `rows`, of which a few say little."""
-    return sorted((each for each in classes if each["rows"]), key=lambda each: -each["missed"] / (each["rows"] + 3))
+    return sorted(
+        (counts for counts in classes if counts["rows"]), key=lambda counts: -counts["missed"] / (counts["rows"] + 3)
+    )
 
 
 def misses(classes: Table) -> str:
     tested = worst_first(classes)
-    named = [each for each in tested if each["missed"] or len(tested) <= _MOST_CLASSES_NAMED][:_MOST_MISSES_NAMED]
+    named = [counts for counts in tested if counts["missed"] or len(tested) <= _MOST_CLASSES_NAMED][:_MOST_MISSES_NAMED]
     rest = tested[len(named) :]
-    listed = [f"{each['missed']:,} of {each['rows']:,} {quote(each['name'])}" for each in named]
+    listed = [f"{counts['missed']:,} of {counts['rows']:,} {quote(counts['name'])}" for counts in named]
     if rest:
-        missed, rows = (sum(each[name] for each in rest) for name in ("missed", "rows"))
+        missed, rows = (sum(counts[name] for counts in rest) for name in ("missed", "rows"))
         listed.append(f"{missed:,} of {rows:,} in {len(rest):,}{' other' * bool(named)} class{'es' * (len(rest) > 1)}")
     return f"The final set missed {', '.join(listed)}." if listed else ""
 
@@ -147,8 +149,8 @@ def judgement(falls_short: bool) -> str:
     return "That falls short, by more than test noise." if falls_short else "That is in line with the guarantee."
 
 
-def _held_in_class(own: Totals) -> str:
-    return f"{share(own.coverage)} of {own.rows:,} cases of {own.name} ({span(own.coverage_interval)})"
+def _held_in_class(part: Totals) -> str:
+    return f"{share(part.coverage)} of {part.rows:,} cases of {part.name} ({span(part.coverage_interval)})"
 
 
 def everything(metrics: Metrics) -> str:
@@ -159,15 +161,15 @@ def cost(metrics: Metrics) -> str:
     spent, full = metrics.test.mean_cost, metrics.test.full_cost
     words = f"{money(spent)} a case, against {money(full)} for {everything(metrics)} ({spent / (full or 1):.0%})."
     if metrics.terms.error_costs and metrics.savings:
-        ours, panel = metrics.savings.cascade.total, metrics.savings.ranked()[0].total
-        words += f" With the price of errors it is {money(ours)}, and {money(panel)} for the best fixed panel."
+        cascade, panel = metrics.savings.cascade.total, metrics.savings.ranked()[0].total
+        words += f" With the price of errors it is {money(cascade)}, and {money(panel)} for the best fixed panel."
     return words
 
 
 def requests(metrics: Metrics) -> str:
     """How often the test cases asked for measurements."""
     counts = dict(enumerate(metrics.requests[:_MOST_REQUESTS_NAMED]))
-    needs = [f"{share(own)} made {count or 'none'}" for count, own in counts.items() if own]
+    needs = [f"{share(of_cases)} made {count or 'none'}" for count, of_cases in counts.items() if of_cases]
     if rest := sum(metrics.requests[_MOST_REQUESTS_NAMED:]):
         needs.append(f"{share(rest)} made more")
     limit = f" The limit is {metrics.terms.max_requests}." if metrics.terms.max_requests else ""
@@ -178,7 +180,7 @@ def moves(step: dict[str, Any]) -> str:
     """The classes that one modality's results moved most, as `explain` has them."""
     probabilities, change = step["probabilities"], step["change"]
     if not change:
-        return "; ".join(f"{quote(name)} {share(own)}" for name, own in list(probabilities.items())[:2])
+        return "; ".join(f"{quote(name)} {share(probability)}" for name, probability in list(probabilities.items())[:2])
     moved = sorted((name for name in list(change)[:2] if name in probabilities), key=change.get, reverse=True)
     shifts = [(name, share(max(probabilities[name] - change[name], 0)), share(probabilities[name])) for name in moved]
     return "; ".join(f"{quote(name)} from {old} to {new}" for name, old, new in shifts if old != new) or "Nothing"
@@ -193,10 +195,11 @@ def cautions(metrics: Metrics) -> Iterator[str]:
     yield from _poor_steps(metrics)
     yield from _neglected_classes(metrics)
     yield from guarantee.cautions(forecast.class_groups, forecast.class_groups != forecast.calibration_rows)
-    for each in metrics.subgroups:
-        whose = f"cases of {each['part']}" if each["part"] else "cases"
+    for subgroup in metrics.subgroups:
+        whose = f"cases of {subgroup['part']}" if subgroup["part"] else "cases"
         found = (
-            f"Where {quote(each['column'])} {each['where']}, {each['missed']:,} of {each['rows']:,} held-out {whose}"
+            f"Where {quote(subgroup['column'])} {subgroup['where']}, "
+            f"{subgroup['missed']:,} of {subgroup['rows']:,} held-out {whose}"
         )
         yield f"{found} were missed. The guarantee is an average over subgroups. `strata` keeps it within each."
     if (groups := forecast.calibration_groups) < rows_needed(metrics.terms.alpha):
@@ -211,9 +214,11 @@ def labelling(metrics: Metrics) -> str:
     if last["round"] == 0 and "no rounds" in metrics.stopped:
         return f"Trained on the {last['labels']:,} labels at hand."
     # The rounds of 1.2 did not count these.
-    own = {"at_hand": first["labels"], "bought": last["labels"] - first["labels"], "asked": last["round"]} | last
-    bought = f"{own['bought']:,} bought for {money(own['spent'])} in {own['asked']} round{'s' * (own['asked'] != 1)}"
-    return f"{own['at_hand']:,} at hand and {bought}. Rounds ended because {metrics.stopped}."
+    tally = {"at_hand": first["labels"], "bought": last["labels"] - first["labels"], "asked": last["round"]} | last
+    bought = (
+        f"{tally['bought']:,} bought for {money(tally['spent'])} in {tally['asked']} round{'s' * (tally['asked'] != 1)}"
+    )
+    return f"{tally['at_hand']:,} at hand and {bought}. Rounds ended because {metrics.stopped}."
 
 
 def columns(metrics: Metrics) -> str:
@@ -245,7 +250,7 @@ def advised_stages(metrics: Metrics) -> dict[int, str]:
     """The stages that the plan reaches, each with what most cases have bought there."""
     now = metrics.rounds[-1]
     if "accuracy" not in now:
-        return {stage: own.name for stage, own in enumerate(metrics.stages)}
+        return {stage: figures.name for stage, figures in enumerate(metrics.stages)}
     reached = [stage for stage, cases in enumerate(now["reached"]) if cases]
     reached.sort(key=lambda stage: (len(now["subsets"][stage]), -now["reached"][stage]))
     return {stage: _joined(now["subsets"][stage], metrics.stages[stage].name) for stage in reached}
@@ -261,7 +266,7 @@ def advice(metrics: Metrics, stage: int) -> str:
     if not metrics.forecast.validation_rows:
         return "Without tuning rows there is no telling."
     now = metrics.rounds[-1]
-    before = next(each for each in metrics.rounds[-3:] if each["subsets"][stage] == now["subsets"][stage])
+    before = next(round_ for round_ in metrics.rounds[-3:] if round_["subsets"][stage] == now["subsets"][stage])
     accuracy, trained = now["accuracy"][stage], now["training_accuracy"][stage]
     if accuracy >= 1 - metrics.terms.alpha / 2:
         return f"Neither: it is already {share(accuracy)} right on tuning rows."
@@ -290,6 +295,6 @@ def _poor_steps(metrics: Metrics) -> Iterator[str]:
 
 def _neglected_classes(metrics: Metrics) -> Iterator[str]:
     if poor := metrics.neglected:
-        listed = ", ".join(f"{quote(each.name)} {share(each.coverage)}" for each in poor[:5])
+        listed = ", ".join(f"{quote(totals.name)} {share(totals.coverage)}" for totals in poor[:5])
         remedy = "Label more of them." if metrics.guarantee.by_class else "Use `guarantee: balanced` to protect them."
         yield f"Some classes are badly covered: {listed}. {remedy}"

@@ -122,7 +122,9 @@ def _view(service: Service, case: Case) -> dict[str, Any]:
     is_current = decision["model"] == service.model.fingerprint
     steps = service.decider().explain(service.table_of({case.id: values})) if is_current else []
     withhold_guarantee(decision, ALARM * alarm)
-    made = [any(values.get(name, PENDING) != PENDING for name in each.columns) for each in service.model.modalities]
+    made = [
+        any(values.get(name, PENDING) != PENDING for name in modality.columns) for modality in service.model.modalities
+    ]
     awaited = [step.modality for step in steps if step.status == "awaited"]
     paid, asked = torch.tensor([made]), torch.tensor([[name in awaited for name in service.model.names]])
     prices = dict(zip(service.model.names, service.model.prices.itemised(paid, asked)[0].tolist(), strict=True))

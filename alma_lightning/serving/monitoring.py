@@ -120,10 +120,10 @@ def _monitor(model: FittedModel, log: Log) -> Monitor:
         numbers = np.frombuffer(b"".join(map(zlib.decompress, packed)), np.float32).reshape(len(chunk), -1)
         labels = positions(pd.Series(outcomes, dtype="str"), model.classes)
         is_known = (labels >= 0) | (np.array(outcomes, object) == "")  # nothing is guaranteed of a new class
-        parts.append([own[is_known] for own in (seeds.keys_of(pd.Series(groups)), labels, numbers)])
+        parts.append([array[is_known] for array in (seeds.keys_of(pd.Series(groups)), labels, numbers)])
     if not sum(len(part[0]) for part in parts):
         return _NO_CASES
-    keys, labelled, columns = (torch.from_numpy(np.concatenate(own)) for own in zip(*parts, strict=True))
+    keys, labelled, columns = (torch.from_numpy(np.concatenate(arrays)) for arrays in zip(*parts, strict=True))
     count = len(model.names)
     strata, ordered, readings, *features = columns.split([1, count, count, *model.predictor.widths], 1)
     orders = ordered.bool() if model.layout.within_orders else None

@@ -160,8 +160,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
         return refusal(400, requests.sentence(error.errors()))
     if isinstance(error, HTTPException):
         unread = "The body must be whole JSON in UTF-8, of a usual depth and with usual numbers."
-        ours = {400: unread} | dict.fromkeys((404, 405), "There is no such route. /docs lists them.")
-        return refusal(error.status_code, ours.get(error.status_code, error.detail))
+        sentences = {400: unread} | dict.fromkeys((404, 405), "There is no such route. /docs lists them.")
+        return refusal(error.status_code, sentences.get(error.status_code, error.detail))
     if isinstance(error, InputError) and not isinstance(error.__cause__, sqlite3.Error | OSError):
         return refusal(400, " ".join(str(error).split()))
     return refusal(503, "The log cannot be written, so nothing was done. Free some space on its disk, and try again.")

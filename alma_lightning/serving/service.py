@@ -52,7 +52,9 @@ class Service:
         self.model, layout = model, model.layout
         id_column, label = layout.id_column or "id", layout.label or "label"
         inputs = dict.fromkeys(filter(None, [*model.decider().columns, layout.group, layout.date]))
-        files = [name for each in model.modalities if each.encoder_class.takes_uploads for name in each.columns]
+        files = [
+            name for modality in model.modalities if modality.encoder_class.takes_uploads for name in modality.columns
+        ]
         self.columns = Columns(id_column, label, [name for name in inputs if name != id_column], files)
         self.log, self.reception = Log(log, self.columns), Reception(model, log)
         self.lock = RLock()  # over the log's connection, and so over deciding
@@ -113,7 +115,7 @@ class Service:
         decider.watch = self.model.drift_watch() if len(proposed) >= drift.FEWEST_ROWS else None
         decided = decider.decide_at_once(self.table_of({change.case.id: change.values for change in proposed}))
         touched = [
-            [any(change.cells.get(name) is not None for name in each.columns) for each in self.model.modalities]
+            [any(change.cells.get(name) is not None for name in modality.columns) for modality in self.model.modalities]
             for change in proposed
         ]
         decided.measured.check(torch.tensor(touched))
@@ -217,7 +219,9 @@ class Service:
         if not self.model.layout.within_orders or change.values.get(ORDERED, BLANK) not in (BLANK, NOTHING_ORDERED):
             return change
         results = {name for name, value in change.values.items() if value not in (FAILED, PENDING)}
-        added = np.array([not each.given and not results.isdisjoint(each.columns) for each in self.model.modalities])
+        added = np.array(
+            [not modality.given and not results.isdisjoint(modality.columns) for modality in self.model.modalities]
+        )
         if not added.any():
             return change
         cells = change.cells | {ORDERED: spell_order(added, added, self.model.names)}

@@ -48,7 +48,7 @@ def groups_of(model: FittedModel, split: SplitRecord, later: Later) -> Tensor:
     if (
         model.layout.group
         and not column
-        and any(name in later.table for each in model.modalities for name in each.columns)
+        and any(name in later.table for modality in model.modalities for name in modality.columns)
     ):
         found = f"{later.table.source} has no column {quote(model.layout.group)}, so each case is a group of its own."
         warn(f"{found} If any shares one with a row of the fit, the thresholds will be too bold. Add the column.")
@@ -64,10 +64,12 @@ def are_copies(model: FittedModel, rows: LearntRows) -> Tensor:
     held_out = model.require_rows()
     if model.layout.id_column:
         return torch.zeros(len(rows.keys), dtype=torch.bool)
-    known = [torch.cat(own.features, 1) for own in (held_out.tuning, held_out.calibration)]
+    known = [torch.cat(part.features, 1) for part in (held_out.tuning, held_out.calibration)]
     known += [held_out.learnt.features[~held_out.learnt.is_later]] if held_out.learnt else []
-    theirs, ours = ([row.tobytes() for row in own.numpy()] for own in (torch.cat(known), rows.features))
-    return torch.tensor(pd.Index(ours).isin(theirs))
+    of_the_fit, of_later = (
+        [row.tobytes() for row in features.numpy()] for features in (torch.cat(known), rows.features)
+    )
+    return torch.tensor(pd.Index(of_later).isin(of_the_fit))
 
 
 def calibrating(split: SplitRecord, groups: Tensor) -> Tensor:
@@ -93,7 +95,7 @@ def count_as_training_rows(split: SplitRecord, keys: Tensor, groups: Tensor) -> 
     split["split"] = pad(parts.masked_fill(torch.isin(split["keys"], keys), Split.TRAIN), padding, value=Split.TRAIN)
     split["keys"] = torch.cat([split["keys"], keys[is_new]])
     split["groups"] = torch.cat([split["groups"], groups[is_new]])
-    split["marks"] = {name: pad(own, padding) for name, own in split["marks"].items()}
+    split["marks"] = {name: pad(marks, padding) for name, marks in split["marks"].items()}
 
 
 def recall_fit_rows(model: FittedModel, split: SplitRecord, table: Later, bought: dict[str, Any]) -> None:

@@ -72,9 +72,9 @@ def _drawn_for_another(model: FittedModel, cells: pd.DataFrame, source: str) -> 
     foreign = cells.model.isin(others)
     if foreign.any():
         found = f"The audits of model {some(others)} in {source} were not drawn for this checkpoint, or were edited"
-        has_own = ((cells.audit != "") & ~foreign).any()
+        has_audits = ((cells.audit != "") & ~foreign).any()
         require(
-            has_own, f"{found}. Update the checkpoint that decided those cases, with its decisions as it wrote them."
+            has_audits, f"{found}. Update the checkpoint that decided those cases, with its decisions as it wrote them."
         )
         warn(f"{found}. Those cases only train.")
     return foreign
@@ -134,7 +134,7 @@ class Later(NamedTuple):
         if self.decider.layout.within_orders and ORDERED in self.table:
             with measured.table.naming_cases(self.decider.layout.id_column):
                 ordered = measured.orders()
-        features = [own.where(has[:, None], 0) for own, has in zip(measured.features, present.T, strict=True)]
+        features = [values.where(has[:, None], 0) for values, has in zip(measured.features, present.T, strict=True)]
         ids = self.ids.tolist() if self.decider.predictor.searches_references else [""] * len(labels)
         parts = torch.cat(features, 1), present, ordered.clone(), labels, groups, self.keys
         return LearntRows(*parts, torch.zeros_like(labels, dtype=torch.bool), arrival, ids)

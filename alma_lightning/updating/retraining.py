@@ -28,9 +28,10 @@ def retrain(model: FittedModel, rows: LearntRows, cases_seen: int, warm: bool) -
     (predictor.prepare_again if warm else predictor.prepare)(data)
     learners = []
     for number, estimator in enumerate(predictor.estimators):
-        own = rows.training_data(*shape) if estimator.keeps_training_rows else data  # a copy is no further neighbour
+        # A copy is no further neighbour.
+        training = rows.training_data(*shape) if estimator.keeps_training_rows else data
         learners.append(
-            learner := predictor.begin(number, own, seed + number, warm, model.calibrated.guarantee.skipping)
+            learner := predictor.begin(number, training, seed + number, warm, model.calibrated.guarantee.skipping)
         )
         if warm and isinstance(learner, Learner):
             learner.epochs = math.ceil(_WARM_SHARE * learner.epochs)

@@ -22,7 +22,9 @@ def rows_of(
     arrival = track.places(later.keys)
     given = track.outcomes[arrival].masked_fill(track.settled[arrival], UNLABELLED)
     labels = labels.where(labels != UNLABELLED, given)
-    settling = [name for each in model.modalities if each.settles for name in each.columns if name in later.table]
+    settling = [
+        name for modality in model.modalities if modality.settles for name in modality.columns if name in later.table
+    ]
     may_settle = torch.tensor(later.table.cells[settling].fillna("").ne("").any(axis=1).to_numpy(bool))
     wanted = (labels != UNLABELLED) | (track.chances[arrival] > 0) | may_settle
     later, arrival = later.take(wanted), arrival[wanted]
@@ -57,7 +59,7 @@ def _merged(model: FittedModel, later: Later, rows: LearntRows) -> LearntRows:
     earlier = learnt.take(torch.isin(learnt.keys, rows.keys) & learnt.is_later)
     now = rows.take(places := places_of(earlier.keys, rows.keys))
     widths = torch.tensor(model.predictor.widths)
-    has, had = (own.present.repeat_interleave(widths, 1) for own in (now, earlier))
+    has, had = (version.present.repeat_interleave(widths, 1) for version in (now, earlier))
     differs = has & ~now.features.isclose(earlier.features, atol=_ROUNDING)
     twice = has & had & ((now.features != 0) | (earlier.features != 0))
     altered, compared = int((2 * (differs & had).sum(1) > twice.sum(1)).sum()), int(twice.any(1).sum())
@@ -71,7 +73,7 @@ def _merged(model: FittedModel, later: Later, rows: LearntRows) -> LearntRows:
 
 def lessons_in(rows: LearntRows, earlier: LearntRows) -> LearntRows:
     """The later rows with a label that the `earlier` ones lack, or have otherwise."""
-    rows, earlier = (own.take(own.is_later & (own.labels != UNLABELLED)) for own in (rows, earlier))
+    rows, earlier = (version.take(version.is_later & (version.labels != UNLABELLED)) for version in (rows, earlier))
     is_same = torch.isin(rows.keys, earlier.keys)
     now, then = rows.take(is_same), earlier.take(places_of(rows.keys[is_same], earlier.keys))
     is_same[is_same.clone()] = (now.labels == then.labels) & (now.features == then.features).all(1)

@@ -37,7 +37,7 @@ def are_wrong(answers: Tensor, labels: Tensor, classes: list[str], taxonomy: Tax
     if not taxonomy:
         return keys_of_names(classes)[labels] != answers
     of_ranks = zip(taxonomy.names, taxonomy.lineage.T, strict=True)
-    names = torch.column_stack([keys_of_names([*own, ""])[taxa] for own, taxa in of_ranks])  # (classes, ranks)
+    names = torch.column_stack([keys_of_names([*of_rank, ""])[taxa] for of_rank, taxa in of_ranks])  # (classes, ranks)
     finest = names.gather(1, (taxonomy.lineage != NO_TAXON).byte().argmax(1, keepdim=True))
     member = dict(
         zip(names.flatten().tolist(), torch.arange(len(names)).repeat_interleave(names.shape[1]).tolist(), strict=True)

@@ -25,8 +25,8 @@ def require_same_names(model: FittedModel, specimens: Later) -> None:
     given = zip(specimens.ids, labels.tolist(), strict=True)
     renamed = some(
         name
-        for name, own in given
-        if own >= 0 and known.get(name, own) != own and not model.terms.is_unnamed(classes[own])
+        for name, label in given
+        if label >= 0 and known.get(name, label) != label and not model.terms.is_unnamed(classes[label])
     )
     require(not renamed, f"{specimens.table.source} gives {renamed} another name than the model has. {TO_CORRECT}")
 
@@ -45,8 +45,8 @@ def conflicts(model: FittedModel, specimens: Later, rows: LearntRows) -> Iterato
     odd = rows.take(places)
     rivals = model.predictor.closest(odd.features.split(model.predictor.widths, 1), odd.present, odd.labels)
     for place, row in enumerate(places.tolist()):
-        own = decided.iloc[row]
-        answer = f"comes back as {quote(own.label)}" if own.label else f"gets no answer ({own.reason})"
+        decision = decided.iloc[row]
+        answer = f"comes back as {quote(decision.label)}" if decision.label else f"gets no answer ({decision.reason})"
         said = f"{quote(rows.ids[row])} is {quote(names[row])}, but {answer}."
         if (label := rivals.labels[place]) >= 0:
             rival = f"{quote(model.classes[label])} ({rivals.ids[place] or 'a reference'})"

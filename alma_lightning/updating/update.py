@@ -79,9 +79,9 @@ def update(model: FittedModel, split: SplitRecord, later: Later, deadline: int |
     else:  # the routes stay, so open cases go on as they began
         model.predictor.recognition = recognition_for(model, model.terms, model.prices)
         calibrate(model, model.calibrated.policy, model.calibrated.guarantee, model.modalities, model.layout.strata)
-    is_own = track.settled[news.arrival]
-    change = Change(len(track.keys) - len(before.keys), len(news.keys), int(is_own.sum()), new_classes, unnamed)
-    if _are_specimens(model, later) and len((verified := news.take(~is_own)).keys):
+    is_settled = track.settled[news.arrival]
+    change = Change(len(track.keys) - len(before.keys), len(news.keys), int(is_settled.sum()), new_classes, unnamed)
+    if _are_specimens(model, later) and len((verified := news.take(~is_settled)).keys):
         change.conflicts = list(specimens.conflicts(model, later.take(torch.isin(later.keys, verified.keys)), verified))
     return change
 
@@ -121,9 +121,9 @@ def _trained(trained: Tensor, earlier: LearntRows, learnt: LearntRows, classes: 
     """Each class's groups (classes,)."""
 
     def later_groups(rows: LearntRows) -> Tensor:
-        own = rows.is_later & (rows.labels != UNLABELLED)
-        pairs = torch.stack([rows.labels, rows.groups])[:, own]
-        return (pairs.unique(dim=1)[0] if own.any() else pairs[0]).bincount(minlength=classes)
+        teaches = rows.is_later & (rows.labels != UNLABELLED)
+        pairs = torch.stack([rows.labels, rows.groups])[:, teaches]
+        return (pairs.unique(dim=1)[0] if teaches.any() else pairs[0]).bincount(minlength=classes)
 
     return pad(trained, (0, classes - len(trained))) + later_groups(learnt) - later_groups(earlier)
 
@@ -138,6 +138,6 @@ def _teach(model: FittedModel, news: LearntRows, lost: LearntRows, warm: bool) -
         return
     assert isinstance(model.predictor, ReferencePredictor)
     for modality, has in enumerate(news.present.T):
-        own = news.take(has)
-        points = own.features.split(model.predictor.widths, 1)[modality]
-        model.predictor.replace(modality, set(lost.ids), (points, own.labels, own.groups), own.ids)
+        references = news.take(has)
+        points = references.features.split(model.predictor.widths, 1)[modality]
+        model.predictor.replace(modality, set(lost.ids), (points, references.labels, references.groups), references.ids)

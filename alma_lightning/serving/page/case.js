@@ -124,7 +124,7 @@ function currentParts(view) {
   const awaited = view.prices.map(([name]) => name);
   const remark = decision.note.replace(/ ?It is unfinished\.$|; or, before fitting[^.]*/g, "");
   const request = ([name, price], place) => {
-    const modality = model.modalities.find((each) => each.name === name);
+    const modality = model.modalities.find((other) => other.name === name);
     return section(`Measure ${name}, at a price of ${price}`, resultsForm(view, modality, place ? "" : "first"));
   };
   const details = detailFields(view.id, view.values, hasResults(view)).filter(Boolean);
@@ -200,7 +200,7 @@ function results(view, modalities) {
 function result(view, modality) {
   const entries = modality.columns.map((name) => view.latest.get(name)).filter(Boolean);
   const last = entries.reduce((one, other) => (one.number > other.number ? one : other));
-  const step = view.steps.find((each) => each.modality === modality.name);
+  const step = view.steps.find((other) => other.modality === modality.name);
   const corrections = view.history.filter((entry) => modality.columns.includes(entry.name) && entry.before !== undefined);
   return make(
     "li",

@@ -50,9 +50,9 @@ async function casesSection() {
   const found = make("div", {});
   let asked = 0;
   const fill = async () => {
-    const mine = ++asked;
+    const number = ++asked;
     const list = await caseList(search.value.trim() ? { which: "found", search: search.value.trim() } : { which: choice.value });
-    if (mine === asked) found.replaceChildren(list ?? make("p", {}, "None."));
+    if (number === asked) found.replaceChildren(list ?? make("p", {}, "None."));
   };
   choice.value = sessionStorage.getItem("list") ?? "open";
   choice.onchange = () => {
