@@ -49,8 +49,10 @@ class Estimator(PlainEstimator, LeanModule):
         constructors = [kind for kind in cls.__mro__ if issubclass(kind, Estimator) and "__init__" in vars(kind)]
         if not constructors[0].__module__.startswith(f"{__package__}."):
             del constructors[1:]  # a user's constructor may pass on anything
-        parameters = [each for kind in constructors for each in _named_parameters(kind).values()]
-        return {each.name: each.default for each in parameters if each.default is not each.empty}
+        parameters = [parameter for kind in constructors for parameter in _named_parameters(kind).values()]
+        return {
+            parameter.name: parameter.default for parameter in parameters if parameter.default is not parameter.empty
+        }
 
     def finish(self, rows: Rows) -> None:
         """Learn from the training rows in closed form, after any gradient descent. Draw from `self.seed`."""
@@ -134,4 +136,8 @@ class Estimator(PlainEstimator, LeanModule):
 
 def _named_parameters(kind: type[Estimator]) -> dict[str, inspect.Parameter]:
     _, *parameters = inspect.signature(kind.__init__).parameters.values()
-    return {each.name: each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    return {
+        parameter.name: parameter
+        for parameter in parameters
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    }

@@ -49,7 +49,7 @@ class ScikitClassifier(PlainScikit, Estimator):
         chosen = (rank < quota[labels]) | (self.members == 1)
         try:
             classifier = create_classifier(self.classifier)
-            unseeded = [key for key, own in classifier.get_params().items() if "random_state" in key and own is None]
+            unseeded = [key for key, seed in classifier.get_params().items() if "random_state" in key and seed is None]
             classifier.set_params(**dict.fromkeys(unseeded, int(random.integers(2**31))))
             # A margin is wanted for each class, and "ovo" gives one for each pair.
             shapes = [key for key in classifier.get_params() if key.endswith("decision_function_shape")]
@@ -65,7 +65,7 @@ class ScikitClassifier(PlainScikit, Estimator):
 def _describe(value: Any) -> Any:
     """Plain data for a classifier's settings, and for those of the estimators within it."""
     if hasattr(value, "get_params"):
-        arguments = {name: _describe(each) for name, each in value.get_params(deep=False).items()}
+        arguments = {name: _describe(setting) for name, setting in value.get_params(deep=False).items()}
         return {"class_path": path_of(type(value)), "init_args": arguments}
     if isinstance(value, tuple):
         return {"tuple": list(map(_describe, value))}

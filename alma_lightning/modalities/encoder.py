@@ -179,7 +179,7 @@ class Encoder(nn.Module):
         typed = cls.typed_columns(table, types)
         columns = {name: typed[name].values if name in typed else table[name].array for name in table} if typed else {}
         cells = pd.DataFrame(columns, table.cells.index, copy=False) if typed else table.cells
-        faulty = [own for own in typed.values() if own.faults]
+        faulty = [values for values in typed.values() if values.faults]
         return Parsed(cells, types, gaps, faulty, partial(cls.located, folder=table.folder))
 
     @classmethod

@@ -59,8 +59,11 @@ def fetch(name: str, revision: str | None, reads: str, pretrained: bool = True) 
     transformers = library()
     with fetching(name):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
-        is_known, own_classes = settings.get("model_type") in transformers.CONFIG_MAPPING, settings.get("auto_map", {})
-        needs_code = "AutoModel" in own_classes or (own_classes and not is_known)
+        is_known, custom_classes = (
+            settings.get("model_type") in transformers.CONFIG_MAPPING,
+            settings.get("auto_map", {}),
+        )
+        needs_code = "AutoModel" in custom_classes or (custom_classes and not is_known)
         remedy = "Choose another, or wrap it as your own `encoder`."
         require(not needs_code, f"The model {quote(name)} needs code of its own, which ALMA does not run. {remedy}")
         require(is_known, f"{quote(name)} has no config.json of a model that transformers knows. {remedy}")
@@ -69,7 +72,7 @@ def fetch(name: str, revision: str | None, reads: str, pretrained: bool = True) 
         network, missing = _loaded(name, revision, config) if pretrained else (_built(config), [])
     is_suited = network.main_input_name == {"text": "input_ids", "vision": "pixel_values"}[reads]
     require(is_suited, f"The model {quote(name)} is no {reads} model. Choose another.")
-    if needed := sorted(each for each in missing if not each.startswith("pooler.")):
+    if needed := sorted(key for key in missing if not key.startswith("pooler.")):
         found = f"The model {quote(name)} lacks weights that fit {some(needed, 2)}"
         raise InputError(f"{found}, which would be left random. Save it whole, or choose another.")
     return network.float(), not missing
@@ -99,7 +102,7 @@ def require_listed(described: str) -> None:
 def rebuild(described: str) -> Any:
     settings = json.loads(described)
     naming_code = [name for name in settings if name == "auto_map" or "implementation" in name or name[0] == "_"]
-    safe = {name: own for name, own in settings.items() if name not in naming_code}
+    safe = {name: value for name, value in settings.items() if name not in naming_code}
     return _built(library().AutoConfig.for_model(**safe)).float()
 
 
@@ -118,16 +121,16 @@ def _loaded(name: str, revision: str | None, config: Any) -> tuple[Any, list[str
     """The network, and the names of the weights that were not found for it."""
     settings = {"trust_remote_code": False, "output_loading_info": True, "ignore_mismatched_sizes": True}
     network, report = _class_for(config).from_pretrained(name, revision=revision, config=config, **settings)
-    return network, [*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])]
+    return network, [*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])]
 
 
 def _cause(error: BaseException) -> str:
     chain = [error]
     while earlier := chain[-1].__cause__:
         chain.append(earlier)
-    for each in chain:
-        if cause := _CAUSES.get(getattr(getattr(each, "response", None), "status_code", 0)):
+    for link in chain:
+        if cause := _CAUSES.get(getattr(getattr(link, "response", None), "status_code", 0)):
             return cause
-    if any(type(each).__name__ in ("LocalEntryNotFoundError", "OfflineModeIsEnabled") for each in chain):
+    if any(type(link).__name__ in ("LocalEntryNotFoundError", "OfflineModeIsEnabled") for link in chain):
         return "it is not in the cache, and the hub cannot be reached. Run `alma prepare` where there is a network"
     return plain(str(error).partition("\n")[0] or type(error).__name__)[:200].rstrip(".")

@@ -57,15 +57,15 @@ class LanguageModel(nn.Module):
     def forward(self, texts: list[str]) -> Tensor:
         """(texts, width) on the network's device."""
         encoded = self.tokenizer.encode_batch([self.habits["prompt"] + text for text in texts])
-        order = torch.tensor([len(each.ids) for each in encoded]).argsort(stable=True)  # so that little is padding
+        order = torch.tensor([len(tokens.ids) for tokens in encoded]).argsort(stable=True)  # so that little is padding
         pooled = [self._pooled([encoded[row] for row in rows.tolist()]) for rows in order.split(_BATCH)]
         return torch.cat(pooled)[order.argsort()]
 
     def _pooled(self, encoded: list[Any]) -> Tensor:
-        ids = nn.utils.rnn.pad_sequence([torch.tensor(each.ids or [0]) for each in encoded], batch_first=True)
+        ids = nn.utils.rnn.pad_sequence([torch.tensor(tokens.ids or [0]) for tokens in encoded], batch_first=True)
         places, device = torch.arange(ids.shape[1]), self.network.device
-        attended = places < torch.tensor([[len(each.ids) or 1] for each in encoded])
-        counted = attended & (places >= torch.tensor([[self._first_counted(each)] for each in encoded]))
+        attended = places < torch.tensor([[len(tokens.ids) or 1] for tokens in encoded])
+        counted = attended & (places >= torch.tensor([[self._first_counted(tokens)] for tokens in encoded]))
         states = self.network(input_ids=ids.to(device), attention_mask=attended.long().to(device)).last_hidden_state
         return torch.cat([_POOLINGS[way](states, counted[..., None].to(device)) for way in self.habits["pooling"]], 1)
 
@@ -78,7 +78,7 @@ class LanguageModel(nn.Module):
 def _habits(name: str, revision: str | None) -> dict[str, Any]:
     """How its makers use it, as sentence-transformers records that. Else the mean over the tokens, and no prompt."""
     modules = hub.read_settings(name, revision, "modules.json") or []
-    folder = next((each["path"] for each in modules if each["type"].endswith("Pooling")), "1_Pooling")
+    folder = next((module["path"] for module in modules if module["type"].endswith("Pooling")), "1_Pooling")
     pooling = hub.read_settings(name, revision, f"{folder}/config.json") or {}
     flagged = [key.removeprefix("pooling_mode_") for key, on in pooling.items() if "_mode_" in key and on]
     ways = pooling.get("pooling_mode") or [way.removesuffix("_tokens").removesuffix("_token") for way in flagged]

@@ -32,8 +32,10 @@ def own_network(modality: Modality, pretrained: bool, width: int | None) -> nn.M
             try:
                 network.load_state_dict(torch.load(modality.weights, map_location="cpu", weights_only=True))
             except (RuntimeError, TypeError, EOFError, pickle.UnpicklingError) as error:
-                own = f"the encoder of {quote(modality.name)}"
-                raise InputError(f"{modality.weights} does not fit {own}. Save its `state_dict()` there.") from error
+                encoder = f"the encoder of {quote(modality.name)}"
+                raise InputError(
+                    f"{modality.weights} does not fit {encoder}. Save its `state_dict()` there."
+                ) from error
         elif modality.network.weights:
             network.load_state_dict(modality.network.weights)
     return network
@@ -53,8 +55,8 @@ def fetch_backbone(
         return _timm_backbone(f"hf-hub:{name}@{revision or 'main'}", None, weights, pretrained, size)
     remedy = "Name the folder of your own copy as `backbone`."
     require(not weights, f"`weights` is for timm's models, and {quote(name)} is none. {remedy}")
-    backbone, design, own_side = fetch_vision_model(name, revision, pretrained)
-    return backbone, design | {"side": size if _takes(lambda: backbone, size) else own_side}
+    backbone, design, native_side = fetch_vision_model(name, revision, pretrained)
+    return backbone, design | {"side": size if _takes(lambda: backbone, size) else native_side}
 
 
 def rebuild_backbone(design: dict[str, Any]) -> Any:
@@ -63,7 +65,7 @@ def rebuild_backbone(design: dict[str, Any]) -> Any:
     import timm  # slow to import
 
     _require_registered(design["architecture"])
-    arguments = {name: own for name, own in design["arguments"].items() if not name.startswith(_NOT_OF_THE_MODEL)}
+    arguments = {name: value for name, value in design["arguments"].items() if not name.startswith(_NOT_OF_THE_MODEL)}
     arguments["num_classes"] = 0
     return timm.create_model(design["architecture"], **arguments)
 

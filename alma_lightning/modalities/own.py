@@ -35,13 +35,13 @@ def fit_encoder(modality: Modality, cases: Cases, rows: Tensor) -> Encoder:
     """Of any modality, on these rows."""
     encoder = modality.encoder_class.fit_cases(modality, cases, rows)
     if any(isinstance(leaf, _OF_NUMPY) for leaf in tree_leaves(encoder.fitted)):  # or its checkpoint would not load
-        encoder.fitted |= tree_map_only(_OF_NUMPY, lambda own: own.tolist(), encoder.fitted)
+        encoder.fitted |= tree_map_only(_OF_NUMPY, lambda value: value.tolist(), encoder.fitted)
     encoder.fitted["results"] = encoder.results_among_marks(cases.table[modality.columns])
     if not _needs_wrapping(modality):
         return encoder
-    own = OwnEncoder(encoder, pretrained=True)
-    own.settle(cases, rows)
-    return own
+    wrapped = OwnEncoder(encoder, pretrained=True)
+    wrapped.settle(cases, rows)
+    return wrapped
 
 
 def rebuild_encoder(modality: Modality, fitted: dict[str, Any], trust: bool) -> Encoder:
@@ -64,7 +64,9 @@ class OwnEncoder(Encoder):
         super().__init__(reader.modality, reader.fitted)
         self.reader = reader
         self.network = own_network(self.modality, pretrained, reader.fitted.get("width"))
-        self.trainable = self.modality.training != "frozen" and any(own.requires_grad for own in self.parameters())
+        self.trainable = self.modality.training != "frozen" and any(
+            parameter.requires_grad for parameter in self.parameters()
+        )
         if not self.trainable:
             self.requires_grad_(False)
 
@@ -113,10 +115,10 @@ class OwnEncoder(Encoder):
 
     def examples(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Any]:
         for first in range(0, len(batches), _BATCHES_READ_AT_ONCE):
-            own = list(batches[first : first + _BATCHES_READ_AT_ONCE])
+            chunk = list(batches[first : first + _BATCHES_READ_AT_ONCE])
             with cases.naming_bad_cells():
-                inputs = self.inputs(cases.cells(self.modality, torch.cat(own)))
-            yield from (take(inputs, places) for places in torch.arange(size_of(inputs)).split(list(map(len, own))))
+                inputs = self.inputs(cases.cells(self.modality, torch.cat(chunk)))
+            yield from (take(inputs, places) for places in torch.arange(size_of(inputs)).split(list(map(len, chunk))))
 
     def for_head(self, examples: Any, augmentations: Sequence[str] = ()) -> tuple[Tensor, Tensor]:
         return self.outputs(examples).to(self.device), torch.arange(size_of(examples))

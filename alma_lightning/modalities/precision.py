@@ -13,7 +13,11 @@ def plain_float32(device: torch.device) -> Iterator[None]:
     backends: Any = torch.backends
     operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     operations += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    reduced = [(each, each.fp32_precision) for each in operations if each.fp32_precision not in ("ieee", "none")]
+    reduced = [
+        (operation, operation.fp32_precision)
+        for operation in operations
+        if operation.fp32_precision not in ("ieee", "none")
+    ]
     try:
         for operation, _ in reduced:
             operation.fp32_precision = "ieee"

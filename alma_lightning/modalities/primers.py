@@ -47,22 +47,24 @@ class Primers:
             for row, start, end in zip(rows, left.find(waiting), right.find(waiting), strict=True):
                 has_start, has_end = start != NOT_FOUND, end != NOT_FOUND and end > start
                 if has_start + has_end > ends[row]:
-                    own = reads[row][start + len(left) if has_start else 0 : max(end, 0) if has_end else None]
-                    if has_start != has_end and len(own) - own.count(UNKNOWN) < _FEWEST_BESIDE_ONE:
+                    region = reads[row][start + len(left) if has_start else 0 : max(end, 0) if has_end else None]
+                    if has_start != has_end and len(region) - region.count(UNKNOWN) < _FEWEST_BESIDE_ONE:
                         continue
                     if amplicon and has_start != has_end:
-                        own = own[:amplicon] if has_start else own[-amplicon:]
-                    cut[row], ends[row] = own, has_start + has_end
+                        region = region[:amplicon] if has_start else region[-amplicon:]
+                    cut[row], ends[row] = region, has_start + has_end
         return Cut(cut, ends)
 
 
 class _Site:
     def __init__(self, letters: list[str]) -> None:
         """A read's ambiguous letter fits only where the primer has one too."""
-        self._masks = [sum(1 << "ACGT".index(each) for each in own) + _AMBIGUOUS * (len(own) > 1) for own in letters]
+        self._masks = [
+            sum(1 << "ACGT".index(base) for base in bases) + _AMBIGUOUS * (len(bases) > 1) for bases in letters
+        ]
         chances = np.ones(1)  # of each number of mismatches, in random letters
-        for own in letters:
-            chances = np.convolve(chances, [len(own) / 4, 1 - len(own) / 4])
+        for bases in letters:
+            chances = np.convolve(chances, [len(bases) / 4, 1 - len(bases) / 4])
         self._allowed = max(min(int((chances.cumsum() <= _BY_CHANCE).sum()) - 1, int(_MOST_MISMATCHED * len(self))), 0)
 
     def __len__(self) -> int:
@@ -97,4 +99,4 @@ def _letters(primer: str) -> list[str]:
 
 
 def _reverse_complement(letters: list[str]) -> list[str]:
-    return [own.translate(str.maketrans("ACGT", "TGCA")) for own in reversed(letters)]
+    return [bases.translate(str.maketrans("ACGT", "TGCA")) for bases in reversed(letters)]

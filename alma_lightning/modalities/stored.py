@@ -51,9 +51,9 @@ class StoredFeatures:
         places = self._places[rows].numpy()
         features, order = np.zeros((len(places), self.shape[1]), np.float32), places.argsort()
         numbers, firsts = np.unique(places[order] // self._size, return_index=True)
-        for number, own in zip(numbers, np.split(order, firsts[1:]), strict=False):
+        for number, in_shard in zip(numbers, np.split(order, firsts[1:]), strict=False):
             if number >= 0:
-                features[own] = self._shard(self.files[number])[places[own] % self._size]
+                features[in_shard] = self._shard(self.files[number])[places[in_shard] % self._size]
         return torch.from_numpy(features)
 
     def index_select(self, dimension: int, rows: Tensor) -> Tensor:

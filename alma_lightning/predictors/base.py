@@ -63,7 +63,7 @@ class TrainingData(NamedTuple):
         return None if self.ordered is None else self.ordered[rows]
 
     def complete_rows(self, rows: Tensor) -> CompleteRows:
-        features = [own[rows] for own in self.features]
+        features = [block[rows] for block in self.features]
         return CompleteRows(features, self.labels[rows], self.groups[rows], rows, self.orders_of(rows))
 
     def joined(self, rows: Tensor) -> Tensor:
@@ -151,7 +151,9 @@ class Predictor(nn.Module):
 
         def believe(rows: Tensor, bought: Tensor) -> Belief:
             groups, orders = (None if part is None else part[rows] for part in (tuning_groups, ordered))
-            return self.believe([each.index_select(0, rows) for each in features], bought, groups, orders).shortlisted()
+            return self.believe(
+                [block.index_select(0, rows) for block in features], bought, groups, orders
+            ).shortlisted()
 
         return self.in_chunks(believe, max(_CHUNK_PROBABILITIES // self.classes, 1))
 
@@ -189,7 +191,9 @@ class Predictor(nn.Module):
         likelier, and none is empty.
         """
         costs = torch.tensor([encoder.modality.cost for encoder in self.encoders])
-        given = present & torch.tensor([each.modality.given and not each.is_circumstance for each in self.encoders])
+        given = present & torch.tensor(
+            [encoder.modality.given and not encoder.is_circumstance for encoder in self.encoders]
+        )
         dearness = (costs + 1e-9) / (costs[costs > 0].median() if costs.any() else 1)
         rate = torch.rand(len(present), 1, generator=generator).pow(1.5).mul(1 + _SHARE_IN_FULL).clamp_max(1)
         lots = torch.rand(present.shape, generator=generator).pow(dearness.pow(-0.3).clamp(0.5, 2))

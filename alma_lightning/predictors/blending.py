@@ -26,10 +26,10 @@ def choose_blend(opinions: Tensor, labels: Tensor, groups: Tensor) -> tuple[str,
         for name in names
     }
     group = groups.unique(return_inverse=True)[1]
-    losses = {name: group.bincount(_losses(opinions, own, labels) * weights) for name, own in fits.items()}
-    best = min(losses.values(), key=lambda own: own.mean())
-    noise = {name: (own - best).std().nan_to_num() / len(own) ** 0.5 for name, own in losses.items()}
-    name = next(name for name, own in losses.items() if (own - best).mean() <= noise[name])
+    losses = {name: group.bincount(_losses(opinions, blend, labels) * weights) for name, blend in fits.items()}
+    best = min(losses.values(), key=lambda loss: loss.mean())
+    noise = {name: (loss - best).std().nan_to_num() / len(loss) ** 0.5 for name, loss in losses.items()}
+    name = next(name for name, loss in losses.items() if (loss - best).mean() <= noise[name])
     return name, fits[name].tolist()
 
 
@@ -39,7 +39,7 @@ def blend_with_trees(opinions: Tensor, blend: list[float], labels: Tensor, group
     without = _fit(opinions * used, opinions.new_tensor([*blend, 0]), labels, weights)
     used[3] = 1
     with_trees = _fit(opinions * used, without.lerp(torch.eye(4).double()[3], _TREES_AT_FIRST), labels, weights)
-    before, after = (_losses(opinions, each, labels) * weights for each in (without, with_trees))
+    before, after = (_losses(opinions, fit, labels) * weights for fit in (without, with_trees))
     gains = groups.unique(return_inverse=True)[1].bincount(before - after)
     is_clear = gains.mean() > gains.std() / len(gains) ** 0.5 and gains.sum() > _LEAST_GAIN * before.sum()
     return with_trees.tolist() if is_clear else None

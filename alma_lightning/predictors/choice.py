@@ -22,7 +22,7 @@ def predictor_class(
 ) -> type[Predictor]:
     if any(references := [isinstance(template, PlainReference) for template in templates]):
         return ReferencePredictor if all(references) else PooledPredictor
-    alike = len(templates) == 1 and templates[0].members_as_folds and not any(each.alone for each in modalities)
+    alike = len(templates) == 1 and templates[0].members_as_folds and not any(modality.alone for modality in modalities)
     # A user's own network may count on being given a prefix's features, and nothing else.
     is_unbound = not templates[0].settings.get("network") or len(modalities) > _MOST_PREFIXES
     return SubsetPredictor if in_folds or (alike and skipping and is_unbound) else PrefixPredictor

@@ -92,7 +92,7 @@ class FlowchartPredictor(Predictor):
 
     def questions(self) -> list[list[Question]]:
         """What can be asked of each feature."""
-        return [own for encoder in self.encoders for own in encoder.questions()]
+        return [asked for encoder in self.encoders for asked in encoder.questions()]
 
     def believe(
         self, features: Sequence[Tensor], bought: Tensor, tuning_groups: Tensor | None, ordered: Tensor | None

@@ -81,8 +81,8 @@ class FoldLearner(Learner):
         labels = self._rows.labels[rows].to(device)
         starts = torch.randint(_NOISE_ROWS, (len(rows),), generator=generator)
         table, places = self._inputs_of(rows)
-        for own, mask, label, start in zip(places.to(device), masks, labels, starts.tolist(), strict=True):
-            inputs = table.index_select(0, own).add_(self._noise[start : start + len(own)])
+        for batch, mask, label, start in zip(places.to(device), masks, labels, starts.tolist(), strict=True):
+            inputs = table.index_select(0, batch).add_(self._noise[start : start + len(batch)])
             yield self._hide(inputs, mask).view(*shape, -1), label.view(shape)
 
     def training_step(self, batch: tuple[Tensor, Tensor], batch_index: int) -> Tensor:
@@ -127,8 +127,8 @@ class FoldLearner(Learner):
             return self._kept, rows
         distinct, places = rows.unique(return_inverse=True)
         table = torch.empty(len(distinct), len(self._rows.noise), device=self._rows.ownership.device)
-        for part, own in zip(table.split(_ROWS_A_READING), distinct.split(_ROWS_A_READING), strict=True):
-            part.copy_(self._rows.inputs(own))
+        for part, part_rows in zip(table.split(_ROWS_A_READING), distinct.split(_ROWS_A_READING), strict=True):
+            part.copy_(self._rows.inputs(part_rows))
         return table, places
 
     def _hide(self, inputs: Tensor, masks: Tensor) -> Tensor:
@@ -137,10 +137,10 @@ class FoldLearner(Learner):
         return inputs
 
 
-def _sample(rows_of_each: list[Tensor], count: int, generator: torch.Generator) -> Tensor:
+def _sample(member_rows: list[Tensor], count: int, generator: torch.Generator) -> Tensor:
     """(members, count), in whole shuffled passes. Among far more rows, they are drawn one by one."""
     drawn = []
-    for rows in rows_of_each:
+    for rows in member_rows:
         if len(rows) > max(10 * count, MOST_ROWS_AT_ONCE):
             drawn.append(rows[torch.randint(len(rows), (count,), generator=generator)])
             continue

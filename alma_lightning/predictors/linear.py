@@ -43,9 +43,9 @@ class Discriminant(NamedTuple):
         noise, loadings = factors[1] + 0.02 * features.var(0, correction=0), factors[2:]
         slopes, projection = (means / noise).T, (loadings / noise).T
         columns = [owners == modality for modality in range(modalities)]
-        intercepts = torch.stack([-(means.T[own] * slopes[own]).sum(0) / 2 for own in columns])
-        precisions = torch.stack([loadings[:, own] @ projection[own] for own in columns])
-        class_factors = torch.stack([(means[:, own] @ projection[own]).T for own in columns])
+        intercepts = torch.stack([-(means.T[block] * slopes[block]).sum(0) / 2 for block in columns])
+        precisions = torch.stack([loadings[:, block] @ projection[block] for block in columns])
+        class_factors = torch.stack([(means[:, block] @ projection[block]).T for block in columns])
         return cls(slopes, intercepts, projection, precisions, class_factors)
 
     def log_likelihoods(self, features: Tensor, bought: Tensor) -> Tensor:

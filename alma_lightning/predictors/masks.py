@@ -41,4 +41,4 @@ def subsets_of(codes: Tensor, modalities: int) -> Tensor:
 
 def masked_inputs(features: Sequence[Tensor], bought: Tensor) -> Tensor:
     """(rows, width) The features, zero where they were not bought, and last the mask."""
-    return torch.cat([*(own * bought[:, [number]] for number, own in enumerate(features)), bought], 1)
+    return torch.cat([*(block * bought[:, [number]] for number, block in enumerate(features)), bought], 1)

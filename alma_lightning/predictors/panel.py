@@ -37,11 +37,11 @@ class PanelPredictor:
         boosted = boosted and small and len(rows) >= _FEWEST_BOOSTED_ROWS
         self._log_prior = ((labels.bincount(minlength=classes).double() + 0.5) / len(labels)).log()
         self._members = []
-        for own in (folds != member for member in range(members)):
+        for outside in (folds != member for member in range(members)):
             linear = Discriminant.fit(
-                inputs[own, : len(self._owners)], present[own], self._owners, labels[own], classes
+                inputs[outside, : len(self._owners)], present[outside], self._owners, labels[outside], classes
             )
-            trees = _boost(self._for_trees(inputs[own], present[own]), labels[own]) if boosted else None
+            trees = _boost(self._for_trees(inputs[outside], present[outside]), labels[outside]) if boosted else None
             self._members.append((linear, trees))
         left_out = folds < members
         opinions = self._out_of_fold(inputs[left_out], present[left_out], folds[left_out])
@@ -75,7 +75,7 @@ class PanelPredictor:
         self, features: Sequence[Tensor], rows: Tensor, bought: Tensor, ordered: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The panel's features, zero where they were not bought, then any orders; and its part of the mask."""
-        joined = torch.cat([own[rows] for own, wanted in zip(features, self._panel, strict=True) if wanted], 1)
+        joined = torch.cat([block[rows] for block, wanted in zip(features, self._panel, strict=True) if wanted], 1)
         present = bought[:, self._panel]
         joined = joined.where(present[:, self._owners], 0)
         return joined if ordered is None else torch.cat([joined, ordered[rows]], 1), present
@@ -102,8 +102,8 @@ class PanelPredictor:
     def _out_of_fold(self, inputs: Tensor, present: Tensor, folds: Tensor) -> Tensor:
         opinions = torch.zeros(len(inputs), self.classes, 3, dtype=torch.float64)
         for fold in folds.unique().tolist():
-            own = folds == fold
-            opinions[own] = self._opinions(self._members[fold], inputs[own], present[own])
+            in_fold = folds == fold
+            opinions[in_fold] = self._opinions(self._members[fold], inputs[in_fold], present[in_fold])
         return opinions
 
 

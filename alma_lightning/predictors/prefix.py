@@ -54,8 +54,8 @@ class PrefixPredictor(Predictor):
             # Imputed features look unlike measured ones, so the stage sees its rows once more, each with one skip.
             again = rows[:: len(rows) // _MOST_SKIPPING_ROWS + 1]
             parts += [(again[turn :: len(skips)], subset) for turn, subset in enumerate(skips)]
-        inputs = torch.cat([self._inputs(stage, data.features, own, subset) for own, subset in parts])
-        train = Rows(inputs, torch.cat([data.labels[own] for own, _ in parts]))
+        inputs = torch.cat([self._inputs(stage, data.features, part_rows, subset) for part_rows, subset in parts])
+        train = Rows(inputs, torch.cat([data.labels[part_rows] for part_rows, _ in parts]))
         validation = Rows(self._inputs(stage, data.features, data.validation, needed), data.labels[data.validation])
         self.estimators[stage].begin(train, validation, seed=seed, warm=warm)
         return self.estimators[stage]

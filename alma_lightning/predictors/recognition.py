@@ -103,7 +103,7 @@ class Recognition:
 
     @property
     def circumstances(self) -> list[int]:
-        return [each.modality for each in self.ranges]
+        return [ranges.modality for ranges in self.ranges]
 
     def recogniser(self, specimens: "Specimens") -> Recognise:
         """Each row is scored once by each witness, and only when it has bought that."""
@@ -114,31 +114,34 @@ class Recognition:
             recognised, undecided = torch.zeros(len(rows), dtype=torch.bool), torch.ones(len(rows), dtype=torch.bool)
             is_placed = specimens.are_placed(self.ranges, rows, bought)
             has_asked = (bought | failed | ~specimens.within_reach(rows))[:, self.circumstances].all(1)
-            for witness, own in reversed(list(zip(self.witnesses, scores, strict=True))):
+            for witness, witness_scores in reversed(list(zip(self.witnesses, scores, strict=True))):
                 deciding = undecided & bought[:, witness.modality]
                 undecided &= ~deciding
                 # It looks once, when the place is in: a second look would give a stranger a second chance.
                 deciding &= has_asked | (not witness.centres)
                 for placed in is_placed[deciding].unique().long().tolist():
                     chosen = deciding & (is_placed == placed)
-                    if len(new := rows[chosen][own[placed, rows[chosen]].isnan()].unique()):
+                    if len(new := rows[chosen][witness_scores[placed, rows[chosen]].isnan()].unique()):
                         evidence = specimens.evidence(witness.modality, witness.centres, self.ranges * placed, new)
-                        own[placed, new] = evidence @ witness.weights[placed]
-                    log_odds[chosen] = own[placed, rows[chosen]]
+                        witness_scores[placed, new] = evidence @ witness.weights[placed]
+                    log_odds[chosen] = witness_scores[placed, rows[chosen]]
                     recognised[chosen] = log_odds[chosen] > witness.limits[placed]
             return recognised, log_odds
 
         return recognise
 
     def describe(self) -> dict[str, Any]:
-        witnesses = [list(each._replace(centres=list(map(list, each.centres)))) for each in self.witnesses]  # type: ignore[arg-type]
+        witnesses = [list(witness._replace(centres=list(map(list, witness.centres)))) for witness in self.witnesses]  # type: ignore[arg-type]
         return vars(self) | {"witnesses": witnesses, "ranges": list(map(list, self.ranges))}
 
     @classmethod
     def rebuild(cls, saved: dict[str, Any]) -> Self:
-        witnesses = [Witness(one, [Centres(*each) for each in own], *rest) for one, own, *rest in saved["witnesses"]]
+        witnesses = [
+            Witness(modality, [Centres(*parts) for parts in centres], *rest)
+            for modality, centres, *rest in saved["witnesses"]
+        ]
         return cls(
-            saved["share"], saved["classes"], witnesses, [Ranges(*each) for each in saved["ranges"]], saved["kin"]
+            saved["share"], saved["classes"], witnesses, [Ranges(*parts) for parts in saved["ranges"]], saved["kin"]
         )
 
 
@@ -172,18 +175,19 @@ class Specimens(NamedTuple):
             return self.evidence_by(modality, centres[-1], ranges, rows, None)
         evidence = torch.empty(len(rows), 3, dtype=torch.float64)
         for fold in range(FOLDS):
-            own = groups % FOLDS == fold
-            evidence[own] = self.evidence_by(modality, centres[fold], ranges, rows[own], fold)
+            in_fold = groups % FOLDS == fold
+            evidence[in_fold] = self.evidence_by(modality, centres[fold], ranges, rows[in_fold], fold)
         return evidence
 
     def evidence_by(
         self, modality: int, centres: Centres, ranges: list[Ranges], rows: Tensor, fold: int | None
     ) -> Tensor:
         def strays(part: slice) -> Tensor:
-            of_each = (
-                own.strays(self.encoders[own.modality], self.features[own.modality][rows[part]], fold) for own in ranges
+            marks = (
+                known.strays(self.encoders[known.modality], self.features[known.modality][rows[part]], fold)
+                for known in ranges
             )
-            return torch.stack(list(of_each)).any(0)
+            return torch.stack(list(marks)).any(0)
 
         return centres.evidence(self.features[modality][rows], self.kin, strays if ranges else None)
 

@@ -107,15 +107,24 @@ class ReferencePredictor(Predictor):
         for modality in set(dearest.tolist()) - {-1}:
             estimator, rows = self.estimators[modality], (dearest == modality).nonzero()[:, 0]
             index, queries = estimator.index, features[modality][rows]
-            own = (
+            nearest = (
                 index.nearest(queries) if unlike is None else index.nearest_outside(queries, unlike[rows], index.labels)
             )
-            places, queries, own = rows[own.closest >= 0].numpy(), queries[own.closest >= 0], own.take(own.closest >= 0)
+            places, queries, nearest = (
+                rows[nearest.closest >= 0].numpy(),
+                queries[nearest.closest >= 0],
+                nearest.take(nearest.closest >= 0),
+            )
             ids = self.ids_of(modality)
-            found.ids[places], found.labels[places] = [ids[row] for row in own.closest.tolist()], own.classes[:, 0]
-            found.similarity[places] = index.similarity(own.distances[:, 0].numpy())
+            found.ids[places], found.labels[places] = (
+                [ids[row] for row in nearest.closest.tolist()],
+                nearest.classes[:, 0],
+            )
+            found.similarity[places] = index.similarity(nearest.distances[:, 0].numpy())
             if strands:
-                found.strands[places] = np.where(index.opposed(queries, estimator.points.cpu()[own.closest]), "-", "+")
+                found.strands[places] = np.where(
+                    index.opposed(queries, estimator.points.cpu()[nearest.closest]), "-", "+"
+                )
         return found
 
     def conclude(self, data: TrainingData) -> None:
@@ -127,7 +136,7 @@ class ReferencePredictor(Predictor):
 
     def tuning_rows(self, data: TrainingData) -> CompleteRows:
         rows = data.validation
-        if len(rows) < _FEWEST_TUNING_ROWS and not (len(rows) and any(each.trainable for each in self.encoders)):
+        if len(rows) < _FEWEST_TUNING_ROWS and not (len(rows) and any(encoder.trainable for encoder in self.encoders)):
             fair = self.fair_rows(data)
             rows = torch.cat([rows, fair[torch.randperm(len(fair), generator=seeds.generator("tuning"))]])
             rows = rows[:_FEWEST_TUNING_ROWS]
@@ -171,7 +180,7 @@ class Searches:
 
     def __init__(self, predictor: ReferencePredictor, features: Sequence[Tensor], groups: Tensor | None) -> None:
         self._estimators, self._features, self._groups = predictor.estimators, features, groups
-        self._alone = torch.tensor([each.modality.alone for each in predictor.encoders])
+        self._alone = torch.tensor([encoder.modality.alone for encoder in predictor.encoders])
         self._done = torch.zeros(len(features[0]), len(features), dtype=torch.bool)
         self._found: dict[int, Nearest] = {}
 

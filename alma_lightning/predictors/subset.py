@@ -114,8 +114,8 @@ class SubsetPredictor(Predictor):
         counts = data.labels[_learning_rows(data)].bincount(minlength=self.classes).double() + 0.5
         self.fitted |= {"log_prior": (counts / counts.sum()).log(), "linear": []}
         for fold in range(self.folds if self.classes <= _MOST_CLASSES_WITH_LINEAR else 0):
-            own = self._outside(fold, data.groups[rows])
-            model = Discriminant.fit(features[own], present[own], self._owners, labels[own], self.classes)
+            outside = self._outside(fold, data.groups[rows])
+            model = Discriminant.fit(features[outside], present[outside], self._owners, labels[outside], self.classes)
             self.fitted["linear"].append(list(model))
 
     def draw_masks(self, present: Tensor, generator: torch.Generator) -> Tensor:
@@ -130,11 +130,11 @@ class SubsetPredictor(Predictor):
         rows, estimator = _learning_rows(data), self.estimators[number]
         present, labels = data.present[rows], data.labels[rows]
 
-        def draw_masks(own: Tensor, generator: torch.Generator) -> Tensor:
-            return self.draw_masks(present[own], generator)
+        def draw_masks(places: Tensor, generator: torch.Generator) -> Tensor:
+            return self.draw_masks(present[places], generator)
 
-        def inputs(own: Tensor, bought: Tensor) -> Tensor:
-            return self._inputs(data.joined(rows[own]), bought, data.orders_of(rows[own]))
+        def inputs(places: Tensor, bought: Tensor) -> Tensor:
+            return self._inputs(data.joined(rows[places]), bought, data.orders_of(rows[places]))
 
         if self._stacked:
             # Few rows for their width are learnt by heart, unless they are blurred. Ramps and masks stay sharp.
@@ -142,12 +142,14 @@ class SubsetPredictor(Predictor):
             noise = pad(spread, (0, estimator.width - len(self._owners)))
             ownership = one_hot(self._input_owners(), len(self.widths)).T.float()
             folds = data.groups[rows] % self.folds
-            masked = MaskedRows(lambda own: inputs(own, present[own]), ownership, noise, labels, folds, draw_masks)
+            masked = MaskedRows(
+                lambda places: inputs(places, present[places]), ownership, noise, labels, folds, draw_masks
+            )
             return FoldLearner(estimator, masked, seed, warm)
 
-        def masked_rows(own: Tensor, count: int) -> Rows:
-            own = own.repeat(max(min(count // max(len(own), 1), 2 ** len(self.widths) - 1), 1))
-            return Rows(inputs(own, draw_masks(own, seeds.generator(seed, count))), labels[own])
+        def masked_rows(places: Tensor, count: int) -> Rows:
+            places = places.repeat(max(min(count // max(len(places), 1), 2 ** len(self.widths) - 1), 1))
+            return Rows(inputs(places, draw_masks(places, seeds.generator(seed, count))), labels[places])
 
         held_out = (data.groups[rows] % self.folds == number).nonzero()[:, 0]
         train = masked_rows(self._outside(number, data.groups[rows]), _MASKED_ROWS)
@@ -268,7 +270,7 @@ class SubsetPredictor(Predictor):
         for weight in of_trees:
             known = self._for_trees(inputs)
             logits += weight * torch.stack(
-                [BoostedTrees(*each).log_probabilities(known) for each in self.fitted["trees"]]
+                [BoostedTrees(*trees).log_probabilities(known) for trees in self.fitted["trees"]]
             )
         beliefs = []
         if of_estimator and self._stacked:

@@ -28,20 +28,20 @@ class Clusters:
         self._of_centroids = [torch.from_numpy(part).to(device) for part in of_centroids]
 
     def candidates(
-        self, sketches: Tensor, counts: np.ndarray, own: Tensor | None, of_references: Tensor
+        self, sketches: Tensor, counts: np.ndarray, of_queries: Tensor | None, of_references: Tensor
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The nearest classes (rows, listed) and their references (rows, candidates), of which a small class repeats
-        one. The mask marks those among them that share the row's `own` value, and so do not count.
+        one. The mask marks those among them that share the row's value in `of_queries`, and so do not count.
         """
-        classes, clusters, is_repeat = self._nearest_clusters(sketches, counts, own, of_references)
+        classes, clusters, is_repeat = self._nearest_clusters(sketches, counts, of_queries, of_references)
         sizes = np.diff(self._first_members)[clusters] * ~is_repeat
         members, rows = self._members[_runs(self._first_members[clusters], sizes)], np.arange(len(counts))
         of_rows = np.split(members, sizes.sum(1).cumsum()[:-1])
         products = [self._sketches[near] @ sketch for near, sketch in zip(of_rows, sketches.numpy(), strict=True)]
         asking = rows.repeat(sizes.sum(1))
         shares = np.concatenate(products) / np.minimum(self._counts[members], counts[asking], dtype=np.float32)
-        if own is not None:
-            shares[of_references.numpy()[members] == own.numpy()[asking]] = -np.inf
+        if of_queries is not None:
+            shares[of_references.numpy()[members] == of_queries.numpy()[asking]] = -np.inf
         sizes = np.add.reduceat(sizes, _starts(self._opened[: classes.shape[1]])[:-1], axis=1)  # (rows, classes)
         order, starts = _ranked(shares, sizes)
         listed = (-shares[order[starts]]).argsort(1, kind="stable")[:, : len(CANDIDATES)]
@@ -49,22 +49,24 @@ class Clusters:
         return classes[rows[:, None], listed], members[chosen], shares[chosen] == -np.inf
 
     def _nearest_clusters(
-        self, sketches: Tensor, counts: np.ndarray, own: Tensor | None, of_references: Tensor
+        self, sketches: Tensor, counts: np.ndarray, of_queries: Tensor | None, of_references: Tensor
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The nearest classes (rows, classes), their best clusters (rows, opened), and which of those are repeats."""
-        centroids, their_counts, owners = self._of_centroids
+        centroids, centroid_counts, owners = self._of_centroids
         device = centroids.device
-        queries, own_counts = sketches.to(device), torch.from_numpy(counts).float().to(device)
+        queries, query_counts = sketches.to(device), torch.from_numpy(counts).float().to(device)
         shares = torch.empty(len(centroids), len(queries), device=device)
         for tile in (slice(first, first + _TILE) for first in range(0, len(centroids), _TILE)):
             # The sketches hold small whole numbers, so the product is exact whatever the batch or the device.
-            torch.mm(centroids[tile], queries.T, out=shares[tile]).div_(their_counts[tile, None].minimum(own_counts))
-        if own is not None:
+            torch.mm(centroids[tile], queries.T, out=shares[tile]).div_(
+                centroid_counts[tile, None].minimum(query_counts)
+            )
+        if of_queries is not None:
             values, starts = of_references.numpy()[self._members], self._first_members[:-1]
             least, most = (
                 torch.from_numpy(way.reduceat(values, starts)).to(device) for way in (np.minimum, np.maximum)
             )
-            shares.masked_fill_((least[:, None] == own.to(device)) & (least == most)[:, None], -torch.inf)
+            shares.masked_fill_((least[:, None] == of_queries.to(device)) & (least == most)[:, None], -torch.inf)
         best = shares.new_full((len(self._first_clusters) - 1, len(queries)), -torch.inf)
         best.scatter_reduce_(0, owners[:, None].expand_as(shares), shares, "amax")
         classes = _highest(best, min(len(self._opened), len(best))).cpu().numpy()

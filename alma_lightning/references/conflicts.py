@@ -26,7 +26,7 @@ def find_conflicts(index: Index, points: Tensor, labels: Tensor) -> pd.DataFrame
     to_other = others.distances[:, 0]
     columns = {"reference": rows, "other": others.closest, "to_other": to_other, "to_own": to_own}
     listed = outvoted[rows] | (to_other.round(decimals=3) < to_own.round(decimals=3))
-    table = pd.DataFrame({name: own[listed].numpy() for name, own in columns.items()})
+    table = pd.DataFrame({name: column[listed].numpy() for name, column in columns.items()})
     lead = (table.to_other - table.to_own.clip(upper=1)).round(3)
     return table.assign(lead=lead).sort_values(["lead", "reference"]).drop(columns="lead")
 

@@ -55,7 +55,7 @@ class Index:
         The latest searches are remembered: reads repeat, and the walk, novelty and calibration ask about the same rows.
         """
         salts = [""] * len(queries) if groups is None else groups.tolist()
-        keys = [_key(own, salt) for own, salt in zip(queries.numpy(), salts, strict=True)]
+        keys = [_key(query, salt) for query, salt in zip(queries.numpy(), salts, strict=True)]
         known = {key: self._remembered.pop(key) for key in keys if key in self._remembered}
         if new := {key: row for row, key in enumerate(keys) if key not in known}:
             rows = list(new.values())
@@ -68,14 +68,14 @@ class Index:
         classes, distances, closest = torch.from_numpy(packed).split([self.listed + 1, self.listed + 1, 1], 1)
         return Nearest(classes.long(), distances.contiguous(), closest[:, 0].long())
 
-    def nearest_outside(self, queries: Tensor, own: Tensor | None, of_references: Tensor) -> Nearest:
-        """Leave out the references that share a row's `own` (rows,) value among `groups`, `labels` or `rows`."""
+    def nearest_outside(self, queries: Tensor, of_queries: Tensor | None, of_references: Tensor) -> Nearest:
+        """Leave out the references whose value (in `groups`, `labels` or `rows`) is a row's in `of_queries` (rows,)."""
         classes, closest = torch.full((len(queries), self.listed + 1), NO_CLASS), torch.full([len(queries)], -1)
         distances = torch.full(classes.shape, math.inf, dtype=torch.float64)
         size = max(_CHUNK_DISTANCES // len(self.groups), self.fewest_queries)
         for first in range(0, len(queries), size):
             rows = slice(first, first + size)
-            left_out = None if own is None else own[rows]
+            left_out = None if of_queries is None else of_queries[rows]
             distances[rows, :-1], places, best = self._search(queries[rows], left_out, of_references)
             classes[rows, :-1], closest[rows] = self.classes[places], self.rows[best]
         found = distances.isfinite()
@@ -102,12 +102,14 @@ class Index:
         self._points = points.to(self.device).double() / points.shape[1] ** 0.5
         self._norms, self._owners = self._points.square().sum(1), self.owners.to(self.device)
 
-    def _search(self, queries: Tensor, own: Tensor | None, of_references: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _search(
+        self, queries: Tensor, of_queries: Tensor | None, of_references: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Distances (rows, listed) in rising order, their places in `classes`, and the closest's (rows,) in `rows`."""
         queries = queries.to(self.device).double() / queries.shape[1] ** 0.5
         squares = torch.addmm(self._norms, queries, self._points.T, alpha=-2)
-        if own is not None:
-            squares.masked_fill_(own.to(self.device)[:, None] == of_references.to(self.device), math.inf)
+        if of_queries is not None:
+            squares.masked_fill_(of_queries.to(self.device)[:, None] == of_references.to(self.device), math.inf)
         least = squares.new_full((len(queries), len(self.classes)), math.inf)
         least.scatter_reduce_(1, self._owners.expand_as(squares), squares, "amin")
         # Rounded, so that equal distances stay equal whatever the batch.

@@ -54,10 +54,11 @@ class ReadIndex(Index):
 
     @staticmethod
     def opposed(queries: Tensor, references: Tensor) -> np.ndarray:
-        own, theirs = _kmers(queries), _kmers(references)
-        strands = np.stack([own, _tables().reverse.take(own)], 1)  # (rows, 2, places)
+        query_kmers, reference_kmers = _kmers(queries), _kmers(references)
+        strands = np.stack([query_kmers, _tables().reverse.take(query_kmers)], 1)  # (rows, 2, places)
         shared = [
-            (np.isin(both, other) & (both[0] != _NONE)).sum(1) for both, other in zip(strands, theirs, strict=True)
+            (np.isin(both, reference) & (both[0] != _NONE)).sum(1)
+            for both, reference in zip(strands, reference_kmers, strict=True)
         ]
         return np.array([forward < backward for forward, backward in shared], bool)
 
@@ -74,10 +75,12 @@ class ReadIndex(Index):
         self._counts, self._sizes = counts.clip(self._fewest), self.owners.bincount().numpy()
         self._clusters = Clusters(sketches, self._counts, self.owners.numpy(), self.device)
 
-    def _search(self, queries: Tensor, own: Tensor | None, of_references: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _search(
+        self, queries: Tensor, of_queries: Tensor | None, of_references: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         kmers = _kmer_sets(queries[:, : max(int(_used_features(queries).max()), 2)])
         counts = (kmers != _NONE).sum(1).clip(self._fewest)
-        places, candidates, is_out = self._clusters.candidates(_sketch(kmers), counts, own, of_references)
+        places, candidates, is_out = self._clusters.candidates(_sketch(kmers), counts, of_queries, of_references)
         shares = _shared(kmers, self._kmers, candidates) / np.minimum(self._counts[candidates], counts[:, None])
         shares[is_out] = -np.inf
         owners = np.repeat(np.arange(self.listed), CANDIDATES[: self.listed])  # of the candidates
@@ -94,10 +97,10 @@ class ReadIndex(Index):
 def _shared(queries: np.ndarray, references: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     """Count the 8-mers (rows, candidates) that each query has in common with each of its candidates."""
     shared, held = np.empty(candidates.shape), np.zeros(_NONE + 1, np.uint8)
-    for row, own in enumerate(queries):
-        held[own], held[_NONE] = 1, 0
+    for row, kmers in enumerate(queries):
+        held[kmers], held[_NONE] = 1, 0
         shared[row] = held.take(references[candidates[row]]).sum(1, dtype=np.uint16)
-        held[own] = 0
+        held[kmers] = 0
     return shared
 
 

@@ -22,16 +22,16 @@ class Ballot(NamedTuple):
 
 
 def ballot(nearest: Sequence[Nearest], bought: Tensor) -> Ballot:
-    listed = [own.classes.where(bought[:, [number]], NO_CLASS) for number, own in enumerate(nearest)]
+    listed = [search.classes.where(bought[:, [number]], NO_CLASS) for number, search in enumerate(nearest)]
     classes = torch.cat(listed, 1).sort(1, descending=True).values
     classes[:, 1:].masked_fill_(classes[:, 1:] == classes[:, :-1], NO_CLASS)
     classes[:, -1] = NO_CLASS
     distances = []
-    for own in nearest:
-        known, order = own.classes.sort(1)
+    for search in nearest:
+        known, order = search.classes.sort(1)
         places = torch.searchsorted(known, classes).clamp_max(known.shape[1] - 1)
-        found = own.distances.gather(1, order.gather(1, places))
-        distances.append(found.where(known.gather(1, places) == classes, own.distances[:, -1:]))
+        found = search.distances.gather(1, order.gather(1, places))
+        distances.append(found.where(known.gather(1, places) == classes, search.distances[:, -1:]))
     return Ballot(classes, torch.stack(distances, 2).where(bought[:, None], 0))
 
 

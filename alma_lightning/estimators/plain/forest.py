@@ -53,7 +53,9 @@ class PlainForest(PlainEstimator):
         """(cases, trees), from scikit-learn's compiled descent."""
         if "trees" not in self._derived:
             columns = (getattr(self, name).cpu().split(self.sizes.tolist()) for name in NODE_FIELDS)
-            self._derived["trees"] = [self._tree(*(part.numpy() for part in own)) for own in zip(*columns, strict=True)]
+            self._derived["trees"] = [
+                self._tree(*(part.numpy() for part in nodes)) for nodes in zip(*columns, strict=True)
+            ]
         rows = features.float().cpu().numpy()
         leaves, starts = np.empty((self.trees, len(rows)), np.int32), (self.sizes.cumsum(0) - self.sizes).tolist()
 

@@ -32,8 +32,8 @@ class PlainLaplace(PlainNetwork):
             if self.weights == "all" or layer is layers[-1]:
                 width, inputs = layer.weight.shape[1:]
                 weight, bias, draws = draws.tensor_split([inputs * width, (inputs + 1) * width], 1)
-                own = torch.addmm(bias.reshape(-1, 1), weight.reshape(-1, inputs), hidden).unflatten(0, (-1, width))
-                shift = own if shift is None else own + layer.weight[0].double() @ (shift * (hidden > 0))
+                direct = torch.addmm(bias.reshape(-1, 1), weight.reshape(-1, inputs), hidden).unflatten(0, (-1, width))
+                shift = direct if shift is None else direct + layer.weight[0].double() @ (shift * (hidden > 0))
             hidden = outputs.relu()
         assert shift is not None
         return shift.add_(outputs).softmax(1).mT

@@ -57,17 +57,17 @@ def nearest_rows(
     tiles = list(zip(blocks.flatten(0, 1).to(rough).split(_TILE), norms[:, None].to(rough).split(_TILE), strict=True))
     found = []
     for chunk in queries.split(max(min(256, 2**23 // (count * _BLOCK * points.shape[1])), 1)):
-        own, probes = chunk.square().sum(1, keepdim=True), -2 * chunk.T.to(rough)
+        query_norms, probes = chunk.square().sum(1, keepdim=True), -2 * chunk.T.to(rough)
         of_tiles = [(tile @ probes).add_(norm).unflatten(0, (-1, _BLOCK)).amin(1) for tile, norm in tiles]
-        minima = torch.cat(of_tiles).T + own
+        minima = torch.cat(of_tiles).T + query_norms
         ranked = _lowest(minima, count + 1)
         chosen = ranked[:, :count].sort().values
         rows = (chosen[..., None] * _BLOCK + torch.arange(_BLOCK, device=chosen.device)).flatten(1)
         near = blocks.index_select(0, chosen.flatten()).view(*rows.shape, -1)
-        squares = (norms[rows] + own - 2 * (chunk[:, None] @ near.mT)[:, 0]).clamp_min(0)
+        squares = (norms[rows] + query_norms - 2 * (chunk[:, None] @ near.mT)[:, 0]).clamp_min(0)
         best = _lowest(squares, count)
         squares = squares.gather(1, best)
-        doubtful = minima.gather(1, ranked[:, count:]) < squares[:, -1:] + 1e-5 * (1 + own + squares[:, -1:])
+        doubtful = minima.gather(1, ranked[:, count:]) < squares[:, -1:] + 1e-5 * (1 + query_norms + squares[:, -1:])
         found.append((squares, rows.gather(1, best), doubtful.any(1)))
     squares, rows, doubtful = map(torch.cat, zip(*found, strict=True))
     if rough != torch.float64 and doubtful.any():

@@ -37,13 +37,13 @@ class OwnMembers(nn.Module):
     def hidden(self, inputs: Tensor, members: slice) -> Tensor:
         """From (members, width, cases) to what the head gets, in the inputs' precision."""
         outputs = []
-        for body, own in zip(list(self.bodies)[members], inputs, strict=True):
-            if own.dtype == torch.float64:
+        for body, features in zip(list(self.bodies)[members], inputs, strict=True):
+            if features.dtype == torch.float64:
                 tensors = chain(body.named_parameters(), body.named_buffers())
-                precise = {name: each.to(own) for name, each in tensors if each.is_floating_point()}
-                outputs.append(functional_call(body, precise, own.T.contiguous()).T)
+                precise = {name: tensor.to(features) for name, tensor in tensors if tensor.is_floating_point()}
+                outputs.append(functional_call(body, precise, features.T.contiguous()).T)
             else:
-                outputs.append(body(own.T.contiguous()).T)
+                outputs.append(body(features.T.contiguous()).T)
         return torch.stack(outputs)
 
     def _body(self) -> nn.Module:
@@ -53,12 +53,12 @@ class OwnMembers(nn.Module):
 
     @torch.no_grad()
     def _body_width(self, body: nn.Module) -> int:
-        own, width = f"The network {self._description['class_path']}", self._offered["width"]
+        subject, width = f"The network {self._description['class_path']}", self._offered["width"]
         try:
             outputs = body.eval()(torch.zeros(2, width))
         except RuntimeError as error:
             remedy = "Give its constructor an argument `width`, and ALMA passes the number of features."
-            raise InputError(f"{own} fails on inputs of shape (cases, {width}). {remedy}") from error
+            raise InputError(f"{subject} fails on inputs of shape (cases, {width}). {remedy}") from error
         sound = isinstance(outputs, Tensor) and outputs.ndim == 2 and len(outputs) == 2
-        require(sound, f"{own} must give a tensor (cases, features).")
+        require(sound, f"{subject} must give a tensor (cases, features).")
         return outputs.shape[1]

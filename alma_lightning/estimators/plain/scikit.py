@@ -33,8 +33,8 @@ class PlainScikit(PlainEstimator):
         rows = features.cpu().numpy()
         members = torch.zeros(len(self.fitted_members), len(rows), self.classes, dtype=torch.float64)
         with parallel_config("threading"):  # whatever `n_jobs` says, no process starts and no file is shared
-            for own, member in zip(members, self.fitted_members, strict=True):
-                own[:, np.asarray(member.classes_).tolist()] = _probabilities(member, rows)
+            for probabilities, member in zip(members, self.fitted_members, strict=True):
+                probabilities[:, np.asarray(member.classes_).tolist()] = _probabilities(member, rows)
         return members.to(features.device)
 
     def open_saved(self, *_: Any) -> None:
@@ -81,7 +81,7 @@ def create_classifier(description: Any) -> Any:
     if "class_path" in description:
         arguments = description.get("init_args") or {}
         kind = _scikit_class(description["class_path"])
-        return kind(**{name: create_classifier(each) for name, each in arguments.items()})
+        return kind(**{name: create_classifier(value) for name, value in arguments.items()})
     if set(description) == {"tuple"}:
         return tuple(create_classifier(description["tuple"]))
     return dict(create_classifier(description["pairs"])) if set(description) == {"pairs"} else description

@@ -69,7 +69,7 @@ class ArrayEncoder(Encoder):
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         blocks = zip(self.fitted["shapes"], self._by_column(self._flat(cells)), self.fitted["seen"], strict=True)
         marked = {name: far_outside(block.numpy(), np.array([seen])) for name, block, seen in blocks}
-        return {FAR_OUTSIDE.format(quote(name)): np.asarray(own.any(1)) for name, own in marked.items()}
+        return {FAR_OUTSIDE.format(quote(name)): np.asarray(is_far.any(1)) for name, is_far in marked.items()}
 
     def network_inputs(self, cells: pd.DataFrame) -> Tensor:
         """(cases, *shape) from one column, and (cases, columns, *shape) from several alike. A gap gets the mean."""

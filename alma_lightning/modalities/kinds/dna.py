@@ -103,7 +103,7 @@ class DnaEncoder(Encoder):
         """Then the features are the letters themselves."""
         longest = max(map(len, self._reads(_sample(cells))))
         width = int(min(1.05 * longest, _MOST_SEARCHED_LETTERS)) // LETTERS_A_FEATURE + 2
-        kept = {name: own for name, own in self.fitted.items() if not isinstance(own, Tensor)}
+        kept = {name: value for name, value in self.fitted.items() if not isinstance(value, Tensor)}
         self.fitted = kept | {"letters": True, "width": width}
 
     @property

@@ -47,7 +47,7 @@ class GeoEncoder(TableEncoder):
     @property
     def types(self) -> dict[str, ColumnType]:
         kinds = {"axes": _DEGREES, "points": _POINT, "places": CATEGORY}
-        return {name: own for part, own in kinds.items() for name in self.fitted[part]}
+        return {name: kind for part, kind in kinds.items() for name in self.fitted[part]}
 
     @classmethod
     def typed_columns(cls, table: Table, types: dict[str, ColumnType]) -> dict[str, Values]:

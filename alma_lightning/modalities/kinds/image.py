@@ -61,7 +61,9 @@ class ImageEncoder(Encoder):
         if backbone is None:
             backbone = own_network(modality, False, None) if modality.network else rebuild_backbone(self.design)
         self.backbone: Any = backbone.to(memory_format=torch.channels_last)  # type: ignore[union-attr]
-        self.trainable = self.options.training != "frozen" and any(each.requires_grad for each in self.parameters())
+        self.trainable = self.options.training != "frozen" and any(
+            parameter.requires_grad for parameter in self.parameters()
+        )
         if not self.trainable:
             self.backbone.requires_grad_(False)
         self.views = len(modality.columns)
@@ -77,8 +79,8 @@ class ImageEncoder(Encoder):
                     options.backbone, options.revision, options.weights, pretrained, options.size
                 )
         encoder = cls(modality, {"design": design}, backbone)
-        each = encoder.embed(torch.zeros(2, 3, options.size, options.size, dtype=torch.uint8)).shape[1]
-        encoder.fitted["width"] = each if encoder.views == 1 else encoder.views * (each + 1)
+        view_width = encoder.embed(torch.zeros(2, 3, options.size, options.size, dtype=torch.uint8)).shape[1]
+        encoder.fitted["width"] = view_width if encoder.views == 1 else encoder.views * (view_width + 1)
         return encoder
 
     @classmethod
@@ -147,8 +149,8 @@ class ImageEncoder(Encoder):
         """The images, and which views (cases x views,) they are."""
         shards = cases.streams[self.modality.name]
         slots = list(map(self._all_slots, batches))
-        seen = [torch.from_numpy(shards.places[own.numpy()] >= 0) for own in slots]
-        return zip(shards.in_batches([own[kept] for own, kept in zip(slots, seen, strict=True)]), seen, strict=True)
+        seen = [torch.from_numpy(shards.places[batch.numpy()] >= 0) for batch in slots]
+        return zip(shards.in_batches([batch[kept] for batch, kept in zip(slots, seen, strict=True)]), seen, strict=True)
 
     def tensors(self, cases: Cases, batches: Sequence[Tensor]) -> Iterator[Tensor]:
         """(cases, 3, side, side), normalised. With several views, those come second, and a missing one is zero."""
@@ -207,10 +209,10 @@ class ImageEncoder(Encoder):
         self.backbone.eval()
         with plain_float32(self.device):
             embedding = self.backbone(images)
-        own = f"The backbone of modality {quote(self.modality.name)}"
+        subject = f"The backbone of modality {quote(self.modality.name)}"
         sound = isinstance(embedding, Tensor) and embedding.ndim == 2 and len(embedding) == len(images)
-        require(sound, f"{own} must give a tensor (images, features). Pool or flatten its output.")
-        require(embedding.isfinite().all(), f"{own} gives NaN. Check its weights.")
+        require(sound, f"{subject} must give a tensor (images, features). Pool or flatten its output.")
+        require(embedding.isfinite().all(), f"{subject} gives NaN. Check its weights.")
         return layer_norm(embedding, embedding.shape[1:]).cpu()
 
     def forward(self, cells: pd.DataFrame) -> Tensor:

@@ -60,8 +60,8 @@ class TableEncoder(Encoder):
     def types(self) -> dict[str, ColumnType]:
         columns = self.fitted["columns"].items()
         return {
-            name: own | {"range": (own["knots"][0], own["knots"][-1])} if "knots" in own else own
-            for name, own in columns
+            name: column | {"range": (column["knots"][0], column["knots"][-1])} if "knots" in column else column
+            for name, column in columns
         }
 
     def read(self, table: Table) -> Parsed:
@@ -83,12 +83,12 @@ class TableEncoder(Encoder):
             for name, column in cells.items()
         }
         for name, limits in modality.plausible.items():
-            own = _numeric_column(name, modality, types)
-            columns[own]["plausible"] = limits
-            values = cells[own].to_numpy(float)
+            numeric = _numeric_column(name, modality, types)
+            columns[numeric]["plausible"] = limits
+            values = cells[numeric].to_numpy(float)
             if len(rows := cells.index[(values < limits[0]) | (values > limits[1])]):
                 remedy = "The model learns from them. Correct them, or list them under the modality's `empty`."
-                warn(f"Column {quote(own)} has values outside `plausible` in {rows_named(rows)}. {remedy}")
+                warn(f"Column {quote(numeric)} has values outside `plausible` in {rows_named(rows)}. {remedy}")
         return cls(modality, {"columns": columns, "width": sum(column["width"] for column in columns.values())})
 
     def forward(self, cells: pd.DataFrame) -> Tensor:
@@ -114,18 +114,20 @@ class TableEncoder(Encoder):
 
     def doubts(self, cells: pd.DataFrame) -> dict[str, np.ndarray]:
         columns, found = self.fitted["columns"], self._ranges.doubts(self._amounts(cells))
-        for name, own in columns.items():
-            if own["kind"] == "category" and (strange := positions(cells[name], own["names"]) < 0).any():
+        for name, column in columns.items():
+            if column["kind"] == "category" and (strange := positions(cells[name], column["names"]) < 0).any():
                 filled = _filled(text(cells[name])).to_numpy()
-                found[GAP.format(quote(name))] = strange & ~filled & (not own["gaps"])
-                found[UNSEEN.format(quote(name))] = strange & filled & (own["whole"] and not self.is_circumstance)
+                found[GAP.format(quote(name))] = strange & ~filled & (not column["gaps"])
+                found[UNSEEN.format(quote(name))] = strange & filled & (column["whole"] and not self.is_circumstance)
         return found
 
     def serve_taxa(self) -> None:
         """Categories that are paid for are characters of the specimen, unless their names say otherwise."""
-        own, kinds = self.modality, {name: column["kind"] for name, column in self.types.items()}
+        modality, kinds = self.modality, {name: column["kind"] for name, column in self.types.items()}
         names_places = all(kind == "date" or _A_PLACE.search(name) for name, kind in kinds.items())
-        self.fitted["circumstance"] = "number" not in kinds.values() and (own.given or not own.cost or names_places)
+        self.fitted["circumstance"] = "number" not in kinds.values() and (
+            modality.given or not modality.cost or names_places
+        )
 
     @property
     def is_circumstance(self) -> bool:
@@ -142,14 +144,16 @@ class TableEncoder(Encoder):
                 column.update(fit_steps(cells[name].to_numpy(float)))
 
     def questions(self) -> list[list[Question]]:
-        return [own for name, column in self.fitted["columns"].items() for own in questions_about(name, column)]
+        return [asked for name, column in self.fitted["columns"].items() for asked in questions_about(name, column)]
 
     def column_of(self, feature: int) -> str:
         return [name for name, fitted in self.fitted["columns"].items() for _ in range(fitted["width"])][feature]
 
     def watched_features(self) -> Tensor:
         """Dates move on by themselves, and a new site is no drift."""
-        is_steady = [own["kind"] != "date" for own in self.fitted["columns"].values() for _ in range(own["width"])]
+        is_steady = [
+            column["kind"] != "date" for column in self.fitted["columns"].values() for _ in range(column["width"])
+        ]
         return (torch.tensor(is_steady) & (not self.is_circumstance)).nonzero()[:, 0]
 
     def describe_columns(self) -> dict[str, str]:
@@ -157,15 +161,15 @@ class TableEncoder(Encoder):
 
     def usual_values(self) -> dict[str, dict[str, list[Any]]]:
         found = {}
-        for name, own in self.fitted["columns"].items():
-            values = own["names"] if own["kind"] == "category" else [f"{knot:g}" for knot in own["knots"]]
-            if own["kind"] != "date" and (pair := _yes_and_no(values, own)):
+        for name, column in self.fitted["columns"].items():
+            values = column["names"] if column["kind"] == "category" else [f"{knot:g}" for knot in column["knots"]]
+            if column["kind"] != "date" and (pair := _yes_and_no(values, column)):
                 found[name] = {"choices": pair}
-            elif own["kind"] == "category":
-                is_closed = own["whole"] and len(values) > 1 and not self.is_circumstance
+            elif column["kind"] == "category":
+                is_closed = column["whole"] and len(values) > 1 and not self.is_circumstance
                 found[name] = {"choices" if is_closed else "suggestions": values}
-            elif own["kind"] == "number" and np.isfinite(own["seen"]).all():
-                found[name] = {"range": own["seen"]}
+            elif column["kind"] == "number" and np.isfinite(column["seen"]).all():
+                found[name] = {"range": column["seen"]}
         return found
 
     def received(self, column: str, cell: Any, store: Callable[[bytes, str], str]) -> Any:
@@ -230,7 +234,7 @@ def _filled(names: pd.Series) -> pd.Series:
     return ~names.str.lower().isin(NO_CATEGORY)
 
 
-def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[str, Any]:
+def _fit_scale(column: pd.Series, kind: ColumnType, encoding: str) -> dict[str, Any]:
     """A piecewise linear map from values to scores."""
     from scipy.special import ndtri  # slow to import, and predicting does without
 
@@ -249,7 +253,7 @@ def _fit_scale(column: pd.Series, own_type: ColumnType, encoding: str) -> dict[s
         scores = ndtri((known.searchsorted(knots, "left") + known.searchsorted(knots, "right")) / (2 * len(known)))
     gaps = len(known) < len(values)
     scale = {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + (gaps and encoding == "rank")}
-    return own_type | scale | {"seen": seen_range(known), "gaps": gaps}
+    return kind | scale | {"seen": seen_range(known), "gaps": gaps}
 
 
 def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:
