@@ -59,10 +59,8 @@ def fetch(name: str, revision: str | None, reads: str, pretrained: bool = True) 
     transformers = library()
     with fetching(name):
         settings, _ = transformers.PreTrainedConfig.get_config_dict(name, revision=revision)
-        is_known, custom_classes = (
-            settings.get("model_type") in transformers.CONFIG_MAPPING,
-            settings.get("auto_map", {}),
-        )
+        is_known = settings.get("model_type") in transformers.CONFIG_MAPPING
+        custom_classes = settings.get("auto_map", {})
         needs_code = "AutoModel" in custom_classes or (custom_classes and not is_known)
         remedy = "Choose another, or wrap it as your own `encoder`."
         require(not needs_code, f"The model {quote(name)} needs code of its own, which ALMA does not run. {remedy}")

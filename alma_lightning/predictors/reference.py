@@ -110,16 +110,11 @@ class ReferencePredictor(Predictor):
             nearest = (
                 index.nearest(queries) if unlike is None else index.nearest_outside(queries, unlike[rows], index.labels)
             )
-            places, queries, nearest = (
-                rows[nearest.closest >= 0].numpy(),
-                queries[nearest.closest >= 0],
-                nearest.take(nearest.closest >= 0),
-            )
+            matched = nearest.closest >= 0
+            places, queries, nearest = rows[matched].numpy(), queries[matched], nearest.take(matched)
             ids = self.ids_of(modality)
-            found.ids[places], found.labels[places] = (
-                [ids[row] for row in nearest.closest.tolist()],
-                nearest.classes[:, 0],
-            )
+            found.ids[places] = [ids[row] for row in nearest.closest.tolist()]
+            found.labels[places] = nearest.classes[:, 0]
             found.similarity[places] = index.similarity(nearest.distances[:, 0].numpy())
             if strands:
                 found.strands[places] = np.where(

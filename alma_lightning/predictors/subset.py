@@ -109,9 +109,10 @@ class SubsetPredictor(Predictor):
         self.prepare_again(data)
 
     def prepare_again(self, data: TrainingData) -> None:
-        rows = thinned(_learning_rows(data))
+        learning = _learning_rows(data)
+        rows = thinned(learning)
         features, present, labels = data.joined(rows), data.present[rows], data.labels[rows]
-        counts = data.labels[_learning_rows(data)].bincount(minlength=self.classes).double() + 0.5
+        counts = data.labels[learning].bincount(minlength=self.classes).double() + 0.5
         self.fitted |= {"log_prior": (counts / counts.sum()).log(), "linear": []}
         for fold in range(self.folds if self.classes <= _MOST_CLASSES_WITH_LINEAR else 0):
             outside = self._outside(fold, data.groups[rows])

@@ -14,6 +14,7 @@ _FEWEST_CLUSTERED = 5000  # references. Among fewer, each is a centroid
 _LEAST_SHARED = 0.75  # of a member's 8-mers with its centroid, which is about 96.5% identity
 _MOST_ROUNDS = 20  # each gives every class one more cluster. The references that are left stay alone
 _TILE = 2048  # sketches in one product, which then stays in the processor's cache
+_BLOCK = 32  # classes that one maximum stands for
 
 
 class Clusters:
@@ -89,14 +90,14 @@ def _centroids(sketches: np.ndarray, counts: np.ndarray, owners: np.ndarray) -> 
     return centroids
 
 
-def _highest(scores: Tensor, count: int, block: int = 32) -> Tensor:
+def _highest(scores: Tensor, count: int) -> Tensor:
     """As `topk` of (classes, rows), by row. Of many, they are sought in the blocks with the highest maxima."""
     if len(scores) < _FEWEST_CLUSTERED:
         return scores.T.topk(count).indices
-    whole = len(scores) // block * block
-    maxima = scores[:whole].unflatten(0, (-1, block)).amax(1).T
-    firsts = block * maxima.topk(count).indices
-    within, rest = (torch.arange(*span, device=scores.device) for span in ((block,), (whole, len(scores))))
+    whole = len(scores) // _BLOCK * _BLOCK
+    maxima = scores[:whole].unflatten(0, (-1, _BLOCK)).amax(1).T
+    firsts = _BLOCK * maxima.topk(count).indices
+    within, rest = (torch.arange(*span, device=scores.device) for span in ((_BLOCK,), (whole, len(scores))))
     near = torch.cat([(firsts[..., None] + within).flatten(1), rest.expand(len(firsts), -1)], 1)
     return near.gather(1, scores.T.gather(1, near).topk(count).indices)
 

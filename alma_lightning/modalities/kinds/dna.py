@@ -78,15 +78,17 @@ class DnaEncoder(Encoder):
 
     @classmethod
     def fit(cls, modality: Modality, cells: pd.DataFrame) -> Self:
-        options, reads = modality.kind_options(), letters_of(_sample(cells))
-        amplicon = _amplicon_length(Primers(options.primers).cut(reads)) if options.primers else None
-        reads, k = Primers(options.primers).cut(reads, amplicon).reads if options.primers else reads, options.k
+        options, reads, amplicon = modality.kind_options(), letters_of(_sample(cells)), None
+        if options.primers:
+            primers = Primers(options.primers)
+            amplicon = _amplicon_length(primers.cut(reads))
+            reads = primers.cut(reads, amplicon).reads
         lengths = _clear_letters(reads)
         fewest = min(_FAR_SHORTER * np.median(lengths), np.quantile(lengths, _SHARE_DOUBTED))
         strand = _strand_axis(reads)
         reads = _oriented(reads, strand)
-        kmers = _commonest(reads, k)
-        frequencies = _frequencies(count_kmers(reads, k, kmers))
+        kmers = _commonest(reads, options.k)
+        frequencies = _frequencies(count_kmers(reads, options.k, kmers))
         mean = frequencies.nanmean(0).nan_to_num()
         spread = (frequencies - mean).square().nanmean(0).nan_to_num().sqrt()
         # The floor keeps a k-mer that training hardly saw from swamping the rest.
@@ -197,8 +199,9 @@ def _check_primers(cut: Cut, ids: pd.Series, source: str) -> None:
     remedy = "Write both from 5' to 3', without adapters. If the references are cut already, remove `primers`."
     found = f"{source}: the `primers` match none of the references, {some(ids, 3)}."
     require(cut.ends.mean() > _BY_CHANCE, f"{found} {remedy}")
-    usual = np.median(_clear_letters(cut.reads)[cut.ends > 0])
-    if len(uncut := ids[(cut.ends == 0) & (_FAR_SHORTER * _clear_letters(cut.reads) > usual)]):
+    lengths = _clear_letters(cut.reads)
+    usual = np.median(lengths[cut.ends > 0])
+    if len(uncut := ids[(cut.ends == 0) & (_FAR_SHORTER * lengths > usual)]):
         warn(f"{source}: the `primers` mark no region in {some(uncut, 3)}, which stay uncut.")
 
 

@@ -123,11 +123,10 @@ class TableEncoder(Encoder):
 
     def serve_taxa(self) -> None:
         """Categories that are paid for are characters of the specimen, unless their names say otherwise."""
-        modality, kinds = self.modality, {name: column["kind"] for name, column in self.types.items()}
+        kinds = {name: column["kind"] for name, column in self.types.items()}
         names_places = all(kind == "date" or _A_PLACE.search(name) for name, kind in kinds.items())
-        self.fitted["circumstance"] = "number" not in kinds.values() and (
-            modality.given or not modality.cost or names_places
-        )
+        is_free = self.modality.given or not self.modality.cost
+        self.fitted["circumstance"] = "number" not in kinds.values() and (is_free or names_places)
 
     @property
     def is_circumstance(self) -> bool:
