@@ -36,9 +36,10 @@ def resolve_columns(table: Table, modalities: list[Modality], roles: dict[str, s
         found = [(pattern, name) for pattern in patterns for name in table.expand(pattern, "")]
         return list(dict.fromkeys(name for pattern, name in found if name == pattern or name not in taken))
 
+    label = roles["the label"]
+    require(roles["the strata"] != label, "`strata` is the label. The default guarantee covers each class already.")
     for modality in modalities:
-        label, role = roles["the label"], f"modality {quote(modality.name)}"
-        require(roles["the strata"] != label, "`strata` is the label. The default guarantee covers each class already.")
+        role = f"modality {quote(modality.name)}"
         require(label not in modality.columns, f"The label {quote(label)} is a column of {role}. Remove it there.")
     return [
         replace(modality, columns=spelled_out(modality.columns), categorical=spelled_out(modality.categorical))

@@ -166,9 +166,8 @@ class TableDataModule(LoadingDataModule):
         if is_fasta(self.path):
             return read_references(self.path, self.taxonomy, self.charset, wanted).select([*wanted, LINEAGE])
         table = read_table(self.path, wanted, self.sheet, self.charset, self.cache)
-        if self.results and self.results.lie_in(
-            self.path, self.sheet
-        ):  # where a case's rows differ, its id is named as repeated
+        if self.results and self.results.lie_in(self.path, self.sheet):
+            # Where a case's rows differ, its id is named as repeated.
             return table.holding(table.cells.drop_duplicates([name for name in table if name not in others]))
         return table
 
@@ -273,10 +272,11 @@ class TableDataModule(LoadingDataModule):
         self._source = self._source or self._with_shards(cases)
 
     def _checked(self, table: Table) -> Cases:
-        return self._with_shards(self._as_cases(table))
+        cases = self._as_cases(table)
+        require_room({self.cache: sum(stream.bytes_to_write() for stream in cases.streams.values())}, _MAKE_ROOM)
+        return self._with_shards(cases)
 
     def _with_shards(self, cases: Cases) -> Cases:
-        require_room({self.cache: sum(stream.bytes_to_write() for stream in cases.streams.values())}, _MAKE_ROOM)
         for modality in cases.modalities:
             if modality.name in cases.streams:
                 modality.encoder_class.fill_stream(modality, cases)

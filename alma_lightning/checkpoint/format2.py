@@ -42,7 +42,7 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
 
 
 def _recall_training_values(fitted: dict[str, Any], encoding: str) -> None:
-    """Work out what a table's training rows held, as far as its scales tell. Where they do not, nothing is doubted."""
+    """Work out what a table's training rows held, as far as its scales tell. Where they do not, no check fails."""
     for name, column in fitted["columns"].items():
         if column["kind"] == "category":
             column["gaps"] = True

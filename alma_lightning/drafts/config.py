@@ -79,7 +79,7 @@ def write_up(
         *(["  within_orders: true   # a case buys only among what was ordered for it"] * proposal.within_orders),
         f"  alpha: {USUAL_ALPHA}       # the share of each class's cases that may be missed",
         *(_audits(modalities) if source["id"] and not (is_reference and len(modalities) == 1) else []),
-        *([] if proposal.novelty is None else _terms_of_a_reference(proposal.novelty, bool(source["ranks"]))),
+        *([] if proposal.novelty is None else _settings_of_a_reference(proposal.novelty, bool(source["ranks"]))),
         "controller:",
         '  purpose: ""   # in your own words, for the protocol',
     ]
@@ -96,7 +96,7 @@ def _audits(modalities: list[Priced]) -> list[str]:
     ]
 
 
-def _terms_of_a_reference(novelty: float, has_ranks: bool) -> list[str]:
+def _settings_of_a_reference(novelty: float, has_ranks: bool) -> list[str]:
     return [
         *(["  estimator: NearestReference   # one specimen is enough for a taxon"] * (not has_ranks)),
         "  # alpha_new: 0.1   # the share of new taxa's specimens that may get a known name; null lifts it",

@@ -63,7 +63,8 @@ def name_of(picture: Picture) -> str:
 
 def pack(source: Picture, size: int) -> bytes:
     """Training and prediction both go through this, so that they see the same pixels."""
-    name, _ = name_of(source), _opens_as_heic(source)
+    _opens_as_heic(source)
+    name = name_of(source)
     try:
         with (
             archives.opened(source) if isinstance(source, Path) else io.BytesIO(source) as raw,

@@ -141,13 +141,14 @@ class ResultsTable:
     def _histories(self, cases: int) -> Iterator[pa.Table]:
         """The entries of these cases, in batches that part no history."""
         earliest, latest = (round(3_600_000 * hour) for hour in np.clip(self._settings.hours or [0, 0], -1e7, 1e7))
-        terms = {
+        parameters = {
             "earliest": earliest,
             "latest": latest,
             "first": self._settings.take == "first",
             "in_use": self._in_use,
+            "cases": cases,
         }
-        batches = pa.RecordBatchReader.from_stream(self._sql.sql(_HISTORIES, params=terms | {"cases": cases}))
+        batches = pa.RecordBatchReader.from_stream(self._sql.sql(_HISTORIES, params=parameters))
         rest = batches.schema.empty_table()
         for batch in batches:
             rest = pa.concat_tables([rest, pa.table(batch)])
