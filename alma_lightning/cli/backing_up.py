@@ -7,8 +7,7 @@ from pathlib import Path
 
 from jsonargparse import ArgumentParser
 
-from alma_lightning.cli.options import parser_settings
-from alma_lightning.errors import require
+from alma_lightning.cli.options import parser_settings, require_new
 from alma_lightning.files.atomic import OWNER_ONLY, replacing
 from alma_lightning.files.log import Log, files_of
 from alma_lightning.files.opening import require_file
@@ -20,7 +19,7 @@ def backup(arguments: list[str]) -> None:
     parser.add_argument("--output", type=Path, required=True, help="A new file.")
     given = parser.parse_args(arguments)
     require_file(given.log)
-    require(not given.output.exists(), f"{given.output} exists already. Name a new file.")
+    require_new(given.output)
     with closing(Log(given.log)) as log, replacing(given.output, OWNER_ONLY) as draft:
         try:
             log.copy_to(draft)

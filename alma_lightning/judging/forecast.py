@@ -17,11 +17,11 @@ from alma_lightning.policy import walk
 _ALPHAS = (0.01, 0.02, 0.05, 0.1, 0.2)
 
 
-def untested_metrics(model: FittedModel, held_out: HeldOutCohorts | None = None) -> Metrics:
-    """All that can be said without test rows. `held_out` spares making those cohorts again."""
+def untested_metrics(model: FittedModel) -> Metrics:
+    """All that can be said without test rows."""
     calibrated = model.calibrated
     if calibrated.forecast is None:
-        calibrated.forecast = vars(_forecast(model, held_out or HeldOutCohorts.of(model, model.layout.strata)))
+        calibrated.forecast = vars(_forecast(model, HeldOutCohorts.of(model, model.layout.strata)))
     policy, modalities = calibrated.policy.describe_choice()
     names = [model.names[modality] for modality in modalities]
     chosen = {"policy": policy, "modalities": names, "predictor": model.predictor.describe_choice()}
@@ -64,7 +64,7 @@ def _forecast(model: FittedModel, held_out: HeldOutCohorts) -> Forecast:
     # Of the tuning rows, so that a choice among these points rests on no calibration or test row's own outcome.
     expected = point(model, held_out.tuning, calibrated.guarantee, calibrated.thresholds)
     if not calibrated.guarantee.calibrates:
-        return replace(forecast, frontier=[], expected=expected)
+        return replace(forecast, expected=expected)
     frontier = [] if model.terms.class_alphas else [expected]
     frontier += points(model, held_out, held_out.tuning, set(_ALPHAS) - {figures["alpha"] for figures in frontier})
     return replace(forecast, frontier=sorted(frontier, key=lambda figures: figures["alpha"]), expected=expected)

@@ -21,7 +21,7 @@ from alma_lightning.planning.calibrating import usual
 
 _FALSE_WARNINGS = 0.001
 _SIGNIFICANT = 3.3  # standard errors, at that chance
-_SMALLEST_CHANGE_OF_BILL = 0.1
+_SMALLEST_CHANGE_OF_COST = 0.1
 _FEWEST_ROWS = 10
 _FEW_UNFINISHED = 0.01
 _NEGLECTED = 0.5  # of a class's cases missed
@@ -178,5 +178,5 @@ def _drift(model: FittedModel, routes: Routes, end: Outcome, features: Sequence[
         least, most = end.cost.mean().item(), end.cost.where(finished, model.prices.full).mean().item()
         now = min(max(before, least), most)
         noise = (variance / rows + end.cost.var().item() / len(routes.groups.unique())) ** 0.5
-        if abs(now - before) > max(_SIGNIFICANT * noise, _SMALLEST_CHANGE_OF_BILL * before):
+        if abs(now - before) > max(_SIGNIFICANT * noise, _SMALLEST_CHANGE_OF_COST * before):
             yield f"The cost has drifted: {now:,.2f} a case, against {before:,.2f} on the calibration rows."

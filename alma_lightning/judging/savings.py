@@ -25,12 +25,12 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
     if len(held_out.tuning) < 2:
         return None
     cascade_end = model.decider().walk(rows, lambda asking, _: torch.full_like(asking, Reading.PRESENT))[1]
-    open_price = guarantee.price_of_a_referral(model.prices.full)
+    referral_price = guarantee.price_of_a_referral(model.prices.full)
     priced = bool(terms.abstention_cost) or not guarantee.calibrates
     error_prices = terms.error_prices[rows.labels] if terms.error_costs else 0.0
 
     def totals(end: Outcome) -> Tensor:
-        return end.cost + priced * open_price * ~end.answered + error_prices * end.wrong
+        return end.cost + priced * referral_price * ~end.answered + error_prices * end.wrong
 
     def cost_of(end: Outcome, kind: str, modalities: list[int], has_own_model: bool = False) -> PlanCost:
         saved, names = totals(end) - totals(cascade_end), [model.names[modality] for modality in modalities]
@@ -48,7 +48,7 @@ def savings(model: FittedModel, data: TrainingData, rows: Cohort) -> Savings | N
         modalities, has_own_model = baseline.policy.describe_choice()[1], baseline.predictor is not model.predictor
         among[baseline.name] = cost_of(outcome_of(baseline), baseline.kind, modalities, has_own_model)
     found = Savings(
-        cost_of(cascade_end, *model.calibrated.policy.describe_choice()), baselines, open_price, priced, len(rows)
+        cost_of(cascade_end, *model.calibrated.policy.describe_choice()), baselines, referral_price, priced, len(rows)
     )
     found.stepwise = stepwise
     found.spent = None if rows.available is None else mean(model.prices.total(rows.available))

@@ -79,9 +79,9 @@ class Tally:
 
     def _on_what_to_measure(self) -> Iterator[str]:
         counts, costs = self.bill.counts.tolist(), self.bill.costs.tolist()
-        for name, count, bill in zip(self.model.names, counts, costs, strict=True):
+        for name, count, cost in zip(self.model.names, counts, costs, strict=True):
             if count:
-                yield f"Measure {plain(name)} for {count:,} of them, at a cost of {money(bill)}."
+                yield f"Measure {plain(name)} for {count:,} of them, at a cost of {money(cost)}."
         if further := self._count(decision="abstain") - self._count(decision="abstain", next_modality=""):
             found = f"For {further:,} of the abstentions, `next_modality` names a test that was not ordered"
             remedy = f"If you add it, write it in `{ORDERED}` with {ADDED} in front. No guarantee covers that."

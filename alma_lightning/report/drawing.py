@@ -33,11 +33,11 @@ def styled() -> Iterator[None]:
         yield
 
 
-def embedded(figure: Figure, form: str = "svg") -> str:
+def embedded(figure: Figure) -> str:
     """As the source of an <img>, inside which no script can run."""
     content = io.BytesIO()
-    figure.savefig(content, format=form, metadata={"Date": None} if form == "svg" else None)
-    return data_url(content.getvalue(), "svg+xml" if form == "svg" else form)
+    figure.savefig(content, format="svg", metadata={"Date": None})
+    return data_url(content.getvalue(), "svg+xml")
 
 
 def data_url(content: bytes, form: str) -> str:

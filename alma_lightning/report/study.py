@@ -29,7 +29,7 @@ def write_page(folder: Path, tables: dict[str, pd.DataFrame], notes: list[str], 
             with styled(), replacing(path, ANYONE) as draft:
                 draw(rows).savefig(draft, dpi=100)
             figures[kind] = data_url(path.read_bytes(), "png")
-        recall = _means(tables["recall"], method, "class", "stage")
+        recall = _mean_recall(tables["recall"], method)
         methods.append({"name": method, "figures": figures, "recall": recall})
     largest = stages[stages["size"] == stages["size"].max()]
     cascades = tables["cascades"][tables["cascades"]["size"] == stages["size"].max()]
@@ -51,9 +51,9 @@ def _nested(table: pd.DataFrame, inner: str, values: list[str]) -> dict[str, Any
     }
 
 
-def _means(recall: pd.DataFrame, method: str, rows: str, columns: str) -> dict[str, Any]:
+def _mean_recall(recall: pd.DataFrame, method: str) -> dict[str, Any]:
     of_method = recall[recall.method == method]
-    wide = of_method[of_method["size"] == of_method["size"].max()].groupby([rows, columns]).recall.mean().unstack()
+    wide = of_method[of_method["size"] == of_method["size"].max()].groupby(["class", "stage"]).recall.mean().unstack()
     return wide.astype(object).where(wide.notna(), None).to_dict("index")
 
 

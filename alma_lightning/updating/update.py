@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from alma_lightning.cases import UNLABELLED
+from alma_lightning.conformal.scores import groups_in_classes
 from alma_lightning.errors import quote, require, some, suggest, warn
 from alma_lightning.files.labels import require_no_bars
 from alma_lightning.inference.audits import Track
@@ -76,7 +77,7 @@ def update(model: FittedModel, split: SplitRecord, later: Later, deadline: int |
         fit_rows.count_as_training_rows(split, news.keys, news.groups)
     if new_classes or (is_taught and (model.predictor.asks_questions or not model.predictor.retrains)):
         recalibrate(model, {}, {})
-    else:  # the routes stay, so open cases go on as they began
+    else:  # the routes stay, so unfinished cases go on as they began
         model.predictor.recognition = recognition_for(model, model.terms, model.prices)
         calibrate(model, model.calibrated.policy, model.calibrated.guarantee, model.modalities, model.layout.strata)
     is_settled = track.settled[news.arrival]
@@ -122,8 +123,7 @@ def _trained(trained: Tensor, earlier: LearntRows, learnt: LearntRows, classes: 
 
     def later_groups(rows: LearntRows) -> Tensor:
         teaches = rows.is_later & (rows.labels != UNLABELLED)
-        pairs = torch.stack([rows.labels, rows.groups])[:, teaches]
-        return (pairs.unique(dim=1)[0] if teaches.any() else pairs[0]).bincount(minlength=classes)
+        return groups_in_classes(rows.labels[teaches], rows.groups[teaches], classes)
 
     return pad(trained, (0, classes - len(trained))) + later_groups(learnt) - later_groups(earlier)
 

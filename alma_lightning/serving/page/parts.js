@@ -3,7 +3,7 @@
 export const byId = (id) => document.getElementById(id);
 export const model = {};
 
-export class Refusal extends Error {
+class Refusal extends Error {
   constructor(status, { detail, ...more }) {
     super(detail);
     Object.assign(this, { status }, more);
