@@ -1,4 +1,4 @@
-"""What every guarantee does. A subclass writes `threshold` and `promise`, and overrides whatever else differs."""
+"""What every guarantee does. A subclass writes `threshold` and `statement`, and overrides what else differs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -185,9 +185,8 @@ class Guarantee:
             scores.scatter_(
                 1, runner_up, scores.gather(1, runner_up).masked_fill(unconfirmed.gather(1, answer), -math.inf)
             )
-        return (
-            scores.masked_fill(aps(probabilities) < least, -math.inf) if isinstance(least, Tensor) or least else scores
-        )
+        is_floored = isinstance(least, Tensor) or least
+        return scores.masked_fill(aps(probabilities) < least, -math.inf) if is_floored else scores
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
         """Turn the policy's offsets into those that the sets are drawn with. All five have one shape."""

@@ -132,7 +132,7 @@ class EachClass(Guarantee):
         needed = self._needed(routes, self._reachable_alphas(routes, self.terms.alpha, slice(None)), slice(None))
         needed = self._of_classes(needed).clamp(-_HIGHEST_SCORE, _HIGHEST_SCORE)
         change = (needed - needed.quantile(0.5)).clamp(-_MOST_REWEIGHTING, _MOST_REWEIGHTING)
-        return [replace(self, weights=self.weights * (share * change).exp()) for share in (0.5,)]
+        return [replace(self, weights=self.weights * (0.5 * change).exp())]
 
     def _discounted(self, routes: Routes) -> list[Self]:
         """Or one row that is wrong with everything bought would block all cheap answers."""

@@ -27,11 +27,10 @@ class LeastCost(Guarantee):
 
     def check(self) -> None:
         super().check()
-        aim, spending = "spends least on measurements and errors together", "finds its own spending"
+        aim = "spends least on measurements and errors together"
         require(self.terms.error_costs, f"`guarantee: none` {aim}. Price errors under `error_costs`.")
-        require(
-            not self.terms.mean_cost, f"`guarantee: none` {spending}, and `mean_cost` fixes it. Remove one of them."
-        )
+        conflict = "`guarantee: none` finds its own spending, and `mean_cost` fixes it."
+        require(not self.terms.mean_cost, f"{conflict} Remove one of them.")
 
     def offsets(self, advised: Tensor, is_last: Tensor, runner_up: Tensor, share_spent: Tensor) -> Tensor:
         if self.terms.abstention_cost:

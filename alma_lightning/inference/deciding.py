@@ -177,9 +177,8 @@ class Decider:
         """Take the cases as far as they go. Test rows come this way too."""
         calibrated = self.calibrated
         routes = walk(cohort, calibrated.policy, calibrated.guarantee, calibrated.thresholds, read, calibrated.margins)
-        return routes, self._name(
-            routes, calibrated.guarantee.outcome(routes, calibrated.thresholds), cohort.features, routes.bought
-        )
+        end = calibrated.guarantee.outcome(routes, calibrated.thresholds)
+        return routes, self._name(routes, end, cohort.features, routes.bought)
 
     def _name(self, routes: Routes, end: Outcome, features: Sequence[Tensor], known: Tensor) -> NamedOutcome:
         """Say what each case is called: its class, a coarser taxon, or nothing. `known` is (rows, modalities)."""
@@ -310,14 +309,11 @@ class Decider:
         if not remarks:
             return end, unweighed, {}
         routes.set_aside[end.step[strangers], strangers.nonzero()[:, 0]] = True
-        return (
-            self._name(routes, wider, cohort.features, known.where(strangers[:, None], routes.bought)),
-            unweighed,
-            remarks,
-        )
+        judged_by = known.where(strangers[:, None], routes.bought)
+        return self._name(routes, wider, cohort.features, judged_by), unweighed, remarks
 
     def further_tests(self, cohort: Cohort, routes: Routes, end: NamedOutcome) -> Tensor:
-        """For a case that is still open and has used up its order, a modality (rows,) that would help; else NOTHING."""
+        """For a case that is referred and has used up its order, a modality (rows,) that would help; else NOTHING."""
         further = torch.full_like(routes.awaiting, NOTHING)
         rows = ((end.rank < 0) & (routes.awaiting == NOTHING) & (end.stage != NOTHING)).nonzero()[:, 0]
         if cohort.available is not None and len(rows):

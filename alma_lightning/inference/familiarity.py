@@ -45,10 +45,8 @@ class Surroundings(NamedTuple):
 
     def log_odds(self, encoder: Encoder, features: Tensor) -> Tensor:
         """(rows,) 0 at the usual median, and those of UNFAMILIAR at that quantile."""
-        (median, far), distances = (
-            self.usual.tolist(),
-            _log_distances(_points(encoder, features), self.centres.double()),
-        )
+        median, far = self.usual.tolist()
+        distances = _log_distances(_points(encoder, features), self.centres.double())
         return (distances - median) / max(far - median, _LEAST_SPREAD) * math.log(UNFAMILIAR / (1 - UNFAMILIAR))
 
 

@@ -82,24 +82,19 @@ class Measurements:
         """What each case may buy (rows, modalities), under `within_orders`."""
         column = self.table.column(ORDERED, "the modalities that were ordered, joined by |")
         modalities = [encoder.modality for encoder in self.encoders]
-        unreadable = np.zeros(len(column), bool)
+        names, unreadable = [modality.name for modality in modalities], np.zeros(len(column), bool)
         try:
-            orders = read_orders(column, [modality.name for modality in modalities])
+            orders = read_orders(column, names)
         except CellError as error:
             unreadable = self._go_past(error, column.index, np.arange(len(column)))
-            orders = read_orders(column.mask(unreadable), [modality.name for modality in modalities])
-        given, blank = (
-            torch.tensor([modality.given for modality in modalities]),
-            np.flatnonzero(orders.blank & ~unreadable),
-        )
+            orders = read_orders(column.mask(unreadable), names)
+        given = torch.tensor([modality.given for modality in modalities])
+        blank = np.flatnonzero(orders.blank & ~unreadable)
         if len(unsaid := blank[(self.on_hand(torch.from_numpy(blank)) & ~given).any(1).numpy()]):
             problem = "is empty, though the case has results. Name what was ordered, joined by |."
             lacking = CellError(column, np.isin(np.arange(len(column)), unsaid), problem)
             unreadable |= self._go_past(lacking, column.index, np.arange(len(column)))
-        self._note(
-            "Tests were added to its order after results were seen.",
-            np.flatnonzero(orders.added.any(1)),
-        )
+        self._note("Tests were added to its order after results were seen.", np.flatnonzero(orders.added.any(1)))
         return (
             Prices(modalities).orderable(torch.from_numpy(orders.named) | given)
             & torch.from_numpy(~unreadable)[:, None]

@@ -163,9 +163,8 @@ class FittedModel(nn.Module):
         calibrated = self.calibrated
         if self._fingerprinted[0] is not calibrated:
             prices = [(modality.name, modality.cost, modality.fees) for modality in self.modalities]
-            terms = {
-                name: value for name, value in self.terms.describe().items() if value
-            }  # a new term changes no name
+            # Unset terms are left out, so that a new one changes no name.
+            terms = {name: value for name, value in self.terms.describe().items() if value}
             terms.pop("current", None)  # it changes no decision
             content = hashlib.blake2b(repr((self.classes, terms, prices)).encode(), digest_size=4)
             weights = [tensor for name, tensor in self.state_dict().items() if not name.endswith("row_groups")]
@@ -318,16 +317,13 @@ class FittedModel(nn.Module):
         """Unless `trainable`, the built-in estimators are plain modules, and Lightning is not imported. `passed` are
         the modalities as the user gave them, for an encoder that the checkpoint cannot make again.
         """
-        modalities, classes = (
-            [Modality(**_with_passed(settings, passed)) for settings in saved["modalities"]],
-            saved["classes"],
-        )
+        modalities = [Modality(**_with_passed(settings, passed)) for settings in saved["modalities"]]
         encoders = [
             rebuild_encoder(modality, fitted, trust)
             for modality, fitted in zip(modalities, saved["encoders"], strict=True)
         ]
         estimators = [rebuild_estimator(described, trainable, trust) for described in saved["estimators"]]
-        kind, layout = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"])
+        kind, layout, classes = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"]), saved["classes"]
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
         predictor.recognition = saved.get("recognition") and Recognition.rebuild(saved["recognition"])
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])

@@ -58,7 +58,7 @@ def _cells(kinds: Tensor) -> list[Tensor]:
 
 
 def _with_those_that_went_further(cells: list[Tensor], kinds: Tensor) -> list[Tensor]:
-    """Open cases may come alone. Easy ones may not, or a column that shifted towards easy values would pass."""
+    """Hard cases may come alone. Easy ones may not, or a column that shifted towards easy values would pass."""
     label, later, stratum = torch.stack([kinds[cell[0]] for cell in cells]).T
     follows = (label == label[:, None]) & (stratum == stratum[:, None]) & (later >= later[:, None])
     return [torch.cat(list(compress(cells, included))) for included in follows.tolist()]

@@ -1,8 +1,8 @@
 """How much surer a case must be after a measurement has failed.
 
 The thresholds were set on rows that got all they asked for, and what is left after a failure may not bear them. So the
-calibration rows walk again with one modality withheld, and its margin grows until a failure costs answers, not errors.
-This is a precaution and no guarantee: measurements seldom fail at random.
+calibration rows walk again with one modality withheld, and its margin grows until failures cause abstentions instead
+of errors. This is a precaution and no guarantee: measurements seldom fail at random.
 """
 
 import math

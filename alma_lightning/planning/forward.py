@@ -23,10 +23,8 @@ def greedy_order(prices: Prices, tuning: Cohort, start: Tensor | None = None) ->
 
     How far a modality moves the probabilities needs no label and is far less noisy, so a few rows screen by that.
     """
-    rows, unlimited = (
-        tuning.first(min(_MOST_ROWS, max(_MOST_PROBABILITIES // tuning.classes, 500))),
-        prices.without_cap(),
-    )
+    rows = tuning.first(min(_MOST_ROWS, max(_MOST_PROBABILITIES // tuning.classes, 500)))
+    unlimited = prices.without_cap()
     screening, alone = rows.first(_SCREENING_ROWS), torch.eye(len(prices), dtype=torch.bool)
     bought, order = torch.zeros(1, len(prices), dtype=torch.bool), list[int]()
     loss, moved, before = _loss_of_the_prior(rows), torch.zeros(len(prices), dtype=torch.float64), None
@@ -76,10 +74,8 @@ def branching_policies(prices: Prices, abstaining: float, tuning: Cohort) -> lis
     branch = branch_of(tuning.features[switch], centres)
     branches = [tuning.take((branch == number).nonzero()[:, 0]) for number in range(len(centres))]
     paths = [forward_policy(prices, greedy_order(prices, rows, start), abstaining, rows) for rows in branches]
-    turns, onward = (
-        torch.stack([path.order.argsort() for path in paths]),
-        torch.stack([cast(Tensor, path.onward) for path in paths]),
-    )
+    turns = torch.stack([path.order.argsort() for path in paths])
+    onward = torch.stack([cast(Tensor, path.onward) for path in paths])
     return [BranchingPolicy(prices, int(switch), centres, turns, onward, abstaining)]
 
 

@@ -118,11 +118,8 @@ def _by_centres(
 ) -> tuple[list[Centres], Tensor]:
     """The witness's centres, and the evidence (2, rows, 3) by centres whose axes never saw each row's class."""
     features, labels, groups = model.labelled_rows(modality)
-    classes, asked, taxa = (
-        len(labels.unique()),
-        model.require_rows().tuning.labels[rows],
-        specimens.kin[labels].unique(),
-    )
+    classes, taxa = len(labels.unique()), specimens.kin[labels].unique()
+    asked = model.require_rows().tuning.labels[rows]
     axes = min(max(classes - math.ceil(classes / _CLASS_FOLDS) - 1, 1), _MOST_AXES)
 
     def without(left_out: Tensor) -> Centres:

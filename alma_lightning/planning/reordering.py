@@ -14,7 +14,7 @@ _MOST_ROWS = 5000
 
 
 def cheapest_order(prices: Prices, alpha: float, train: CompleteRows, validation: CompleteRows) -> list[int]:
-    """Greedy: next comes the modality that settles the most open cases for its price, under a quick linear model."""
+    """Greedy: next comes the modality that settles the most further cases for its price, under a quick linear model."""
     require(len(validation.labels), "`reorder` needs validation rows. Raise `validation`.")
     order: list[int] = []
     settled = 0.0

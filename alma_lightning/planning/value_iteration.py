@@ -66,12 +66,7 @@ def learn_policies(
 
 class _Learner:
     def __init__(
-        self,
-        prices: Prices,
-        guarantee: Guarantee,
-        error_prices: Tensor,
-        tuning: Cohort,
-        menu: Tensor | None,
+        self, prices: Prices, guarantee: Guarantee, error_prices: Tensor, tuning: Cohort, menu: Tensor | None
     ) -> None:
         self.prices, self.guarantee, self.tuning, self.error_prices = prices, guarantee, tuning, error_prices.float()
         self._confirming = guarantee.terms.confirming(prices.names)
