@@ -142,9 +142,8 @@ class Cases:
 
     def sample(self, modality: Modality, rows: Tensor, most: int) -> pd.DataFrame:
         """The cells of some of these rows. Of a loader's cases, only the first few are kept."""
-        rows = (
-            rows[self.parsed[modality.name].cells.notna().any(axis=1).to_numpy()[rows.numpy()]] if self.feed else rows
-        )
+        if self.feed:
+            rows = rows[self.parsed[modality.name].cells.notna().any(axis=1).to_numpy()[rows.numpy()]]
         return self.cells(modality, rows[:: len(rows) // most + 1])
 
     def naming_bad_cells(self) -> AbstractContextManager[None]:

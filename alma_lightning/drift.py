@@ -1,8 +1,8 @@
 """Do some cases look like the calibration rows? The guarantee holds only for cases that do.
 
 The calibration rows are kept as histograms of a few cells, such as the sick who needed a second test. Cases have
-drifted if no mixture of those cells looks like them. So another mix of classes is no drift, and nor are the open cases
-alone.
+drifted if no mixture of those cells looks like them. So another mix of classes is no drift, and nor are the
+abstentions alone.
 """
 
 import math

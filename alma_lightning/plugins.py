@@ -13,18 +13,15 @@ def names_in(package: str) -> list[str]:
 @cache
 def class_in(module: str, having: str) -> Any:
     """The one class that the module defines with this attribute."""
-    defined = [member for member in vars(import_module(module)).values() if getattr(member, "__module__", "") == module]
-    (found,) = (member for member in defined if isinstance(member, type) and hasattr(member, having))
+    (found,) = (kind for kind in _defined_in(module) if hasattr(kind, having))
     return found
 
 
 def classes_in(package: str, base: type) -> list[Any]:
     """The subclasses that the package's files define."""
-    modules = [import_module(f"{package}.{name}") for name in names_in(package)]
-    defined = [
-        member
-        for module in modules
-        for member in vars(module).values()
-        if getattr(member, "__module__", "") == module.__name__
-    ]
-    return [member for member in defined if isinstance(member, type) and issubclass(member, base)]
+    return [kind for name in names_in(package) for kind in _defined_in(f"{package}.{name}") if issubclass(kind, base)]
+
+
+def _defined_in(module: str) -> list[type]:
+    members = vars(import_module(module)).values()
+    return [member for member in members if isinstance(member, type) and member.__module__ == module]

@@ -49,9 +49,8 @@ def on_signal(number: int | None = None, last: Path | None = None) -> None:
 
 def _shield_workers(number: int) -> None:
     """Workers that come from a fork server have no handler, and would die of the signal. They inherit its mask."""
-    if (
-        multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
-    ) == "forkserver":
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    if method == "forkserver":
         before = signal.pthread_sigmask(signal.SIG_BLOCK, [number])
         try:
             forkserver.ensure_running()

@@ -1,7 +1,7 @@
 """The processes that train together. Outside DDP there is one, and these functions change nothing."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
@@ -26,19 +26,19 @@ def summed(tensor: Tensor, device: torch.device) -> Tensor:
     return total.to(tensor.device)
 
 
-def agreed(value: Value) -> Value:
+def agreed(value: Value, group: Any = None) -> Value:
     """The first rank's value, so that no rank can judge otherwise."""
     values = [value]
     if distributed.is_initialized():
-        distributed.broadcast_object_list(values)
+        distributed.broadcast_object_list(values, group=group)
     return values[0]
 
 
-def gathered(value: Value) -> list[Value]:
+def gathered(value: Value, group: Any = None) -> list[Value]:
     """Every rank's value, on every rank."""
     values = [value] * size()
     if distributed.is_initialized():
-        distributed.all_gather_object(values, value)
+        distributed.all_gather_object(values, value, group)
     return values
 
 

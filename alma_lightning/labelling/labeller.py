@@ -94,11 +94,12 @@ class Labeller:
     ) -> tuple[Request, Tensor]:
         """The cases to label, and the price of the modalities that each lacks for the stage that asks."""
         predictor, pool, present = self.model.predictor, self.pool(), self.store.present
-        tuning = predictor.tuning_rows(self.store.training_data())
+        data = self.store.training_data()
+        tuning = predictor.tuning_rows(data)
         pool &= ~self._repeats(pool)
         chosen, lacks, why = [torch.zeros(0, dtype=torch.long)], [present[:0]], []
         if self.model.terms.novelty:
-            rows, sizes = (part[:count] for part in novel_clusters(self.model, self.store.training_data(), pool, seed))
+            rows, sizes = (part[:count] for part in novel_clusters(self.model, data, pool, seed))
             pool[rows] = False
             chosen, lacks = [rows], [torch.zeros_like(present[rows])]
             why = [f"Unlike any labelled case{f', and like {size - 1:,} more' * (size > 1)}" for size in sizes.tolist()]
@@ -169,9 +170,8 @@ class Labeller:
 
     def _likeliest(self, rows: Tensor) -> list[str]:
         """From all that each case has."""
-        belief = self.model.predictor.believer(self.store.features, None, self.store.ordered)(
-            rows, self.store.present[rows]
-        )
+        believe = self.model.predictor.believer(self.store.features, None, self.store.ordered)
+        belief = believe(rows, self.store.present[rows])
         chances, places = belief.probabilities.topk(min(_SUGGESTED, len(self.cases.classes)))
         ranked = zip(belief.classes_at(places).tolist(), chances.tolist(), strict=True)
         return [

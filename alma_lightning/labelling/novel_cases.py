@@ -23,9 +23,8 @@ def novel_clusters(model: FittedModel, data: TrainingData, pool: Tensor, seed: i
     novelty = Novelty.fit(model.indexes(), model.predictor.compared, tuning, None, model.terms, None)
     rows = pool.nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seed, "novel"))[:_MOST_SEARCHED]]
-    rows = rows[
-        novelty.judge(model.indexes(), [features[rows] for features in data.features], data.present[rows], None)[0]
-    ]
+    features = [tensor[rows] for tensor in data.features]
+    rows = rows[novelty.judge(model.indexes(), features, data.present[rows], None)[0]]
     most_telling = (data.present[rows] * novelty.weights).argmax(1)
     found = [(rows[:0], rows[:0])]
     for modality in most_telling.unique().tolist():

@@ -74,6 +74,6 @@ STRATEGIES = {strategy.__name__: strategy for strategy in (diverse, epistemic, n
 REASONS = {  # for a label sheet, with the name of the asking stage
     "diverse": "Near a tie between two classes, by {}",
     "epistemic": "The model has seen few like it, by {}",
-    "neighbours": "Like cases that {} leaves open",
+    "neighbours": "Like cases that {} leaves unanswered",
     "random": "Drawn at random, for {}",
 }

@@ -71,8 +71,9 @@ def _can_calibrate(data: Source, plan: Plan, needed: int, begun: bool) -> bool:
     except InputError:
         return False
     cases, rows = data.cases, data.cases.calibrating()
-    if len(cases.groups[rows].unique()) < needed or not begun:
-        return len(cases.groups[rows].unique()) >= needed
+    is_enough = len(cases.groups[rows].unique()) >= needed
+    if not (is_enough and begun):
+        return is_enough
     parts = torch.zeros_like(cases.labels)
     if column := cases.layout.strata:
         parts = strata_of(cases.table[column], stratum_names(cases.table[column]))

@@ -79,14 +79,14 @@ def _score(model: FittedModel, store: FeatureStore, cases: int) -> Iterator[tupl
     sizes = routes.sets(paper.calibrate(calibrating, calibrating), slice(None), slice(None)).sum(2)
     reliable, epistemic = sizes == 1, beliefs.epistemic >= beliefs.aleatoric
     ids = store.cases.ids.iloc[store.held_out(Split.TEST)[:cases].numpy()]
+    counts = {
+        "right": right,
+        "reliable": reliable,
+        "reliable_right": reliable & right,
+        "rejected_eu": ~reliable & epistemic,
+        "rejected_au": ~reliable & ~epistemic,
+    }
     for stage, name in enumerate(model.names):
-        counts = {
-            "right": right,
-            "reliable": reliable,
-            "reliable_right": reliable & right,
-            "rejected_eu": ~reliable & epistemic,
-            "rejected_au": ~reliable & ~epistemic,
-        }
         yield "stages", {"stage": name, "rows": len(test.labels)} | {k: int(v[stage].sum()) for k, v in counts.items()}
         recall = test.labels.bincount(right[stage].double(), classes) / test.labels.bincount(minlength=classes)
         for label, value in zip(model.classes, recall.tolist(), strict=True):

@@ -86,7 +86,7 @@ def replay(model: FittedModel, split: SplitRecord | None, history: Table, every:
             is_audited = torch.tensor((decisions.audit == "yes").to_numpy()) & bool(split)
             is_due, later = is_audited | ~is_answered, Later.of(model, cases, [Table(decisions[DECISION_COLUMNS])])
             rows = later.encoded(torch.full_like(labels, -1), labels, labels)
-            measured = rows.present.clone().where(is_due[:, None], decided.routes.bought)
+            measured = rows.present.where(is_due[:, None], decided.routes.bought)
             is_labelled = is_due & ~settle(model, rows)[0]
             if split:
                 update(model, split, later._replace(table=_as_measured(model, cases, measured, is_labelled)))

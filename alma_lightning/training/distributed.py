@@ -25,25 +25,22 @@ _PATIENCE = timedelta(days=30)
 
 def on_first_rank(trainer: Trainer, work: Callable[[], Result]) -> Result:
     """Do `work` once. Every rank gets its result, or its complaint, so none is left waiting."""
-    group, result = _group(), list[Any]([None])
+    group = _group()  # all ranks make it together, so before the work
+    result: Any = None
     if trainer.is_global_zero:
         try:
-            result = [work()]
+            result = work()
         except InputError as error:
-            result = [error]
-    if group:
-        torch.distributed.broadcast_object_list(result, group=group)
-    if isinstance(result[0], InputError):
-        raise result[0]
-    return result[0]
+            result = error
+    result = world.agreed(result, group)
+    if isinstance(result, InputError):
+        raise result
+    return result
 
 
 def gathered_patiently(value: Result) -> list[Result]:
     """Every rank's, however long the last one takes."""
-    values = [value] * world.size()
-    if group := _group():
-        torch.distributed.all_gather_object(values, value, group)
-    return values
+    return world.gathered(value, _group())
 
 
 def _group() -> Any:

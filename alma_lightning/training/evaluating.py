@@ -102,9 +102,8 @@ class LoadedCases:
             is_used |= torch.isin(cases.groups, self._split["groups"][used]) & (GROUP in collection.cells)
             require(not is_used.all(), "No case is fit to test on: the fit has used their ids or groups.")
             cases.split[is_used], cases.later[is_used] = Split.UNUSED, False
-            cases.notes += [f"{is_used.sum():,} cases are left out, because the fit has used them."] * bool(
-                is_used.any()
-            )
+            if is_used.any():
+                cases.notes.append(f"{is_used.sum():,} cases are left out, because the fit has used them.")
         cases.feed = _Encoded(collection.joined_features())
         return FeatureStore(cases, model.encoders)
 

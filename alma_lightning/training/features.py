@@ -61,9 +61,8 @@ class FeatureStore:
         """(cases, modalities) what each case may buy, under `within_orders`."""
         if self.cases.ordered is None:
             return None
-        return self.cases.ordered[
-            :, [list(self.cases.present).index(encoder.modality.name) for encoder in self.encoders]
-        ]
+        names = list(self.cases.present)
+        return self.cases.ordered[:, [names.index(encoder.modality.name) for encoder in self.encoders]]
 
     @property
     def labelled(self) -> Tensor:
@@ -184,10 +183,8 @@ class FeatureStore:
         return self.encoded(self.held_out(split))
 
     def encoded(self, rows: Tensor) -> CompleteRows:
-        features, ordered = (
-            [tensor[rows] for tensor in self.features],
-            None if self.ordered is None else self.ordered[rows],
-        )
+        features = [tensor[rows] for tensor in self.features]
+        ordered = None if self.ordered is None else self.ordered[rows]
         return CompleteRows(features, self.labels[rows], self.cases.groups[rows], rows, ordered)
 
 

@@ -155,9 +155,8 @@ class Job:
         position.epochs += 1
         self._bar.refresh()
         self.module.log_losses(validated=False)
-        if not self.trainer.strategy.broadcast(
-            learner.end_epoch() or is_stopped or position.epochs == self._most_epochs
-        ):
+        is_done = learner.end_epoch() or is_stopped or position.epochs == self._most_epochs
+        if not self.trainer.strategy.broadcast(is_done):
             self.module.optimising.after_epoch(now.last_loss)
             self._prepare_epoch()
             return
@@ -308,9 +307,9 @@ def _discarded_tuning(model: FittedModel) -> Iterator[str]:
 
 
 def _own_labels(store: FeatureStore) -> Iterator[str]:
-    for encoder, count in zip(
-        store.encoders, [] if store.settled_by is None else store.settled_by.sum(0), strict=False
-    ):
+    if store.settled_by is None:
+        return
+    for encoder, count in zip(store.encoders, store.settled_by.sum(0), strict=True):
         if count:
             found = f"{count:,} rows had no label, and {quote(encoder.modality.name)} named them."
             yield f"{found} Those labels are the model's own. They train the other modalities, and calibrate nothing."

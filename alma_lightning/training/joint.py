@@ -54,10 +54,8 @@ class JointLearner(FeedLearner):
         self._settle()
         with torch.no_grad():
             sample = [self._encoded(batch) for batch in self.feed.sample(Split.TRAIN, _MOST_HEAD_START_ROWS)]
-        parts, optimizer = (
-            [torch.cat(part) for part in zip(*sample, strict=True)],
-            self._estimator.configure_optimizers(),
-        )
+        parts = [torch.cat(part) for part in zip(*sample, strict=True)]
+        optimizer = self._estimator.configure_optimizers()
         self._estimator.train()
         torch.manual_seed(seeds.derive(self.seed, "head start"))
         for rows in torch.randint(len(parts[0]), (_HEAD_START_STEPS, _HEAD_START_BATCH)):

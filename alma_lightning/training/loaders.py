@@ -21,7 +21,7 @@ _LAYOUT = Layout(ID, [], LABEL)
 
 
 class Loader:
-    """One that has a map-style data set is `indexed`, and can give any of its cases. Any other is a stream."""
+    """One with a map-style data set has `indexes`, and can give any of its cases. Any other is a stream."""
 
     def __init__(self, loader: Any) -> None:
         is_one = isinstance(loader, Iterable) and not isinstance(loader, list | tuple | dict)
@@ -169,4 +169,6 @@ class LoaderSource:
 def _require_separate_groups(cases: Cases, split: Tensor, names: list[Any]) -> None:
     groups, splits = torch.stack([cases.groups, split]).unique(dim=1)[0].unique(return_counts=True)
     shared = dict.fromkeys(names[row] for row in torch.isin(cases.groups, groups[splits > 1]).nonzero()[:, 0])
-    require(not shared, f"The group {some(shared)} is in several loaders, which would flatter. Keep it in one.")
+    require(
+        not shared, f"The group {some(shared)} is in several loaders, which would inflate the results. Keep it in one."
+    )

@@ -83,9 +83,8 @@ def _calibration_misses(model: FittedModel) -> tuple[Tensor, Tensor, Tensor]:
     calibrated, positions = model.calibrated, model.require_rows().calibration.positions
     rows = HeldOutCohorts.of(model, model.layout.strata).calibration.first(_MOST_CALIBRATION_ROWS)
     assert positions is not None
-    end = calibrated.guarantee.outcome(
-        walk(rows, calibrated.policy, calibrated.guarantee, calibrated.thresholds), calibrated.thresholds
-    )
+    routes = walk(rows, calibrated.policy, calibrated.guarantee, calibrated.thresholds)
+    end = calibrated.guarantee.outcome(routes, calibrated.thresholds)
     return positions[: len(rows)], rows.labels, end.covered
 
 
