@@ -21,6 +21,10 @@ _MOST_CLASSES_OF_ONE_ROW = 1000
 
 def resolve_columns(table: Table, modalities: list[Modality], roles: dict[str, str | None]) -> list[Modality]:
     """The modalities with their patterns spelled out. A pattern never takes the label, the id or the group."""
+    for role, name in roles.items():
+        require(
+            name in (None, *table) or "*" not in str(name), f"{quote(name)} is a pattern. Name one column as {role}."
+        )
     of_modalities = [
         (f"modality {quote(modality.name)}", [*modality.columns, *modality.categorical]) for modality in modalities
     ]

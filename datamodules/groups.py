@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 
 from alma_lightning.errors import quote
-from alma_lightning.files.cells import text
 from alma_lightning.files.mapped import by_slices
-from alma_lightning.files.related import NO_COPY, named_groups
+from alma_lightning.files.related import NO_COPY, in_no_group, named_groups
 from alma_lightning.seeds import keys_of
 
 _ID = " id"  # no column's name starts with a space
@@ -54,7 +53,7 @@ def note_on_copies(rows: pd.Index, originals: np.ndarray, kept_together: bool) -
 
 
 def note_on_gaps(groups: pd.Series) -> Iterator[str]:
-    if (empty := by_slices(lambda cells: text(cells) == "", groups)).mean() > 0.5:
+    if (empty := by_slices(in_no_group, groups)).mean() > 0.5:
         found = f"The group {quote(groups.name)} is empty in {empty.sum():,} of {len(groups):,} rows"
         flatter = "If rows belong together, the figures flatter and the guarantee may not hold."
         yield f"{found}, which each count alone. {flatter} Fill in every row's group."

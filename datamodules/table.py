@@ -136,6 +136,7 @@ class TableDataModule(LoadingDataModule):
         check_modalities(self.modalities)
         sound = all(0 <= size < np.inf for size in self.sizes)
         require(sound, "`validation`, `calibration` and `test` are shares or counts.")
+        require(workers >= 0, f"workers must be 0 or more, not {workers}.")
         require_positive(initial_labels=initial_labels, batch_size=batch_size)
         self._source: Cases | None = None
 
@@ -303,7 +304,7 @@ class TableDataModule(LoadingDataModule):
         cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen))
         fastas = self.fasta.values() if isinstance(self.fasta, dict) else [self.fasta]
         results = self.results.path if self.results else None
-        sources = table.source, self.path, self.taxonomy, results, *fastas
+        sources = table.source, self.path, self.taxonomy, results, *(Path(file).expanduser() for file in fastas if file)
         cases.account, cases.mode = self._account, mode_like(*sources) if self._frame is None else OWNER_ONLY
         if ranks:
             cases.taxonomy, cases.coarse = ranks.taxonomy(classes)

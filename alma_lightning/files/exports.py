@@ -167,7 +167,8 @@ class Entries:
 
     def _number_of_test(self, name: str) -> int:
         if name not in self.column_of:
-            self.column_of[name] = wanted_as(name, [*self.tests]) or wanted_as(name, self._wanted)
+            # One list, so that a test's exact name goes before another that is spelt nearly alike.
+            self.column_of[name] = wanted_as(name, [*self.tests, *self._wanted])
         column = self.column_of[name]
         return -1 if column is None else self.tests.setdefault(column, len(self.tests))
 

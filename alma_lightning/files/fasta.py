@@ -50,7 +50,7 @@ class Fasta:
     ) -> None:
         """With a `marker`, it takes only the records whose header has that word, or the column's name."""
         self.id_column, self.column = str(id_column), column
-        self.path = path
+        self.path = path = path.expanduser()
         self._reads: dict[str, set[str]] = {}
         self._reads_by_other_names: dict[str, set[str]] = {}
         self._unmatched: dict[str, set[str]] = {}

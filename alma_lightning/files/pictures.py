@@ -15,6 +15,7 @@ from alma_lightning.files import archives
 from alma_lightning.files.cells import IMAGE_BYTES, NO_VALUE, strings
 from alma_lightning.files.table import File
 
+NO_ACCESS = "cannot be read"  # the fault may pass while the file stays the same
 MOST_PIXELS = 89_000_000  # where Pillow itself begins to warn
 _SENT_FORMATS = ("JPEG", "PNG", "TIFF", "WEBP", "BMP", "GIF")  # some others are read by running a program
 _FOURTEEN_BITS = 2**14
@@ -80,6 +81,8 @@ def pack(source: Picture, size: int) -> bytes:
     except FileNotFoundError as error:
         raise InputError(f"{name} does not exist") from error
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"{name} {NO_ACCESS} ({error.strerror})") from error
         raise InputError(f"{name} is damaged or is no image") from error
     require(not ambiguity, f"{name} {ambiguity}")
     packed = io.BytesIO()

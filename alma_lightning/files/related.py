@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from alma_lightning.files.cells import NO_RESULT, hashes, text
+from alma_lightning.files.cells import NO_RESULT, NO_VALUE, hashes, text
 from alma_lightning.files.mapped import by_slices
 
 NO_COPY = -1
@@ -99,7 +99,11 @@ def _codes(column: pd.Series, rows: np.ndarray) -> np.ndarray:
     return pd.factorize(by_slices(lambda places: hashes(column.iloc[places]), pd.Series(rows)))[0]
 
 
+def in_no_group(groups: pd.Series) -> pd.Series:
+    return text(groups).str.lower().isin(NO_VALUE)
+
+
 def named_groups(table: pd.DataFrame, ids: pd.Series, column: str | None) -> pd.Series:
     """A row without a group is a group of its own."""
     groups = text(table[column]) if column else None
-    return ids if groups is None else ("group " + groups.str.casefold()).where(groups != "", ids)
+    return ids if groups is None else ("group " + groups.str.casefold()).mask(in_no_group(groups), ids)

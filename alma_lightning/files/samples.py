@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-from braceexpand import braceexpand
+from braceexpand import UnbalancedBracesError, braceexpand
 
 from alma_lightning.errors import quote, require, warn
 from alma_lightning.files.archives import Members
@@ -31,7 +31,10 @@ def shards_at(path: Path) -> list[Path]:
         return sorted(file for file in path.glob("[!.]*") if file.name.endswith(_ENDINGS))
     if not path.name.endswith(_ENDINGS):
         return []
-    names = list(islice(braceexpand(str(path), escape=False), _MOST_SHARDS + 1))
+    try:
+        names = list(islice(braceexpand(str(path), escape=False), _MOST_SHARDS + 1))
+    except UnbalancedBracesError:  # no pattern, but a name
+        return [path]
     require(len(names) <= _MOST_SHARDS, f"{path} names over {_MOST_SHARDS:,} shards, which is the limit.")
     return list(map(Path, names))
 

@@ -73,6 +73,7 @@ def read_references(
 ) -> Table:
     """With a column for each rank too, from the headers or from a `taxonomy` file. `ranks` are those in use."""
     table = _table(path, charset, keep_going=False)
+    require(len(table), f"{path} is empty.")
     lineages, remedy = table.pop(LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
     if taxonomy:
         lineages = table[ID].map(read_taxonomy_file(taxonomy, charset)).fillna("")

@@ -20,7 +20,7 @@ from alma_lightning.files import pictures
 from alma_lightning.files.archives import archive_of
 from alma_lightning.files.atomic import mode_like, replacing, write_text
 from alma_lightning.files.decoding import Sources, decoded
-from alma_lightning.files.pictures import Picture
+from alma_lightning.files.pictures import NO_ACCESS, Picture
 from alma_lightning.progress import Progress
 from alma_lightning.seeds import digest
 
@@ -85,15 +85,15 @@ class Shards:
         return list(zip(self.pictures_of(rows.numpy()), copies, strict=True))
 
     def _missing(self) -> list[int]:
-        def is_whole(shard: Path) -> bool:
-            return shard.exists() and _record(shard).get("bytes") == shard.stat().st_size
+        def is_final(shard: Path) -> bool:
+            return _is_whole(shard) and not any(NO_ACCESS in fault for fault in _record(shard)["faults"].values())
 
-        return [number for number, shard in enumerate(self.shards) if not is_whole(shard)]
+        return [number for number, shard in enumerate(self.shards) if not is_final(shard)]
 
     def _write(self, number: int) -> None:
         """Its record comes last, so an interrupted shard is written again."""
         shard, files, faults = self.shards[number], self.pictures_of(self._rows[number]), {}
-        if shard.exists() and _record(shard):
+        if shard.exists() and _record(shard) and not _is_whole(shard):
             warn(f"{shard}, which begins with {pictures.name_of(files[0])}, was cut short and is written again.")
         mode = mode_like(*(archive_of(file) or file for file in files if isinstance(file, Path)))
         with (
@@ -115,6 +115,10 @@ def _record(shard: Path) -> dict:
         return json.loads(shard.with_suffix(".json").read_text("utf-8"))
     except (FileNotFoundError, ValueError):
         return {}
+
+
+def _is_whole(shard: Path) -> bool:
+    return shard.exists() and _record(shard).get("bytes") == shard.stat().st_size
 
 
 def _pack(file: Picture, size: int) -> bytes | str:

@@ -33,7 +33,7 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
         with CalamineWorkbook.from_path(path) as book:
             visible = [about.name for about in book.sheets_metadata if about.visible == SheetVisibleEnum.Visible]
             names = sheets_named(path, visible if sheet is None else book.sheet_names, sheet)
-            opened = {name: book.get_sheet_by_name(name) for name in names}
+            opened = {name: book.get_sheet_by_name(name, load_merged_cells=not _is_ods(path)) for name in names}
             sheets = {name: worksheet.to_python(skip_empty_area=False) for name, worksheet in opened.items()}
     except (CalamineError, BadZipFile, KeyError, ElementTree.ParseError) as error:
         raise damaged(path) from error
@@ -43,10 +43,15 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     rows, above = sheets[chosen], headers[chosen].position
     _fill_merged_cells(rows, ranges.get(chosen) or opened[chosen].merged_cell_ranges or [], above, path)
     filled = {number: row for number, row in enumerate(rows[above:], above + 1) if row.count("") < len(row)}
+    require(filled, f"{path} is empty.")
     table = pd.DataFrame(list(filled.values()), list(filled), dtype=object).apply(text)
     table = table.iloc[1:].set_axis(list(table.iloc[0]), axis=1)
     _warn_of_lost_cells(path, chosen, table, wanted)
     yield Table.in_file(path, table, decimal=".")  # that is how its numbers have become text
+
+
+def _is_ods(path: Path) -> bool:
+    return path.suffix.lower() == ".ods"
 
 
 def _require_room(path: Path) -> dict[str, list[Range]]:
@@ -57,8 +62,8 @@ def _require_room(path: Path) -> dict[str, list[Range]]:
         size = sum(member.file_size for member in archive.infolist() if member.filename.endswith((".xml", ".bin")))
         found = f"{path} unpacks to more than the limit of {_MOST_BYTES >> 20} MiB."
         require(size <= _MOST_BYTES, f"{found} Save its table as CSV.")
-        is_ods, ranges = path.suffix.lower() == ".ods", dict[str, list[Range]]()
-        for rows, columns in _extents_in_ods(archive, ranges) if is_ods else _extents_in_excel(archive):
+        ranges = dict[str, list[Range]]()
+        for rows, columns in _extents_in_ods(archive, ranges) if _is_ods(path) else _extents_in_excel(archive):
             found = (
                 f"{path} has a sheet of {rows:,} rows and {columns:,} columns, past the limit of {_MOST_CELLS:,} cells."
             )

@@ -16,6 +16,7 @@ from PIL import Image
 from alma_lightning import ALMAController, BioscanDataModule, Cascade, Modality, world
 from alma_lightning.cases import Split
 from alma_lightning.files.bioscan import METADATA
+from alma_lightning.files.shards import Shards
 from alma_lightning.modalities.kinds.image import ImageEncoder
 from alma_lightning.modalities.stored import StoredFeatures
 from alma_lightning.training.feeds import dealt
@@ -268,3 +269,17 @@ def test_bioscans_layout():
     small += [part for name in ("validation", "calibration", "test") for part in (f"--data.{name}", 40)]
     assert "guarantees nothing" in succeeds("fit", "--config", "bioscan-paper", "--data.path", "bioscan5m", *small).out
     assert "There is no file" in refusal("prepare", "--config", "bioscan", "--data.path", "nowhere")
+
+
+def test_a_photo_that_could_not_be_opened_is_tried_again(table, monkeypatch):
+    def faults():
+        files = table.file[:3].map(Path).to_numpy()
+        return Shards(lambda rows: list(files[rows]), np.ones(3, bool), 32, Path("cache"), 0).write()
+
+    def forbidden(path):
+        raise PermissionError(13, "Permission denied")
+
+    with monkeypatch.context() as locked:
+        locked.setattr("alma_lightning.files.archives.opened", forbidden)
+        assert faults()[0] == "photos/a.0.png cannot be read (Permission denied)"
+    assert faults() == {}

@@ -92,3 +92,10 @@ def test_complete_rows_that_are_unlike_the_rest_in_any_way(steered_by, named):
             fit(TableDataModule(table, "sick", modalities))
     notes = fit(TableDataModule(table, "sick", modalities), guarantee="stage").metrics["notes"]
     assert [named in note for note in notes] == [True] * bool(named)
+
+
+@pytest.mark.parametrize("mark", ["", "NA", "n/a", "?"])
+def test_rows_whose_group_is_not_known_are_not_one_patient(mark):
+    table = patients(100).astype({"patient_nbr": str})
+    cases = cases_of(table.assign(patient_nbr=table.patient_nbr.mask(table.index >= 30, mark)), group="patient_nbr")
+    assert len(cases.groups.unique()) == 100 and "is empty in 70 of 100 rows" in "".join(cases.notes)

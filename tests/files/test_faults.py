@@ -245,3 +245,19 @@ def test_all_codes_come_in_one_message_and_empty_takes_them():
     assert 'Categories: "colour"' in out and 'Numbers: "length", "weight", "gene_a" and 1 more' in out
     clean, model = table.replace(["UNK", "NI", "NASK", -999], np.nan), load("out/alma.ckpt")
     assert model.decide(table).equals(model.decide(clean))
+
+
+@pytest.mark.parametrize(
+    "settings, words",
+    [
+        ({"workers": -1}, "workers must be 0 or more"),
+        ({"label": "kin*"}, "Name one column as the label"),
+        ({"path": "reads.fq"}, "reads.fq is empty"),
+        ({"path": "blank.xlsx"}, "blank.xlsx is empty"),
+        ({"path": "tray{1.tar"}, "There is no file"),
+    ],
+)
+def test_an_odd_source_gets_one_line(settings, words):
+    Path("reads.fq").touch()
+    pd.DataFrame([[" "]]).to_excel("blank.xlsx", index=False, header=False)
+    assert words in refusal("fit", "--config", config(**settings))

@@ -141,3 +141,12 @@ def test_init_finds_the_columns_of_an_export(one_file):
     assert "1,200 of the 2,400 results" in succeeds("fit", "--config", "cases.yaml", "--trainer.max_epochs", 2).out
     options = ["--input", "cases.csv", "--results", source["results"]["path"], "--output", "out.csv"]
     assert "400 cases" in succeeds("predict", "--ckpt_path", "runs/cases/alma.ckpt", *options).out
+
+
+def test_tests_that_are_spelt_nearly_alike_stay_apart():
+    Path("cases.csv").write_text("id,y\na,0\nb,1\n")
+    Path("lab.csv").write_text("case,test,value\na,Ca,2.4\na,CA,35\nb,CA,12\nb,Ca,2.2\n")
+    modalities = [{"name": "blood", "cost": 1, "columns": ["Ca", "CA"]}]
+    results = {"path": "lab.csv", "id": "case", "test": "test", "value": "value"}
+    cases = TableDataModule("cases.csv", "y", modalities, id="id", results=results).read_cases()
+    assert cases.table[["Ca", "CA"]].to_numpy().tolist() == [["2.4", "35"], ["2.2", "12"]]
