@@ -135,7 +135,7 @@ class OwnEncoder(Encoder):
             return super().encode_tensor(inputs)
         with plain_float32(self.device):
             outputs = self.eval().outputs(inputs).cpu()
-        require(outputs.isfinite().all(), f"{self._own} gives NaN for a batch. Correct the batch or the encoder.")
+        require(outputs.isfinite().all(), f"{self._subject} gives NaN for a batch. Correct the batch or the encoder.")
         return self._scaled(outputs)
 
     def live_features(self, examples: Any) -> Tensor:
@@ -155,7 +155,7 @@ class OwnEncoder(Encoder):
 
     def _scaled(self, outputs: Tensor) -> Tensor:
         width = outputs.shape[1]
-        require(width == self.width, f"{self._own} gave {width} features, and earlier {self.width}.")
+        require(width == self.width, f"{self._subject} gave {width} features, and earlier {self.width}.")
         return _standardised(outputs, self.fitted["own_centre"], self.fitted["own_spread"])
 
     def inputs(self, cells: pd.DataFrame) -> Any:
@@ -171,16 +171,16 @@ class OwnEncoder(Encoder):
             except (RuntimeError, IndexError, ValueError) as error:
                 cause = str(error).splitlines()[0].rstrip(".")
                 shapes = " and ".join(str(tuple(leaf.shape)) for leaf in tree_leaves(inputs))
-                raise InputError(f"{self._own} fails on inputs of shape {shapes}: {cause}.") from error
+                raise InputError(f"{self._subject} fails on inputs of shape {shapes}: {cause}.") from error
         count = size_of(inputs)
         outputs = torch.as_tensor(outputs) if isinstance(outputs, np.ndarray) else outputs
         shape = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         sound = isinstance(outputs, Tensor) and outputs.ndim == 2 and len(outputs) == count and outputs.numel()
-        require(sound, f"{self._own} gave {shape} for {count} cases. It must give a tensor (cases, features).")
+        require(sound, f"{self._subject} gave {shape} for {count} cases. It must give a tensor (cases, features).")
         return outputs.float()
 
     @property
-    def _own(self) -> str:
+    def _subject(self) -> str:
         kind = type(self.reader if self.network is None else self.network)
         return f"The encoder {path_of(kind)} of modality {quote(self.modality.name)}"
 
@@ -190,7 +190,7 @@ class OwnEncoder(Encoder):
         batches = (cells.iloc[first : first + _ENCODING_BATCH] for first in range(0, len(cells), _ENCODING_BATCH))
         with plain_float32(self.device):
             parts = [self.outputs(self.inputs(batch)).cpu() for batch in batches]
-        require(len({part.shape[1] for part in parts}) == 1, f"{self._own} gives a number of features that varies.")
+        require(len({part.shape[1] for part in parts}) == 1, f"{self._subject} gives a number of features that varies.")
         outputs = torch.cat(parts)
         if (bad := ~outputs.isfinite().all(1)).any():
             encoder = f"the encoder of modality {quote(self.modality.name)}"

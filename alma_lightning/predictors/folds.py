@@ -48,7 +48,7 @@ class FoldLearner(Learner):
         is_few = count <= max(MOST_ROWS_AT_ONCE, _MOST_NUMBERS_KEPT // len(rows.noise))
         self._kept = rows.inputs(torch.arange(count)).to(device) if is_few else None
         members, generator = range(estimator.members), seeds.generator(seed, "checks")
-        self._own = [or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
+        self._member_rows = [or_all((rows.folds != member).nonzero()[:, 0], rows.folds) for member in members]
         held_out = [or_all((rows.folds == member).nonzero()[:, 0], rows.folds) for member in members]
         checked = _sample(held_out, min(_CHECKED_ROWS, _CHECKED_LOGITS // estimator.classes), generator)
         self._checks = self._masked(checked, generator)
@@ -74,9 +74,9 @@ class FoldLearner(Learner):
         epoch = self.progress["epoch"]
         generator = seeds.generator(self._seed, epoch)
         self._estimator.prepare_epoch(self._seed, epoch)
-        rows = _sample(self._own, STEPS_AN_EPOCH * self._batch, generator).view(-1, STEPS_AN_EPOCH, self._batch)
+        rows = _sample(self._member_rows, STEPS_AN_EPOCH * self._batch, generator).view(-1, STEPS_AN_EPOCH, self._batch)
         rows = rows.transpose(0, 1).flatten(1)  # (steps, members x batch)
-        device, shape = self._noise.device, (len(self._own), self._batch)
+        device, shape = self._noise.device, (len(self._member_rows), self._batch)
         masks = self._rows.draw_masks(rows.flatten(), generator).view(*rows.shape, -1).float().to(device)
         labels = self._rows.labels[rows].to(device)
         starts = torch.randint(_NOISE_ROWS, (len(rows),), generator=generator)

@@ -160,7 +160,7 @@ class SubsetPredictor(Predictor):
     def conclude(self, data: TrainingData) -> None:
         rows = self._honest_rows(data)
         most = min(_BLENDING_ROWS, _CHUNK_NUMBERS * 10 // self.classes)
-        rows = (rows if len(rows) else _learning_rows(data))[:most]
+        rows = rows[:most] if len(rows) else _at_most(most, _learning_rows(data))
         rows = rows.repeat(max(min(most // len(rows), 2 ** len(self.widths) - 1, 20), 1))
         masks = self.draw_masks(data.present[rows], seeds.generator("blend"))
         inputs = self._inputs(data.joined(rows), masks, data.orders_of(rows))
@@ -174,7 +174,7 @@ class SubsetPredictor(Predictor):
 
     def _try_trees(self, data: TrainingData, rows: Tensor, inputs: Tensor, opinions: Tensor) -> None:
         """One fold after another, for as long as they earn their place on those of these `rows` that they left out."""
-        learning, groups, grown = _learning_rows(data)[:_BOOSTED_ROWS], data.groups[rows], []
+        learning, groups, grown = _at_most(_BOOSTED_ROWS, _learning_rows(data)), data.groups[rows], []
         repeats = min(_BOOSTED_ROWS // len(learning), 2 ** len(self.widths) - 1)
         learning, opinions = learning.repeat(repeats), pad(opinions, (0, 1))
         masks = self.draw_masks(data.present[learning], seeds.generator("trees"))
@@ -305,6 +305,11 @@ class SubsetPredictor(Predictor):
             if wanted[3:]:
                 said[..., 3] = BoostedTrees(*self.fitted["trees"][fold]).log_probabilities(self._for_trees(rows))
         return torch.empty_like(opinions).index_copy_(0, order, opinions)
+
+
+def _at_most(count: int, rows: Tensor) -> Tensor:
+    """At random, since the table may be sorted by class or by date."""
+    return rows if len(rows) <= count else rows[torch.randperm(len(rows), generator=seeds.generator("sample"))[:count]]
 
 
 def _learning_rows(data: TrainingData) -> Tensor:

@@ -89,3 +89,9 @@ def test_the_check_catches_what_is_learnt_outside_the_buffers():
 
     with pytest.raises(AssertionError, match="parameters or buffers"):
         check_estimator(Forgetful())
+
+
+def test_a_classifier_that_cannot_predict_gets_one_line():
+    with pytest.raises(InputError, match="KNeighborsClassifier cannot predict: Expected n_neighbors"):
+        estimator, features = trained(KNeighborsClassifier(150))
+        estimator.predict(features)

@@ -123,3 +123,17 @@ def test_a_place_in_one_cell_is_its_latitude_and_longitude(form):
 def test_an_option_of_another_kind_is_named():
     with pytest.warns(AlmaWarning, match="`k` has no effect on the kind table"):
         Modality.of({"name": "chart", "cost": 1, "columns": ["age"], "k": 99})
+
+
+@pytest.mark.parametrize("name", ["site", "Trap site", "stateProvince", "SITE_ID", "parasite", "PLACENTA", "gestation"])
+def test_only_a_whole_word_names_a_place(name):
+    encoder = encoder_of(pd.DataFrame({name: list("aabb")}), Modality("seen", 1, [name]))
+    encoder.serve_taxa()
+    assert encoder.is_circumstance == (name not in ("parasite", "PLACENTA", "gestation"))
+
+
+def test_a_tensor_of_another_shape_is_not_padded_to_its_neighbours():
+    table = pd.DataFrame({"v": ["[1, 2, 3]", "[2, 4, 5]", "[1, 2]"]})
+    encoder = encoder_of(table[:2], Modality("v", 1, ["v"], kind="tensor"))
+    with pytest.raises(InputError, match=r"must have the shape \(3,\)"):
+        encoded(encoder, table)

@@ -102,6 +102,14 @@ def test_trees_join_the_blend_where_they_earn_it(is_sharp):
     assert (load("out/alma.ckpt").decide(table).label == table.kind.astype(str)).mean() > (0.97 if is_sharp else 0.8)
 
 
+def test_trees_learn_from_all_of_a_table_that_is_sorted_by_class(monkeypatch):
+    monkeypatch.setattr("alma_lightning.predictors.subset._BOOSTED_ROWS", 600)
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(1800, 40))).add_prefix("x")
+    table = table.assign(kind=table.x0.abs() > 0.7).sort_values("kind")
+    data = TableDataModule(table, "kind", [{"name": "all", "cost": 1, "columns": ["x*"]}], test=50, calibration=50)
+    assert fit(data).metrics["chosen"]["predictor"] == "trees"
+
+
 def test_subsets_of_256_modalities_are_told_apart():
     bought = torch.eye(256, dtype=torch.bool).cumsum(0).bool().repeat(2, 1)
     subsets, which = distinct_subsets(bought)

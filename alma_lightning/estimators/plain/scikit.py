@@ -34,7 +34,11 @@ class PlainScikit(PlainEstimator):
         members = torch.zeros(len(self.fitted_members), len(rows), self.classes, dtype=torch.float64)
         with parallel_config("threading"):  # whatever `n_jobs` says, no process starts and no file is shared
             for probabilities, member in zip(members, self.fitted_members, strict=True):
-                probabilities[:, np.asarray(member.classes_).tolist()] = _probabilities(member, rows)
+                try:
+                    probabilities[:, np.asarray(member.classes_).tolist()] = _probabilities(member, rows)
+                except ValueError as error:
+                    cause = " ".join(str(error).split())
+                    raise InputError(f"{type(member).__name__} cannot predict: {cause}") from error
         return members.to(features.device)
 
     def open_saved(self, *_: Any) -> None:

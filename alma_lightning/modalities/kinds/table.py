@@ -27,7 +27,9 @@ from alma_lightning.modality import Modality
 
 MOST_CATEGORIES = 100
 _KNOTS = 64
-_A_PLACE = re.compile(r"(?i)site|place|locality|location|station|region|country|county|province|habitat")
+_PLACES = "site|place|locality|location|station|region|country|county|province|habitat"
+# A whole word, in snake or camel case: a parasite is no site.
+_A_PLACE = re.compile(rf"((?<![A-Za-z])|(?=[A-Z][a-z]))(?i:({_PLACES})(s|id|name|code)?)(?![a-z]|(?<=[A-Z])[A-Z])")
 _YES_AND_NO = [("no", "yes"), ("false", "true"), ("f", "t"), ("n", "y"), ("0", "1")]
 _FARTHEST = 10  # standard deviations
 

@@ -48,6 +48,10 @@ class TensorEncoder(Encoder):
         return {name: _parsed(table[name]) for name in table}
 
     def network_inputs(self, cells: pd.DataFrame) -> Any:
+        if (shape := self.fitted.get("shape")) is not None:  # padding would make a case depend on its batch
+            is_other = np.array([list(getattr(cell, "shape", [-1])) != shape for cell in cells.iloc[:, 0]])
+            if is_other.any():
+                raise CellError(cells.iloc[:, 0], is_other, f"must have the shape {tuple(shape)}. Correct it.")
         try:
             inputs = _collated(cells.iloc[:, 0].tolist())
         except (RuntimeError, ValueError) as error:

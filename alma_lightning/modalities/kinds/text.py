@@ -50,7 +50,7 @@ class TextOptions:
 
 
 class TextEncoder(Encoder):
-    """Several columns are read as one text. Terms are kept as hashes, so a checkpoint holds no word of any."""
+    """Several columns are read as one text. Terms are kept as hashes, which a guessed word can be tested against."""
 
     Options = TextOptions
 
