@@ -37,3 +37,11 @@ def too_many(missed: float, cases: float, rate: float) -> bool:
     from scipy.special import betainc  # slow to import
 
     return missed > 0 and bool(betainc(missed, cases - missed + 1, rate) < _LEVEL_OF_DOUBT)
+
+
+def beyond_luck(missed: int, cases: int, alpha: float, calibration_groups: int, tests: int) -> bool:
+    """For one look at the test rows. With the luck of the calibration, a sound model's misses are beta-binomial."""
+    from scipy.stats import betabinom  # slow to import
+
+    draws = calibration_groups + 1
+    return bool(betabinom.sf(missed - 1, cases, alpha * draws, (1 - alpha) * draws) < 2 * LEVEL / tests)

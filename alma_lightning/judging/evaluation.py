@@ -113,17 +113,23 @@ class _Test:
         )
 
     def of_class(self, label: int) -> Totals:
-        """Sensitivity and the like are shares of the answered cases, and `found` is a share of all."""
-        has, called = self.rows.labels == label, self.end.taxon == label
-        totals = self.totals(self.model.classes[label], has)
+        """Sensitivity and the like are shares of the answered cases, and `found` is a share of all.
+
+        Under `rank` an answer is a taxon, so the former are those of the class's taxon.
+        """
+        has = is_of_class = self.rows.labels == label
+        taxon, kin = label, self.model.terms.kin
+        if kin is not None:
+            taxon, has = int(kin[label]), kin[self.rows.labels] == kin[label]
+        called, totals = self.end.taxon == taxon, self.totals(self.model.classes[label], is_of_class)
         shares = {"sensitivity": (called, has), "specificity": (~called, ~has)}
         shares |= {"ppv": (has, called), "npv": (~has, ~called)}
         for name, (hits, among) in shares.items():
             rows = among & self.end.answered
             totals.diagnostics[name] = mean(hits[rows])
             totals.diagnostics[f"{name}_interval"] = interval(hits[rows], self.rows.groups[rows])
-        found = (called & self.end.answered)[has]
-        totals.diagnostics |= {"found": mean(found), "found_interval": interval(found, self.rows.groups[has])}
+        found = (called & self.end.answered)[is_of_class]
+        totals.diagnostics |= {"found": mean(found), "found_interval": interval(found, self.rows.groups[is_of_class])}
         return totals
 
     def stage(self, stage: int) -> Stage:

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, replace
 from math import nan
 from typing import Any, Literal
 
+from alma_lightning.conformal.monitoring import beyond_luck
 from alma_lightning.errors import quote
 from alma_lightning.guarantees import Guarantee
 from alma_lightning.policy import Terms
@@ -199,13 +200,23 @@ class Metrics:
 
     @property
     def falls_short(self) -> bool:
-        """Do the test rows speak against the guarantee, by more than their noise?"""
-        parts, guarantee = [totals for totals in (self.test, *(self.strata or [])) if totals.rows], self.guarantee
-        if guarantee.about_answers:
-            return any(totals.error_interval and totals.error_interval[0] > self.terms.alpha for totals in parts)
-        loosest = max((part.alpha for part in guarantee.stated_parts()), default=1)
-        short = any(totals.coverage_interval[1] < 1 - loosest for totals in parts)
-        return short or any(totals.rows and totals.coverage_interval[1] < 1 - totals.alpha for totals in self.parts)
+        """Do the test rows speak against the guarantee? Of sound fits, at most one in twenty is said to."""
+        wholes, forecast = [totals for totals in (self.test, *(self.strata or [])) if totals.rows], self.forecast
+        if self.guarantee.about_answers:
+            return any(totals.error_interval and totals.error_interval[0] > self.terms.alpha for totals in wholes)
+        stated = self.guarantee.stated_parts()
+        loosest = max((part.alpha for part in stated), default=0)
+        # A stratum has about the same share of the calibration rows as of the test rows.
+        checks = [
+            (totals, loosest, forecast.calibration_groups * totals.groups // self.test.groups) for totals in wholes
+        ]
+        for totals, part in zip(self.parts, stated, strict=False):  # there are none unless it holds by class
+            groups = sum(forecast.class_groups[self.terms.classes[label]] for label in part.classes)
+            checks += [(totals, part.alpha, groups)] * bool(totals.rows)
+        return bool(stated) and any(
+            beyond_luck(round((1 - totals.coverage) * totals.groups), totals.groups, alpha, groups, len(checks))
+            for totals, alpha, groups in checks
+        )
 
     @property
     def job(self) -> str:

@@ -177,6 +177,10 @@ def _falls_short(
     if runs[0].guarantee.about_answers:
         return figures["error_among_answered"].interval[0] > alpha
     promised = parts or {"": figures["coverage"]}
+    # Among many classes one would fall short by chance, so they share the level.
+    widening = stdtrit(len(runs) - 1, 1 - 0.05 / max(len(promised), 2)) / stdtrit(len(runs) - 1, 0.975)
     return any(
-        coverage.interval[1] < 1 - alphas.get(name, alpha) for name, coverage in promised.items() if coverage.interval
+        coverage.mean + widening * (coverage.interval[1] - coverage.mean) < 1 - alphas.get(name, alpha)
+        for name, coverage in promised.items()
+        if coverage.interval and coverage.interval[1] < 1
     )

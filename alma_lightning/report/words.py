@@ -146,7 +146,7 @@ def bought_stages(metrics: Metrics) -> list[Stage]:
 
 
 def judgement(falls_short: bool) -> str:
-    return "That falls short, by more than test noise." if falls_short else "That is in line with the guarantee."
+    return "That falls short, by more than chance." if falls_short else "That is in line with the guarantee."
 
 
 def _held_in_class(part: Totals) -> str:

@@ -267,3 +267,11 @@ def test_sheets_take_coarser_taxa_and_lineages_and_no_barcode_is_asked_twice():
     decided = cascade.decide(unknown).set_index(unknown.species).label
     assert set(decided["G4 s12"]) == {"Agonum gratiosum"} and set(decided["G4 s14"]) == {"Agonum"}
     assert (cascade.record.split["split"][len(known) :] == Split.TRAIN).all()
+
+
+def test_under_a_rank_a_species_is_found_when_its_genus_is_named():
+    data = TableDataModule(insects(30, 12, letters=60), "species", [DNA], ranks=["genus", "family"])
+    metrics = fit(data, estimator=None, rank="genus").results
+    assert metrics.test.wrong == 0 and metrics.test.answered > 0.9
+    answered = [totals.diagnostics for totals in metrics.classes if totals.rows and totals.answered]
+    assert {(shares["sensitivity"], shares["ppv"]) for shares in answered} == {(1, 1)}

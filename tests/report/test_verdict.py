@@ -2,8 +2,11 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
+from scipy.stats import binom
 
+from alma_lightning.conformal.monitoring import beyond_luck
 from alma_lightning.judging.metrics import Check, Monitor, PlanCost, Savings
 from alma_lightning.judging.validation import Fit, Validation
 from alma_lightning.report.verdict import adoption, headline
@@ -89,7 +92,7 @@ def test_a_plan_that_misses_a_class_is_not_to_be_adopted_whatever_it_saves():
         == adoption(replace(metrics, class_count=500))[0]
         == "Not as it is."
     )
-    metrics.test.coverage_interval = [0.7, 0.8]
+    metrics.test.coverage = 0.75
     assert adoption(metrics)[0] == "No."
 
 
@@ -109,3 +112,12 @@ def test_a_chosen_panel_that_refers_far_more_is_not_called_as_good():
     savings = verdict(cost_of(9, 0.95), answered=0.3)
     savings.cascade.kind = "panel"
     assert "cheaper if a referral costs you less than about 6.15" in headline(savings)
+
+
+def test_a_sound_guarantee_for_ten_classes_is_seldom_said_to_fall_short():
+    """Scores are uniform, so a threshold's rank tells its misses. The control tests each class by its interval."""
+    random = np.random.default_rng(0)
+    rates = 1 - np.sort(random.random((300, 10, 199)))[..., 189]
+    said = [beyond_luck(random.binomial(200, fit).max(), 200, 0.05, 199, 10) for fit in (*rates, *3 * rates)]
+    control = binom.sf(random.binomial(200, rates).max(1) - 1, 200, 0.05) < 0.025
+    assert np.mean(said[:300]) < 0.06 and control.mean() > 0.4 and np.mean(said[300:]) > 0.9
