@@ -75,8 +75,7 @@ class ALMAController(JobCallback):
     def before_building(self, trainer: Trainer, module: JobModule, data: Source, folder: Path) -> None:
         while self.rounds and not (data.initial_labels or data.read_cases().feed):
             price = Prices(data.modalities).full if self.label_cost is None else self.label_cost
-            affordable = self.budget / price if price else math.inf
-            settings = module.plan, folder / LABELS, self.labels_per_round, affordable
+            settings = module.plan, folder / LABELS, self.labels_per_round, price, self.budget
             news = on_first_rank(trainer, partial(draw_first_labels, data, *settings, self.oracle))
             if isinstance(news, Waiting):
                 trainer.print(news)

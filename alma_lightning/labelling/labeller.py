@@ -21,7 +21,7 @@ from alma_lightning.labelling.novel_cases import novel_clusters
 from alma_lightning.labelling.oracles import Reply, Request
 from alma_lightning.labelling.queries import REASONS, STRATEGIES, Pool
 from alma_lightning.labelling.routing import apportion
-from alma_lightning.labelling.sheets import Sheets
+from alma_lightning.labelling.sheets import ROUND, Sheets
 from alma_lightning.training.features import FeatureStore
 
 _SUGGESTED = 3  # classes, on a sheet
@@ -46,6 +46,8 @@ class Labeller:
                 self._asked[row] = True
                 if cases.labels[row] == UNLABELLED and cases.split[row] == Split.TRAIN:
                     self.store.labels[row] = entry.get("label", UNLABELLED)
+                    if self.store.settled_by is not None:  # or its label would be taken for the model's own
+                        self.store.settled_by[row] = False
                 for column, cell in entry.get("cells", {}).items():
                     measured.setdefault(column, {})[row] = cell
         for encoder in self.model.encoders:
@@ -126,7 +128,7 @@ class Labeller:
         entries = {case: {"price": price} for case, price in zip(self._ids(request.rows), prices.tolist(), strict=True)}
         if self.sheets:
             require(self.cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
-            sheet = self.sheets.write(request, likeliest=self._likeliest(request.rows))
+            sheet = self.sheets.write(request, ROUND, {"likeliest": self._likeliest(request.rows)})
             ledger.update(entries)
             raise self.sheets.waiting(sheet)
         hidden = Reply(request.rows, self.cases.hidden[request.rows])
@@ -141,12 +143,16 @@ class Labeller:
         news = bool(paid_for.keys() - ledger.keys())
         ledger.update({case: entry for case, entry in paid_for.items() if case not in ledger})
         if not self.sheets:
-            for case in self._ids(Sheets(self.receipts.folder, self.cases).drawn()[0]) if self.receipts else ():
-                ledger.setdefault(case, {"price": price, "label": UNLABELLED})  # the table has taken its label
+            if self.receipts:
+                first = Sheets(self.receipts.folder, self.cases)
+                measuring = first.price_of_measuring()
+                for case in self._ids(first.drawn()[0]):  # the table has taken its label
+                    ledger.setdefault(case, {"price": price + measuring.get(case, 0), "label": UNLABELLED})
             return news, None
         reply, listed, untouched = self.sheets.read()
+        measuring = self.sheets.price_of_measuring()
         for case in self._ids(listed):
-            ledger.setdefault(case, {"price": price})
+            ledger.setdefault(case, {"price": price + measuring.get(case, 0)})
         return self._enter(reply, ledger) or news, untouched
 
     def rounds_in_folder(self) -> int:

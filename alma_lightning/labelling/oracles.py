@@ -1,6 +1,6 @@
 """What an oracle is asked, and how its answers are read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,6 +37,8 @@ def ask_function(function: Callable[[pd.DataFrame], Any], cases: Cases, request:
     """The function returns a label for each row, or a table with `label` and the cells that it has measured."""
     asked = cases.table.iloc[request.rows.numpy()].assign(measure=request.measure)
     table = function(asked)
+    sound = isinstance(table, Iterable) and not isinstance(table, str)
+    require(sound, f"The oracle must return a label for each row, not {type(table).__name__}.")
     if not isinstance(table, pd.DataFrame):
         table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
     require("label" in table, "The oracle's table needs a column `label`.")

@@ -1,6 +1,7 @@
 """People as the oracle: the sheets that they are given, and what they write on them."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.request import pathname2url
@@ -12,15 +13,17 @@ from PIL import Image
 from torch import Tensor
 
 from alma_lightning.cases import UNLABELLED, Cases
-from alma_lightning.errors import InputError, quote, some, suggest
-from alma_lightning.files.cells import fold, text
+from alma_lightning.errors import InputError, quote, some, suggest, warn
+from alma_lightning.files.cells import fold, positions, text
 from alma_lightning.files.problems import Problems
 from alma_lightning.files.readers import EXCEL, read_table
 from alma_lightning.files.sheets import Link, write_table
 from alma_lightning.labelling.answers import read_answers
 from alma_lightning.labelling.oracles import Reply, Request, cannot_tell, read_classes
+from alma_lightning.policy import Prices
 
 ROUND, START = "round", "start"  # sheets of chosen cases, and of random ones, whose labels count as the table's
+_OF_A_SHEET = ("id", "label", "measure", "why")
 
 
 class Waiting(Exception):
@@ -34,8 +37,8 @@ class Sheets:
         self.folder, self.cases = folder, cases
 
     def named(self) -> tuple[dict[str, dict[int, str]], dict[str, dict[str, str]]]:
-        """What the table is to take, by column and row position: the labels of random cases, and all coarser taxa. And
-        the classes that any sheet adds, with the taxa above them.
+        """What the table is to take, by column and row position: the labels and the measurements of random cases, and
+        all coarser taxa. And the classes that any sheet adds, with the taxa above them.
         """
         labels: dict[str, dict[int, str]] = {}
         added: dict[str, tuple[str, dict[str, str]]] = {}
@@ -43,12 +46,17 @@ class Sheets:
             ids, written = self._cells(file)
             answers = read_answers(written, self.cases)
             names = pd.Series([answer.name for answer in answers], dtype="str")
-            are_taken = (~cannot_tell(names) | (names == "NA")) & file.name.startswith(START)  # NA, as in a table
+            are_taken = np.zeros(len(names), bool)
+            if file.name.startswith(START):
+                classes = [*self.cases.classes, *(answer.name for answer in answers if answer.is_new)]
+                are_taken = _name_a_class(names, classes, file)
+                for column, cells in self._measured(file, ids):
+                    labels.setdefault(column, {}).update(cells)
             for row, (name, is_new, above), is_taken in zip(self._rows(ids).tolist(), answers, are_taken, strict=True):
                 if is_new:
                     added.setdefault(fold(name), (name, {}))[1].update(above)
-                cells = {self.cases.layout.label: name} if name and is_taken else {} if name else above
-                for column, cell in cells.items() if row >= 0 else ():
+                taxa = {self.cases.layout.label: name} if name and is_taken else {} if name else above
+                for column, cell in taxa.items() if row >= 0 else ():
                     labels.setdefault(column, {})[row] = cell
         return labels, dict(sorted(added.values(), key=lambda entry: entry[0]))
 
@@ -74,16 +82,29 @@ class Sheets:
         reply = Reply(torch.tensor(answers.case.to_numpy()), torch.tensor(answers.label.to_numpy()))
         return reply, torch.tensor(listed.case.unique()), None if begun else latest
 
+    def price_of_measuring(self) -> dict[str, float]:
+        """For each case on a sheet, by its id: that of the modalities which it was to have measured."""
+        prices, found = Prices(self.cases.modalities), {}
+        for file in self._files():
+            table = read_table(file, ["id", "measure"])
+            asked = ", " + text(table["measure"]) + ", " if "measure" in table else pd.Series("", table.cells.index)
+            masks = np.stack([asked.str.contains(f", {name}, ", regex=False) for name in prices.names], 1)
+            rows = self._rows(text(table.column("id", "a label sheet")))
+            for row, price in zip(rows, prices.total(torch.from_numpy(masks)).tolist(), strict=True):
+                if row >= 0 and price:
+                    found[self.cases.ids.iloc[row]] = price
+        return found
+
     def count(self, kind: str = ROUND) -> int:
         return max((int(file.name[6:9]) for file in self.folder.glob(f"{kind}-[0-9][0-9][0-9]*")), default=0)
 
-    def write(self, request: Request, kind: str = ROUND, **columns: Any) -> Path:
+    def write(self, request: Request, kind: str, columns: dict[str, Any]) -> Path:
         """`columns` are added to the sheet, or fill its `label`."""
         cases, rows, first = self.cases, request.rows, self.cases.modalities[0]
         sheet = pd.DataFrame({"id": cases.ids.iloc[rows.numpy()].to_numpy(), "label": ""})
         if any(request.measure):
             sheet["measure"] = request.measure
-        sheet = sheet.assign(**columns, **({"why": list(request.why)} if request.why else {}))
+        sheet = sheet.assign(**columns | ({"why": list(request.why)} if request.why else {}))
         for modality in cases.modalities:
             if pictures := modality.encoder_class.picture_files(cases.cells(modality, rows)):
                 links = [self._link(pictures[place]) if place in pictures else "" for place in range(len(rows))]
@@ -118,6 +139,14 @@ class Sheets:
         table = read_table(file, ["id", "label"])
         ids, names = (text(table.column(name, "a label sheet")) for name in ("id", "label"))
         return ids, names
+
+    def _measured(self, file: Path, ids: pd.Series) -> Iterator[tuple[str, dict[int, str]]]:
+        """Each measured column that the sheet has, with its filled cells by row position."""
+        columns = [name for modality in self.cases.modalities for name in modality.columns if name not in _OF_A_SHEET]
+        table, rows = read_table(file, [*_OF_A_SHEET, *columns]), self._rows(ids)
+        for column in (name for name in columns if name in table):
+            cells = zip(rows.tolist(), text(table[column]), strict=True)
+            yield column, {row: cell for row, cell in cells if row >= 0 and cell}
 
     def _read(self, file: Path) -> pd.DataFrame:
         ids, names = self._cells(file)
@@ -154,3 +183,12 @@ class Sheets:
                 found = f"{answer.file}, row {answer.line}: case {case} is {quote(classes[answer.label])} here"
                 elsewhere = f"{quote(classes[other_label])} in the table or in another row of the sheets"
                 raise InputError(f"{found} and {elsewhere}. Keep one.")
+
+
+def _name_a_class(names: pd.Series, classes: list[str], file: Path) -> np.ndarray:
+    """(rows,) On the first sheets any word may be a class, and so may NA, as in a table."""
+    is_class = ~cannot_tell(names) | (names == "NA").to_numpy() | (positions(names, classes) != UNLABELLED)
+    if len(doubtful := names[~is_class & names.str.isalpha()]):
+        found = f'{file}: {len(doubtful):,} rows say {some(doubtful.unique())}, which is read as "can\'t tell".'
+        warn(f'{found} If it is a class, write "new: {doubtful.iloc[0]}" in one of them.')
+    return is_class

@@ -17,6 +17,7 @@ from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.strata import strata_of, stratum_names
 from alma_lightning.labelling.oracles import Request, ask_function
 from alma_lightning.labelling.sheets import START, Sheets, Waiting
+from alma_lightning.policy import Prices
 from alma_lightning.training.plan import Plan
 
 _FEWEST_OTHERS = 20  # rows to train on, beside those that are held out by number
@@ -25,7 +26,13 @@ _COMMON = 0.05  # a rarer class would take thousands of random labels
 
 
 def draw_first_labels(
-    data: Source, plan: Plan, folder: Path, at_least: int, affordable: float, oracle: Callable[..., Any] | None
+    data: Source,
+    plan: Plan,
+    folder: Path,
+    at_least: int,
+    price: float,
+    budget: float,
+    oracle: Callable[..., Any] | None,
 ) -> Waiting | bool:
     """Returns whether the oracle has given new labels, or that people have a sheet."""
     cases, terms = data.read_cases(), plan.terms
@@ -48,19 +55,27 @@ def draw_first_labels(
         return False  # the split will say what is missing
     require(cases.id_column, "Labels from people need ids that stay put. Name a column under `id`.")
     count = max(lacking, at_least, len(drawn) // 2)
-    covered = len(drawn) + count <= affordable
-    require(covered, f"The budget does not cover the {count:,} random labels that calibration needs.")
     # One row of each group. Rows that are measured in full need only a label.
     rows = (pool & complete if (pool & complete).sum() >= count else pool).nonzero()[:, 0]
     rows = rows[torch.randperm(len(rows), generator=seeds.generator(seeds.global_seed(), "start", len(drawn)))]
     firsts = list({group: row for row, group in zip(rows.tolist(), cases.groups[rows].tolist(), strict=True)}.values())
     rows = torch.tensor(firsts[:count])
-    measure = [", ".join(compress(cases.present, row)) for row in (~present & ~complete[:, None])[rows].tolist()]
+    lacks = (~present & ~complete[:, None])[rows]
+    measuring = sum(sheets.price_of_measuring().values()) + Prices(cases.modalities).total(lacks).sum()
+    covered = (len(drawn) + count) * price + measuring <= budget
+    require(covered, f"The budget does not cover the {count:,} random labels that calibration needs.")
+    measure = [", ".join(compress(cases.present, row)) for row in lacks.tolist()]
     request = Request(rows, measure, ["Drawn at random, for the calibration"] * len(rows))
     if oracle is None:
-        return sheets.waiting(sheets.write(request, START))
-    labels = text(ask_function(oracle, cases, request)["label"])
-    sheets.write(request, START, label=labels.mask(labels == "", "can't tell").to_numpy())
+        return sheets.waiting(sheets.write(request, START, {}))
+    reply = ask_function(oracle, cases, request).apply(text)
+    measured = {
+        column: reply[column].where(is_lacking.numpy(), "").to_numpy()
+        for modality, is_lacking in zip(cases.modalities, lacks.T, strict=True)
+        for column in modality.columns
+        if column in reply and is_lacking.any()
+    }
+    sheets.write(request, START, measured | {"label": reply["label"].replace("", "can't tell").to_numpy()})
     return True
 
 

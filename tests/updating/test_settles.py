@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from alma_lightning import Cascade
+from alma_lightning import ALMAController, Cascade
+from alma_lightning.labelling.labeller import Labeller
 from alma_lightning.references.index import Index
 from alma_lightning.references.settling import plain_matches
-from tests.support import config, succeeds
+from tests.support import config, fit, source, succeeds
 from tests.updating.use import predicted, track_of, update
 
 MODALITIES = [
@@ -90,3 +91,15 @@ def test_reads_label_the_audits_and_a_person_what_they_cannot_name():
     assert '"species 7"' in succeeds(*update("new.ckpt", "newer.ckpt")).out
     succeeds(*update("newer.ckpt", "newest.ckpt"))
     assert track_of("newest.ckpt").settled[is_read & is_new].sum() >= 0.7 * (is_read & is_new).sum() - 1 > 0
+
+
+def test_a_bought_label_replaces_the_models_own():
+    table, controller = beetles(200, 0), ALMAController()
+    data = source(table.assign(kind=table.kind.where(table.index < 100, "")), modalities=MODALITIES)
+    model = fit(data, controller=controller, alpha=0.2)
+    store = controller.job.store
+    row = int(store.settled_by.any(1).nonzero()[0])
+    other = (int(store.labels[row]) + 1) % 4
+    Labeller(model.fitted, store, None, None).apply({store.cases.ids.iloc[row]: {"label": other, "price": 1}})
+    store.settle()
+    assert store.labels[row] == other
