@@ -13,7 +13,7 @@ from torch import Tensor
 from alma_lightning.beliefs import Belief
 from alma_lightning.cases import Cases, Layout
 from alma_lightning.checkpoint.storage import plain_data
-from alma_lightning.errors import InputError
+from alma_lightning.errors import InputError, quote
 from alma_lightning.estimators.base import Estimator
 from alma_lightning.estimators.names import describe_estimator, rebuild_estimator
 from alma_lightning.estimators.plain import Rows
@@ -66,7 +66,9 @@ def check_estimator(estimator: Estimator) -> None:
 
 def check_encoder(modality: Modality | dict[str, Any], table: pd.DataFrame) -> None:
     """Fit the modality's encoder on some rows of your table. Raises AssertionError, with the rule that it breaks."""
-    checked = Modality.of(modality)
+    checked, whole = Modality.of(modality), Table(table)
+    role = f"modality {quote(checked.name)}"
+    checked = replace(checked, columns=[name for pattern in checked.columns for name in whole.expand(pattern, role)])
     parsed = checked.encoder_class.read_to_fit(checked, Table(table[checked.columns]))
     parsed.check(parsed.gaps.present)
     present = torch.from_numpy(parsed.gaps.present)

@@ -113,6 +113,7 @@ class Modality:
             self.backbone = _BEST_BACKBONE if self.kind == "image" and is_as_published else _QUICK_BACKBONE
         if self.epochs is None:
             self.epochs = _OWN_EPOCHS if self.encoder else _BACKBONE_EPOCHS
+        require(self.epochs > 0 or self.training == "frozen", f"{subject} trains, so `epochs` must be above 0.")
         self.name, self.cost = str(self.name), float(self.cost)
         self.columns, self.categorical = list(map(str, self.columns)), list(map(str, self.categorical))
         self.after = [self.after] if isinstance(self.after, str) else list(map(str, self.after))

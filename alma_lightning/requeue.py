@@ -27,7 +27,7 @@ class _Handler:
         if is_worker or os.environ.get("SLURM_PROCID", "0") != "0" or os.environ.get("LOCAL_RANK", "0") != "0":
             return
         if self.last and self.last.exists():  # a program that passes no `ckpt_path` is resumed by Lightning from this
-            draft = self.last.with_name(f".{os.getpid()}.draft.requeue")
+            draft = self.last.with_name(f".{os.getpid():08x}.draft.requeue")
             with suppress(OSError):
                 shutil.copy(self.last, draft)
                 draft.replace(self.last.with_name("hpc_ckpt_1.ckpt"))

@@ -304,7 +304,7 @@ class TableDataModule(LoadingDataModule):
         cases = replace(cases, classes=classes, labels=labels, unseen=torch.from_numpy(unseen))
         fastas = self.fasta.values() if isinstance(self.fasta, dict) else [self.fasta]
         results = self.results.path if self.results else None
-        sources = table.source, self.path, self.taxonomy, results, *(Path(file).expanduser() for file in fastas if file)
+        sources = table.source, self.path, self.taxonomy, results, *fastas
         cases.account, cases.mode = self._account, mode_like(*sources) if self._frame is None else OWNER_ONLY
         if ranks:
             cases.taxonomy, cases.coarse = ranks.taxonomy(classes)

@@ -1,6 +1,7 @@
 """The later cases that `predict` and `update` are given."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from jsonargparse import Namespace
 
@@ -13,6 +14,13 @@ from alma_lightning.files.table import Table
 from alma_lightning.files.units import require_same_fluids, require_same_units
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.modality import fasta_columns
+
+
+def files_read(given: Namespace) -> list[Path]:
+    """All that hold cases."""
+    fastas = given.fasta.values() if isinstance(given.fasta, dict) else [given.fasta]
+    others = [given.get("table"), given.get("taxonomy"), *(given.get("decisions") or ())]
+    return [Path(file) for file in (given.input, given.results, *fastas, *others) if file]
 
 
 def read_cases(given: Namespace, model: FittedModel, columns: list[str]) -> Iterator[Table]:

@@ -59,6 +59,13 @@ def require_new(file: Path) -> None:
     require(not file.exists(), f"{file} exists already. Name a new file.")
 
 
+def require_new_checkpoint(file: Path) -> None:
+    """With and without its ending, a name leads to the same file of rows."""
+    require_new(file)
+    twin = file.with_name(file.name.removesuffix(".ckpt") if file.suffix == ".ckpt" else f"{file.name}.ckpt")
+    require(not twin.is_file(), f"The rows of {file} would replace those of {twin}. Choose another name.")
+
+
 def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     """Do what `--import` asks, and spell out the names of bundled configs."""
     ConfigPath.read_text = _read_config  # type: ignore[method-assign,assignment]

@@ -14,7 +14,7 @@ import torch
 from jsonargparse import ArgumentParser, Namespace
 
 from alma_lightning import world
-from alma_lightning.cli.inputs import read_cases
+from alma_lightning.cli.inputs import files_read, read_cases
 from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared
 from alma_lightning.devices import device_named
 from alma_lightning.errors import InputError, quote, require
@@ -45,7 +45,7 @@ def predict(arguments: list[str]) -> None:
     model = load(given.ckpt_path, given.trust)
     decider = _decider(given, model)
     fasta = given.fasta and Fastas(given.fasta, model.layout.id_column, fasta_columns(model.modalities), given.charset)
-    mode = mode_like(given.input, given.results, *_fastas(given))
+    mode = mode_like(*files_read(given))
     pieces = Pieces(given.output, model, decider, mode, (given.keep_going, given.read_all, given.format, given.budget))
 
     def chunks() -> Iterator[Table]:
@@ -103,7 +103,7 @@ def _parser(has_trainer: bool) -> ArgumentParser:
 
 
 def _require_sound(given: Namespace) -> None:
-    read = [Path(path).resolve() for path in (given.input, given.ckpt_path, given.results, *_fastas(given)) if path]
+    read = [file.resolve() for file in (given.ckpt_path, *files_read(given))]
     require(given.output.resolve() not in read, f"Writing to {given.output} would destroy an input. Name another file.")
     marks_them = given.budget is None or given.format not in FORMATS
     require(marks_them, f"--format {given.format} cannot say which cases --budget buys for. Leave out one of them.")
@@ -114,10 +114,6 @@ def _require_sound(given: Namespace) -> None:
         require(given.budget is None, "--budget is for the whole input, so it cannot go with --part. Leave out one.")
         require(not given.output.exists(), f"{given.output} exists already. Give each --part a new file of its own.")
     _require_replaceable(given.output)
-
-
-def _fastas(given: Namespace) -> list[str | None]:
-    return list(given.fasta.values()) if isinstance(given.fasta, dict) else [given.fasta]
 
 
 def _numbers_of(part: str) -> tuple[int, int]:

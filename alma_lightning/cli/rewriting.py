@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from alma_lightning.checkpoint import storage
 from alma_lightning.checkpoint.rows import rows_file
-from alma_lightning.cli.options import checkpoint_parser, prepared, require_new
+from alma_lightning.cli.options import checkpoint_parser, prepared, require_new, require_new_checkpoint
 from alma_lightning.errors import require, warn
 from alma_lightning.files.atomic import write_text
 from alma_lightning.inference.loading import exported, model_in, with_model
@@ -63,7 +63,7 @@ def calibrate(arguments: list[str]) -> None:
     lifting = "Settings to go without, such as strata or error_costs."
     parser.add_argument("--without", nargs="+", choices=_OPTIONAL, default=[], help=lifting)
     given = parser.parse_args(prepared(arguments))
-    require_new(given.output)
+    require_new_checkpoint(given.output)
     checkpoint = storage.load(given.ckpt_path)
     model = model_in(checkpoint, given.ckpt_path, given.trust)
     changes = dict.fromkeys(given.without) | {name: given[name] for name in _TERMS if given[name] is not None}

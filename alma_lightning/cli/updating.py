@@ -10,14 +10,14 @@ from jsonargparse import ArgumentParser, Namespace
 
 from alma_lightning import seeds
 from alma_lightning.checkpoint import storage
-from alma_lightning.cli.inputs import read_cases
+from alma_lightning.cli.inputs import files_read, read_cases
 from alma_lightning.cli.options import (
     add_device_option,
     add_file_options,
     add_results_options,
     checkpoint_parser,
     prepared,
-    require_new,
+    require_new_checkpoint,
 )
 from alma_lightning.devices import device_named
 from alma_lightning.errors import require, some, warn
@@ -26,6 +26,7 @@ from alma_lightning.files.fasta import Fastas
 from alma_lightning.files.lineages import LINEAGE
 from alma_lightning.files.locks import Lock
 from alma_lightning.files.log import Log, is_log
+from alma_lightning.files.opening import require_file
 from alma_lightning.files.readers import read_table
 from alma_lightning.files.sequences import is_fasta, read_references, under_names
 from alma_lightning.files.table import Table
@@ -44,9 +45,10 @@ from alma_lightning.updating.later import DECISION_COLUMNS, Later, columns_of
 def update(arguments: list[str]) -> None:
     given = _parser().parse_args(prepared(arguments))
     if given.output.resolve() != given.ckpt_path.resolve():
-        require_new(given.output)
+        require_new_checkpoint(given.output)
         _update(given, None)
         return
+    require_file(given.ckpt_path)
     running = f"Another update of {given.ckpt_path} is running. Wait for it."  # or the later would undo the earlier
     with Lock(given.ckpt_path.with_name(f".{given.ckpt_path.name}.lock"), running):
         _update(given, given.output.with_name(f"{given.output.stem}.previous{given.output.suffix}"))
@@ -82,7 +84,7 @@ def _update(given: Namespace, previous: Path | None) -> None:
     model.require_rows()
     later = _later(given, model)
     change = updating.update(model, record["split"], later, given.deadline)
-    record["mode"] &= mode_like(given.input, given.results)
+    record["mode"] &= mode_like(*files_read(given))
     metrics = untested_metrics(model)
     if previous and model.fingerprint != before:
         storage.save(storage.load(given.ckpt_path), previous)

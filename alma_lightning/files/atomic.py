@@ -16,12 +16,19 @@ _OTHERS_READ = 0o004
 
 def mode_like(*sources: Path | str | None) -> int:
     """The mode for a file that holds what these do. A source's group keeps its rights only if it is this user's too."""
-    stats = [Path(source).stat() for source in sources if source and Path(source).is_file()]
+    stats = [file.stat() for source in sources if source and (file := Path(source).expanduser()).is_file()]
     mode = ANYONE if stats else OWNER_ONLY
     for stat in stats:
         is_open = stat.st_mode & _OTHERS_READ or stat.st_gid == os.getegid()
         mode &= stat.st_mode if is_open else OWNER_ONLY
     return mode | OWNER_ONLY
+
+
+def remove_drafts(folder: Path) -> None:
+    """Those that a killed run has left. The folder may hold a user's files too."""
+    with writing(folder):
+        for draft in folder.glob(f".{'[0-9a-f]' * 8}.draft.*"):
+            draft.unlink()
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -100,6 +101,17 @@ class Case:
     @property
     def version(self) -> int:
         return self.history[-1].number if self.history else 0
+
+    @property
+    def began(self) -> str:
+        """When it last started afresh. One that is restored to what it was has not."""
+        began, standing, so_far = "", None, Case(self.id)
+        for time, entries in groupby(self.history, lambda entry: entry.time):
+            was_cancelled = so_far.values.get(CASE) == CANCELLED
+            so_far.history.extend(entries)
+            if so_far.values.get(CASE) != CANCELLED:
+                began, standing = time if was_cancelled and so_far.values != standing else began, so_far.values
+        return began
 
 
 def is_log(path: Path) -> bool:
@@ -241,17 +253,25 @@ class Log:
             yield pd.DataFrame(rows, columns=[*names, "inputs"])
 
     def decisions_of_cases(self, names: list[str]) -> pd.DataFrame:
-        """These columns of every decision on a case that is not cancelled."""
-        query = "SELECT decision FROM decisions WHERE id IN (SELECT id FROM cases WHERE is_open IS NOT NULL)"
-        chunks = self._chunks(f"{query} ORDER BY number")
-        parts = [pd.DataFrame([json.loads(decision) for (decision,) in chunk], columns=names) for chunk in chunks]
+        """These columns of every decision on a case that is not cancelled, and none on an earlier case of its id."""
+        query = "SELECT id FROM history WHERE name = ? AND value = ?"
+        cancelled = self._db.execute(query, (CASE, json.dumps(CANCELLED))).fetchall() if self._has_histories else []
+        began = {name: self.case(name).began for (name,) in cancelled}
+        query = "SELECT id, time, decision FROM decisions WHERE id IN (SELECT id FROM cases WHERE is_open IS NOT NULL)"
+        parts = []
+        for chunk in self._chunks(f"{query} ORDER BY number"):
+            standing = [json.loads(decision) for name, time, decision in chunk if time >= began.get(name, "")]
+            parts.append(pd.DataFrame(standing, columns=names))
         return pd.concat(parts, ignore_index=True)
 
     def withdrawn_outcomes(self) -> list[str]:
         """The cases that once had an outcome, and have none now."""
-        has_histories = self._one("PRAGMA user_version") > 1
         query = "SELECT id FROM cases WHERE outcome = '' AND id IN (SELECT id FROM history WHERE name = ?)"
-        return [name for (name,) in self._db.execute(query, (self.columns.label,))] if has_histories else []
+        return [name for (name,) in self._db.execute(query, (self.columns.label,))] if self._has_histories else []
+
+    @property
+    def _has_histories(self) -> bool:
+        return self._one("PRAGMA user_version") > 1
 
     def _inputs_as_json(self, values: Cells) -> str:
         return json.dumps({name: cell for name, cell in values.items() if name not in (CASE, self.columns.label)})

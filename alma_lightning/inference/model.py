@@ -104,6 +104,9 @@ class FittedModel(nn.Module):
     def as_table(self, cases: pd.DataFrame | Table | Batch, decider: Decider) -> Table:
         if isinstance(cases, pd.DataFrame | Table):
             return without_unopened_forms(Table.of(cases), decider.columns)
+        require(
+            isinstance(cases, Mapping), f"The cases must be a DataFrame or a batch's dict, not {type(cases).__name__}."
+        )
         require(not decider.acquire, "`acquire` fills the cells of a table. With a batch, add the tensors yourself.")
         require_same_reading(cases, reading_of(self.encoders, self.classes))
         return as_table(cases, decider)
@@ -117,9 +120,11 @@ class FittedModel(nn.Module):
 
     def explain(self, case: Case) -> pd.DataFrame:
         """A row for each modality that this one case asked for: its results, what they changed, and the set."""
-        table = case if isinstance(case, pd.DataFrame) else pd.DataFrame([dict(case)])
+        sound = isinstance(case, pd.DataFrame | pd.Series | Mapping)
+        require(sound, f"`explain` takes a row of a DataFrame or a dict of cells, not {type(case).__name__}.")
+        table, decider = case if isinstance(case, pd.DataFrame) else pd.DataFrame([dict(case)]), self.decider()
         require(len(table) == 1, f"`explain` takes one case, not {len(table):,}. Give it one row.")
-        return pd.DataFrame(map(vars, self.decider().explain(Table(table))), columns=list(vars(Step())))
+        return pd.DataFrame(map(vars, decider.explain(self.as_table(table, decider))), columns=list(vars(Step())))
 
     def beliefs(self, cases: pd.DataFrame | Batch, modalities: Modalities = None) -> pd.DataFrame:
         """Each class's probability, `aleatoric`, `epistemic` and `unfamiliar`, from these modalities, or from all.
@@ -128,6 +133,8 @@ class FittedModel(nn.Module):
         """
         decider = self.decider()
         table = self.as_table(cases, decider)
+        if isinstance(cases, pd.DataFrame) and isinstance(modalities, pd.DataFrame):
+            modalities = _in_order_of(cases, modalities)
         return decider.beliefs(table, self._masks(modalities, len(table)))
 
     def _masks(self, modalities: Any, cases: int) -> Tensor:
@@ -135,6 +142,7 @@ class FittedModel(nn.Module):
             self.require_known(modalities)
             modalities = modalities.reindex(columns=self.names, fill_value=False)
         if np.ndim(modalities) == 2:
+            require(not pd.isna(np.asarray(modalities)).any(), "The mask has empty cells. Write True or False in each.")
             masks, shape = torch.from_numpy(np.asarray(modalities).astype(bool)), (cases, len(self.names))
             require(masks.shape == shape, f"The mask must have the shape (cases, modalities), which is {shape}.")
             return masks
@@ -145,6 +153,8 @@ class FittedModel(nn.Module):
 
     def decider(self, acquire: Acquire | None = None) -> Decider:
         acquire = acquire or {}
+        sound = isinstance(acquire, Mapping) and all(map(callable, acquire.values()))
+        require(sound, "`acquire` maps each modality's name to a function that measures it.")
         self.require_known(acquire)
         return Decider(
             self.predictor,
@@ -173,7 +183,7 @@ class FittedModel(nn.Module):
                     value for value in (part if isinstance(part, list) else [part]) if isinstance(value, Tensor)
                 ]
             for tensor in (*weights, calibrated.thresholds):
-                content.update(tensor.cpu().numpy().tobytes())
+                content.update(tensor.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
             self._fingerprinted = calibrated, content.hexdigest()
         return self._fingerprinted[1]
 
@@ -342,6 +352,12 @@ class FittedModel(nn.Module):
     def require_known(self, names: Iterable[str]) -> None:
         for name in names:
             require(name in self.names, f"There is no modality {quote(name)}.{suggest(name, self.names)}")
+
+
+def _in_order_of(cases: pd.DataFrame, mask: pd.DataFrame) -> pd.DataFrame:
+    """A mask that has the cases' index goes by that, and any other by position."""
+    has_their_index = cases.index.is_unique and len(mask) == len(cases) and cases.index.isin(mask.index).all()
+    return mask.loc[cases.index] if has_their_index else mask
 
 
 def _with_passed(saved: dict[str, Any], passed: Sequence[Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import torch
 
 from alma_lightning import world
 from alma_lightning.errors import InputError, require
-from alma_lightning.files.atomic import replacing, writing
+from alma_lightning.files.atomic import remove_drafts, replacing
 from alma_lightning.files.locks import Lock
 from alma_lightning.files.parsed import digest_of
 from alma_lightning.files.table import Table
@@ -66,9 +66,7 @@ class Pieces:
 
     def claim(self) -> None:
         self._lock.acquire()
-        with writing(self.folder):
-            for draft in self.folder.glob(".*.draft.*"):
-                draft.unlink()
+        remove_drafts(self.folder)
 
     def release(self, is_done: bool) -> None:
         """Of a folder that holds other files too, only the pieces go."""

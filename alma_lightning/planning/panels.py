@@ -17,7 +17,8 @@ def candidate_panels(prices: Prices, order: Tensor) -> Tensor:
         panels = torch.tensor(list(product([False, True], repeat=len(prices))))
     else:
         sizes = [size for size in PANEL_SIZES if size < len(prices)] + [len(prices), int(prices.given.sum())]
-        alone = torch.eye(len(prices), dtype=torch.bool)[prices.costs.argmin()] | prices.given
-        panels = torch.cat([order.argsort() < torch.tensor(sizes)[:, None], alone[None]])
+        alone = torch.eye(len(prices), dtype=torch.bool) | prices.given
+        cheapest = prices.marginal(prices.given[None])[0].where(prices.can_buy(alone), torch.inf).argmin()
+        panels = torch.cat([order.argsort() < torch.tensor(sizes)[:, None], alone[cheapest, None]])
     panels = panels[prices.can_buy(panels)]
     return panels[prices.total(panels).argsort(stable=True)]

@@ -127,4 +127,9 @@ class Cohort:
         table = Belief.blank([len(subsets), len(self)], self.classes, shortlisted=True)
         for number, subset in enumerate(subsets):
             table.put(number, self.believe_all(subset))
-        return replace(self, believe=lambda rows, bought: table.take((codes_of(bought) - 1, rows)))
+
+        def believe(rows: Tensor, bought: Tensor) -> Belief:
+            codes = codes_of(bought)
+            return table.take((codes - 1, rows)) if codes.all() else self.believe(rows, bought)
+
+        return replace(self, believe=believe)

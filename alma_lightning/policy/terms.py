@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Final, Literal, Self
 
 import pandas as pd
@@ -56,8 +57,9 @@ class Terms:
         shares = [("alpha", self.alpha), ("delta", self.delta), ("novelty", self.novelty)]
         shares += [] if self.alpha_new == AUTO else [("alpha_new", self.alpha_new)]
         for name, share in shares + [("alpha", alpha) for alpha in (self.class_alphas or {}).values()]:
-            sound = share is None or 1e-6 <= share < 1
-            require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share}.")
+            sound = isinstance(share, Real) and 1e-6 <= float(share) < 1
+            sound |= share is None and name in ("novelty", "alpha_new")
+            require(sound, f"{name} must lie between 0 and 1, such as 0.05, not {share!r}.")
         for least in self.class_floors.values() or [self.min_probability]:
             sound = least in (None, AUTO) or (isinstance(least, int | float) and 0 <= least < 1)
             require(sound, f"min_probability must lie between 0 and 1, such as 0.9, not {least}.")

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer, seed_everything
 
 from alma_lightning import seeds
@@ -14,6 +13,7 @@ from alma_lightning.cascade import Cascade
 from alma_lightning.cases import Split
 from alma_lightning.controller import ALMAController
 from alma_lightning.datamodules import TableDataModule
+from alma_lightning.devices import device_named
 from alma_lightning.guarantees import guarantee_for
 from alma_lightning.inference.model import FittedModel
 from alma_lightning.judging.intervals import mean
@@ -31,7 +31,7 @@ _CASES_KEPT = 500  # of the first repeat, for the scatter and the traces
 
 def run_cell(study: Study, cell: Cell, data: TableDataModule, seed: int, accelerator: str, scratch: Path) -> Tables:
     data.initial_labels, fitted, learners = cell.size, [], []
-    device = torch.device("cuda" if accelerator != "cpu" and torch.cuda.is_available() else "cpu")
+    device = device_named(accelerator)
     for repeat in cell.repeats:
         seed_everything(seed + repeat, verbose=False)
         data.setup("fit")

@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from alma_lightning import seeds
 from alma_lightning.cases import Split
 from alma_lightning.datamodules import TableDataModule
+from alma_lightning.devices import device_named
 from alma_lightning.errors import require
 from alma_lightning.files.atomic import write_text, writing
 from alma_lightning.files.locks import Lock
@@ -29,6 +30,8 @@ def run(study: Study, data: TableDataModule, config: dict[str, Any], folder: Pat
     """Run this task's `turn` of the cells. Returns whether none of them crashed."""
     require(not data.cross, "A study compares methods on held-out rows. Give `calibration` a share, such as 0.2.")
     seed, data.initial_labels = config["seed_everything"], None
+    require(0 <= seed < 2**31, f"seed_everything must be a whole number from 0 to 2 billion, not {seed}.")
+    device_named(config["trainer"]["accelerator"])  # or every cell would crash
     seed_everything(seed, verbose=False)
     require_named_groups(data.read_cases())
     data.setup("fit")

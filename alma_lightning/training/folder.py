@@ -7,7 +7,7 @@ from pathlib import Path
 
 from alma_lightning.checkpoint.rows import ROWS
 from alma_lightning.errors import warn
-from alma_lightning.files.atomic import write_text, writing
+from alma_lightning.files.atomic import remove_drafts, write_text, writing
 from alma_lightning.files.locks import Lock
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.report.page import render, render_protocol
@@ -25,9 +25,7 @@ class Folder:
 
     def claim(self) -> None:
         self._lock.acquire()
-        with writing(self.path):
-            for draft in self.path.glob(".*.draft.*"):
-                draft.unlink()
+        remove_drafts(self.path)
 
     def release(self) -> None:
         self._lock.release()

@@ -11,6 +11,7 @@ from alma_lightning.guarantees import guarantee_for
 from alma_lightning.planning.adaptive_search import choose_adaptive_policy
 from alma_lightning.planning.candidates import Trials, cheapest
 from alma_lightning.planning.forward import branching_policies, forward_policy, greedy_order
+from alma_lightning.planning.panels import candidate_panels
 from alma_lightning.policy import FixedPolicy, Prices, ReflexPolicy, Terms, walk
 from alma_lightning.predictors import boosting
 from alma_lightning.predictors.masks import distinct_subsets
@@ -131,3 +132,9 @@ def test_the_few_genes_that_matter_are_bought_among_256():
     assert np.mean([str(kind) in own for kind, own in zip(new.kind, decided["set"], strict=True)]) > 0.9
     assert (decided.decision == "answer").mean() > 0.9 and decided.cost.mean() < 4
     assert decided.bought.str.match("g100|g255").all()
+
+
+def test_some_panel_is_found_when_the_cheapest_modality_is_out_of_reach():
+    costs = [9, 1, 4, 9, 9, 9, 9, 9]
+    modalities = [Modality(f"m{n}", cost, [f"m{n}"], after=["m0"] * (n == 1)) for n, cost in enumerate(costs)]
+    assert candidate_panels(Prices(modalities, 5), torch.arange(8)).nonzero().tolist() == [[0, 2]]

@@ -12,6 +12,7 @@ from alma_lightning import ALMAController, Cascade, InputError, RandomForest, Wi
 from alma_lightning.estimators import Belief
 from alma_lightning.labelling.queries import STRATEGIES, Pool
 from alma_lightning.labelling.routing import payoff
+from alma_lightning.training.folder import Folder
 from tests.support import fit, source, specimens, trainer
 
 
@@ -181,3 +182,35 @@ def test_an_oracle_that_returns_other_cases_is_refused():
         InputError, match=r'The oracle returned "0000\d", .* which it was not asked for, and left out "0'
     ):
         fit(source(specimens(), initial_labels=40), controller=ALMAController(rounds=1, oracle=oracle))
+
+
+def test_what_is_measured_for_the_first_labels_is_kept_and_charged():
+    truth = specimens().set_index("specimen").rename(columns={"kind": "label"})
+    table = specimens().assign(kind="", gene_a=np.nan, gene_b=np.nan)
+    settings = {"rounds": 1, "labels_per_round": 60, "label_cost": 1, "oracle": lambda cases: truth.loc[cases.specimen]}
+    with pytest.raises(InputError, match="The budget does not cover the 60"):
+        fit(source(table), controller=ALMAController(**settings, budget=600), alpha=0.2)
+    data = source(table)
+    first, *_ = fit(data, controller=ALMAController(**settings, budget=660), alpha=0.2).metrics["rounds"]
+    assert first["spent"] == 60 * (1 + 10) and data.cases.present["lab"].sum() == 60
+
+
+@pytest.mark.parametrize("word, classes", [("unknown", ["1", "bee"]), ("new: unknown", ["1", "bee", "unknown"])])
+def test_a_first_sheet_takes_the_word_unknown_as_a_class_only_if_told(word, classes, recwarn):
+    data = source(specimens().assign(kind=""))
+    sheet = specimens(90).rename(columns={"specimen": "id"}).assign(label=["1", "bee", "unknown"] * 30)
+    sheet.loc[2, "label"] = word
+    Path("labels").mkdir()
+    sheet[["id", "label"]].to_csv("labels/start-001.csv", index=False)
+    ALMAController().read_sheets(data, Path())
+    cases = data.read_cases()
+    assert cases.classes == classes and (cases.labels >= 0).sum() == 30 * len(classes)
+    assert any('30 rows say "unknown"' in str(found.message) for found in recwarn) == (word == "unknown")
+
+
+def test_a_job_leaves_a_users_own_drafts_alone():
+    for name in (".paper.draft.md.swp", ".0123abcd.draft.alma.ckpt"):
+        Path(name).touch()
+    (folder := Folder(Path())).claim()
+    folder.release()
+    assert [file.name for file in Path().glob(".*draft*")] == [".paper.draft.md.swp"]

@@ -1,12 +1,14 @@
 """Audits in the service, and an update while it runs."""
 
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from alma_lightning import Cascade, load
+from alma_lightning.files.log import Log
 from tests.serving.bench import saved
 from tests.serving.conftest import serve  # noqa: F401
 from tests.serving.test_page import opened, press, shows
@@ -104,3 +106,14 @@ def test_the_page_lists_the_outcomes_to_find(client):
         press(page, "Save the outcome")
         shows(page, "The outcome is saved.", "audit-done")
     assert name not in due(client)
+
+
+def test_the_answer_of_a_cancelled_case_is_not_held_against_the_next_of_its_id(client):
+    for name, then in (("reused", {"cells": {"age": "31"}}), ("restored", {"action": "restore"})):
+        saved(client, name, {"age": "60"})
+        saved(client, name, {"sex": "male"})
+        saved(client, name, action="cancel")
+        saved(client, name, **then)
+    with closing(Log(next(Path().glob("*.sqlite")))) as log:
+        counts = log.decisions_of_cases(["id"]).id.value_counts()
+    assert counts["reused"] == 1 and counts["restored"] > 2

@@ -202,3 +202,11 @@ def test_validate_replays_a_history():
     assert loop["labelled"] == pytest.approx(loop["audited"] + 1 - loop["answered"])
     assert loop["tests"] + 7 * loop["labelled"] <= loop["cost"] <= loop["tests"] + 35 * loop["labelled"]
     assert Path("out/in_use.html").read_text().count("<img") == 3
+
+
+def test_an_update_is_as_private_as_its_decisions_and_spares_the_rows_of_its_input(audited, decisions):
+    checkpoint = copied(audited)
+    assert "would replace those of alma.ckpt" in refusal(*update(checkpoint, "alma"))
+    Path("decisions.csv").chmod(0o600)
+    succeeds(*update(checkpoint, "new.ckpt", *DECISIONS))
+    assert Path("new.rows").stat().st_mode & 0o077 == 0 != Path("alma.rows").stat().st_mode & 0o077
