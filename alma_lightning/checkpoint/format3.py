@@ -19,10 +19,12 @@ def upgrade(checkpoint: dict[str, Any]) -> None:
     saved["record"]["defaults"] = DEFAULTS
     if results := model["layout"].get("results"):
         results["take"] = "first"
+    model.update(recognition=None, learnt=None, track=None)
     model["keeps_rows"] = True  # until its estimators are asked
     model["trained"] = model["held_out"] and _trained(model)
     if not (calibrated := model["calibrated"]):
         return
+    calibrated["surroundings"] = []
     profiles = dict(enumerate((calibrated.get("usual") or {}).pop("profiles", [])))
     profiles.setdefault(calibrated.pop("first_modality"), calibrated.pop("profile"))
     if model["held_out"]:  # these are worked out again

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from alma_lightning.errors import quote, require, warn
 from alma_lightning.files.archives import Members
@@ -33,7 +33,7 @@ def shards_at(path: Path) -> list[Path]:
         return []
     try:
         names = list(islice(braceexpand(str(path), escape=False), _MOST_SHARDS + 1))
-    except UnbalancedBracesError:  # no pattern, but a name
+    except ValueError:  # its braces do not pair, so it is a plain name
         return [path]
     require(len(names) <= _MOST_SHARDS, f"{path} names over {_MOST_SHARDS:,} shards, which is the limit.")
     return list(map(Path, names))

@@ -52,7 +52,7 @@ class Calibrated:
             "policy": rebuild_policy(saved["policy"], prices, trust),
             "guarantee": guarantee_for(terms, **saved["guarantee"]),
             "novelty": saved["novelty"] and Novelty(**saved["novelty"]),
-            "surroundings": [around and Surroundings(*around) for around in saved.get("surroundings", ())],
+            "surroundings": [around and Surroundings(*around) for around in saved["surroundings"]],
             "profiles": saved["profiles"] and [profile and Profile(**profile) for profile in saved["profiles"]],
         }
         return cls(**saved | parts)

@@ -70,7 +70,6 @@ class FittedModel(nn.Module):
         self.joint = joint  # do its encoders learn together with the estimator?
         self.references: list[list[Tensor]] = []  # for `novelty`, unless the predictor searches its own
         self._indexes: list[Index] = []
-        self._indexed_on = torch.device("cpu")
         self.held_out: HeldOut | None = None
         self.calibration: Calibrated | None = None  # None while training goes on
         self._fingerprinted: tuple[Calibrated | None, str] = None, ""
@@ -270,9 +269,8 @@ class FittedModel(nn.Module):
                 self.references.append([features[rows], data.labels[rows], data.groups[rows]])
 
     def indexes(self) -> list[Index]:
-        if not self._indexes or self._indexed_on != self.device:
+        if not self._indexes or self._indexes[0].built_for != self.device:
             self._indexes = [Index(points, labels, groups, self.device) for points, labels, groups in self.references]
-            self._indexed_on = self.device
         indexes = self._indexes or self.predictor.indexes()
         require(indexes, "This checkpoint keeps no training rows to compare cases with. Fit again with `novelty`.")
         return indexes
@@ -335,7 +333,7 @@ class FittedModel(nn.Module):
         estimators = [rebuild_estimator(described, trainable, trust) for described in saved["estimators"]]
         kind, layout, classes = PREDICTORS[saved["predictor_class"]], Layout(**saved["layout"]), saved["classes"]
         predictor = kind(encoders, estimators, len(classes), saved["measure"], saved["predictor"], layout.within_orders)
-        predictor.recognition = saved.get("recognition") and Recognition.rebuild(saved["recognition"])
+        predictor.recognition = saved["recognition"] and Recognition.rebuild(saved["recognition"])
         taxonomy = saved["taxonomy"] and Taxonomy(**saved["taxonomy"])
         terms = Terms(**saved["terms"]).aimed(classes, taxonomy)
         model = cls(saved["order"], predictor, terms, layout, taxonomy, saved["joint"])
@@ -344,7 +342,7 @@ class FittedModel(nn.Module):
             model.calibration = Calibrated.rebuild(saved["calibrated"], model.prices, terms, trust)
         if saved["held_out"]:
             tuning, calibration = (CompleteRows(**rows) for rows in saved["held_out"])
-            learnt, track = saved.get("learnt"), saved.get("track")
+            learnt, track = saved["learnt"], saved["track"]
             later = learnt and LearntRows(**learnt), track and Track(**track)
             model.held_out = HeldOut(tuning, calibration, saved["held_out_strata"], saved["trained"], *later)
         return model

@@ -41,6 +41,7 @@ class Index:
     farthest_match: ClassVar[float] = math.inf  # at which a row may be taken for a reference's class
 
     def __init__(self, points: Tensor, labels: Tensor, groups: Tensor, device: torch.device = _CPU) -> None:
+        self.built_for = device
         self.device = _CPU if device.type == "mps" else device  # Apple's GPUs lack float64
         self.rows = labels.argsort(stable=True)
         self.labels, self.groups = labels[self.rows], groups[self.rows]

@@ -24,13 +24,12 @@ class PlainReference(PlainEstimator):
             self.register_buffer(name, torch.empty(0))
         self.index_class: type[Index] = Index
         self._index: Index | None = None
-        self._indexed_on = self.anchor.device
         self.register_load_state_dict_post_hook(PlainReference._forget_index)
 
     @property
     def index(self) -> Index:
-        if self._index is None or self._indexed_on != self.anchor.device:
-            self._indexed_on = device = self.anchor.device
+        device = self.anchor.device
+        if self._index is None or self._index.built_for != device:
             self._index = self.index_class(self.points.cpu(), self.labels.cpu(), self.row_groups.cpu(), device=device)
         return self._index
 
