@@ -187,7 +187,8 @@ class SplittingDataModule(LightningDataModule):
                 places < 0, positions(pd.Series(source.taxonomy.spelled[0], dtype="str"), classes), places
             )
         new = some(name for name in np.array(source.classes)[places < 0] if not name.endswith(UNNAMED))
-        require(novel or not new, f"{self.path} has classes that the checkpoint lacks: {new}. Fit with --restart.")
+        remedy = "Correct those labels; or, if they are new classes, run `alma update` or fit with --restart."
+        require(novel or not new, f"{self.path} has classes that the checkpoint lacks: {new}. {remedy}")
         numbers = torch.tensor([*places, UNLABELLED])
         strangers = (source.labels != UNLABELLED) & (numbers[source.labels] == UNLABELLED)
         source = replace(source, classes=classes, labels=numbers[source.labels], unseen=strangers | source.unseen)

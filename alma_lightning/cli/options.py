@@ -73,6 +73,8 @@ def prepared(arguments: list[str], bundle: str = "") -> list[str]:
     for argument in arguments:
         result += argument.split("=", 1) if argument.startswith(("--config=", "--import=")) else [argument]
     for place, (option, value) in enumerate(pairwise(result), 1):
+        is_cramped = option.startswith("--") and re.fullmatch(r"\{[^:{}\"']+:\d[^{}]*\}", value)
+        require(not is_cramped, f"{option} needs a space after each colon, as in {{sick: 0.02}}.")
         if option == "--import":
             import_own(value)
         elif option in ("--config", "-c") and not Path(value).is_file():
@@ -84,7 +86,11 @@ def prepared(arguments: list[str], bundle: str = "") -> list[str]:
         elif option in ("--config", "-c"):
             lines = Path(value).read_bytes().splitlines()
             unpriced = [str(number) for number, line in enumerate(lines, 1) if re.match(rb"[^#]*cost: *PRICE\b", line)]
-            require(not unpriced, f"{value} still says PRICE on line {', '.join(unpriced[:20])}. Put each price there.")
+            where = ", ".join(unpriced[:20]) + f" and {len(unpriced) - 20:,} more" * (len(unpriced) > 20)
+            require(not unpriced, f"{value} still says PRICE on line {where}. Put each price there.")
+            for number, line in enumerate(lines, 1):
+                has_comma = re.match(rb"[^#]*cost: *\d+,\d", line)
+                require(not has_comma, f"{value}, line {number}: write the cost with a decimal point, and no comma.")
     return result
 
 

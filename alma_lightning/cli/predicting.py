@@ -5,8 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import redirect_stdout, suppress
-from itertools import islice
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pandas as pd
@@ -16,12 +15,11 @@ from jsonargparse import ArgumentParser, Namespace
 from alma_lightning import world
 from alma_lightning.cli.inputs import files_read, read_cases
 from alma_lightning.cli.options import add_file_options, add_results_options, checkpoint_parser, prepared
+from alma_lightning.cli.replacing import keeping_audits, require_replaceable
 from alma_lightning.devices import device_named
-from alma_lightning.errors import InputError, quote, require
+from alma_lightning.errors import quote, require
 from alma_lightning.files.atomic import mode_like
 from alma_lightning.files.fasta import Fastas
-from alma_lightning.files.opening import lines_of, reading
-from alma_lightning.files.readers import read_chunks
 from alma_lightning.files.sheets import require_table_name, require_tsv_name, write_table, write_tsv
 from alma_lightning.files.table import Table
 from alma_lightning.inference.deciding import Decider
@@ -34,7 +32,6 @@ from alma_lightning.inference.profiles import without_guarantee
 from alma_lightning.modality import fasta_columns
 from alma_lightning.report.decisions import Tally
 
-_FIRST_LINE_OF_ANOTHER_TOOL = re.compile(r"Feature ID\tTaxon\tConfidence\n|[^\t]*\t([a-z]:[^\t]*\))?\t[-+]?\t[^\t]*\n")
 _MOST_WORKERS = 16
 
 
@@ -113,7 +110,7 @@ def _require_sound(given: Namespace) -> None:
         _numbers_of(given.part)
         require(given.budget is None, "--budget is for the whole input, so it cannot go with --part. Leave out one.")
         require(not given.output.exists(), f"{given.output} exists already. Give each --part a new file of its own.")
-    _require_replaceable(given.output)
+    require_replaceable(given.output)
 
 
 def _numbers_of(part: str) -> tuple[int, int]:
@@ -174,26 +171,12 @@ def _write(given: Namespace, pieces: Pieces, mode: int) -> list[str]:
 
     if other := decider.format:
         tables = (table[list(other.written)].rename(columns=other.written) for table in judged())
-        write_tsv(given.output, tables, other.has_header, mode)
+        write_tsv(given.output, keeping_audits(given.output, tables), other.has_header, mode)
     else:
-        write_table(given.output, judged(), mode)
+        write_table(given.output, keeping_audits(given.output, judged()), mode)
     lines = [f"An earlier run had decided {pieces.kept:,} of the cases."] * bool(pieces.kept) + list(tally.lines())
     if decider.on_hand:
         found = f"{decider.on_hand:,} cases have results that they did not ask for"
         remedy = "For a dry run on complete rows, leave them unread with --read_all false."
         lines.append(f"{found}, and in {decider.contradicted:,} these speak for another class. {remedy}")
     return lines
-
-
-def _require_replaceable(output: Path) -> None:
-    """Only an empty file is, or the decisions of an earlier run, in any format."""
-    if not output.is_file() or not output.stat().st_size:
-        return
-    with suppress(InputError), warnings.catch_warnings(action="ignore"), reading(output):
-        if output.suffix.lower() not in (".xlsx", ".parquet") and any(
-            map(_FIRST_LINE_OF_ANOTHER_TOOL.fullmatch, islice(lines_of(output, None), 1))
-        ):
-            return
-        if {"decision", "next_modality"} <= set(next(read_chunks(output, ["decision", "next_modality"]))):
-            return
-    raise InputError(f"{output} holds no decisions of ALMA's, and would be destroyed. Name another file.")

@@ -37,6 +37,7 @@ def read_prices(path: Path, table: Table, charset: str | None) -> list[Priced]:
         if (prices < 0).any():
             raise CellError(listed[price], (prices < 0).to_numpy(), "is below 0. Correct it.")
     cells, found = text(listed[columns]), []
+    cells = cells.mask((cells == "") & names.map(lambda name: bool(name and match(list(table), [name]))), names)
     for name, rows in cells[cells != ""].groupby(names.mask(names == "", cells), sort=False):
         covered = [column for row, cell in rows.items() for column in _columns_named(cell, table, f"{path}, row {row}")]
         given = prices[rows.index].dropna()

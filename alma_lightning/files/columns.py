@@ -13,12 +13,13 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype, is_timedelta64_dty
 from alma_lightning.errors import quote, warn
 from alma_lightning.files.cells import FAILED, NO_RESULT, PENDING, distinct, is_among, strings
 from alma_lightning.files.dates import days, looks_like_date, proven_orders
-from alma_lightning.files.numbers import amount, numbers, plain_numbers
+from alma_lightning.files.numbers import Limits, amount, numbers, plain_numbers
 from alma_lightning.files.problems import Values
 from alma_lightning.files.table import Table
 from alma_lightning.files.units import unit_key
 
-# `kind` is number, date or category. A number may have a `unit` and a usual `range`, and a date has `day_first`.
+# `kind` is number, date or category, and a date has `day_first`. A number may have a `unit`, a usual `range`, the
+# `middle` of its exact values, and the `bounds` that cells such as <0.5 gave.
 ColumnType = dict[str, Any]
 CATEGORY: ColumnType = {"kind": "category"}
 _MAY_BE_RESULTS = (FAILED, PENDING, "-", "na")
@@ -61,7 +62,11 @@ def column_type(table: Table, name: str) -> ColumnType:
     if most([parsed is not None for parsed in amounts]):
         one_unit = len({unit_key(unit) for unit in units if unit}) <= 1
         if one_unit or most(bare) or len(spelled) > _MOST_LABELS_WITH_A_SUFFIX:
-            return {"kind": "number", "unit": units.most_common(1)[0][0] if units else ""}
+            bounds = sorted(
+                {value for parsed in amounts if parsed and parsed.bound for value in parsed.readings.values()}
+            )
+            found = {"kind": "number", "unit": units.most_common(1)[0][0] if units else ""}
+            return found | {"bounds": bounds} if bounds else found
     if sum(bare) > len(spelled) / 2:
         warn(
             f"Column {quote(name)} has numbers among its words, and is read as categories. If the words mean "
@@ -93,7 +98,8 @@ def read_values(table: Table, name: str, stored_type: ColumnType) -> Values:
         return days(column, stored_type["day_first"], notation.independent)
     if is_timedelta64_dtype(column) and stored_type.get("unit") == "days":
         return Values(column, (column / pd.Timedelta(days=1)).to_numpy(), {})
-    return numbers(column, notation, stored_type.get("unit", ""), stored_type.get("range"))
+    limits = Limits(stored_type.get("bounds", ()), *stored_type["middle"]) if "middle" in stored_type else None
+    return numbers(column, notation, stored_type.get("unit", ""), stored_type.get("range"), limits)
 
 
 def describe(stored_type: ColumnType) -> str:

@@ -36,6 +36,7 @@ _NOT_A_NUMBER = (
     "is not a number. Correct or empty the cell; or, before fitting, list the word under `empty` if it means that "
     "there is no value, or the column under `categorical`."
 )
+_VAGUE = "is a limit that training never had, and many of its values lie beyond it. Write the value, or `failed`."
 
 
 class Notation(NamedTuple):
@@ -48,11 +49,24 @@ class Notation(NamedTuple):
 class Amount(NamedTuple):
     readings: dict[str, float]  # its value under each decimal mark that explains it
     unit: str
+    bound: int = 0  # -1 if the value lies somewhere below it, and 1 if above
 
     @property
     def ambiguous(self) -> bool:
         """Such as 1.234 or 1,234."""
         return len(set(self.readings.values())) > 1
+
+
+class Limits(NamedTuple):
+    """What a column's training values say of a cell such as <0.5."""
+
+    seen: Sequence[float]  # the values of such cells
+    low: float  # a fifth of the distinct, exact values lie below it
+    high: float  # and a fifth above
+
+    def is_vague(self, bound: int, value: float) -> bool:
+        """Could it stand for values that the model tells apart?"""
+        return bool(bound) and (value > self.low if bound < 0 else value < self.high) and value not in self.seen
 
 
 def amount(cell: str) -> Amount | None:
@@ -61,14 +75,14 @@ def amount(cell: str) -> Amount | None:
         return None
     digits, readings = re.sub(r"[ '\u2019]", "", found["digits"]), {}
     negative = found["sign"] == "-" or found["inner_sign"] or found["open"] or found["minus"]
-    nudge = {"<": -_BEYOND_A_LIMIT, "≤": -_BEYOND_A_LIMIT, ">": _BEYOND_A_LIMIT, "≥": _BEYOND_A_LIMIT}
+    bound = (-1 if found["bound"][0] in "<≤" else 1) if found["bound"] else 0
     for mark, grouping in (".,", ",."):
         if _WITH_DECIMAL[mark].fullmatch(digits) and not (found["exponent"] and grouping in digits):
             value = float(digits.replace(grouping, "").replace(mark, ".") + (found["exponent"] or ""))
             value = -value if negative else value
-            readings[mark] = value + nudge[found["bound"][0]] * (abs(value) or 1) if found["bound"] else value
+            readings[mark] = value + bound * _BEYOND_A_LIMIT * (abs(value) or 1) if bound else value
     unit = ((found["currency"] or "") + (found["unit"] or "")).replace(" ", "")
-    return Amount(readings, unit) if readings else None
+    return Amount(readings, unit, bound) if readings else None
 
 
 def unambiguous(number: str) -> str:
@@ -82,9 +96,13 @@ def proven_marks(amounts: Iterable[Amount | None]) -> set[str]:
 
 
 def numbers(
-    column: pd.Series, notation: Notation, unit: str = "", known_range: Sequence[float] | None = None
+    column: pd.Series,
+    notation: Notation,
+    unit: str = "",
+    known_range: Sequence[float] | None = None,
+    limits: Limits | None = None,
 ) -> Values:
-    """NaN where there is none. `unit` and `known_range` are what training saw in this column."""
+    """NaN where there is none. `unit`, `known_range` and `limits` are what training saw in this column."""
     faults: dict[str, np.ndarray] = {}
     if is_numeric_dtype(column) and unit != "%":
         values = column.to_numpy(np.float64, na_value=np.nan)
@@ -92,7 +110,7 @@ def numbers(
         cells = strings(column.map(_as_a_program_means_it) if column.dtype == object else column)
         plain = None if unit == "%" or notation.independent else plain_numbers(cells, notation.decimal)
         if plain is None or _may_hide_thousands(plain, notation.decimal, known_range):
-            plain, faults = _read_one_by_one(cells, notation, unit, known_range)
+            plain, faults = _read_one_by_one(cells, notation, unit, known_range, limits)
         values = plain
     if np.isinf(values).any():
         faults["is not finite. Correct or empty the cell."] = np.isinf(values)
@@ -131,7 +149,7 @@ def _may_hide_thousands(values: np.ndarray, file_mark: str | None, known_range: 
 
 
 def _read_one_by_one(
-    cells: pa.Array, notation: Notation, unit: str, known_range: Sequence[float] | None
+    cells: pa.Array, notation: Notation, unit: str, known_range: Sequence[float] | None, limits: Limits | None
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     spelled, which = distinct(cells)
     amounts = list(map(amount, spelled))
@@ -153,6 +171,8 @@ def _read_one_by_one(
             values[place] = found.readings[mark]
         else:
             faults[place] = _two_readings(cell)
+        if found and limits and limits.is_vague(found.bound, values[place]):
+            values[place], faults[place] = math.nan, _VAGUE
     return values[which], by_problem(faults, which)
 
 
@@ -165,7 +185,10 @@ def lone_number(cell: str | float, unit: str, known_range: Sequence[float] | Non
     found, in_unit = amount(written) and amount(digits), f" in {quote(unit)}" * bool(unit)
     if not (found and _is_in(found, unit) and all(map(math.isfinite, found.readings.values()))):
         raise InputError(f"is not a number{in_unit}. Write the number {'with that sign' if unit == '%' else 'alone'}.")
-    mark = _settle(digits, found, set(), None, known_range) if found.ambiguous else next(iter(found.readings))
+    # No file says what its point means, so it may be of thousands wherever training saw values that large.
+    may_be_thousands = known_range and max(map(abs, found.readings.values())) <= max(map(abs, known_range))
+    file_mark = UNSURE if may_be_thousands else None
+    mark = _settle(digits, found, set(), file_mark, known_range) if found.ambiguous else next(iter(found.readings))
     require(mark, _two_readings(digits))
     value, limit = found.readings[str(mark)], written.removesuffix(digits).strip()
     value = int(value) if value.is_integer() and abs(value) < 2**53 else value

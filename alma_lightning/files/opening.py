@@ -71,6 +71,8 @@ def lines_of(path: Path, charset: str | None, newline: str | None = None) -> Ite
             if len(line) > MOST_LETTERS:
                 found = f"{path}, row {number} passes the limit of {MOST_LETTERS:,} letters in a line."
                 raise InputError(f"{found} Check that it is the right file, or save it as Parquet.")
+            if number == 1 and line.startswith("\xef\xbb\xbf"):
+                raise InputError(f"{path} is UTF-8 text, and `charset` says {charset}. Set it to utf-8 for this file.")
             yield line.removeprefix("\ufeff")
 
 

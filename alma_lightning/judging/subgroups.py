@@ -17,7 +17,7 @@ from alma_lightning.inference.strata import strata_of, stratum_names
 from alma_lightning.judging.metrics import Table
 
 _BY_CHANCE = 0.05  # that any subgroup is named, if none falls short
-_FAR_WORSE = 2  # times alpha
+_FAR_WORSE = 2  # times alpha, and times the others' share
 _TAILS = (0.2, 1 / 3)
 _FEWEST_ROWS, _MOST_VALUES, _MOST_COLUMNS, _MOST_PARTS, _MOST_NAMED = 5, 12, 50, 40, 3
 
@@ -37,8 +37,10 @@ def shortfalls(cases: Cases, guarantee: Guarantee, rows: Tensor, labels: Tensor,
                 count, misses = int((within & of_part).sum()), int((within & of_part & missed).sum())
                 if count >= _FEWEST_ROWS:
                     found = {"part": part.name, "column": name, "where": words, "rows": count, "missed": misses}
-                    is_far_worse = misses > _FAR_WORSE * part.alpha * count
-                    tried.append((bdtrc(misses - 1, count, part.alpha) if is_far_worse else 1, found))
+                    # Where the rest are missed as often, the subgroup is not the cause.
+                    usual = max(part.alpha, missed[of_part & ~within].sum() / max((of_part & ~within).sum(), 1))
+                    is_far_worse = misses > _FAR_WORSE * usual * count
+                    tried.append((bdtrc(misses - 1, count, usual) if is_far_worse else 1, found))
     clear = [found for chance, found in sorted(tried, key=lambda pair: pair[0]) if chance * len(tried) < _BY_CHANCE]
     return pd.DataFrame(clear).drop_duplicates("column").head(_MOST_NAMED).to_dict("records")
 

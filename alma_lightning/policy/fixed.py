@@ -45,6 +45,8 @@ class FixedPolicy(Policy):
         return self.order
 
     def describe_choice(self) -> tuple[str, list[int]]:
+        used = torch.ones(len(self.prices), dtype=torch.bool) if self.idle is None else ~self.idle
         if self.panel is not None:
-            return "panel", self.panel.nonzero()[:, 0].tolist()
-        return "listed" if torch.equal(self.order, torch.arange(len(self.order))) else "order", self.order.tolist()
+            return "panel", (self.panel & used).nonzero()[:, 0].tolist()
+        order = self.order[used[self.order]]
+        return "listed" if torch.equal(order, torch.arange(len(self.order))) else "order", order.tolist()

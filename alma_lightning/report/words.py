@@ -202,7 +202,11 @@ def cautions(metrics: Metrics) -> Iterator[str]:
             f"{subgroup['missed']:,} of {subgroup['rows']:,} held-out {whose}"
         )
         yield f"{found} were missed. The guarantee is an average over subgroups. `strata` keeps it within each."
-    if (groups := forecast.calibration_groups) < rows_needed(metrics.terms.alpha):
+    loosest = max([metrics.terms.alpha, *(metrics.terms.class_alphas or {}).values()])
+    if loosest > 0.5 and not metrics.terms.mean_cost:
+        yield f"Alpha is the share that may be missed. If {loosest:g} is a sensitivity, set alpha to {1 - loosest:g}."
+    groups = forecast.calibration_groups
+    if groups < min(rows_needed(metrics.terms.alpha), sum(forecast.calibration_rows.values())):
         yield f"The calibration rows come from only {groups} groups. The guarantee may not hold for other groups."
     answered = metrics.test.answered if metrics.test.rows else (forecast.expected or {}).get("answered")
     if answered == 0 and guarantee.if_nothing_is_answered:

@@ -76,6 +76,7 @@ def outcomes_body(columns: Columns, label: str) -> Any:
     class Outcome(Body):
         id: Id
         label: Cell
+        is_new_class: bool = False
 
         @model_validator(mode="before")
         @classmethod

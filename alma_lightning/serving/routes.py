@@ -80,7 +80,9 @@ def _add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/outcomes")
     def outcomes(body: outcomes_body) -> dict[str, int]:  # type: ignore[valid-type]
         """Add the true classes of cases in the log. A later one replaces an earlier one, and null takes it back."""
-        service.add_outcomes(given := by_id((outcome.id, outcome.label) for outcome in vars(body)["outcomes"]))
+        listed = vars(body)["outcomes"]
+        given = by_id((outcome.id, outcome.label) for outcome in listed)
+        service.add_outcomes(given, new_classes=[outcome.label for outcome in listed if outcome.is_new_class])
         return {"added": len(given)}
 
     @app.get("/model")

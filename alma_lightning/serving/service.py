@@ -163,8 +163,10 @@ class Service:
             check = self.log.last_check(self.model.fingerprint)
         return check is not None and check["status"] == "alarm"
 
-    def add_outcomes(self, outcomes: dict[str, Any]) -> None:
-        """An empty label takes an outcome back."""
+    def add_outcomes(self, outcomes: dict[str, Any], new_classes: Sequence[Any] = ()) -> None:
+        """An empty label takes an outcome back. Where new classes are not expected, a typing error must not add one."""
+        if not self.model.expects_new_classes:
+            self.classes_named([label for label in outcomes.values() if label not in new_classes], may_be_new=False)
         labels, column = self.classes_named(list(outcomes.values()), self.takes_new_classes), self.columns.label
         with self.writing():
             cases = list(map(self.log.case, outcomes))

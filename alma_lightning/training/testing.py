@@ -129,6 +129,7 @@ def _data(store: FeatureStore) -> dict[str, Any]:
         "results": " ".join(cases.account),
         "label": layout.label,
         "identifying": [name for name in (layout.id_column, layout.strata, layout.within_orders and ORDERED) if name],
+        "has_ids": bool(layout.id_column),
         "rows": len(cases.ids),
         "splits": {split.name.lower(): len(cases.rows(split)) for split in Split},
         "modalities": [{name: getattr(encoder.modality, name) for name in priced} for encoder in store.encoders],

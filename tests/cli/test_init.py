@@ -11,6 +11,8 @@ from playwright.sync_api import sync_playwright
 from sklearn.tree import DecisionTreeClassifier
 
 from alma_lightning.drafts.columns import _label_of_nearest
+from alma_lightning.drafts.prices import read_prices
+from alma_lightning.files.readers import read_table
 from tests.report.test_pages import NASTY
 from tests.support import refusal, specimens, succeeds
 
@@ -114,3 +116,10 @@ def test_the_check_for_leaks_guesses_as_a_full_grown_tree(values):
     ranks, labels, asked = random.integers(values, size=300), random.integers(3, size=300), np.arange(-1, values + 1)
     tree = DecisionTreeClassifier().fit(ranks[:, None], labels)
     assert (_label_of_nearest(ranks, labels, asked) == tree.predict(asked[:, None])).all()
+
+
+def test_a_price_without_columns_is_that_of_the_column_of_its_name():
+    specimens().to_csv("t.csv", index=False)
+    Path("p.csv").write_text("test,columns,price\nlab,gene_*,9\nWeight,,3\ncourier,,5\n")
+    priced = read_prices(Path("p.csv"), read_table(Path("t.csv"), ["*"]), None)
+    assert priced == [("lab", ["gene_a", "gene_b"], 9), ("Weight", ["weight"], 3)]

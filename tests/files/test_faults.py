@@ -12,10 +12,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alma_lightning import AlmaWarning, InputError, load
+from alma_lightning import AlmaWarning, InputError, Modality, load
 from alma_lightning.files.columns import describe
+from alma_lightning.files.numbers import lone_number
 from alma_lightning.files.readers import read_table
-from tests.support import column_type, config, days, numbers, read_values, refusal, specimens, succeeds
+from alma_lightning.files.table import Table
+from tests.support import (
+    column_type,
+    config,
+    days,
+    encoded,
+    encoder_of,
+    numbers,
+    read_values,
+    refusal,
+    specimens,
+    succeeds,
+)
 
 pytestmark = pytest.mark.filterwarnings("error::alma_lightning.AlmaWarning")
 WANTED = ["id", "weight", "note"]
@@ -261,3 +274,31 @@ def test_an_odd_source_gets_one_line(settings, words):
     Path("reads.fq").touch()
     pd.DataFrame([[" "]]).to_excel("blank.xlsx", index=False, header=False)
     assert words in refusal("fit", "--config", config(**settings))
+
+
+def test_a_limit_is_taken_for_a_value_only_where_that_is_safe():
+    troponin = ["<0.01"] * 30 + [f"{value:.2f}" for value in np.linspace(0.02, 2, 70)]
+    encoder = encoder_of(pd.DataFrame({"x": troponin}), Modality("troponin", 1, ["x"]))
+    below = pd.DataFrame({"x": ["<0.01", "<0.003", "0", "<0.02", ">2"]})
+    assert encoder.measure(encoder.read(Table.of(below)), np.arange(5))[1] == {}
+    assert encoded(encoder, below[:3]).unique().numel() == 1
+    for vague in ("<0.9", ">0.01"):
+        with pytest.raises(InputError, match="is a limit that training never had"):
+            encoded(encoder, pd.DataFrame({"x": [vague]}))
+
+
+def test_a_lone_number_may_have_a_thousands_point_only_where_training_saw_thousands():
+    assert lone_number("1.234", "", (0.005, 530)) == 1.234 and lone_number(8.501, "", (6, 9000)) == 8.501
+    with pytest.raises(InputError, match="thousands point"):
+        lone_number("8.500", "", (6, 9000))
+
+
+def test_a_charset_that_the_file_contradicts_is_named():
+    with pytest.raises(InputError, match="is UTF-8 text, and `charset` says cp1252"):
+        read("id,weight,note\na,1,µ\n".encode("utf-8-sig"), charset="cp1252")
+
+
+def test_slips_in_a_setting_are_named():
+    Path("job.yaml").write_text("data:\n  init_args:\n    modalities:\n      - {name: a, cost: 2,50, columns: [a]}\n")
+    assert "line 4: write the cost with a decimal point" in refusal("fit", "--config", "job.yaml")
+    assert "a space after each colon" in refusal("fit", "--config", "wine", "--model.alpha", "{class_0:0.02}")

@@ -117,3 +117,10 @@ def test_the_answer_of_a_cancelled_case_is_not_held_against_the_next_of_its_id(c
     with closing(Log(next(Path().glob("*.sqlite")))) as log:
         counts = log.decisions_of_cases(["id"]).id.value_counts()
     assert counts["reused"] == 1 and counts["restored"] > 2
+
+
+def test_an_outcome_adds_a_class_only_on_purpose(client):
+    saved(client, "a", {"age": "60"})
+    refused = client.send("/outcomes", {"outcomes": [{"id": "a", "label": "sik"}]})
+    assert refused.status == 400 and 'Did you mean "sick"' in refused.content["detail"]
+    assert client.ask("/outcomes", {"outcomes": [{"id": "a", "label": "gout", "is_new_class": True}]}) == {"added": 1}

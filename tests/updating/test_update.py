@@ -210,3 +210,11 @@ def test_an_update_is_as_private_as_its_decisions_and_spares_the_rows_of_its_inp
     Path("decisions.csv").chmod(0o600)
     succeeds(*update(checkpoint, "new.ckpt", *DECISIONS))
     assert Path("new.rows").stat().st_mode & 0o077 == 0 != Path("alma.rows").stat().st_mode & 0o077
+
+
+def test_decisions_with_audits_are_not_lost_to_the_next_days(audited, decisions):
+    monday = Path("decisions.csv").read_bytes()
+    predicted(audited, drifted(300))
+    assert not Path("decisions-1.csv").exists()
+    predicted(audited, drifted(50, 2))
+    assert Path("decisions-1.csv").read_bytes() == monday != Path("decisions.csv").read_bytes()

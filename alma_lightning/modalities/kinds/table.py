@@ -254,7 +254,12 @@ def _fit_scale(column: pd.Series, kind: ColumnType, encoding: str) -> dict[str, 
         scores = ndtri((known.searchsorted(knots, "left") + known.searchsorted(knots, "right")) / (2 * len(known)))
     gaps = len(known) < len(values)
     scale = {"knots": knots.tolist(), "scores": scores.tolist(), "width": 1 + (gaps and encoding == "rank")}
-    return kind | scale | {"seen": seen_range(known), "gaps": gaps}
+    seen, bounds = seen_range(known), kind.get("bounds", ())
+    if seen[0] in bounds:  # all that is less lies within that limit
+        seen[0] = min(seen[0], 0)
+    if len(exact := np.unique(known[~np.isin(known, bounds)])) > 1:
+        scale["middle"] = np.quantile(exact, [0.2, 0.8]).tolist()
+    return kind | scale | {"seen": seen, "gaps": gaps}
 
 
 def _scores(values: np.ndarray, fitted: dict[str, Any]) -> np.ndarray:

@@ -169,7 +169,7 @@ function verdict(view) {
       decision.lineage,
       decision.nearest && `The nearest reference is ${decision.nearest}, at a similarity of ${decision.similarity}.`,
       make("b", {}, isPromised ? "The guarantee covers this decision." : "No guarantee covers this decision."),
-      decision.note && prose(decision.note),
+      decision.note && make("span", {}, prose(decision.note)),
       `It was decided ${when(view.time)}.`,
     ),
     ordered && decision.next_modality && second(`Add ${decision.next_modality} to the order`, add),
