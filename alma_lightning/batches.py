@@ -1,6 +1,7 @@
 """A batch is a dict: each modality's name to its tensor, with `label`, and where needed `id`, `group` and `present`."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ def length_of(loader: Any) -> int | None:
 
 def listed(batches: Sequence[Any]) -> Epoch:
     """Lightning would take a list for several loaders."""
-    return epoch_of(lambda: batches, len(batches))
+    return epoch_of(partial(iter, batches), len(batches))
 
 
 def key_of(modality: str) -> str:

@@ -95,6 +95,8 @@ class Cases:
     likely_groups: Sequence[str] = ()  # columns that look like a patient's id, where no `group` is named
     mode: int = OWNER_ONLY  # for a file that holds any of these cases
     feed: Any = None  # the loaders that the cases came from, if they came from no table
+    checksums: Sequence[float] | None = None  # of a loader's cases, whose ids are only their indexes
+    users_index: pd.Index | None = None  # that of the DataFrame which they came from
     ordered: Tensor | None = None  # (cases, modalities) under `within_orders`, what each case may buy
 
     @classmethod

@@ -11,9 +11,11 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 from torch import Tensor, nn
 
 from alma_lightning.errors import InputError, quote, require, require_trust
@@ -66,9 +68,8 @@ def is_plain(value: Any) -> bool:
 
 
 def search_working_folder() -> None:
-    """For imports, as under `python -m`."""
-    if "" not in sys.path:
-        sys.path.append("")
+    """For imports, as under `python -m`. In full too, since a config is parsed from its own folder."""
+    sys.path += [folder for folder in ("", str(Path.cwd())) if folder not in sys.path]
 
 
 def import_own(name: str) -> ModuleType:
@@ -179,22 +180,31 @@ def _is_installed(kind: type) -> bool:
     return "site-packages" in file or "dist-packages" in file or kind.__module__.startswith("alma_lightning.")
 
 
-def _plain_attributes(module: nn.Module) -> dict[tuple[str, str], Any]:
-    found = [(path, *attribute) for path, part in module.named_modules() for attribute in vars(part).items()]
-    return {
-        (path, name): value for path, name, value in found if name != "training" and name[0] != "_" and is_plain(value)
-    }
+def _beside_the_weights(module: nn.Module) -> list[Any]:
+    """What a user may have set on it: attributes, hooks, and which parameters learn."""
+    found: list[Any] = [repr(module), [parameter.requires_grad for parameter in module.parameters()]]
+    for path, part in module.named_modules():
+        for name, value in sorted(vars(part).items()):
+            if isinstance(value, Tensor | np.ndarray):
+                found.append((path, name, value.tolist()))
+            elif name.endswith("_hooks") and isinstance(value, dict):
+                found.append((path, name, len(value)))
+            elif name != "training" and name[0] != "_" and is_plain(value):
+                found.append((path, name, value))
+    return found
 
 
 def _of_module(module: nn.Module) -> Named:
     """Its arguments are read from the attributes of the same names, as scikit-learn reads an estimator's."""
+    is_lazy = any(map(nn.parameter.is_lazy, module.parameters()))
+    require(not is_lazy, f"{type(module).__name__} has lazy layers. Run one batch through it first.")
     parameters = inspect.signature(type(module)).parameters
     kept = {name: vars(module)[name] for name in parameters if name in vars(module) and is_plain(vars(module)[name])}
     description = named({"class_path": type(module), "init_args": kept})
     try:
         twin = create(description)
         twin.load_state_dict(module.state_dict())
-        alike = repr(twin) == repr(module) and _plain_attributes(twin) == _plain_attributes(module)
+        alike = _beside_the_weights(twin) == _beside_the_weights(module)
     except (InputError, RuntimeError, TypeError, ValueError):
         alike = False
     if not alike:

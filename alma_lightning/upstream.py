@@ -42,6 +42,8 @@ def take_batches_from_module(trainer: Trainer) -> dict[str, Any]:
     passed = {stage: loop._data_source.instance for stage, loop in loops.items()}
     for loop in loops.values():
         loop._data_source.instance = trainer.lightning_module
+    if selector := trainer._data_connector._datahook_selector:
+        selector.datamodule = None  # its hooks know only the user's own batches
     return {
         key: loader for key, loader in passed.items() if not isinstance(loader, LightningModule | LightningDataModule)
     }
@@ -80,6 +82,10 @@ def drop_callbacks(trainer: Trainer, unwanted: Callable[[Callback], bool]) -> li
     dropped = list(filter(unwanted, callbacks_of(trainer)))
     trainer.callbacks = [callback for callback in callbacks_of(trainer) if not unwanted(callback)]  # type: ignore[attr-defined]
     return dropped
+
+
+def is_a_dev_run(trainer: Trainer) -> bool:
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
 
 
 def datamodule_of(trainer: Trainer) -> Any:

@@ -306,6 +306,7 @@ class TableDataModule(LoadingDataModule):
         results = self.results.path if self.results else None
         sources = table.source, self.path, self.taxonomy, results, *fastas
         cases.account, cases.mode = self._account, mode_like(*sources) if self._frame is None else OWNER_ONLY
+        cases.users_index = None if self._frame is None else self._frame.index[table.cells.index - 1]
         if ranks:
             cases.taxonomy, cases.coarse = ranks.taxonomy(classes)
             cases.classes = cases.taxonomy.names[0]

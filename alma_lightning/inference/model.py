@@ -39,6 +39,7 @@ Case: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, Any]
 Modalities: TypeAlias = Sequence[str] | str | pd.DataFrame | np.ndarray | Tensor | None
 _MOST_REFERENCES = 50_000
 _MOST_PROFILED_ROWS = 5000
+NOT_CALIBRATED = "This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt."
 NO_ROWS = (
     "This needs the rows of the fit, and the checkpoint was exported or its .rows file is not beside it. "
     "Use the alma.ckpt and the alma.rows that `fit` wrote."
@@ -112,6 +113,7 @@ class FittedModel(nn.Module):
 
     def probabilities(self, batch: Batch) -> Tensor:
         """(cases, classes) from all that each case has."""
+        require(self.calibration, NOT_CALIBRATED)
         present = present_in(batch, self.names, is_partial=True)
         require_same_reading(batch, reading_of(self.encoders, self.classes))
         believe = self.predictor.believer(features_in(batch, present, self.encoders))
@@ -210,7 +212,7 @@ class FittedModel(nn.Module):
     @property
     def calibrated(self) -> Calibrated:
         if self.calibration is None:
-            raise InputError("This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt.")
+            raise InputError(NOT_CALIBRATED)
         return self.calibration
 
     def require_rows(self) -> HeldOut:

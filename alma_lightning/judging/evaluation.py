@@ -69,6 +69,8 @@ def validation_figures(model: FittedModel, rows: Cohort) -> dict[str, float]:
 
 def scalars(metrics: dict[str, Any]) -> dict[str, float]:
     """The figures of metrics.json that a logger can take."""
+    if not metrics["test"]["rows"]:
+        return {}
     parts = {"test": metrics["test"]}
     parts |= {f"stage/{stage['name']}": stage for stage in metrics["stages"]}
     parts |= {f"class/{totals['name']}": totals for totals in metrics["classes"]}

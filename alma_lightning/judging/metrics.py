@@ -29,7 +29,7 @@ class Totals:
     coverage_interval: Interval = field(default_factory=list)
     answered: float = nan
     wrong: int = 0
-    error_among_answered: float = 0.0
+    error_among_answered: float = nan
     error_interval: Interval = field(default_factory=list)
     mean_cost: float = nan
     unanswered_set_size: float = nan

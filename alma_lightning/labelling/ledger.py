@@ -71,7 +71,9 @@ class Receipts:
         return sorted(self.folder.glob("oracle-[0-9][0-9][0-9].json"))
 
     def _stand_in_for_an_id(self, row: int) -> str | None:
-        """Without ids a case is a row number, which must still lead to the same cells."""
+        """Without ids a case is a row number or an index, which must still lead to the same cells."""
+        if self.cases.checksums is not None:
+            return f"{self.cases.checksums[row]:.6g}"
         if self.cases.id_column:
             return None
         return digest(text(self.cases.table[self.cases.modalities[0].columns].iloc[row]).tolist(), 6)

@@ -35,14 +35,27 @@ class Reply(NamedTuple):
 
 def ask_function(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> pd.DataFrame:
     """The function returns a label for each row, or a table with `label` and the cells that it has measured."""
-    asked = cases.table.iloc[request.rows.numpy()].assign(measure=request.measure)
+    rows = request.rows.numpy()
+    index = rows if cases.users_index is None else cases.users_index[rows]
+    asked = cases.table.iloc[rows].assign(measure=request.measure).set_axis(index)
     table = function(asked)
+    table = table.tolist() if isinstance(table, Tensor) else table
     sound = isinstance(table, Iterable) and not isinstance(table, str)
     require(sound, f"The oracle must return a label for each row, not {type(table).__name__}.")
     if not isinstance(table, pd.DataFrame):
         table = pd.DataFrame({"label": table if isinstance(table, pd.Series) else list(table)}, dtype=object)
     require("label" in table, "The oracle's table needs a column `label`.")
-    return cases.layout.blanked(Table(align(table, asked, cases.id_column, "The oracle"))).cells
+    table = align(table, asked, cases.id_column, "The oracle").set_axis(cases.table.index[rows])
+    if cases.feed:
+        table["label"] = [_as_in_a_batch(label, cases.classes) for label in table["label"]]
+    return cases.layout.blanked(Table(table)).cells
+
+
+def _as_in_a_batch(label: Any, classes: list[str]) -> Any:
+    """There, a whole number is a place among the classes, and -1 is none."""
+    label = label.item() if isinstance(label, Tensor | np.generic) else label
+    is_place = isinstance(label, int | float) and label in range(UNLABELLED, len(classes))
+    return [*classes, None][int(label)] if is_place else label
 
 
 def call(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> Reply:

@@ -109,7 +109,9 @@ class Sheets:
             if pictures := modality.encoder_class.picture_files(cases.cells(modality, rows)):
                 links = [self._link(pictures[place]) if place in pictures else "" for place in range(len(rows))]
                 sheet[f"open {modality.name}"] = pd.Series(links, dtype=object)
-        context = cases.table[first.columns[:20]].iloc[rows.numpy()].apply(text).reset_index(drop=True)
+        context = (
+            cases.table[[] if cases.feed else first.columns[:20]].iloc[rows.numpy()].apply(text).reset_index(drop=True)
+        )
         path = self.folder / f"{kind}-{self.count(kind) + 1:03}.xlsx"
         write_table(path, [sheet.join(context.rename(columns=lambda name: f"{name} ({first.name})"))], cases.mode)
         return path

@@ -65,7 +65,7 @@ class JobCallback(Callback):
         if stage in ("validate", "predict"):
             return
         tolerate_any_letter()
-        self._folder = Folder(Path(trainer.default_root_dir))
+        self._folder = Folder(Path(trainer.default_root_dir, "fast_dev_run" * upstream.is_a_dev_run(trainer)))
         on_first_rank(trainer, self._folder.claim)
         if stage == "fit" or users_loader(trainer, "test") is None:
             self.read_sheets(source_of_job(trainer), self._folder.path)

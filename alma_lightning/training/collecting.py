@@ -119,6 +119,7 @@ def class_numbers(labels: list[Any], classes: list[str]) -> Tensor:
         unknown = {label for label, number in zip(labels, numbers, strict=True) if label and number < 0}
     else:
         numbers = np.maximum(np.array(labels, float), UNLABELLED)
-        unknown = set(numbers[(numbers >= len(classes)) | (numbers % 1 != 0)])
-    require(not unknown, f"A batch has the label {some(sorted(unknown))}, and the classes are {some(classes)}.")
+        unknown = {f"{number:g}" for number in numbers[(numbers >= len(classes)) | (numbers % 1 != 0)]}
+    found = f"A batch has the label {some(sorted(unknown))}, and the classes are {some(classes)}."
+    require(not unknown, f"{found} Give a name as text, or a place among them from 0.")
     return torch.from_numpy(numbers).long()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from alma_lightning import seeds
-from alma_lightning.batches import GROUP, ID, LABEL, ROW, Batch, Epoch, epoch_of, key_of, length_of
+from alma_lightning.batches import GROUP, ID, LABEL, ROW, Batch, Epoch, epoch_of, key_of
 from alma_lightning.cases import Source, Split
 from alma_lightning.errors import require
 from alma_lightning.files.orders import ORDERED
@@ -19,7 +19,7 @@ from alma_lightning.inference.model import FittedModel
 from alma_lightning.inference.tensors import reading_of, require_same_reading
 from alma_lightning.planning.calibrating import HeldOutCohorts
 from alma_lightning.policy import Cohort
-from alma_lightning.training.collecting import Collection
+from alma_lightning.training.collecting import Collection, class_numbers
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.loaders import Loader
 from alma_lightning.training.testing import cohort_of
@@ -74,15 +74,15 @@ class TestRows(_EncodedRows):
 class LoadedCases:
     """Those of a user's loader."""
 
-    def __init__(self, model: FittedModel, loader: Any, split: dict[str, Any] | None) -> None:
-        """The fit's `split` is given where its cases are to be left out."""
-        self._model, self._loader, self._split = model, Loader(loader), split
+    def __init__(
+        self, model: FittedModel, loader: Loader, classes: list[str] | None, split: dict[str, Any] | None
+    ) -> None:
+        """`classes` are the data module's. The fit's `split` is given where its cases are to be left out."""
+        self._model, self._loader, self._classes, self._split = model, loader, classes, split
         self._collection, self._reading = Collection(model.names), reading_of(model.encoders, model.classes)
 
     def batches(self) -> Epoch:
-        loader = self._loader
-        given = loader.given if loader.indexes is None else loader.of(loader.indexes.split(loader.batch_size))
-        return epoch_of(lambda: given, None if loader.indexes is None else length_of(given))
+        return self._loader.whole()
 
     def add(self, batch: Batch) -> None:
         require_same_reading(batch, self._reading)
@@ -91,6 +91,9 @@ class LoadedCases:
     def store(self) -> FeatureStore:
         model, collection = self._model, self._collection.of_all_ranks()
         require(len(collection), "The loader gives no batch.")
+        if self._classes:  # which may be other than the fit's, or in another order
+            names = [*self._classes, ""]
+            collection.cells[LABEL] = [names[place] for place in class_numbers(collection.cells[LABEL], self._classes)]
         has_ids = ID in collection.cells
         collection.cells.setdefault(ID, [f"test {place}" for place in range(len(collection))])
         layout, split = model.layout._replace(id_column=ID, cross=False), torch.full([len(collection)], Split.TEST)

@@ -208,6 +208,7 @@ class Job:
         self.module.record.history["trained_on"] = self._digest()
         self.module.evaluate(store, is_the_fit=True)
         self.log(scalars(self.module.metrics))
+        self.watchers.offer(self.folder.path / FINAL)  # or loading it would make a saver forget which is "best"
         self.save(FINAL)
         self.close()
         self.trainer.should_stop = self.is_over = True

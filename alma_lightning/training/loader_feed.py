@@ -72,7 +72,7 @@ class LoaderFeed:
     def _streamed(self, split: Split) -> Iterator[Batch]:
         """Among validation cases without ids, only the first rank's places are right, and only its losses count."""
         learning, seen = [self._names.index(encoder.modality.name) for encoder in self._encoders], 0
-        for batch in self._source.loaders[split].given:
+        for batch in self._source.loaders[split].whole():
             present = present_in(batch, self._names)
             labels = class_numbers(cells_in(batch, LABEL), self._store.cases.classes)
             is_usable = (labels != UNLABELLED) & (present[:, learning] if len(learning) == 1 else present).any(1)

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pandas as pd
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from alma_lightning import seeds, world
-from alma_lightning.batches import GROUP, ID, LABEL, Batch
+from alma_lightning.batches import GROUP, ID, LABEL, Batch, Epoch, epoch_of
 from alma_lightning.cases import UNLABELLED, Cases, Layout, Sizes, Split
 from alma_lightning.errors import quote, require, some
 from alma_lightning.modalities import Encoder, Modality
@@ -23,10 +24,11 @@ _LAYOUT = Layout(ID, [], LABEL)
 class Loader:
     """One with a map-style data set has `indexes`, and can give any of its cases. Any other is a stream."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, prepare: Callable[[Any], Batch]) -> None:
+        """`prepare` is what Lightning would do to each batch."""
         is_one = isinstance(loader, Iterable) and not isinstance(loader, list | tuple | dict)
         require(is_one, "A Cascade takes one loader for each stage, whose batches hold all the modalities.")
-        self.given, self.indexes = loader, None
+        self.given, self.indexes, self._prepare = loader, None, prepare
         if isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset) and loader.batch_sampler:
             self.indexes = torch.cat(self.drawn(0)).unique()
             if getattr(loader, "drop_last", False) or getattr(loader.sampler, "replacement", False):
@@ -40,11 +42,25 @@ class Loader:
                 return list(torch.randperm(len(self.given.dataset)).split(self.given.batch_size))
             return [torch.as_tensor(indexes) for indexes in self.given.batch_sampler]
 
-    def of(self, batches: Sequence[Tensor]) -> Iterable[Batch]:
+    def of(self, batches: Sequence[Tensor]) -> Epoch:
         """Just these indexes."""
         kept = ("collate_fn", "num_workers", "worker_init_fn", "pin_memory", "multiprocessing_context", "timeout")
         sampler = [indexes.tolist() for indexes in batches]
-        return DataLoader(self.given.dataset, batch_sampler=sampler, **{key: getattr(self.given, key) for key in kept})
+        chosen = DataLoader(
+            self.given.dataset, batch_sampler=sampler, **{key: getattr(self.given, key) for key in kept}
+        )
+        return epoch_of(lambda: map(self._prepare, chosen), len(sampler))
+
+    def whole(self) -> Epoch:
+        """In the order of its indexes, or as it streams."""
+        if self.indexes is None:
+            return Epoch(lambda: map(self._prepare, self.given))
+        return self.of(self.indexes.split(self.batch_size))
+
+    def shares_cases_with(self, other: "Loader") -> bool:
+        if self.indexes is None or other.indexes is None:
+            return self.given is other.given
+        return self.given.dataset is other.given.dataset and bool(torch.isin(self.indexes, other.indexes).any())
 
     @property
     def batch_size(self) -> int:
@@ -54,7 +70,7 @@ class Loader:
         collection = Collection(names)
         with isolate_rng():
             seeds.seed_all(seeds.derive(seeds.global_seed(), "collecting"))
-            for batch in self.given if self.indexes is None else self.of(self.indexes.split(self.batch_size)):
+            for batch in self.whole():
                 collection.add(batch, encoders)
                 if self.indexes is None and len(collection) >= _MOST_STREAMED:
                     break
@@ -68,14 +84,21 @@ class LoaderSource:
     cross: bool | None = False
     initial_labels: int | None = None
 
-    def __init__(self, modalities: list[Modality], loaders: dict[Split, Any], classes: Iterable[Any] | None) -> None:
+    def __init__(
+        self, modalities: list[Modality], loaders: dict[Split, Loader | None], classes: Iterable[Any] | None
+    ) -> None:
         remedy = (
             "Give it a `val_dataloader`. Half of those cases calibrate, unless there is a `calibration_dataloader`."
         )
         require(loaders.get(Split.TRAIN) is not None, "A Cascade needs `datamodule=`, or loaders of dict batches.")
         require(loaders.get(Split.VALIDATION) is not None, f"A Cascade needs held-out cases. {remedy}")
         self.modalities, self._classes = modalities, None if classes is None else list(map(str, classes))
-        self.loaders = {split: Loader(loader) for split, loader in loaders.items() if loader is not None}
+        self.loaders = {split: loader for split, loader in loaders.items() if loader is not None}
+        training, *held_out = self.loaders.values()
+        is_shared = any(map(training.shares_cases_with, held_out))
+        require(
+            not is_shared, "A held-out loader gives training cases, so no guarantee would hold. Split the data set."
+        )
         self.added_classes: dict[str, dict[str, str]] = {}
         self.encoders: list[Any] = []
         self.counts: dict[Split, int] = {}
@@ -109,6 +132,7 @@ class LoaderSource:
             )
             if split == Split.VALIDATION:
                 self._require_the_same_cases(part)
+        has_ids = ID in parts[Split.TRAIN].cells
         for split, part in parts.items():
             indexes, prefix = self.loaders[split].indexes, f"{split.name.lower()} " * (split != Split.TRAIN)
             part.cells.setdefault(
@@ -126,7 +150,9 @@ class LoaderSource:
             cases.split[is_validation & torch.isin(cases.groups, cases.groups[is_validation].unique()[::2])] = (
                 Split.CALIBRATION
             )
-        cases.feed = self
+        if (indexes := self.loaders[Split.TRAIN].indexes) is not None:  # only those cases are ever asked about
+            cases.users_index = pd.Index(indexes.numpy())
+        cases.feed, cases.checksums = self, None if has_ids else whole.checksums
         return cases, whole
 
     def _require_the_same_cases(self, validation: Collection) -> None:

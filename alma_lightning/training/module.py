@@ -1,6 +1,6 @@
 """The LightningModule's side of a job: it holds the model, and passes each step on to the learner of the moment."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,12 +9,12 @@ import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from alma_lightning.batches import Batch, Epoch, listed
+from alma_lightning.batches import ID, Batch, Epoch, listed
 from alma_lightning.checkpoint import storage
 from alma_lightning.errors import InputError, require
 from alma_lightning.files.atomic import OWNER_ONLY
 from alma_lightning.files.table import Table
-from alma_lightning.inference.model import NO_ROWS, FittedModel
+from alma_lightning.inference.model import NO_ROWS, NOT_CALIBRATED, FittedModel
 from alma_lightning.judging.evaluation import scalars, validation_figures
 from alma_lightning.judging.metrics import Metrics
 from alma_lightning.learner import Training, end_validation
@@ -23,7 +23,7 @@ from alma_lightning.training.evaluating import LoadedCases, TestRows, TuningRows
 from alma_lightning.training.features import FeatureStore
 from alma_lightning.training.optimising import Optimising
 from alma_lightning.training.plan import Plan
-from alma_lightning.training.sources import source_of_job, users_loader
+from alma_lightning.training.sources import hooked, source_of_job, users_batches, users_classes, users_loader
 from alma_lightning.training.testing import metrics_on_test
 from alma_lightning.upstream import LeanModule
 
@@ -55,6 +55,7 @@ class Moment:
     is_validated: bool = False  # since the last step
     last_loss: float = 0
     evaluated: Any = None  # the cases of `validate` or `test`
+    decided: int = 0  # cases of the loader of `predict`, so far
     passed: Sequence[Any] = ()  # modalities with the encoders that a checkpoint cannot make again
 
     def take_losses(self, validated: bool) -> dict[str, float]:
@@ -82,7 +83,7 @@ class JobModule(LeanModule):
 
     def require_fitted(self) -> FittedModel:
         if self.fitted is None:
-            raise InputError("This cascade is not calibrated yet. Let `fit` finish, and use its alma.ckpt.")
+            raise InputError(NOT_CALIBRATED)
         return self.fitted
 
     def start(self, model: FittedModel) -> None:
@@ -136,8 +137,10 @@ class JobModule(LeanModule):
     def val_dataloader(self) -> Epoch:
         if self.trainer.state.fn == TrainerFn.FITTING:
             return self.now.validation_batches
-        model, loader = self.require_fitted(), users_loader(self.trainer, "val")
-        self.now.evaluated = TuningRows(model) if loader is None else LoadedCases(model, loader, None)
+        model, loader = self.require_fitted(), users_batches(self.trainer, "val")
+        self.now.evaluated = (
+            TuningRows(model) if loader is None else LoadedCases(model, loader, users_classes(self.trainer), None)
+        )
         return self.now.evaluated.batches()
 
     def on_validation_model_zero_grad(self) -> None:
@@ -161,12 +164,12 @@ class JobModule(LeanModule):
             self.log_losses(validated=True)
 
     def test_dataloader(self) -> Epoch:
-        model, loader = self.require_fitted(), users_loader(self.trainer, "test")
+        model, loader = self.require_fitted(), users_batches(self.trainer, "test")
         if loader is None:
             self.record.require_rows()
             self.now.evaluated = TestRows(model, source_of_job(self.trainer), self.record.split)
         else:
-            self.now.evaluated = LoadedCases(model, loader, self.record.split)
+            self.now.evaluated = LoadedCases(model, loader, users_classes(self.trainer), self.record.split)
         return self.now.evaluated.batches()
 
     def test_step(self, batch: Batch, batch_index: int) -> None:
@@ -184,8 +187,14 @@ class JobModule(LeanModule):
     def predict_step(
         self, batch: pd.DataFrame | Table | Batch, batch_index: int, dataloader_idx: int = 0
     ) -> pd.DataFrame:
+        batch = hooked(self.trainer, batch, loader=dataloader_idx)
         with self._in_full_precision():
-            return self.require_fitted().decide(batch)
+            decisions = self.require_fitted().decide(batch)
+        if isinstance(batch, Mapping) and ID not in batch:  # the numbers go on from those of the last batch
+            first = self.now.decided * bool(batch_index) + 1
+            decisions["id"] = pd.array(range(first, first + len(decisions))).astype("str")
+            self.now.decided = first + len(decisions) - 1
+        return decisions
 
     def _in_full_precision(self) -> torch.autocast:
         """As the model was calibrated, and as it will decide."""
@@ -203,5 +212,6 @@ class JobModule(LeanModule):
             self.fitted = FittedModel.rebuild(saved["model"], trainable=True, trust=self.trust, passed=passed)
 
     def load_state_dict(self, *arguments: Any, **settings: Any) -> Any:
+        require(self.fitted, "A new Cascade has no weights to fill. Use Cascade.load_from_checkpoint.")
         with storage.reading("The checkpoint"):
             return super().load_state_dict(*arguments, **settings)

@@ -1,15 +1,20 @@
 """Where a call of the Trainer gets its cases: from a table, or from the user's own loaders."""
 
+from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from alma_lightning import upstream
 from alma_lightning.cases import Source, Split
 from alma_lightning.errors import require
-from alma_lightning.training.loaders import LoaderSource
+from alma_lightning.training.loaders import Loader, LoaderSource
 
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 _SOURCES: WeakKeyDictionary[Trainer, Source] = WeakKeyDictionary()
 _PASSED: WeakKeyDictionary[Trainer, dict[str, Any]] = WeakKeyDictionary()
 
@@ -45,6 +50,34 @@ def users_loader(trainer: Trainer, stage: str) -> Any:
     return getattr(data, hook)() if has_one else None
 
 
+def hooked(trainer: Trainer, batch: Any, is_training: bool = False, loader: int = 0) -> Any:
+    """A batch of the user's, after any of their data module's hooks for its transfer. Encoders move what they take."""
+    data = upstream.datamodule_of(trainer)
+    if not any(is_overridden(hook, data, LightningDataModule) for hook in _TRANSFER_HOOKS) or is_a_table(data):
+        return batch
+    stage = trainer.state.stage
+    if trainer.state.fn == "fit":  # a hook may ask, and augment only for training
+        trainer.state.stage = RunningStage.TRAINING if is_training else RunningStage.VALIDATING
+    try:
+        batch = data.on_before_batch_transfer(batch, loader)
+        batch = data.transfer_batch_to_device(batch, trainer.strategy.root_device, loader)
+        return move_data_to_device(data.on_after_batch_transfer(batch, loader), "cpu")
+    finally:
+        trainer.state.stage = stage
+
+
+def users_batches(trainer: Trainer, stage: str) -> Loader | None:
+    loader = users_loader(trainer, stage)
+    return None if loader is None else Loader(loader, partial(hooked, trainer, is_training=stage == "train"))
+
+
+def users_classes(trainer: Trainer) -> list[str] | None:
+    """Of which a batch's `label` is a place."""
+    data = upstream.datamodule_of(trainer)
+    classes = None if is_a_table(data) else getattr(data, "classes", None)
+    return None if classes is None else list(map(str, classes))
+
+
 def source_of_job(trainer: Trainer) -> Source:
     """It is made after the data module's own `setup`."""
     if trainer not in _SOURCES:
@@ -53,7 +86,7 @@ def source_of_job(trainer: Trainer) -> Source:
             remedy = "Name them as Cascade(modalities=[{name, cost, encoder}]), or pass a table as `datamodule=`."
             require(modalities, f"A Cascade that learns from loaders must know its modalities. {remedy}")
             stages = {Split.TRAIN: "train", Split.VALIDATION: "val", Split.CALIBRATION: "calibration"}
-            loaders = {split: users_loader(trainer, stage) for split, stage in stages.items()}
+            loaders = {split: users_batches(trainer, stage) for split, stage in stages.items()}
             _SOURCES[trainer] = LoaderSource(cast(list, modalities), loaders, getattr(data, "classes", None))
         else:
             twice = "The table names its own modalities. Remove those of the Cascade."

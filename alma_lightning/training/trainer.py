@@ -81,7 +81,6 @@ def warn_of_idle_settings(trainer: Any) -> None:
     reasons = {
         "min_epochs": (trainer.min_epochs, "each training ends by its own `epochs` and `patience`"),
         "min_steps": (trainer.min_steps, "each training ends by its own `epochs` and `patience`"),
-        "overfit_batches": (trainer.overfit_batches, "each training draws its own batches"),
         "reload_dataloaders_every_n_epochs": (
             trainer.reload_dataloaders_every_n_epochs,
             "each training has its own loaders",

@@ -115,7 +115,7 @@ def test_a_scheduler_and_early_stopping_resume_where_they_were(monkeypatch):
     assert first.seen + rest.seen == whole.seen
 
 
-@pytest.mark.parametrize("flag", [{"min_epochs": 500}, {"overfit_batches": 2}], ids=str)
+@pytest.mark.parametrize("flag", [{"min_epochs": 500}, {"min_steps": 500}], ids=str)
 def test_a_flag_that_cannot_be_honoured_gets_a_warning(flag):
     model = quick()
     with pytest.warns(AlmaWarning, match=next(iter(flag))):

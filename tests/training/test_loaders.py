@@ -1,5 +1,6 @@
 """Dict batches: from a user's own loaders into a Cascade, and from a table's loaders into any model."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -15,8 +16,9 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 
 from alma_lightning import ALMAController, Cascade, DeepEnsemble, InputError, load
 from alma_lightning.cases import Split
+from alma_lightning.own_classes import named
 from tests.support import MODALITIES, QUICK, ROOT, fit, source, specimens, trainer
-from tests.training.loaders import Cases, Mapped, Streamed, case, collate, loader, modalities
+from tests.training.loaders import Cases, Mapped, Signals, Streamed, case, collate, loader, modalities
 
 NEW = collate([case(number) for number in range(5000, 5600)])
 
@@ -263,3 +265,80 @@ def test_a_cascade_of_a_table_follows_that_tables_loaders_and_refuses_anothers()
         fitter.test(model, data.val_dataloader())
     with pytest.raises(InputError, match="scaled its table otherwise"):
         fitter.predict(model, source(specimens(400, 1)).test_dataloader())
+
+
+CHART = [{"name": "chart", "cost": 1}]
+
+
+def test_a_data_modules_transfer_hooks_apply_to_each_of_its_batches_once():
+    class Shifted(Mapped):
+        def on_after_batch_transfer(self, batch, loader):
+            self.stages.add(self.trainer.state.stage.value)
+            return batch | {"chart": batch["chart"] + 100}
+
+    def decided(data):
+        model, runner = cascade(modalities=CHART, order="listed"), trainer()
+        runner.fit(model, data)
+        return runner.test(model, data, verbose=False), pd.concat(runner.predict(model, data))
+
+    (shifted := Shifted()).stages = set()
+    (tested, decisions), (plainly_tested, plain_decisions) = decided(shifted), decided(Mapped())
+    assert tested[0]["test/coverage"] == pytest.approx(plainly_tested[0]["test/coverage"], abs=0.02)
+    assert (decisions.set == plain_decisions.set).mean() > 0.95 and shifted.stages == {
+        "train",
+        "validate",
+        "test",
+        "predict",
+    }
+    assert decisions.id.tolist() == list(map(str, range(1, 301)))
+
+
+def test_a_test_module_may_number_its_classes_otherwise_and_the_best_stays_the_best():
+    class Reversed(Mapped):
+        classes = Mapped.classes[::-1]
+
+        def test_dataloader(self):
+            return loader(range(2000, 2300), lambda sample: sample | {"label": 2 - sample["label"]})
+
+    model, runner = cascade(modalities=CHART, order="listed"), trainer()
+    runner.fit(model, Mapped())
+    assert pickle.loads(pickle.dumps(model)).decide(NEW).equals(model.decide(NEW))
+    usual, turned = (runner.test(model, data, ckpt_path="best", verbose=False) for data in (Mapped(), Reversed()))
+    assert usual == turned
+    trainer(fast_dev_run=True).fit(cascade(modalities=CHART), Mapped())
+    assert Path("out/alma.ckpt").exists() and not Path("out/last.ckpt").exists()
+
+
+def test_an_oracle_speaks_as_a_batch_does_and_its_labels_stay_with_their_cases():
+    class Pool(Mapped):
+        classes = ("2", "0", "1")
+
+        def train_dataloader(self):
+            cases = [case(self.training + n) | ({"label": -1} if n >= 60 else {}) for n in range(200)]
+            return DataLoader(cases, batch_size=32, collate_fn=collate)
+
+    for first in (0, 301):
+        oracle = lambda rows, first=first: torch.tensor(rows.index + first) % 3  # noqa: E731
+        controller = ALMAController(rounds=1, labels_per_round=20, label_cost=0, oracle=oracle)
+        trainer(callbacks=[controller]).fit(cascade(modalities=CHART, order="listed"), Pool(first))
+        labels = controller.job.store.labels[:200]
+        assert torch.equal(labels[labels >= 0], (torch.arange(200) + first)[labels >= 0] % 3)
+        assert first or (labels >= 0).sum() == 80
+
+
+def test_training_cases_cannot_be_held_out_too():
+    with pytest.raises(InputError, match="A held-out loader gives training cases"):
+        trainer().fit(cascade(), same := loader(range(300)), same)
+
+
+@pytest.mark.parametrize("change", ["frozen", "attribute", "hook"])
+def test_an_encoder_that_was_changed_after_it_was_made_is_used_as_it_is(change):
+    encoder = Signals()
+    assert not named(encoder).get("passed")
+    if change == "frozen":
+        encoder.layers[0].requires_grad_(False)
+    elif change == "attribute":
+        encoder.centre = torch.ones(2)
+    else:
+        encoder.register_forward_hook(lambda *_: None)
+    assert named(encoder).instance is encoder

@@ -8,12 +8,20 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 
-from alma_lightning import ALMAController, Cascade, InputError, RandomForest, WineDataModule, trace_case
+from alma_lightning import (
+    ALMAController,
+    Cascade,
+    InputError,
+    RandomForest,
+    TableDataModule,
+    WineDataModule,
+    trace_case,
+)
 from alma_lightning.estimators import Belief
 from alma_lightning.labelling.queries import STRATEGIES, Pool
 from alma_lightning.labelling.routing import payoff
 from alma_lightning.training.folder import Folder
-from tests.support import fit, source, specimens, trainer
+from tests.support import CLASSES, MODALITIES, fit, source, specimens, trainer
 
 
 def hidden(**settings):
@@ -214,3 +222,12 @@ def test_a_job_leaves_a_users_own_drafts_alone():
     (folder := Folder(Path())).claim()
     folder.release()
     assert [file.name for file in Path().glob(".*draft*")] == [".paper.draft.md.swp"]
+
+
+def test_an_oracle_gets_the_index_of_the_users_own_frame():
+    truth = specimens().set_axis(range(900, 500, -1))
+    table = truth.assign(kind=truth.kind.where(truth.index > 700, ""))
+    controller = ALMAController(rounds=1, labels_per_round=20, label_cost=0, oracle=lambda rows: truth.kind[rows.index])
+    fit(TableDataModule(table, "kind", MODALITIES, calibration=0.2), controller=controller)
+    labels = controller.job.store.labels[200:].numpy()
+    assert np.array(CLASSES)[labels[labels >= 0]].tolist() == truth.kind[200:][labels >= 0].tolist() != []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from alma_lightning.beliefs import Belief
-from alma_lightning.errors import require
+from alma_lightning.errors import InputError, require
 from alma_lightning.uncertainty import Measure, entropy
 
 
@@ -49,6 +49,9 @@ class PlainEstimator(nn.Module):
     def believe(self, features: Tensor, measure: Measure) -> Belief:
         """An estimator that has its own measure overrides this."""
         members = self(features)
+        if members.shape[1:] != (len(features), self.classes):
+            wanted = f"{type(self).__name__}.forward must give (members, cases, classes), not {tuple(members.shape)}."
+            raise InputError(f"{wanted} One member is probabilities[None].")
         return Belief(members.mean(0), *measure(members))
 
     @property
