@@ -69,9 +69,9 @@ def quote(value: object) -> str:
     return f'"{shown}"' if len(shown) <= 60 else f'"{shown[:57]}..."'
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], likeness: float = 0.6) -> str:
     spellings = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name.casefold(), spellings, n=1)
+    nearest = difflib.get_close_matches(name.casefold(), spellings, n=1, cutoff=likeness)
     return f" Did you mean {quote(spellings[nearest[0]])}?" if nearest else ""
 
 

@@ -217,7 +217,9 @@ class TableDataModule(LoadingDataModule):
             roles = self._roles().values()
             others = [name for name in (*cases.table, *cases.written.others) if name not in roles]
             suspects = self._with_columns(cases.written, list(dict.fromkeys(filter(named_as_an_id, others))))
-            cases.likely_groups = [str(name) for name, cells in suspects.cells.items() if likely_group(cells)]
+            cases.likely_groups = [
+                str(name) for name, cells in suspects.cells.items() if likely_group(cells, cases.labels.numpy())
+            ]
 
     def _unseen(self, table: Table) -> np.ndarray:
         """(rows,) to test on, whose classes the model is not to know."""

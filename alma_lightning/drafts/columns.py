@@ -10,6 +10,7 @@ import pandas as pd
 from alma_lightning.errors import InputError, some
 from alma_lightning.files.cells import NO_RESULT, is_among, strings, text
 from alma_lightning.files.columns import CATEGORY, column_type, describe, read_values
+from alma_lightning.files.coordinates import point_in
 from alma_lightning.files.dates import looks_like_date
 from alma_lightning.files.pictures import SUFFIXES
 from alma_lightning.files.problems import rows_named
@@ -30,6 +31,7 @@ _KINDS = {  # what nearly all cells of such a column look like
 _WHOLE = r"\d+(\.0+)?"
 BIRTH = re.compile(r"(?i)birth|brth|born|dob|geb")
 _COORDINATE = re.compile(r"(?i)((coord|decimal|gps)[\W_]?)?(lat|latitude|lon|long|lng|longitude)")
+_A_POINT = re.compile(r"(?i)coord(inate)?s?|lat[\W_]?lon")
 
 
 class Guess(NamedTuple):
@@ -48,6 +50,8 @@ def guess(table: Table, name: str, labels: pd.Series) -> Guess:
     gaps = f"; {len(cells) - len(filled):,} empty" if len(filled) < len(cells) else ""
     sample = filled.head(200)
     spelled = sample.tolist()  # pandas would compile each pattern anew for every column
+    if _A_POINT.fullmatch(name) and sum(map(bool, map(point_in, spelled))) > _MOSTLY * len(spelled):
+        return Guess("input", f"coordinates{gaps}", "geo")
     for kind, pattern in _KINDS.items():
         if sum(map(bool, map(pattern.fullmatch, spelled))) > _MOSTLY * len(spelled):
             return Guess("input", {"image": "image files", "array": "arrays", "dna": "DNA"}[kind] + gaps, kind)
@@ -63,7 +67,7 @@ def guess(table: Table, name: str, labels: pd.Series) -> Guess:
         if len(lacking := cells.index.difference(filled.index)):
             return Guess("id", f"likely an id; MEND {rows_named(lacking)}: give each an id")
         return Guess("id", "likely an id: every row has its own")
-    if likely_group(column) or (counting and values < len(filled)):
+    if likely_group(column, labels.to_numpy()) or (counting and values < len(filled)):
         return Guess("group", f"likely an id that rows share: {values:,} values")
     if named_as_a_catch(name) and whole:
         return Guess("useless", f"no measurement, and too few ({values}) to be the `group`. New ones may differ")

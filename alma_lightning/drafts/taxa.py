@@ -8,7 +8,7 @@ import pandas as pd
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.drafts.rows import Proposal
 from alma_lightning.errors import quote, require, some
-from alma_lightning.files.lineages import LINEAGE
+from alma_lightning.files.lineages import LINEAGE, rank_of
 from alma_lightning.files.sequences import ID, SEQUENCE, is_fasta
 from alma_lightning.files.table import Table
 from alma_lightning.files.taxa import read_taxa
@@ -21,6 +21,7 @@ _TAXONOMIC_TERM = re.compile(
     r"(?i)lineage|.*(epithet|nameusage(id)?|scientificname.*|vernacularname|genericname|higherclassification)"
     r"|(verbatim|accepted)?taxon.*|(verbatim|previous)?identifi(cation|ed).*|dateidentified|nomenclatural.*|subgenus"
     r"|(kingdom|phylum|class|order|family|(sub)?genus|species)key"
+    r"|.*tax_?id|bin_uri|nuc_basecount|marker_?code"  # BOLD's
 )
 _NOVELTIES = (0.02, 0.05)
 _COMFORTABLE = 5  # times the fewest rows that work
@@ -30,7 +31,7 @@ def ranks_in(table: Table) -> list[str]:
     """The columns that are named after a rank, finest first. In a FASTA file, its lineages give the order."""
     if is_fasta(Path(table.source)):
         return [name for name in table if name not in (ID, SEQUENCE, LINEAGE)][::-1]
-    return sorted((name for name in table if name.casefold() in _DEPTHS), key=lambda name: -_DEPTHS[name.casefold()])
+    return sorted((name for name in table if rank_of(name) in _DEPTHS), key=lambda name: -_DEPTHS[rank_of(name)])
 
 
 def finest_usable_rank(table: Table) -> str:
@@ -49,7 +50,7 @@ def terms_to_leave_out(table: Table) -> list[str]:
 def ranks_around(table: Table, label: str) -> tuple[list[str], list[str]]:
     """The finer and the coarser ranks, if the label is one. The words class and order alone make no taxonomy."""
     ranks = ranks_in(table)
-    if label not in ranks or len(ranks) < 2 or {rank.casefold() for rank in ranks} <= {"class", "order", "domain"}:
+    if label not in ranks or len(ranks) < 2 or set(map(rank_of, ranks)) <= {"class", "order", "domain"}:
         return [], []
     place = ranks.index(label)
     return ranks[:place], ranks[place + 1 :]

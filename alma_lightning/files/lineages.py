@@ -20,6 +20,7 @@ _OF_PR2 = {8: ["kingdom", "supergroup", "division"], 9: ["domain", "supergroup",
 _OF_BOLD = {9: ["subfamily"], 10: ["subfamily", "tribe"]}  # between family and genus. The last field is a subspecies
 
 _DOMAIN = r"(?:Eukaryota|Bacteria|Archaea|Viruses)"
+_PROCESS_ID = r"[A-Z][A-Z\d]+-\d\d"
 _HEADERS = [
     r"(?P<id>.*?)[;\s]*(?<![^;\s])tax=(?P<lineage>[^;]*)",  # SINTAX and UTAX
     # UNITE, Greengenes and GTDB, which adds notes in brackets
@@ -31,13 +32,27 @@ _HEADERS = [
     r"(?P<id>[^|]+)\|.*\|(?P<lineage>[A-Z][a-z]+(?:,[^,|]*){8,9})$",  # BOLD's data packages
     r"(?P<id>\S+)\s+(?P<genus>[A-Z][a-z]+) (?P<species>[a-z]+)$",  # dada2's file of species
     r"(?P<id>[^|\s]+)\|(?P<species>(?P<genus>[A-Z][a-z]+) [a-z][^|]*)\|[\w-]+(?:\|[^|]*)?$",  # BOLD's downloads
+    rf"(?P<id>{_PROCESS_ID})\|(?P<species>(?P<genus>[A-Z][a-z]+)_[a-z][^|]*)\|[\w-]+(?:\|[^|]*)?$",
+    rf"(?P<id>{_PROCESS_ID})\|(?P<genus>[A-Z][a-z]+)(?P<species>)\|[\w-]+(?:\|[^|]*)?$",  # or a coarser taxon
 ]
+_WITH_A_MARKER = re.compile(rf"{_PROCESS_ID}\|[A-Z][^|]*\|(?P<marker>[\w-]+)(?:\|[^|]*)?$")
 _FORMS = list(map(re.compile, _HEADERS))
 _PREFIXED = re.compile(r"(?s)(?:([a-z]{1,2}):|([a-z]+)__|D_\d+__)?(.*)")
 _WITH_ITS_RANK = re.compile(r"([a-z ]+)_(.+_\d+)")  # as in MIDORI2's superkingdom_Eukaryota_2759
 _SINTAX = r",(?=\s*[a-z]:)"  # between its levels
 _OF_SILVA = r"\w+\.\d+\.\d+"  # accession, start and stop
 _Taxa = dict[str, str]  # by rank, from the top down
+
+
+def rank_of(column: object) -> str:
+    """BOLD's tables write genus_name."""
+    return re.sub(r"[\s_]name$", "", str(column).casefold())
+
+
+def marker_of(header: str) -> str:
+    """In one of BOLD's downloads."""
+    found = _WITH_A_MARKER.match(header)
+    return found["marker"] if found else ""
 
 
 def split_header(header: str) -> tuple[str | None, str]:

@@ -58,6 +58,10 @@ def identity(picture: Picture) -> tuple[object, ...]:
     )
 
 
+def exists(picture: Picture) -> bool:
+    return not isinstance(picture, Path) or (archives.archive_of(picture) or picture).exists()
+
+
 def name_of(picture: Picture) -> str:
     return str(picture) if isinstance(picture, Path) else "the picture in its cell"
 

@@ -24,6 +24,7 @@ _LARGEST_MEAN_GROUP = 50  # rows. A column of fewer values is more likely a kind
 _CHANCE = 1e-3  # that some other row would equal a given one
 _MOST_COPIES = 20  # of one row. More are a kind of case
 _MOST_MIXED = 0.2  # of the sets of equal rows, whose labels differ
+_MOSTLY = 0.9  # of the classes
 _NEGLIGIBLE = 0.02  # of the rows
 
 
@@ -39,12 +40,14 @@ def named_as_a_catch(name: str) -> bool:
     return bool(_OF_A_CATCH.fullmatch(name))
 
 
-def likely_group(column: pd.Series) -> bool:
-    """Is this an id that rows share?"""
+def likely_group(column: pd.Series, labels: np.ndarray) -> bool:
+    """Is this an id that rows share? That of a taxon is none, since it would keep each class in one split."""
     if not named_as_an_id(name := str(column.name)):
         return False
     cells = text(column)
-    filled = cells[~cells.str.lower().isin(NO_RESULT)]
+    filled = cells[is_filled := ~cells.str.lower().isin(NO_RESULT).to_numpy()]
+    if (filled.groupby(labels[is_filled]).nunique() == 1).mean() > _MOSTLY:
+        return False
     values = filled.nunique()
     fewest = _FEWEST_GROUPS if named_as_an_owner(name) else max(len(filled) / _LARGEST_MEAN_GROUP, _FEWEST_GROUPS)
     return fewest < values < len(filled) and not filled.str.fullmatch(r"\d*\.\d*[1-9]").any()

@@ -1,14 +1,15 @@
 """A FASTA or FASTQ file as a table: a row for each record, numbered by its header's line."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
 
 from alma_lightning.errors import InputError, plain, quote, require, some, warn
-from alma_lightning.files.lineages import LINEAGE, read_taxonomy_file, split_header, table_of_lineages
+from alma_lightning.files.lineages import LINEAGE, marker_of, read_taxonomy_file, split_header, table_of_lineages
 from alma_lightning.files.opening import lines_of, reading
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.table import Table
@@ -65,14 +66,14 @@ def _fasta(path: Path, charset: str | None) -> Iterator[Record]:
 
 def read_reads(path: Path, charset: str | None = None, keep_going: bool = False) -> Table:
     """The columns `id` and `sequence`. With `keep_going`, bad ids are only warned of."""
-    return Table.in_file(path, _table(path, charset, keep_going).drop(columns=LINEAGE))
+    return Table.in_file(path, _table(path, read_records(path, charset), keep_going).drop(columns=LINEAGE))
 
 
 def read_references(
     path: Path, taxonomy: Path | None = None, charset: str | None = None, ranks: Sequence[str] = ()
 ) -> Table:
     """With a column for each rank too, from the headers or from a `taxonomy` file. `ranks` are those in use."""
-    table = _table(path, charset, keep_going=False)
+    table = _table(path, _of_one_marker(path, list(read_records(path, charset))), keep_going=False)
     require(len(table), f"{path} is empty.")
     lineages, remedy = table.pop(LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
     if taxonomy:
@@ -80,7 +81,9 @@ def read_references(
         remedy = f"Add them to {taxonomy}, or remove them."
     lacking = table[ID][lineages == ""]
     require(not len(lacking), f"{path} has no lineage for {some(lacking)}. {remedy}")
-    taxa = table_of_lineages(lineages, None if taxonomy else table[ID], numbered="level_1" in ranks)
+    taxa = table_of_lineages(
+        _without_bare_taxa(lineages, path), None if taxonomy else table[ID], numbered="level_1" in ranks
+    )
     return Table.in_file(path, table.join(taxa))
 
 
@@ -91,9 +94,28 @@ def under_names(table: Table, id_column: str | None, markers: dict[str, str]) ->
     return table.holding(table.cells.rename(columns={ID: id_column or ID, SEQUENCE: next(iter(markers.values()))}))
 
 
-def _table(path: Path, charset: str | None, keep_going: bool) -> pd.DataFrame:
+def _of_one_marker(path: Path, records: list[Record]) -> list[Record]:
+    markers = [marker_of(record.header) for record in records]
+    if len(counts := Counter(filter(None, markers))) < 2:
+        return records
+    (kept, _), *others = counts.most_common()
+    found = f"{sum(count for _, count in others):,} records of {some(marker for marker, _ in others)} are left out"
+    warn(f"{path}: {found}, since most are of {quote(kept)}.")
+    return [record for record, marker in zip(records, markers, strict=True) if marker in (kept, "")]
+
+
+def _without_bare_taxa(lineages: pd.Series, path: Path) -> pd.Series:
+    """BOLD's header does not say the rank of a name of one word. It is a genus if some record has a species of it."""
+    parts = lineages.str.extract(r"^g__(\w+); s__(.*)$")
+    is_bare = (parts[1] == "") & ~parts[0].isin(parts[0][parts[1] != ""])
+    if is_bare.any():
+        warn(f"{path}: {is_bare.sum():,} records name only {some(parts[0][is_bare].unique())}, and are not used.")
+    return lineages.mask(is_bare, "g__; s__")
+
+
+def _table(path: Path, records: Iterable[Record], keep_going: bool) -> pd.DataFrame:
     rows, stem = {}, path.name.partition(".")[0]
-    for number, record in enumerate(read_records(path, charset), 1):
+    for number, record in enumerate(records, 1):
         name, lineage = split_header(record.header)
         rows[record.line] = f"{stem}:{number}" if name is None else name, record.sequence or _NO_LETTERS, lineage
     table = pd.DataFrame(list(rows.values()), list(rows), [ID, SEQUENCE, LINEAGE], dtype="str")

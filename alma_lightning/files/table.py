@@ -113,6 +113,7 @@ class Table:
         if names := [name for name in self if matches_pattern(name, pattern)]:
             return names
         hint = suggest(pattern, self.others or self) or f" It has {some([*self, *self.others], 8)}."
+        hint += " If it is FASTA, end its name in .fasta." * any(str(name).startswith(">") for name in self.others)
         raise InputError(f"{self.source} has no column {quote(pattern)} ({role}).{hint}")
 
     def column(self, name: str, role: str) -> pd.Series:

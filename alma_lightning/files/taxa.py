@@ -8,7 +8,7 @@ import pandas as pd
 
 from alma_lightning.errors import quote, some, warn
 from alma_lightning.files.cells import NO_VALUE, spellings, text
-from alma_lightning.files.lineages import cut_after
+from alma_lightning.files.lineages import cut_after, rank_of
 from alma_lightning.files.problems import rows_named
 from alma_lightning.files.table import Table
 
@@ -79,7 +79,7 @@ def _is_placeholder(name: str) -> bool:
 
 def _join_binomials(names: pd.DataFrame) -> None:
     """An epithet belongs to its genus, and a binomial tells its genus."""
-    columns = {str(rank).casefold(): rank for rank in names}
+    columns = {rank_of(rank): rank for rank in names}
     if "scientificname" in columns and "species" not in columns:  # Darwin Core's is a coarser name if need be
         scientific = names[columns["scientificname"]]
         first_word = scientific.str.replace(r"(?s) [(A-Z].*", "", regex=True)  # less its author

@@ -46,7 +46,7 @@ class EveryPool(EachClass):
         whose = "every class" if len(usual) == len(parts) else f"each of the {len(usual)} commonest classes"
         shares = [f"{percent(1 - self.terms.alpha)} of {whose}"] * bool(usual)
         shares += [f"{percent(1 - part.alpha)} of {_with_size(part)}" for part in parts if part not in usual]
-        words = [f"On average, the final set holds the true class for at least {', '.join(shares)}."]
+        words = [f"On average, the final set holds the true class for at least {', '.join(shares)}."] * bool(parts)
         if scarce := [part.name for part in parts if part.alpha > self.terms.alpha_of(names[part.classes[0]])]:
             words.append(f"There are too few calibration rows to certify more for {' or '.join(scarce)}.")
         if any(len(part.classes) > 1 for part in parts):

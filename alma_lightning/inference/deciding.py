@@ -196,13 +196,14 @@ class Decider:
         novel = routes.set_aside[end.step, torch.arange(len(rank))] & (routes.awaiting == NOTHING)
         rank, finest = rank.masked_fill(novel, -1), depth + novel.long()  # what is not recognised gets no known name
         novel &= known[:, ~self.predictor.circumstances].any(1)  # or nothing has looked at the specimen
+        unnamed, novel = novel, novel & ~routes.failed.any(1)  # what failed might have recognised it
         if novelty := self.calibrated.novelty:
             judged = novelty.judge(self.indexes(), features, known, taxonomy)
-            novel = novel | judged.novel
-            rank = judged.rank.where(novel, rank)
-            taxon = judged.taxon.where(novel, taxon)
-            lineage = judged.lineage.where(novel[:, None], lineage)
-            support = judged.support.where(novel[:, None], support)
+            unnamed, novel = unnamed | judged.novel, novel | judged.novel
+            rank = judged.rank.where(unnamed, rank)
+            taxon = judged.taxon.where(unnamed, taxon)
+            lineage = judged.lineage.where(unnamed[:, None], lineage)
+            support = judged.support.where(unnamed[:, None], support)
         rank = rank.masked_fill((routes.awaiting != NOTHING) | (end.stage == NOTHING), -1)
         if depth:
             is_sure = (torch.arange(lineage.shape[1]) >= rank.maximum(finest)[:, None]) & (rank >= 0)[:, None]

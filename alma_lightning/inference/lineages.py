@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from alma_lightning.files.lineages import RANKS
+from alma_lightning.files.lineages import RANKS, rank_of
 from alma_lightning.files.taxa import without_prefix
 from alma_lightning.inference.output import NamedOutcome
 from alma_lightning.inference.spelling import text_column
@@ -21,7 +21,7 @@ class _Taxon(NamedTuple):
 
     @property
     def letter(self) -> str | None:
-        return RANKS.get(self.rank.casefold())
+        return RANKS.get(rank_of(self.rank))
 
 
 class Format(NamedTuple):
@@ -42,7 +42,7 @@ def _qiime2(taxonomy: Taxonomy, end: NamedOutcome) -> dict[str, Any]:
         answered = [taxon for taxon in lineage if taxon.is_answered]
         names = {taxon.rank: taxon.spelled.replace(";", "_") for taxon in answered}
         reached = ranks[: ranks.index(answered[-1].rank) + 1] if answered else []
-        levels = (f"{RANKS.get(rank.casefold(), rank)}__{names.get(rank, '')}" for rank in reached)
+        levels = (f"{RANKS.get(rank_of(rank), rank)}__{names.get(rank, '')}" for rank in reached)
         taxa.append((answered and answered[-1].written) or "; ".join(levels) or "Unassigned")
         confidence.append(round(answered[-1].probability, 6) if answered else 0.0)
     return {"taxon": text_column(taxa), "confidence": confidence}

@@ -21,7 +21,8 @@ from alma_lightning.taxonomy import NO_TAXON, Taxonomy, lowest_of
 _LEAST_WEIGHT = 0.02
 _STEEPNESS = 8  # of the strangeness beyond the farthest tuning row
 _FEWEST_ROWS_OF_EACH_OUTCOME = 5
-_MOST_CALIBRATION_ROWS = 10_000
+_MOST_CALIBRATION_ROWS, _MOST_LEFT_OUT_ROWS = 10_000, 1000
+_STRANGERS_NAMED = 0.1  # of the cases of a genus or a family that the training rows lack
 
 
 def require_rows_for_novelty(share: float, calibration_groups: int) -> None:
@@ -44,7 +45,7 @@ class Novelty:
     weights: Tensor  # (modalities,) one that tells a new class better may raise more of the false alarms
     limit: float  # of strangeness
     sureness: Tensor | None = None  # (modalities, coarser ranks, 3) logistic weights: is the nearest one's taxon right?
-    sure_above: Tensor | None = None  # (modalities,)
+    sure_above: Tensor | None = None  # (modalities, coarser ranks)
     farthest: Tensor | None = None  # (modalities,) that a left-out class lay. Beyond it, no taxon is named
 
     @classmethod
@@ -79,7 +80,9 @@ class Novelty:
             novelty.sureness = torch.stack([_fit_sureness(nearest, tuning.labels, taxonomy) for nearest in tuned])
             novelty.farthest = as_new.amax(1)
             limits = [novelty._sure_above(*pair, rows, terms.alpha, taxonomy) for pair in enumerate(found)]
-            novelty.sure_above = torch.tensor(limits, dtype=torch.float64)
+            sample = rows.first(_MOST_LEFT_OUT_ROWS)
+            of_strangers = [novelty._above_strangers(*pair, sample, taxonomy) for pair in enumerate(indexes)]
+            novelty.sure_above = torch.stack(of_strangers).maximum(torch.tensor(limits, dtype=torch.float64)[:, None])
         return novelty
 
     def strangeness(self, modality: int, distances: Tensor) -> Tensor:
@@ -130,6 +133,22 @@ class Novelty:
         truth = taxonomy.lineage[labels[flagged], 1:]
         surest_wrong = logits.masked_fill((taxa == truth) | (truth == NO_TAXON), -torch.inf).amax(1)
         return max(threshold(surest_wrong, alpha, weights) for weights in (group_weights(labels[flagged]), None)) + 1e-9
+
+    def _above_strangers(self, modality: int, index: Index, rows: Cohort, taxonomy: Taxonomy) -> Tensor:
+        """For each coarser rank (ranks,), the log odds that few rows reach once their taxon of that rank is left out.
+
+        A left-out species nearly always finds its family, so those say nothing of a case from another one. A rank of
+        one taxon has nothing to leave out, and is never the answer by itself.
+        """
+        limits = torch.full([len(taxonomy.ranks) - 1], math.inf, dtype=torch.float64)
+        for rank, taxa in enumerate(taxonomy.lineage[:, 1:].T):
+            labels = rows.labels[is_named := taxa[rows.labels] != NO_TAXON]
+            if len(labels) and len(set(taxa[index.classes].tolist()) - {NO_TAXON}) > 1:
+                nearest = index.nearest_outside(rows.features[modality][is_named], taxa[labels], taxa[index.labels])
+                logits = self._coarser(modality, nearest, taxonomy)[1][:, rank]
+                share = reachable(_STRANGERS_NAMED, len(labels.unique()))
+                limits[rank] = threshold(logits, share, group_weights(labels)) + 1e-9
+        return limits
 
 
 def _evidence(nearest: Nearest, taxonomy: Taxonomy) -> tuple[Tensor, Tensor]:

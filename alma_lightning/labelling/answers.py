@@ -7,6 +7,7 @@ import pandas as pd
 
 from alma_lightning.cases import Cases
 from alma_lightning.files.cells import fold
+from alma_lightning.files.lineages import rank_of
 from alma_lightning.labelling.oracles import NEW
 
 _OPEN = re.compile(r"(?i)[\s_]+spp?\.?$")  # after a taxon, whose species is left open
@@ -33,7 +34,7 @@ def read_answers(written: pd.Series, cases: Cases) -> list[Answer]:
         taxon = _OPEN.sub("", name)
         if (is_new and taxon != name) or (fold(taxon) in known and (taxon != name or fold(name) not in classes)):
             return Answer("", False, _placed([taxon, *above], ranks, known))
-        if is_new and ranks[0].casefold() == "genus":
+        if is_new and rank_of(ranks[0]) == "genus":
             if name[0].islower() and above:  # an epithet
                 name = f"{above[0]} {name}"
             if (binomial := _BINOMIAL.fullmatch(name)) and above[:1] != [binomial[1]]:

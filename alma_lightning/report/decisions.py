@@ -60,7 +60,9 @@ class Tally:
             least = min((recognised.get(stage, 0) for stage in stages), default=recognition.witnesses[-1].known)
             false_alarms = max(false_alarms, 1 - least)
         usual = f"{'up to about' if recognition else 'at most'} {false_alarms:.1%}"
-        yield f"{novel:,} are unlike any case seen. Of ordinary cases, {usual} would be."
+        yield f"{novel:,} are unlike any case seen." + f" Of ordinary cases, {usual} would be." * bool(
+            novel and false_alarms
+        )
         if novel >= _FEWEST_FLAGS and novel > max(_MANY_FLAGS, 3 * false_alarms) * self._kinds.total():
             yield _POOR_READS if fasta_columns(self.model.modalities) else _OTHER_MEASUREMENTS
 

@@ -24,11 +24,10 @@ def new_taxa(metrics: Metrics) -> str:
     is_raised = metrics.terms.alpha_new == AUTO and forecast["alpha_new"] > USUAL_ALPHA_NEW
     words[0] += f", which are too few for the usual {share(USUAL_ALPHA_NEW)}." if is_raised else "."
     costs, answered = ([forecast["without"][name], expected[name]] for name in ("mean_cost", "answered"))
-    price = "It takes the cost from {} to {} a case".format(*map(money, costs))
-    words.append(
-        price
-        + ", and the share answered from {} to {}. Setting alpha_new to null lifts it.".format(*map(share, answered))
-    )
+    (cost_before, cost), (answered_before, now_answered) = map(money, costs), map(share, answered)
+    if (cost_before, answered_before) != (cost, now_answered):
+        price = f"the cost from {cost_before} to {cost} a case, and the share answered from {answered_before}"
+        words.append(f"It takes {price} to {now_answered}. Setting alpha_new to null lifts it.")
     if forecast["has_learnt_them"]:
         words.append("An encoder has learnt from those taxa, so the bound is approximate. A frozen one mends that.")
     return " ".join(words)

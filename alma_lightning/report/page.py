@@ -22,10 +22,11 @@ _MOST_STAGES_DRAWN = 8
 
 def render(metrics: Metrics, config: str) -> str:
     tested, learnt = metrics.test.rows, len(metrics.rounds) > 1 and metrics.forecast.validation_rows
+    ends = {(point["error"], point["mean_cost"], point["answered"]) for point in metrics.forecast.frontier}
     with styled():
         figures = {
             "comparison": metrics.savings and embedded(_comparison(metrics)),
-            "frontier": metrics.forecast.frontier and embedded(_frontier(metrics)),
+            "frontier": len(ends) > 1 and embedded(_frontier(metrics)),
             "reliability": tested and embedded(_reliability(metrics)),
             "uncertainty": tested and not metrics.charts and embedded(_uncertainty(metrics)),
             "curves": [embedded(draw(metrics)) for draw in (_accuracy_curves, _cost_curve) if learnt],

@@ -69,6 +69,8 @@ def evidence(metrics: Metrics) -> str:
         seen += f" (95% interval {span(test.error_interval)})."
     elif guarantee.by_class:
         tested = sorted((part for part in metrics.parts if part.rows), key=lambda part: part.coverage)
+        if not tested:
+            return "No test case is of a class that has a guarantee."
         seen = f"It held for {', '.join(map(_held_in_class, tested[:_MOST_CLASSES_NAMED]))}"
         rest = len(tested) - _MOST_CLASSES_NAMED
         seen += f", and for no fewer in the other {rest:,}." if rest > 0 else "."

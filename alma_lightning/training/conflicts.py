@@ -20,8 +20,8 @@ def write_conflicts(model: FittedModel, file: Path, mode: int) -> None:
     if tables:
         write_table(file, tables, mode)
         ids = pd.concat(tables).id.unique()
-        counted = f"{len(ids):,} references equal, or nearly equal," if len(ids) > 1 else "1 reference is close to"
-        found = f"{counted} one with another name: {some(ids, 3)}."
+        counted = f"{len(ids):,} references are" if len(ids) > 1 else "1 reference is"
+        found = f"{counted} closest to one with another name: {some(ids, 3)}."
         warn(f"{found} They may be mislabelled, or the marker may not tell their taxa apart. All are listed in {file}.")
 
 

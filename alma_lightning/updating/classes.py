@@ -26,7 +26,10 @@ def classes_with(model: FittedModel, specimens: Table) -> tuple[list[str], Taxon
     written = specimens[LINEAGE] if model.taxonomy.written and LINEAGE in specimens else [""] * len(specimens)
     taxa = read_taxa(specimens.holding(cells), pd.Series([*model.taxonomy.lineages(), *written]))
     names = taxa.classes().fillna("")
-    classes, labels = _extended(old, list(names.iloc[: len(old)]), names.iloc[len(old) :])
+    known, later = list(names.iloc[: len(old)]), names.iloc[len(old) :]
+    spaced = {name.replace("_", " "): name for name in known}  # SINTAX has Aus_alba for Aus alba
+    later = later.where(later.isin(known), later.str.replace("_", " ").map(spaced).fillna(later))
+    classes, labels = _extended(old, known, later.astype("str"))
     places = np.concatenate([np.arange(len(old)), labels])
     return classes, Taxonomy.of(classes, taxa, places), torch.from_numpy(labels)
 

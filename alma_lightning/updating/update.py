@@ -64,8 +64,8 @@ def update(model: FittedModel, split: SplitRecord, later: Later, deadline: int |
     is_withdrawn = torch.isin(earlier.keys, later.withdrawn) & earlier.is_later
     learnt = earlier.take(~(torch.isin(earlier.keys, rows.keys) & earlier.is_later | is_withdrawn)).followed_by(rows)
     news, lost = lessons_in(learnt, earlier), lessons_in(earlier, learnt)
-    for name in new_classes if model.predictor.retrains else ():
-        if hint := suggest(name, model.classes):
+    for name in new_classes:
+        if hint := suggest(name, model.classes, 0.92 if model.taxonomy else 0.6):  # species share their genus's name
             warn(f"{quote(name)} is taken for a new class.{hint}")
 
     model.grow_classes(classes, taxonomy)

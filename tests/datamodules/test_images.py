@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import Callback
 from PIL import Image
 
-from alma_lightning import ALMAController, BioscanDataModule, Cascade, Modality, world
+from alma_lightning import ALMAController, BioscanDataModule, Cascade, InputError, Modality, world
 from alma_lightning.cases import Split
 from alma_lightning.files.bioscan import METADATA
 from alma_lightning.files.shards import Shards
@@ -283,3 +283,9 @@ def test_a_photo_that_could_not_be_opened_is_tried_again(table, monkeypatch):
         locked.setattr("alma_lightning.files.archives.opened", forbidden)
         assert faults()[0] == "photos/a.0.png cannot be read (Permission denied)"
     assert faults() == {}
+
+
+def test_a_table_that_was_moved_from_its_photos_buys_nothing(table, frozen):
+    encoder = encoder_of(table, Modality(**PHOTO, weights="weights.pth"))
+    with pytest.raises(InputError, match="None of 20 photos exists"):
+        encoded(encoder, table[:20].assign(file="elsewhere/" + table.file))

@@ -217,7 +217,7 @@ def _shortest(lengths: np.ndarray) -> int:
 def _require_length(column: pd.Series, short: np.ndarray, shortest: int, were_cut: bool = False) -> None:
     if short.any():
         where = " between the primers" if were_cut else ""
-        raise CellError(column, short, f'has under {shortest} clear letters{where}. Write "failed", or empty it.')
+        raise CellError(column, short, f'has under {shortest} clear letters{where}. Write "failed", or leave it out.')
 
 
 def _asymmetry(reads: list[bytes]) -> Tensor:

@@ -30,6 +30,7 @@ from alma_lightning.modality import Modality
 if TYPE_CHECKING:  # webdataset is slow to import
     from alma_lightning.files.shards import Shards
 
+_FEWEST_LOST = 10  # photos in a row. The fault then lies in the paths
 _EMBEDDING_BATCH = 32
 _IMAGENET_MEAN, _IMAGENET_SPREAD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
@@ -218,6 +219,9 @@ class ImageEncoder(Encoder):
     def forward(self, cells: pd.DataFrame) -> Tensor:
         embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
         seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
+        if len(files) >= _FEWEST_LOST and not any(pictures.exists(file) for _, file in files):
+            remedy = "Paths count from the table's folder, so move the table or correct them."
+            raise InputError(f"None of {len(files):,} photos exists, such as {files[0][1]}. {remedy}")
         for first in range(0, len(files), _EMBEDDING_BATCH):
             images = {}
             for slot, file in files[first : first + _EMBEDDING_BATCH]:
