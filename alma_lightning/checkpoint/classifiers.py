@@ -129,6 +129,8 @@ def _require_sound_indices(model: Any) -> None:
         tree = model.tree_
         require(tree.node_count <= tree.capacity and tree.value.size >= tree.node_count, _DAMAGED)
         leaf = tree.children_left == -1
+        by_category = np.isin(getattr(tree, "split_kind", 0), (1, 2))  # from 1.10 on. A cell then indexes a bit set
+        require(not (by_category & ~leaf).any(), _DAMAGED)
         require_sound_tree(tree.children_left, tree.children_right, tree.feature, leaf, model.n_features_in_)
     for iteration in getattr(model, "_predictors", []):
         for nodes in (predictor.nodes for predictor in iteration):

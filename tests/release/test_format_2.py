@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import sklearn
 import torch
 
 from alma_lightning import Cascade, ScikitClassifier, load
 from tests import own_parts  # noqa: F401  a checkpoint names its classes
-from tests.support import EVERY_KIND, ROOT, decides_alike, succeeds, with_stored_classifier
+from tests.support import EVERY_KIND, ROOT, decides_alike, succeeds
 
 FORMAT_2 = ROOT / "tests" / "format-2"
 MODELS = [EVERY_KIND, *sorted({file.parent.name for file in FORMAT_2.glob("*/alma.ckpt")} - {"every-kind"})]
@@ -49,7 +50,7 @@ def test_a_job_killed_in_mid_round_ends_as_the_unbroken_one_did():
     assert (now.label == pd.read_parquet("decisions.parquet").label).mean() >= 0.85
 
 
-@with_stored_classifier
+@pytest.mark.skipif(not sklearn.__version__.startswith("1.9."), reason="only scikit-learn 1.9 can read all of them")
 def test_ordinary_classifiers_open_unasked_and_believe_as_they_did():
     shutil.unpack_archive(FORMAT_2 / "classifiers.tar.gz")
     stored = torch.load("classifiers.pt")

@@ -133,7 +133,7 @@ def test_a_repeated_outcome_does_not_undo_the_benchs(client):
 
 
 def test_the_log_and_its_table_read_each_number_as_it_was_meant(client, run):
-    spelt = {"1.125": 1.125, "0,5": 0.5, "<0,25": "<0.25", "-1,500e0": -1.5, "1": 1}
+    spelt = {"1.125": 1.125, "0,5": 0.5, ">1,25": ">1.25", "-1,500e0": -1.5, "1": 1}
     client.decide(*(CHART | {"specimen": cell, "weight": cell} for cell in spelt))
     inputs = logged(client, "?decisions=true").inputs.map(json.loads)
     assert [cells["weight"] for cells in inputs] == list(spelt.values())

@@ -1,6 +1,5 @@
-"""A forest kept as tensors, so that no checkpoint holds a pickle."""
+"""A forest kept as tensors, so that a checkpoint holds no pickle and suits any version of scikit-learn."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from alma_lightning.uncertainty import Measure, entropy, variance
 
 # Each buffer, and scikit-learn's name for that field of a node.
 NODE_FIELDS = {"left": "left_child", "right": "right_child", "feature": "feature", "threshold": "threshold"}
+_DESCENDING_ROWS, _LEVELS_AT_ONCE = 256, 4
 
 
 class PlainForest(PlainEstimator):
@@ -50,33 +50,34 @@ class PlainForest(PlainEstimator):
         return Belief(probabilities, aleatoric, (measure(probabilities[None]).aleatoric - aleatoric).clamp_min(0))
 
     def _leaves(self, features: Tensor) -> Tensor:
-        """(cases, trees), from scikit-learn's compiled descent."""
-        if "trees" not in self._derived:
-            columns = (getattr(self, name).cpu().split(self.sizes.tolist()) for name in NODE_FIELDS)
-            self._derived["trees"] = [
-                self._tree(*(part.numpy() for part in nodes)) for nodes in zip(*columns, strict=True)
-            ]
+        """(cases, trees). All descend together, and those that have arrived drop out now and then."""
+        if "nodes" not in self._derived:
+            self._derived["nodes"] = self._nodes()
+        roots, children, columns, thresholds, is_leaf = self._derived["nodes"]
         rows = features.float().cpu().numpy()
-        leaves, starts = np.empty((self.trees, len(rows)), np.int32), (self.sizes.cumsum(0) - self.sizes).tolist()
+        leaves = np.tile(roots, (len(rows), 1))
+        for first in range(0, len(rows), _DESCENDING_ROWS):
+            cells, arrived = (part[first : first + _DESCENDING_ROWS].ravel() for part in (rows, leaves))
+            going, nodes = np.arange(len(arrived)), arrived
+            starts = going // len(roots) * self.width
+            while len(going):
+                for _ in range(_LEVELS_AT_ONCE):
+                    nodes = children.take(
+                        2 * nodes + (cells.take(starts + columns.take(nodes)) > thresholds.take(nodes))
+                    )
+                arrived[going], left = nodes, np.flatnonzero(~is_leaf.take(nodes))
+                going, nodes, starts = going.take(left), nodes.take(left), starts.take(left)
+        return torch.from_numpy(leaves).to(features.device)
 
-        def descend(number: int) -> None:
-            np.add(self._derived["trees"][number].apply(rows), starts[number], out=leaves[number], casting="unsafe")
-
-        with ThreadPoolExecutor(torch.get_num_threads() if len(rows) > 500 else 1) as threads:
-            list(threads.map(descend, range(self.trees)))
-        return torch.from_numpy(np.ascontiguousarray(leaves.T)).to(features.device)
-
-    def _tree(self, left: np.ndarray, right: np.ndarray, feature: np.ndarray, threshold: np.ndarray) -> Any:
-        from sklearn.tree._tree import NODE_DTYPE, Tree
-
-        require_sound_tree(left, right, feature, left == -1, self.width)  # the compiled code checks no index
-        nodes = np.zeros(len(left), NODE_DTYPE)
-        for field, column in zip(NODE_FIELDS.values(), (left, right, feature, threshold), strict=True):
-            nodes[field] = column
-        tree = Tree(self.width, np.ones(1, np.intp), 1)
-        values = np.zeros((len(nodes), 1, 1))
-        tree.__setstate__({"max_depth": 0, "node_count": len(nodes), "nodes": nodes, "values": values})
-        return tree
+    def _nodes(self) -> tuple[np.ndarray, ...]:
+        """Numbered through all trees. A leaf is its own child."""
+        left, right, columns, thresholds = (getattr(self, name).cpu().numpy() for name in NODE_FIELDS)
+        sizes, is_leaf = self.sizes.cpu().numpy(), left == -1
+        roots = sizes.cumsum() - sizes
+        children = np.stack([left, right]) + roots.repeat(sizes)
+        require_sound_tree(children[0], children[1], columns, is_leaf, self.width)  # or a descent might never end
+        children = np.where(is_leaf, np.arange(len(left)), children)
+        return roots, children.T.ravel(), np.where(is_leaf, 0, columns), thresholds, is_leaf
 
 
 def _normalised(values: Tensor) -> Tensor:
