@@ -70,7 +70,7 @@ def race(repeats=3, **runners):
             start = time.perf_counter()
             run()
             times[name].append(time.perf_counter() - start)
-    return {name: min(own) for name, own in times.items()}
+    return {name: min(taken) for name, taken in times.items()}
 
 
 def measured(*arguments):

@@ -19,9 +19,9 @@ def tf_idf(cases):
     rows = {split: cases.rows(split).numpy() for split in Split}
     terms = TfidfVectorizer(ngram_range=(1, 2), min_df=2, sublinear_tf=True).fit(texts.iloc[rows[Split.TRAIN]])
     parts = {
-        split: (terms.transform(texts.iloc[own]), labels[own])
-        for split, own in rows.items()
-        if split != Split.UNUSED and len(own)
+        split: (terms.transform(texts.iloc[of_split]), labels[of_split])
+        for split, of_split in rows.items()
+        if split != Split.UNUSED and len(of_split)
     }
     models = [LogisticRegression(C=strength, max_iter=500).fit(*parts[Split.TRAIN]) for strength in (1, 3, 10, 30, 100)]
     return max(models, key=lambda model: model.score(*parts[Split.VALIDATION])).score(*parts[Split.TEST])

@@ -93,7 +93,7 @@ def predict(backbone, accelerator, precision, folder):
 def one_job(name, accelerator):
     """Returns whether every run worked. The first also starts CUDA."""
     is_sound = True
-    for device, precision in dict.fromkeys([*((accelerator, each) for each in PRECISIONS), ("cpu", "32-true")]):
+    for device, precision in dict.fromkeys([*((accelerator, chosen) for chosen in PRECISIONS), ("cpu", "32-true")]):
         try:
             job = globals()[name.replace("-", "_")]
             seconds, bare, found = job(BACKBONES[accelerator], device, precision, f"{name}-{device}-{precision}")

@@ -77,7 +77,9 @@ def costs_of(source, query, seeds, **settings):
 def crossings(costs, target, counts):
     """Where the mean curve crosses the target: over all splits, and then over 500 resamples of them."""
     resamples = np.random.default_rng(0).integers(len(target), size=(500, len(target)))
-    curves = [(np.minimum.accumulate(costs[own].mean(0)), target[own].mean()) for own in [slice(None), *resamples]]
+    curves = [
+        (np.minimum.accumulate(costs[splits].mean(0)), target[splits].mean()) for splits in [slice(None), *resamples]
+    ]
     return np.array([np.interp(-level, -curve, counts, right=2 * counts[-1]) for curve, level in curves])
 
 

@@ -23,7 +23,7 @@ def clinic(seed):
     random = np.random.default_rng(seed)
     sick = random.random(POPULATION + 2500) < 0.3
     cases = pd.DataFrame({"screen": random.normal(1.5 * sick), "assay": random.normal(3 * sick)})
-    modalities = [{"name": each, "cost": cost, "columns": [each]} for each, cost in (("screen", 1), ("assay", 20))]
+    modalities = [{"name": name, "cost": cost, "columns": [name]} for name, cost in (("screen", 1), ("assay", 20))]
     sizes = {"test": POPULATION, "calibration": 1000, "validation": 500}
     return TableDataModule(cases.assign(status=np.where(sick, "sick", "well")), "status", modalities, **sizes)
 
@@ -41,7 +41,7 @@ class Years:
         routes.groups = torch.arange(len(rows))
         if unfinished is not None:
             routes.awaiting = self.end.stage[rows].where(unfinished, routes.awaiting)
-        return check(self.model, routes, self.end.take(rows), [own[rows] for own in self.population.features])
+        return check(self.model, routes, self.end.take(rows), [block[rows] for block in self.population.features])
 
     def draw(self, times_the_error=1):
         missed = ~self.end.covered

@@ -154,8 +154,8 @@ def generated_reads(species):
     """Three of each species, 1% apart. Species lie 8% from their genus, and genera 15% from one root."""
     random = np.random.default_rng(0)
 
-    def offspring(parents, each, rate):
-        reads = parents.repeat(each, 0)
+    def offspring(parents, children, rate):
+        reads = parents.repeat(children, 0)
         changed = random.random(reads.shape, np.float32) < rate
         return np.where(changed, random.integers(4, size=reads.shape, dtype=np.uint8), reads)
 

@@ -20,7 +20,7 @@ def prepared():
     seed_everything(0, verbose=False)
     source, quiet = data.thyroid(), {"logger": False, "enable_progress_bar": False, "default_root_dir": "."}
     Trainer(callbacks=ALMAController(), **quiet).fit(Cascade(order="adaptive", alpha=0.015), datamodule=source)
-    patients = pd.read_csv(source.path)[["id", *(name for each in source.modalities for name in each.columns)]]
+    patients = pd.read_csv(source.path)[["id", *(name for modality in source.modalities for name in modality.columns)]]
     return patients, patients.to_dict("records")
 
 

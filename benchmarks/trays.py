@@ -43,8 +43,8 @@ def split(seed, backbone):
     """A quarter of the traps and a fifth of the species are left out. The later cases are those of either."""
     whole, random = beetles(backbone), np.random.default_rng(seed)
     strangers, traps = (
-        random.choice(own, len(own) // part, replace=False)
-        for own, part in ((whole.species.unique(), 5), (whole.trap.unique(), 4))
+        random.choice(values, len(values) // part, replace=False)
+        for values, part in ((whole.species.unique(), 5), (whole.trap.unique(), 4))
     )
     is_later = whole.species.isin(strangers) | whole.trap.isin(traps)
     known, later = whole[~is_later], whole[is_later]

@@ -31,7 +31,7 @@ def world(name, seed, rows=800):
     random = np.random.default_rng(seed)
     sick = random.random(rows + POPULATION) < prevalence
     cases = pd.DataFrame({"screen": random.normal(screen * sick), "assay": random.normal(assay * sick)})
-    modalities = [{"name": each, "cost": cost, "columns": [each]} for each, cost in (("screen", 5), ("assay", 20))]
+    modalities = [{"name": test, "cost": cost, "columns": [test]} for test, cost in (("screen", 5), ("assay", 20))]
     sizes = {"test": POPULATION, "calibration": rows // 4, "validation": rows // 6}
     return TableDataModule(cases.assign(status=np.where(sick, "sick", "well")), "status", modalities, **sizes), terms
 
@@ -45,8 +45,8 @@ def verdicts(name, seed, samples=40, rows=150):
     rows += 0 if model.calibrated.guarantee.calibrates else len(model.held_out.calibration.labels)  # as a fit has it
     with patch("alma_lightning.judging.savings.baselines_of", return_value=baselines):
         stated = [
-            savings(model, store.training_data(), population.take(own))
-            for own in torch.arange(samples * rows).view(-1, rows)
+            savings(model, store.training_data(), population.take(sample))
+            for sample in torch.arange(samples * rows).view(-1, rows)
         ]
     return cascade.results.savings.against_the_best().saved, stated
 
@@ -54,9 +54,9 @@ def verdicts(name, seed, samples=40, rows=150):
 def verdict(seeds):
     rows = []
     for name in WORLDS:
-        trials = [(truth, own) for seed in seeds for truth, stated in [verdicts(name, seed)] for own in stated]
-        truths, claims = np.array([truth for truth, _ in trials]), np.array([own.claimed for _, own in trials])
-        low, high = np.array([own.against_the_best().interval for _, own in trials]).T
+        trials = [(truth, saving) for seed in seeds for truth, stated in [verdicts(name, seed)] for saving in stated]
+        truths, claims = np.array([truth for truth, _ in trials]), np.array([saving.claimed for _, saving in trials])
+        low, high = np.array([saving.against_the_best().interval for _, saving in trials]).T
         held, none = (low - 1e-9 <= truths) & (truths <= high + 1e-9), truths <= 1e-9
         false = f"{claims[none].mean():.1%} of {none.sum()}" if none.any() else ""
         rows.append(

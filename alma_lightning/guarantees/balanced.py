@@ -146,7 +146,9 @@ class EveryPool(EachClass):
         if self.pools is None or self.pool_groups is None:
             return allowed
         alphas = self._alphas(self.terms.alpha)
-        raised = [reachable(*each) / each[0] for each in zip(alphas, self.pool_groups.tolist(), strict=True)]
+        raised = [
+            reachable(alpha, groups) / alpha for alpha, groups in zip(alphas, self.pool_groups.tolist(), strict=True)
+        ]
         allowed *= torch.tensor(raised)
         allowed[-1] = allowed.max()
         return allowed[self.pools]
