@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -13,6 +14,11 @@ settings.register_profile("alma", derandomize=True, max_examples=40, deadline=No
 settings.load_profile("alma")
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
 torch.set_num_threads(1)
+WITHOUT_A_VERDICT = ("checkpoint", "datamodules", "files", "guarantees", "inference", "scale", "serving", "updating")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that the libraries have imported
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +35,13 @@ def few_pictures(request, monkeypatch):
     """Saving a report's figures takes a sixth of a small job, so only the tests of pages and the docs do that."""
     if request.path.parent.name != "report" and request.path.name != "test_docs.py":
         monkeypatch.setattr("alma_lightning.report.page.embedded", lambda figure: "data:,")
+
+
+@pytest.fixture(autouse=True)
+def few_verdicts(request, monkeypatch):
+    """The baselines take a third of a small job, and these tests are about what comes before or after them."""
+    if request.path.parent.name in WITHOUT_A_VERDICT:
+        monkeypatch.setattr("alma_lightning.training.testing.savings", lambda *_: None)
 
 
 @pytest.fixture

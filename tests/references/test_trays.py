@@ -77,7 +77,7 @@ def test_a_new_species_goes_on_to_dna_and_gets_its_genus(checkpoint):
     without_reads = model.decide(later.drop(columns="read"))
     assert (without_reads.next_modality[flagged.index] == "barcode").all()
     failed = model.decide(later.assign(read="failed")).loc[flagged.index]
-    assert (failed.reason == "novel").all() and (failed["rank"] != "species").all()
+    assert set(failed.reason[failed.decision == "abstain"]) == {"missing"} and (failed["rank"] != "species").all()
 
 
 @pytest.mark.parametrize("estimator", ["NearestReference", None])
