@@ -26,6 +26,7 @@ else:
     OwnClass = str | dict | None  # in a config. Python may also give a class or a module
 
 PASSED = "passed"  # a key of a description: its arguments are not known, so the user passes the module on loading
+FROZEN = "frozen"  # another: the names of the parameters that do not learn
 _VOUCHED_FOR: set[str] = set()  # the classes and the arguments that the user's own config or program has named
 
 
@@ -42,17 +43,18 @@ def named(given: Any) -> Named:
         return given
     if isinstance(given, nn.Module):
         return _of_module(given)
-    path, arguments = given, {}
+    path, arguments, frozen = given, {}, {}
     if isinstance(given, Mapping):
         if given.get(PASSED):
             return Named(given)
-        sound = "class_path" in given and set(given) <= {"class_path", "init_args"}
+        sound = "class_path" in given and set(given) <= {"class_path", "init_args", FROZEN}
         require(sound, "Name a class as module.Class, or with the keys `class_path` and `init_args`.")
         path, arguments = given["class_path"], dict(given.get("init_args") or {})
+        frozen = {FROZEN: list(given[FROZEN])} if FROZEN in given else {}
     path = path_of(path) if isinstance(path, type) else path
     require(isinstance(path, str) and "." in path, f"{quote(path)} names no class. Write it as module.Class.")
     require(is_plain(arguments), f"The arguments of {path} must be numbers, text, or lists and dicts of them.")
-    return Named(class_path=path, init_args=arguments)
+    return Named(class_path=path, init_args=arguments, **frozen)
 
 
 def path_of(kind: type) -> str:
@@ -139,7 +141,10 @@ def create(description: Mapping[str, Any], **offered: Any) -> nn.Module:
         signature.bind(**arguments)
     except TypeError as error:
         raise InputError(f"{description['class_path']} cannot be made: {error}. Correct its `init_args`.") from None
-    return kind(**arguments)
+    module = kind(**arguments)
+    for name in description.get(FROZEN, ()):
+        module.get_parameter(name).requires_grad_(False)
+    return module
 
 
 def descendants(kind: type) -> Iterator[type]:
@@ -181,8 +186,8 @@ def _is_installed(kind: type) -> bool:
 
 
 def _beside_the_weights(module: nn.Module) -> list[Any]:
-    """What a user may have set on it: attributes, hooks, and which parameters learn."""
-    found: list[Any] = [repr(module), [parameter.requires_grad for parameter in module.parameters()]]
+    """What a user may have set on it: attributes and hooks."""
+    found: list[Any] = [repr(module)]
     for path, part in module.named_modules():
         for name, value in sorted(vars(part).items()):
             if isinstance(value, Tensor | np.ndarray):
@@ -210,5 +215,7 @@ def _of_module(module: nn.Module) -> Named:
     if not alike:
         description = Named(class_path=path_of(type(module)), init_args={}, passed=True)
         description.instance = module
+    elif frozen := [name for name, parameter in module.named_parameters() if not parameter.requires_grad]:
+        description[FROZEN] = frozen
     description.weights = {name: tensor.detach().cpu().clone() for name, tensor in module.state_dict().items()}
     return description

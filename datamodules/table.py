@@ -251,10 +251,15 @@ class TableDataModule(LoadingDataModule):
         source = self.read_cases()
         if labels or set(classes) - set(source.classes):
             table = source.table.copy(deep=False)
+            has = {
+                name: source.present[modality.name].numpy()
+                for modality in source.modalities
+                for name in modality.columns
+            }
             for name, cells in labels.items():
                 column = text(table[name]).copy()
                 column.iloc[list(cells)] = list(cells.values())
-                table[name] = text(table[name]).where(lambda labelled: labelled != "", column)
+                table[name] = (written := text(table[name])).where((written != "") & has.get(name, True), column)
             self.added_classes = classes
             self._source = self._checked(source.written.holding(table))
 

@@ -31,7 +31,9 @@ def ranks_in(table: Table) -> list[str]:
     """The columns that are named after a rank, finest first. In a FASTA file, its lineages give the order."""
     if is_fasta(Path(table.source)):
         return [name for name in table if name not in (ID, SEQUENCE, LINEAGE)][::-1]
-    return sorted((name for name in table if rank_of(name) in _DEPTHS), key=lambda name: -_DEPTHS[rank_of(name)])
+    is_bolds = "genus_name" in table  # elsewhere, a family_name is a person's
+    ranks = [name for name in table if (rank_of(name) if is_bolds else name.casefold()) in _DEPTHS]
+    return sorted(ranks, key=lambda name: -_DEPTHS[rank_of(name)])
 
 
 def finest_usable_rank(table: Table) -> str:

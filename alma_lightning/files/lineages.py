@@ -21,6 +21,9 @@ _OF_BOLD = {9: ["subfamily"], 10: ["subfamily", "tribe"]}  # between family and 
 
 _DOMAIN = r"(?:Eukaryota|Bacteria|Archaea|Viruses)"
 _PROCESS_ID = r"[A-Z][A-Z\d]+-\d\d"
+_MARKER = (
+    r"(?i:(?:CO[IX1]|CYTB|ND\d|ITS|rbcL|matK|trn[HL]|EF1|CAD|H3|\d\dS|Wnt1|D-loop)[\w-]{0,8})"  # BOLD's usual ones
+)
 _HEADERS = [
     r"(?P<id>.*?)[;\s]*(?<![^;\s])tax=(?P<lineage>[^;]*)",  # SINTAX and UTAX
     # UNITE, Greengenes and GTDB, which adds notes in brackets
@@ -35,7 +38,7 @@ _HEADERS = [
     rf"(?P<id>{_PROCESS_ID})\|(?P<species>(?P<genus>[A-Z][a-z]+)_[a-z][^|]*)\|[\w-]+(?:\|[^|]*)?$",
     rf"(?P<id>{_PROCESS_ID})\|(?P<genus>[A-Z][a-z]+)(?P<species>)\|[\w-]+(?:\|[^|]*)?$",  # or a coarser taxon
 ]
-_WITH_A_MARKER = re.compile(rf"{_PROCESS_ID}\|[A-Z][^|]*\|(?P<marker>[\w-]+)(?:\|[^|]*)?$")
+_WITH_A_MARKER = re.compile(rf"{_PROCESS_ID}\|[A-Z][^|]*\|(?P<marker>{_MARKER})(?:\|[^|]*)?$")
 _FORMS = list(map(re.compile, _HEADERS))
 _PREFIXED = re.compile(r"(?s)(?:([a-z]{1,2}):|([a-z]+)__|D_\d+__)?(.*)")
 _WITH_ITS_RANK = re.compile(r"([a-z ]+)_(.+_\d+)")  # as in MIDORI2's superkingdom_Eukaryota_2759

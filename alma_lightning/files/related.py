@@ -24,7 +24,7 @@ _LARGEST_MEAN_GROUP = 50  # rows. A column of fewer values is more likely a kind
 _CHANCE = 1e-3  # that some other row would equal a given one
 _MOST_COPIES = 20  # of one row. More are a kind of case
 _MOST_MIXED = 0.2  # of the sets of equal rows, whose labels differ
-_MOSTLY = 0.9  # of the classes
+_MOSTLY = 0.99  # of the rows
 _NEGLIGIBLE = 0.02  # of the rows
 
 
@@ -46,7 +46,7 @@ def likely_group(column: pd.Series, labels: np.ndarray) -> bool:
         return False
     cells = text(column)
     filled = cells[is_filled := ~cells.str.lower().isin(NO_RESULT).to_numpy()]
-    if (filled.groupby(labels[is_filled]).nunique() == 1).mean() > _MOSTLY:
+    if (filled.groupby(labels[is_filled]).transform("nunique") == 1).mean() > _MOSTLY:
         return False
     values = filled.nunique()
     fewest = _FEWEST_GROUPS if named_as_an_owner(name) else max(len(filled) / _LARGEST_MEAN_GROUP, _FEWEST_GROUPS)

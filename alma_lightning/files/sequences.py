@@ -73,7 +73,8 @@ def read_references(
     path: Path, taxonomy: Path | None = None, charset: str | None = None, ranks: Sequence[str] = ()
 ) -> Table:
     """With a column for each rank too, from the headers or from a `taxonomy` file. `ranks` are those in use."""
-    table = _table(path, _of_one_marker(path, list(read_records(path, charset))), keep_going=False)
+    records = list(read_records(path, charset))
+    table = _table(path, records if taxonomy else _of_one_marker(path, records), keep_going=False)
     require(len(table), f"{path} is empty.")
     lineages, remedy = table.pop(LINEAGE), "Write one in each header, or name a `taxonomy` file (--taxonomy)."
     if taxonomy:

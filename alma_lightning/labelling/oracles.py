@@ -36,8 +36,9 @@ class Reply(NamedTuple):
 def ask_function(function: Callable[[pd.DataFrame], Any], cases: Cases, request: Request) -> pd.DataFrame:
     """The function returns a label for each row, or a table with `label` and the cells that it has measured."""
     rows = request.rows.numpy()
-    index = rows if cases.users_index is None else cases.users_index[rows]
+    index = rows if cases.users_index is None else cases.users_index[rows].copy()
     asked = cases.table.iloc[rows].assign(measure=request.measure).set_axis(index)
+    asked.index.names = [None if name in asked else name for name in asked.index.names]  # or a merge on it would fail
     table = function(asked)
     table = table.tolist() if isinstance(table, Tensor) else table
     sound = isinstance(table, Iterable) and not isinstance(table, str)

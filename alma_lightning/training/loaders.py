@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Subset
 
 from alma_lightning import seeds, world
 from alma_lightning.batches import GROUP, ID, LABEL, Batch, Epoch, epoch_of
@@ -60,7 +60,10 @@ class Loader:
     def shares_cases_with(self, other: "Loader") -> bool:
         if self.indexes is None or other.indexes is None:
             return self.given is other.given
-        return self.given.dataset is other.given.dataset and bool(torch.isin(self.indexes, other.indexes).any())
+        (dataset, indexes), (other_dataset, others) = (
+            _in_whole(part.given.dataset, part.indexes) for part in (self, other)
+        )
+        return dataset is other_dataset and bool(torch.isin(indexes, others).any())
 
     @property
     def batch_size(self) -> int:
@@ -69,7 +72,7 @@ class Loader:
     def collected(self, names: list[str], encoders: Sequence[Encoder]) -> Collection:
         collection = Collection(names)
         with isolate_rng():
-            seeds.seed_all(seeds.derive(seeds.global_seed(), "collecting"))
+            seeds.seed_all(seeds.derive("collecting"))  # the same in every job, so that checksums are
             for batch in self.whole():
                 collection.add(batch, encoders)
                 if self.indexes is None and len(collection) >= _MOST_STREAMED:
@@ -190,6 +193,12 @@ class LoaderSource:
         before, held_out = (set(rows["keys"][rows["split"] != Split.TRAIN].tolist()) for rows in (saved, now))
         is_same = before == held_out and torch.equal(*(rows["cells"]["held out"][0] for rows in (saved, now)))
         require(is_same, "The held-out loaders have other cases than when this job began. Fit without the checkpoint.")
+
+
+def _in_whole(dataset: Any, indexes: Any) -> tuple[Any, Tensor]:
+    while isinstance(dataset, Subset):
+        dataset, indexes = dataset.dataset, torch.as_tensor(dataset.indices)[indexes]
+    return dataset, indexes
 
 
 def _require_separate_groups(cases: Cases, split: Tensor, names: list[Any]) -> None:

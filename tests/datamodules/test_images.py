@@ -287,5 +287,5 @@ def test_a_photo_that_could_not_be_opened_is_tried_again(table, monkeypatch):
 
 def test_a_table_that_was_moved_from_its_photos_buys_nothing(table, frozen):
     encoder = encoder_of(table, Modality(**PHOTO, weights="weights.pth"))
-    with pytest.raises(InputError, match="None of 20 photos exists"):
+    with pytest.raises(InputError, match="does not exist, nor does any photo near it"):
         encoded(encoder, table[:20].assign(file="elsewhere/" + table.file))

@@ -70,3 +70,8 @@ def test_a_table_with_bolds_columns_is_drafted_as_a_reference():
         "predict", "--ckpt_path", "runs/b/alma.ckpt", "--input", "b.tsv", "--output", "s.tsv", "--format", "sintax"
     )
     assert Path("s.tsv").read_text().splitlines()[0].endswith("f:F0,g:G0,s:G0 s0")
+
+
+def test_an_accession_is_no_marker():
+    Path("bold.fas").write_text("".join(f">AB{n}-13|Aus alba|KJ00{n}\nACGT\n" for n in range(6)))
+    assert len(read_references(Path("bold.fas"))) == 6

@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch import Callback, LightningModule, seed_everything
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, ModelCheckpoint
 from torch import nn
-from torch.utils.data import DataLoader, SubsetRandomSampler
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
 
 from alma_lightning import ALMAController, Cascade, DeepEnsemble, InputError, load
 from alma_lightning.cases import Split
@@ -327,18 +327,26 @@ def test_an_oracle_speaks_as_a_batch_does_and_its_labels_stay_with_their_cases()
 
 
 def test_training_cases_cannot_be_held_out_too():
+    whole = Cases(range(300))
+    parts = (DataLoader(Subset(whole, range(first, first + 160)), 32, collate_fn=collate) for first in (0, 140))
     with pytest.raises(InputError, match="A held-out loader gives training cases"):
-        trainer().fit(cascade(), same := loader(range(300)), same)
+        trainer().fit(cascade(), *parts)
 
 
-@pytest.mark.parametrize("change", ["frozen", "attribute", "hook"])
+@pytest.mark.parametrize("change", ["attribute", "hook"])
 def test_an_encoder_that_was_changed_after_it_was_made_is_used_as_it_is(change):
     encoder = Signals()
     assert not named(encoder).get("passed")
-    if change == "frozen":
-        encoder.layers[0].requires_grad_(False)
-    elif change == "attribute":
+    if change == "attribute":
         encoder.centre = torch.ones(2)
     else:
         encoder.register_forward_hook(lambda *_: None)
     assert named(encoder).instance is encoder
+
+
+def test_frozen_layers_stay_frozen_and_the_checkpoint_still_opens_by_itself():
+    (encoder := Signals()).layers[0].requires_grad_(False)
+    signal = {"name": "signal", "cost": 9, "encoder": encoder, "epochs": 2}
+    trainer().fit(cascade(modalities=[signal], order="listed"), Mapped())
+    layers = load("out/alma.ckpt").encoders[0].network.layers
+    assert layers[0].weight.equal(encoder.layers[0].weight) and not layers[1].weight.equal(encoder.layers[1].weight)

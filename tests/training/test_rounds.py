@@ -194,7 +194,7 @@ def test_an_oracle_that_returns_other_cases_is_refused():
 
 def test_what_is_measured_for_the_first_labels_is_kept_and_charged():
     truth = specimens().set_index("specimen").rename(columns={"kind": "label"})
-    table = specimens().assign(kind="", gene_a=np.nan, gene_b=np.nan)
+    table = specimens().assign(kind="", gene_a="NA", gene_b="pending")
     settings = {"rounds": 1, "labels_per_round": 60, "label_cost": 1, "oracle": lambda cases: truth.loc[cases.specimen]}
     with pytest.raises(InputError, match="The budget does not cover the 60"):
         fit(source(table), controller=ALMAController(**settings, budget=600), alpha=0.2)

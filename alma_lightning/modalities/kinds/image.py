@@ -19,6 +19,7 @@ from alma_lightning.errors import InputError, quote, require, require_positive, 
 from alma_lightning.files import pictures
 from alma_lightning.files.decoding import read_ahead
 from alma_lightning.files.parsed import Parsed
+from alma_lightning.files.problems import CellError
 from alma_lightning.files.table import Table
 from alma_lightning.modalities import hub
 from alma_lightning.modalities.augmentation import AUGMENTATIONS, GENTLE
@@ -220,8 +221,8 @@ class ImageEncoder(Encoder):
         embeddings = torch.zeros(len(cells) * self.views, self.embedding_width)
         seen, files = torch.zeros(len(embeddings), dtype=torch.bool), list(_files(cells).items())
         if len(files) >= _FEWEST_LOST and not any(pictures.exists(file) for _, file in files):
-            remedy = "Paths count from the table's folder, so move the table or correct them."
-            raise InputError(f"None of {len(files):,} photos exists, such as {files[0][1]}. {remedy}")
+            problem = "does not exist, nor does any photo near it. Paths count from the table's folder. Correct them."
+            raise CellError(cells.iloc[:, 0], np.ones(len(cells), bool), problem)
         for first in range(0, len(files), _EMBEDDING_BATCH):
             images = {}
             for slot, file in files[first : first + _EMBEDDING_BATCH]:
