@@ -14,7 +14,14 @@ settings.register_profile("alma", derandomize=True, max_examples=40, deadline=No
 settings.load_profile("alma")
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests run side by side
 torch.set_num_threads(1)
-WITHOUT_A_VERDICT = ("checkpoint", "datamodules", "files", "guarantees", "inference", "scale", "serving", "updating")
+WITH_A_VERDICT = {"tests", "cli", "defaults", "flowchart", "references", "report"}
+WITH_A_VERDICT |= {
+    "test_adaptive.py",
+    "test_own_policy.py",
+    "test_requests.py",
+    "test_together.py",
+    "test_within_orders.py",
+}
 
 
 def pytest_collection_finish():
@@ -39,8 +46,8 @@ def few_pictures(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def few_verdicts(request, monkeypatch):
-    """The baselines take a third of a small job, and these tests are about what comes before or after them."""
-    if request.path.parent.name in WITHOUT_A_VERDICT:
+    """The baselines take a third of a small job, and most tests are about what comes before or after them."""
+    if WITH_A_VERDICT.isdisjoint([request.path.name, request.path.parent.name]):
         monkeypatch.setattr("alma_lightning.training.testing.savings", lambda *_: None)
 
 
