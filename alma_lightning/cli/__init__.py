@@ -1,6 +1,7 @@
 """The `alma` command. A subcommand's module is imported only when it runs, so `alma --help` is instant."""
 
 import argparse
+import atexit
 import gc
 import logging
 import os
@@ -59,6 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
             gc.disable()  # imports make millions of objects and no garbage
             module = import_module(f"{__name__}.{COMMANDS[command][0]}")
             gc.freeze()
+            atexit.register(gc.unfreeze)  # or triton reports what was never collected as leaks
             gc.enable()
             _show_only_what_concerns_the_user()
             getattr(module, command)(arguments[1:])
