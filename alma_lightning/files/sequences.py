@@ -80,11 +80,11 @@ def read_references(
     if taxonomy:
         lineages = table[ID].map(read_taxonomy_file(taxonomy, charset)).fillna("")
         remedy = f"Add them to {taxonomy}, or remove them."
+    else:
+        lineages = _without_bare_taxa(lineages, path)
     lacking = table[ID][lineages == ""]
     require(not len(lacking), f"{path} has no lineage for {some(lacking)}. {remedy}")
-    taxa = table_of_lineages(
-        _without_bare_taxa(lineages, path), None if taxonomy else table[ID], numbered="level_1" in ranks
-    )
+    taxa = table_of_lineages(lineages, None if taxonomy else table[ID], numbered="level_1" in ranks)
     return Table.in_file(path, table.join(taxa))
 
 
