@@ -18,6 +18,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 # Each is a function of that name in this module. It takes so many seeds, and returns its table's rows.
 SHARING_THE_MACHINE = {
+    "growth": ("scale", 1),  # the longest, so that its neighbours keep the machine equally busy throughout
     "defaults": ("defaults", 10),
     "labels": ("labels", 8),
     "single_features": ("plans", 10),
@@ -41,7 +42,6 @@ ALONE = {
     "search": ("scale", 1),
     "service": ("serving", 1),
     "rate": ("scale", 1),
-    "growth": ("scale", 1),
 }
 BENCHMARKS = SHARING_THE_MACHINE | ALONE
 
