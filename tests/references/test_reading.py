@@ -51,6 +51,12 @@ def test_a_taxonomy_file_with_or_without_its_header(top):
     assert table.to_numpy().tolist() == [["007", "Bacteria", "Firm"], ["8", "Archaea", ""]]
 
 
+def test_a_taxonomy_file_may_name_a_genus_alone():
+    Path("refs.fasta").write_text(">1\nACGT\n>2\nACGT\n")
+    Path("taxa.tsv").write_text("1\tg__Aus; s__\n2\tg__Bus; s__alba\n")
+    assert read_references(Path("refs.fasta"), Path("taxa.tsv")).cells.genus.tolist() == ["Aus", "Bus"]
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [
