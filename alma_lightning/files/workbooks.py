@@ -42,7 +42,9 @@ def read_workbook(path: Path, wanted: Sequence[str], sheet: str | None) -> Itera
     chosen = the_one_table(path, {name: header.wanted_names for name, header in headers.items()}, with_rows)
     rows, above = sheets[chosen], headers[chosen].position
     _fill_merged_cells(rows, ranges.get(chosen) or opened[chosen].merged_cell_ranges or [], above, path)
-    filled = {number: row for number, row in enumerate(rows[above:], above + 1) if row.count("") < len(row)}
+    filled = {
+        number: row for number, row in enumerate(rows[above:], above + 1) if any(str(cell).strip() for cell in row)
+    }
     require(filled, f"{path} is empty.")
     table = pd.DataFrame(list(filled.values()), list(filled), dtype=object).apply(text)
     table = table.iloc[1:].set_axis(list(table.iloc[0]), axis=1)

@@ -272,7 +272,7 @@ def test_all_codes_come_in_one_message_and_empty_takes_them():
 )
 def test_an_odd_source_gets_one_line(settings, words):
     Path("reads.fq").touch()
-    pd.DataFrame([[" "]]).to_excel("blank.xlsx", index=False, header=False)
+    pd.DataFrame([[" ", "\N{NO-BREAK SPACE}"]]).to_excel("blank.xlsx", index=False, header=False)
     assert words in refusal("fit", "--config", config(**settings))
 
 
