@@ -28,6 +28,7 @@ from benchmarks.common import ROOT, TRAINER, without_verdict
 
 SECONDS = {"tests": 150, "table": 60, "fine-tuning": 80, "joint": 80, "predict": 80}  # at most
 GPU_TESTS = ["tests/test_devices.py", "tests/datamodules/test_images.py", "tests/estimators/test_conformance.py"]
+GPU_TESTS += ["tests/references/test_search.py"]
 BACKBONES = {"gpu": ("resnet18", 64, 2000), "cpu": ("test_resnet", 32, 600)}  # with the side and the specimens
 PRECISIONS, EPOCHS, WORKERS = ("32-true", "bf16-mixed"), 2, min(torch.get_num_threads() - 1, 6)
 

@@ -36,6 +36,12 @@ def is_nondeterministic(operation, args):
     return NONDETERMINISTIC.fullmatch(name) or by_arguments.get(name.rstrip("_"), bool)()
 
 
+def topk_from_the_end(scores, count, dim=-1, *order):
+    """Each device has its own way with ties."""
+    values, places = scores.flip(dim).topk(count, dim, *order)
+    return values, scores.shape[dim] - 1 - places
+
+
 def is_away(tensor):
     return getattr(tensor.untyped_storage(), "away", False)
 
@@ -60,6 +66,8 @@ class Rules(TorchDispatchMode):
                 raise RuntimeError(f"{operation} got tensors of two devices")
             if self.device.type == "cuda" and is_nondeterministic(operation, args):
                 raise RuntimeError(f"{operation} has no deterministic kernel")
+            if name == "topk":
+                result = topk_from_the_end(*args)
             self.operations.add(name)
             if kwargs.get("generator"):
                 raise RuntimeError(f"{operation} got a CPU generator")

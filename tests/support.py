@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import sklearn
+import torch
 import yaml
 from lightning.pytorch import Trainer, seed_everything
 from packaging.version import Version
@@ -32,6 +33,7 @@ MODALITIES = [
 with_stored_classifier = pytest.mark.skipif(
     Version(sklearn.__version__) < Version("1.9"), reason="scikit-learn 1.9 saved it, and older ones cannot read it"
 )
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 EVERY_KIND = pytest.param("every-kind", marks=with_stored_classifier)
 QUICK = {"members": 3, "hidden": [16], "epochs": 30, "learning_rate": 0.02}
 # The quickest kind of job, for the tests of whatever does not depend on it. tests/defaults has the defaults' own.

@@ -26,7 +26,7 @@ from tests import own_parts
 from tests.datamodules.test_images import SCRATCH, paint
 from tests.modalities.test_own_encoders import NOTE, SIGNAL, signals
 from tests.simulated_device import Strategy, simulated
-from tests.support import CLASSES, MODALITIES, fit, source, specimens, succeeds, trainer
+from tests.support import CLASSES, MODALITIES, fit, needs_a_gpu, source, specimens, succeeds, trainer
 
 TINY = {"hidden": [8], "epochs": 10, "learning_rate": 0.03}
 JOBS = {
@@ -50,11 +50,11 @@ JOBS = {
         {"estimator": "NearestReference", "novelty": 0.1},
     ),
 }
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
 
 @pytest.mark.parametrize(
-    "device", ["simulated cuda", pytest.param("simulated mps", marks=pytest.mark.slow), pytest.param("gpu", marks=gpu)]
+    "device",
+    ["simulated cuda", pytest.param("simulated mps", marks=pytest.mark.slow), pytest.param("gpu", marks=needs_a_gpu)],
 )
 @pytest.mark.parametrize(
     "job", [pytest.param(job, marks=[pytest.mark.slow] * (job in ("joint", "encoders"))) for job in JOBS]
@@ -90,7 +90,7 @@ def test_the_simulation_refuses_what_a_device_would():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("device", ["simulated", pytest.param("gpu", marks=gpu)])
+@pytest.mark.parametrize("device", ["simulated", pytest.param("gpu", marks=needs_a_gpu)])
 @pytest.mark.parametrize("estimator", [DeepEnsemble(2, **TINY), "NearestReference"], ids=["network", "references"])
 def test_an_update_on_another_device_learns_a_new_class(estimator, device):
     fit(source(specimens()), estimator=estimator, order="adaptive")
@@ -107,6 +107,7 @@ def test_an_update_on_another_device_learns_a_new_class(estimator, device):
 def test_a_granted_gpu_that_torch_cannot_use_is_named(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
     monkeypatch.setattr(torch.cuda, "is_available", Mock(return_value=False))
+    monkeypatch.setattr(torch.cuda, "device_count", Mock(return_value=0))
     model = Cascade(estimator="EvidentialKNN")
     with pytest.warns(AlmaWarning, match="grants a GPU"):
         trainer(accelerator="auto").fit(model, source(specimens()))

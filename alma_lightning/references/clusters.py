@@ -70,7 +70,7 @@ class Clusters:
             shares.masked_fill_((least[:, None] == of_queries.to(device)) & (least == most)[:, None], -torch.inf)
         best = shares.new_full((len(self._first_clusters) - 1, len(queries)), -torch.inf)
         best.scatter_reduce_(0, owners[:, None].expand_as(shares), shares, "amax")
-        classes = _highest(best, min(len(self._opened), len(best))).cpu().numpy()
+        classes = _highest(best.cpu(), min(len(self._opened), len(best))).numpy()  # a GPU would break ties otherwise
         sizes = np.diff(self._first_clusters)[classes]
         clusters, rows = _runs(self._first_clusters[classes], sizes), np.arange(len(sizes)).repeat(sizes.sum(1))
         order, starts = _ranked(shares[torch.from_numpy(clusters), torch.from_numpy(rows)].cpu().numpy(), sizes)
@@ -97,7 +97,7 @@ def _highest(scores: Tensor, count: int) -> Tensor:
     whole = len(scores) // _BLOCK * _BLOCK
     maxima = scores[:whole].unflatten(0, (-1, _BLOCK)).amax(1).T
     firsts = _BLOCK * maxima.topk(count).indices
-    within, rest = (torch.arange(*span, device=scores.device) for span in ((_BLOCK,), (whole, len(scores))))
+    within, rest = torch.arange(_BLOCK), torch.arange(whole, len(scores))
     near = torch.cat([(firsts[..., None] + within).flatten(1), rest.expand(len(firsts), -1)], 1)
     return near.gather(1, scores.T.gather(1, near).topk(count).indices)
 

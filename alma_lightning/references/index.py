@@ -115,8 +115,8 @@ class Index:
         least.scatter_reduce_(1, self._owners.expand_as(squares), squares, "amin")
         # Rounded, so that equal distances stay equal whatever the batch.
         least = least.add_(queries.square().sum(1, keepdim=True)).round_(decimals=9).clamp_min_(0)
-        least, places = least.topk(self.listed, largest=False)
-        return least.sqrt().cpu(), places.cpu(), squares.min(1).indices.cpu()
+        least, places = least.cpu().topk(self.listed, largest=False)  # a GPU would break ties otherwise
+        return least.sqrt(), places, squares.min(1).indices.cpu()
 
 
 def _key(query: np.ndarray, group: int | str) -> bytes:

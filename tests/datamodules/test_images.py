@@ -28,6 +28,7 @@ from tests.support import (
     encoded,
     encoder_of,
     fit,
+    needs_a_gpu,
     program,
     refusal,
     source,
@@ -158,10 +159,8 @@ def test_a_backbone_learns_from_scratch_and_resumes_mid_training(table, monkeypa
     assert job("out", resume="out/last.ckpt").decide(table).equals(unbroken.decide(table))
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", "gpu"])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=needs_a_gpu)])
 def test_fine_tuning_in_mixed_precision(table, frozen, accelerator):
-    if accelerator == "gpu" and not torch.cuda.is_available():
-        pytest.skip("there is no GPU")
     model, tuned = Cascade(estimator="EvidentialKNN"), frozen | {"training": "finetune", "epochs": 2}
     mixed = trainer(callbacks=[ALMAController()], accelerator=accelerator, devices=1, precision="bf16-mixed")
     mixed.fit(model, source(table, modalities=[tuned], validation=0))

@@ -24,7 +24,7 @@ from alma_lightning import (
 from alma_lightning.training.together import fit_together
 from alma_lightning.uncertainty import MEASURES
 from tests.own_parts import Residual
-from tests.support import source, specimens, trainer
+from tests.support import needs_a_gpu, source, specimens, trainer
 
 
 class Centroids(Estimator):
@@ -64,7 +64,6 @@ ESTIMATORS = {
     "duq-own-network": lambda: DUQ(network="tests.own_parts.Residual", **SMALL),
     "scikit": lambda: ScikitClassifier(make_pipeline(StandardScaler(), LogisticRegression())),
 }
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 pytestmark = pytest.mark.parametrize("make", ESTIMATORS.values(), ids=ESTIMATORS)
 
 
@@ -81,7 +80,7 @@ def trained(make, rows, seed=0):
     return estimator
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=gpu)])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=needs_a_gpu)])
 def test_fits_alone_under_a_plain_trainer_and_loads(make, accelerator):
     estimator, test = make(), blobs(300, 1)
     alone = trainer(accelerator=accelerator, devices=1, max_epochs=20, enable_checkpointing=False)
@@ -127,7 +126,7 @@ def test_au_does_not_rise_with_an_informative_modality(make):
     assert three < one
 
 
-@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=gpu)])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("gpu", marks=needs_a_gpu)])
 def test_serves_a_cascade_in_rounds_and_from_its_checkpoint(make, accelerator):
     model, controller = (
         Cascade(estimator=make() if make is NearestReference else [make(), "EvidentialKNN", make()]),

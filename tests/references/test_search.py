@@ -1,12 +1,16 @@
 """The search through clusters, against one that compares every pair of reads exactly."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
 
 from alma_lightning.references.clusters import _highest
+from alma_lightning.references.index import Index
 from alma_lightning.references.reads import ReadIndex, pack
 from tests.simulated_device import simulated
+from tests.support import needs_a_gpu
 
 
 @pytest.fixture
@@ -49,6 +53,17 @@ def test_a_search_owes_nothing_to_its_batch_or_its_device(reads):
         index = ReadIndex(pack(letters), labels, labels, device=torch.device("cuda", 0))
         alone = [index.nearest(pack(letters[[row]]), labels[[row]]) for row in range(20)]
     assert all(map(torch.equal, together, map(torch.cat, zip(*alone, strict=True))))
+
+
+@pytest.mark.parametrize("device", ["simulated", pytest.param("gpu", marks=needs_a_gpu)])
+@pytest.mark.parametrize("search", [Index, ReadIndex])
+def test_a_device_lists_the_same_classes_of_many_that_fit_alike(search, device):
+    """Fifty classes share each reference."""
+    letters, labels = np.random.default_rng(0).integers(4, size=(4, 400), dtype=np.uint8), torch.arange(200)
+    points = (pack(letters) if search is ReadIndex else torch.eye(4)).repeat(50, 1)
+    with nullcontext() if device == "gpu" else simulated("cuda"):
+        there = search(points, labels, labels, device=torch.device("cuda", 0)).nearest(points[:4])
+    assert there.classes.equal(search(points, labels, labels).nearest(points[:4]).classes)
 
 
 def test_the_highest_of_many_classes_are_those_of_topk():

@@ -1,5 +1,6 @@
 """Dict batches: from a user's own loaders into a Cascade, and from a table's loaders into any model."""
 
+import os
 import pickle
 import re
 import subprocess
@@ -212,7 +213,7 @@ torch.save([rows, model.record.split["split"].bincount().tolist(), model(NEW)], 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["map", "stream"])
 def test_two_ranks_count_each_case_once_and_end_with_one_model(kind, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     Path("job.py").write_text(ON_TWO_RANKS)
     subprocess.run([sys.executable, "job.py", kind], check=True, timeout=300)
     (rows, splits, first), (*_, second) = (torch.load(f"{rank}.pt") for rank in range(2))
