@@ -1,21 +1,15 @@
 """Run the benchmarks, and record each one's table in benchmarks/results: python -m benchmarks [NAME ...]"""
 
-import json
 import os
-import platform
-import re
 import subprocess
 import sys
-import time
 from argparse import ArgumentParser
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir
-from datetime import date
 from importlib import import_module
-from importlib.metadata import version
-from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+from benchmarks.recording import ROOT, as_text, record, result_of
+
 # Each is a function of that name in this module. It takes so many seeds, and returns its table's rows.
 SHARING_THE_MACHINE = {
     "growth": ("scale", 1),  # the longest, so that its neighbours keep the machine equally busy throughout
@@ -46,31 +40,17 @@ ALONE = {
 BENCHMARKS = SHARING_THE_MACHINE | ALONE
 
 
-def git(*arguments):
-    return subprocess.run(["git", *arguments], cwd=ROOT, check=True, capture_output=True, text=True).stdout.strip()
-
-
-def hardware():
-    listing = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", listing.read_text()) if listing.exists() else None
-    return f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, torch {version('torch')}"
-
-
 def run(name, seeds):
     """With a number of `seeds` it is a trial, and is only printed."""
     from benchmarks import data
 
     module, usual = BENCHMARKS[name]
-    changed = git("status", "--porcelain", "--", ".", ":!benchmarks/results", ":!docs", ":!README.md")
-    commit, start = git("rev-parse", "--short=7", "HEAD") + " with changes" * bool(changed), time.perf_counter()
+    measure = getattr(import_module(f"benchmarks.{module}"), name)
     with chdir(data.SCRATCH):
-        rows = getattr(import_module(f"benchmarks.{module}"), name)(range(seeds or usual))
-    minutes = round((time.perf_counter() - start) / 60, 1)
-    result = {"commit": commit, "date": str(date.today()), "hardware": hardware(), "seeds": seeds or usual}
-    text = json.dumps(result | {"minutes": minutes, "rows": rows}, indent=1, ensure_ascii=False)
-    print(name, text, flush=True)
+        result = result_of(lambda: measure(range(seeds or usual)), seeds or usual)
+    print(name, as_text(result), flush=True)
     if not seeds:
-        (ROOT / "benchmarks" / "results" / f"{name}.json").write_text(text + "\n")
+        record(name, result)
 
 
 def fails(name, seeds):

@@ -35,7 +35,8 @@ def mixed(device, precision):
 
 @torch.inference_mode()
 def embed(name, size, files, device="cpu", workers=0, precision="32-true"):
-    backbone = timm.create_model(name, num_classes=0).eval().to(device, memory_format=torch.channels_last)
+    side = {"img_size": size} if name.startswith("vit") else {}
+    backbone = timm.create_model(name, num_classes=0, **side).eval().to(device, memory_format=torch.channels_last)
     with mixed(device, precision):
         return torch.cat([backbone(images).cpu() for images in batches(files, size, device, workers)])
 

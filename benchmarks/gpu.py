@@ -1,9 +1,10 @@
-"""Check a GPU in under eight minutes, on generated data: python -m benchmarks.gpu
+"""Check a GPU in under ten minutes, on generated data: python -m benchmarks.gpu
 
 The GPU tests, then each job in float32 and bfloat16, beside a bare loop and beside the CPU. Each is a process with a
-time limit, so one failure stops no other. With `cpu` as its argument, it rehearses all that without a GPU.
+time limit, so one failure stops no other. With `cpu` as its argument, it rehearses without a GPU and records nothing.
 """
 
+import json
 import os
 import signal
 import subprocess
@@ -23,13 +24,16 @@ from sklearn.datasets import make_classification
 from alma_lightning import BioscanDataModule, Cascade, TableDataModule, load
 from alma_lightning.cases import Split
 from alma_lightning.cli import main
-from benchmarks import bare_loop, bioscan_layout
-from benchmarks.common import ROOT, TRAINER, without_verdict
+from benchmarks import bare_loop, bioscan_layout, scale
+from benchmarks.common import TRAINER, without_verdict
+from benchmarks.recording import ROOT, record, result_of
 
-SECONDS = {"tests": 150, "table": 60, "fine-tuning": 80, "joint": 80, "predict": 80}  # at most
+SECONDS = {"tests": 150, "table": 60, "fine-tuning": 80, "joint": 80, "predict": 80, "rate": 140}  # at most
 GPU_TESTS = ["tests/test_devices.py", "tests/datamodules/test_images.py", "tests/estimators/test_conformance.py"]
 GPU_TESTS += ["tests/references/test_search.py"]
 BACKBONES = {"gpu": ("resnet18", 64, 2000), "cpu": ("test_resnet", 32, 600)}  # with the side and the specimens
+ROWS = Path("rows.jsonl")  # that the jobs leave in their folder
+FROZEN = {"gpu": ("vit_small_patch14_dinov2.lvd142m", 224, 40_000), "cpu": BACKBONES["cpu"]}
 PRECISIONS, EPOCHS, WORKERS = ("32-true", "bf16-mixed"), 2, min(torch.get_num_threads() - 1, 6)
 
 
@@ -91,14 +95,30 @@ def predict(backbone, accelerator, precision, folder):
     return seconds, timed(bare_loop.embed, *backbone[:2], files, device, WORKERS, precision), found
 
 
+def rate(_, accelerator, precision, folder):
+    """`predict` with the default backbone, on photos of BIOSCAN's size."""
+    *backbone, specimens = FROZEN[accelerator]
+    download = scale.download(specimens, 256)
+    config = scale.job(backbone, download, **scale.SAMPLE, workers=WORKERS)
+    with redirect_stdout(None):
+        main(["fit", *config, "--trainer.accelerator", accelerator])
+        seconds = timed(main, list(map(str, scale.predicting(backbone, download, download, "rate.parquet"))))
+    files, device = list((download / "images").rglob("*.jpg")), accelerator.replace("gpu", "cuda")
+    bare = timed(bare_loop.embed, *backbone, files, device, torch.get_num_threads() - 1)
+    return seconds, bare, f"{specimens:,} photos, {specimens / seconds:,.0f} a second"
+
+
 def one_job(name, accelerator):
     """Returns whether every run worked. The first also starts CUDA."""
-    is_sound = True
-    for device, precision in dict.fromkeys([*((accelerator, chosen) for chosen in PRECISIONS), ("cpu", "32-true")]):
+    is_sound, runs = True, [*((accelerator, chosen) for chosen in PRECISIONS), ("cpu", "32-true")]
+    for device, precision in dict.fromkeys(runs[:1] if name == "rate" else runs):
         try:
             job = globals()[name.replace("-", "_")]
             seconds, bare, found = job(BACKBONES[accelerator], device, precision, f"{name}-{device}-{precision}")
-            print(f"| {name} | {device} | {precision} | {seconds:.1f} | {bare:.1f} | {found} |", flush=True)
+            row = {"job": name, "device": device, "precision": precision, "seconds": f"{seconds:.1f}"}
+            print(line := json.dumps(row | {"bare loop": f"{bare:.1f}", "result": found}), flush=True)
+            with ROWS.open("a") as file:
+                print(line, file=file)
         except (Exception, SystemExit):
             traceback.print_exc()
             is_sound = False
@@ -117,14 +137,9 @@ def passes(name, command, folder, patience=1):
         return False
 
 
-def check(accelerator):
-    if accelerator == "gpu" and not torch.cuda.is_available():
-        sys.exit(f"torch {torch.__version__} finds no GPU that it can use. To rehearse without one, add: cpu")
-    card = torch.cuda.get_device_name() if accelerator == "gpu" else "No GPU"
-    print(f"{card}, torch {torch.__version__}, {torch.get_num_threads()} CPU threads", flush=True)
+def rows_of_all_jobs(accelerator):
     tests = ["pytest", "-q", "-n", str(min(torch.get_num_threads(), 8)), "-m", "", "-k", "gpu and not granted"]
     results = {"tests": passes("tests", [*tests, *GPU_TESTS], ROOT)}
-    print("| job | device | precision | seconds | bare loop | result |\n" + "| --- " * 6 + "|", flush=True)
     with TemporaryDirectory() as folder, chdir(folder):
         name, size, specimens = BACKBONES[accelerator]
         bioscan_layout.write("bioscan5m", specimens, size)
@@ -132,8 +147,18 @@ def check(accelerator):
         patience = 1 if accelerator == "gpu" else 6  # many CPUs only emulate bfloat16
         for job in list(SECONDS)[1:]:
             results[job] = passes(job, ["benchmarks.gpu", accelerator, job], folder, patience)
-    failed = [name for name, passed in results.items() if not passed]
-    sys.exit(f"These failed: {', '.join(failed)}" if failed else 0)
+        if failed := [name for name, passed in results.items() if not passed]:
+            sys.exit(f"These failed: {', '.join(failed)}")
+        return list(map(json.loads, ROWS.read_text().splitlines()))
+
+
+def check(accelerator):
+    if accelerator == "gpu" and not torch.cuda.is_available():
+        sys.exit(f"torch {torch.__version__} finds no GPU that it can use. To rehearse without one, add: cpu")
+    result = result_of(lambda: rows_of_all_jobs(accelerator))
+    if accelerator == "gpu":
+        hardware = f"{torch.cuda.get_device_name()}, {result['hardware']}"
+        record("gpu", result | {"hardware": hardware, "command": "python -m benchmarks.gpu"})
 
 
 if __name__ == "__main__":

@@ -17,10 +17,12 @@ import yaml
 from alma_lightning import BioscanDataModule
 from alma_lightning.references.reads import ReadIndex, pack
 from benchmarks import bioscan_layout
-from benchmarks.common import ROOT, measured, race
+from benchmarks.common import measured, race
+from benchmarks.recording import ROOT
 
 TINY, SMALL = ("test_resnet", 32), ("resnet18", 224)  # with random weights, which take as long as any
 HELD_OUT = {"validation": 3000, "calibration": 20_000, "test": 20_000}
+SAMPLE = {"per_order": 80, "validation": 0.15, "calibration": 0.3, "test": 0.1}
 TWO_RANKS = "--trainer.accelerator", "cpu", "--trainer.devices", 2
 
 
@@ -89,7 +91,7 @@ def growth_table(small, large):
 
 
 def fitted_on_a_sample(backbone, folder):
-    alma("fit", *job(backbone, folder, per_order=80, validation=0.15, calibration=0.3, test=0.1))
+    alma("fit", *job(backbone, folder, **SAMPLE))
 
 
 def rate(_):

@@ -11,7 +11,8 @@ from sklearn.preprocessing import StandardScaler
 from alma_lightning import Modality, TableDataModule
 from benchmarks import data
 from benchmarks.barcodes import DRAFTED, best_hits
-from benchmarks.common import ROOT, by_run, fitted
+from benchmarks.common import by_run, fitted
+from benchmarks.recording import ROOT
 
 BACKBONES = {"DINOv2": "vit_small_patch14_dinov2.lvd142m", "ResNet-18": "resnet18.a1_in1k"}
 MODALITIES = [

@@ -13,7 +13,8 @@ def table(name):
     header = list(dict.fromkeys(title for row in result["rows"] for title in row))
     lines = [header, ["---"] * len(header), *([str(row.get(title, "")) for title in header] for row in result["rows"])]
     splits = f"{result['seeds']} splits, " * (result["seeds"] > 1)
-    source = f"`benchmarks/run {name}`: {splits}" + "{minutes:g} min, commit `{commit}`, {hardware}.".format(**result)
+    command = result.get("command", f"benchmarks/run {name}")
+    source = f"`{command}`: {splits}" + "{minutes:g} min, commit `{commit}`, {hardware}.".format(**result)
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{source}"
 
 
