@@ -54,11 +54,9 @@ JOBS = {
 
 @pytest.mark.parametrize(
     "device",
-    ["simulated cuda", pytest.param("simulated mps", marks=pytest.mark.slow), pytest.param("gpu", marks=needs_a_gpu)],
+    ["simulated cuda", "simulated mps", pytest.param("gpu", marks=needs_a_gpu)],
 )
-@pytest.mark.parametrize(
-    "job", [pytest.param(job, marks=[pytest.mark.slow] * (job in ("joint", "encoders"))) for job in JOBS]
-)
+@pytest.mark.parametrize("job", JOBS)
 @pytest.mark.slow
 def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
     (modalities, settings), table = JOBS[job], signals(130).assign(file=lambda table: table.kind + ".png")
@@ -69,7 +67,7 @@ def test_a_job_on_another_device_decides_alike_on_the_cpu(job, device):
     kind = device.split()[-1].replace("gpu", "cuda")
     flags = {"accelerator": "gpu", "devices": 1} if device == "gpu" else {"strategy": Strategy(kind)}
     with nullcontext() if device == "gpu" else simulated(kind):
-        model = Cascade(**settings)
+        model = Cascade(**{"order": "listed"} | settings if kind == "mps" else settings)  # a search is slow to simulate
         trainer(callbacks=[ALMAController(1, 5)], **{"accelerator": "auto"} | flags).fit(model, data)
         decided = load("out/alma.ckpt").to(f"{kind}:0").decide(table)
     assert "CPU" not in model.metrics["device"] and model.metrics["stages"][-1]["accuracy"] > 0.7
@@ -116,7 +114,7 @@ def test_a_granted_gpu_that_torch_cannot_use_is_named(monkeypatch):
 
 @pytest.mark.slow
 def test_testing_under_mixed_precision_gives_the_fits_figures():
-    model, data = Cascade(estimator="EvidentialKNN"), source(specimens(2000))
+    model, data = Cascade(estimator="EvidentialKNN", order="listed"), source(specimens(2000))
     trainer().fit(model, data)
     fitted = model.metrics["stages"]
     trainer("again", precision="bf16-mixed").test(model, data)

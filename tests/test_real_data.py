@@ -54,7 +54,7 @@ def test_barcodes_latitude_then_dna(real):
 
 @pytest.mark.slow
 def test_photos_on_frozen_features(real):
-    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "backbone": "resnet18.a1_in1k"}
+    photo = {"name": "photo", "cost": 1, "kind": "image", "columns": ["file"], "size": 112}
     data = TableDataModule(real.folder() / "bioscan-photos" / "photos.csv", "quality", [photo], id="id", cache="cache")
     accuracy = [
         fit(data, f"out{seed}", seed=seed, estimator="DeepEnsemble").metrics["stages"][0]["accuracy"]
@@ -63,6 +63,7 @@ def test_photos_on_frozen_features(real):
     assert np.mean(accuracy) > 0.7  # 90 test rows a split; the commonest class is half
 
 
+@pytest.mark.slow
 def test_mfeat_pictures_beside_another_view(real, tmp_path):
     picture = {"name": "picture", "cost": 240, "kind": "image", "columns": ["file"], "size": 64}
     modalities = [{"name": "mor", "cost": 6, "columns": ["mor_*"]}, picture]

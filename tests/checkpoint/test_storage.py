@@ -72,6 +72,7 @@ def test_alma_test_repeats_the_fits_figures_and_takes_new_cases():
     assert "of 123 test cases" in succeeds(*command, "--data.path", "later.csv").out
 
 
+@pytest.mark.slow
 def test_load_and_predict_import_no_lightning():
     script = """
 import sys

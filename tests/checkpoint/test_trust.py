@@ -99,6 +99,7 @@ def stacked_on_a_caching_pipeline():
     return stack
 
 
+@pytest.mark.slow
 def test_a_stack_that_calls_another_method_writes_only_with_trust(checkpoint):
     assert "--trust" in refused(with_member(checkpoint, stacked_on_a_caching_pipeline()))
     done = program(*PREDICT)
@@ -145,6 +146,7 @@ def past_the_end(what):
 
 
 @pytest.mark.parametrize("what", ["child", "feature", "outputs", "support vectors"])
+@pytest.mark.slow
 def test_an_index_past_its_array_never_reaches_compiled_code(checkpoint, what):
     assert "damaged" in refused(with_member(checkpoint, past_the_end(what)))
 

@@ -145,6 +145,7 @@ def test_frozen_features_are_computed_once_and_bad_files_are_named(table, frozen
     assert "Row 5: " in result.err and pd.read_csv("d.csv").cost[3:5].tolist() == [11, 11]
 
 
+@pytest.mark.slow
 def test_a_backbone_learns_from_scratch_and_resumes_mid_training(table, monkeypatch):
     monkeypatch.setattr("alma_lightning.training.job.SAVE_EVERY", 0)
 

@@ -88,6 +88,7 @@ def test_another_mix_of_classes_or_the_open_cases_alone_are_no_drift(model):
 
 
 @pytest.mark.filterwarnings("error::alma_lightning.AlmaWarning")
+@pytest.mark.slow
 def test_a_new_place_a_later_date_and_one_patients_visits_are_no_drift():
     def located(table, latitude, year):
         days = pd.Timestamp(year, 1, 1) + pd.to_timedelta(table.index % 700, "D")

@@ -80,6 +80,7 @@ def test_no_case_is_referred_before_the_tests_that_could_settle_it(order):
     assert not bought_by_the_referred(priced)[["count", "crp"]].all(axis=None)
 
 
+@pytest.mark.slow
 def test_a_test_is_not_bought_without_the_one_that_it_comes_after():
     table = patients(900, prevalence=0.4)
     table.loc[::3, ["marker", "pulse"]] = table.loc[::7, "glucose"] = np.nan

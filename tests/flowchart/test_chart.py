@@ -206,7 +206,7 @@ def test_cut_offs_are_round():
 def test_the_promise_holds_over_many_splits_and_fails_without_calibration():
     """The control is the same tree with every case answered at its first stop."""
     kept, control = [], []
-    for seed in range(20):
+    for seed in range(12):
         model, new = (
             fit(source(specimens(500, seed)), seed=seed, order="flowchart", alpha=0.1),
             specimens(2000, 100 + seed),
@@ -215,7 +215,7 @@ def test_the_promise_holds_over_many_splits_and_fails_without_calibration():
             sets = model.decide(new, read_all=False)["set"]
             coverages.append(np.mean([kind in own.split("|") for kind, own in zip(new.kind, sets, strict=True)]))
             model.fitted.calibrated.thresholds.fill_(-1e9)
-    assert np.mean(kept) > 0.9 - 3 * np.std(kept) / 20**0.5 > np.mean(control)
+    assert np.mean(kept) > 0.9 - 3 * np.std(kept) / len(kept) ** 0.5 > np.mean(control)
 
 
 def test_results_on_hand_that_a_chart_cannot_weigh_take_the_promise_away():

@@ -58,7 +58,11 @@ def settings_of(name):
     return settings, shares
 
 
-DISTINCT = {yaml.safe_dump(settings_of(name)): name for name in JOBS}.values()  # others differ only in their data
+def less_its_alpha(settings, shares):
+    return yaml.safe_dump([settings | {"alpha": None}, shares])
+
+
+DISTINCT = {less_its_alpha(*settings_of(name)): name for name in JOBS}.values()  # others differ only in data or alpha
 
 
 def fitted(name, kind, rows=700):

@@ -105,6 +105,7 @@ def test_predict_measure_and_predict_again_ends_as_with_everything_at_hand(fork)
     assert decided.equals(fork.decide(whole))
 
 
+@pytest.mark.slow
 def test_coverage_over_200_splits_and_a_control_that_tunes_on_calibration_rows():
     model = adaptive(specimens(600), MODALITIES, alpha=0.1).fitted
     pool = cohort_of(model, specimens(4000, 1).assign(tray=range(4000))).tabulated(3)
@@ -124,6 +125,7 @@ def test_coverage_over_200_splits_and_a_control_that_tunes_on_calibration_rows()
     assert np.mean(honest) > 0.89 > np.mean(peeking)
 
 
+@pytest.mark.slow
 def test_noise_does_not_beat_the_one_modality_that_tells():
     table = forked(400).assign(side=lambda table: table.kind, left=np.random.default_rng(1).normal(size=400))
     model = adaptive(table, FORKED)
@@ -237,6 +239,7 @@ def test_what_cannot_work_gets_one_line_before_any_training(model, changes, word
     assert not list(tmp_path.glob("out/*.ckpt"))
 
 
+@pytest.mark.slow
 def test_a_long_list_shares_one_predictor_and_keeps_its_order():
     table = specimens().assign(**{f"x{n}": np.random.default_rng(n).normal(size=400) for n in range(11)})
     modalities = MODALITIES + [{"name": f"x{n}", "cost": 1, "columns": [f"x{n}"]} for n in range(11)]

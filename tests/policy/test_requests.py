@@ -90,6 +90,7 @@ def test_a_limit_that_cannot_be_kept_gets_one_line(message, model):
 @pytest.mark.parametrize(
     "settings", [{"order": "listed"}, {"order": "adaptive", "max_requests": 1}, {"order": "flowchart"}], ids=str
 )
+@pytest.mark.slow
 def test_explain_tells_what_decide_did(settings):
     fit(source(specimens(600)), **settings)
     model, cases = load("out/alma.ckpt"), specimens(30, 1)

@@ -221,6 +221,7 @@ def fill(file, labels):
     book.save(file)
 
 
+@pytest.mark.slow
 def test_a_job_from_no_labels_to_a_new_class():
     table = insects(12, 40).assign(file=lambda table: table.specimen + " #1.png")
     torch.save(timm.create_model("test_resnet").state_dict(), "weights.pth")

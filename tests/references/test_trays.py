@@ -81,6 +81,7 @@ def test_a_new_species_goes_on_to_dna_and_gets_its_genus(checkpoint):
 
 
 @pytest.mark.parametrize("estimator", ["NearestReference", None])
+@pytest.mark.slow
 def test_a_new_site_or_place_tells_nothing(estimator):
     model = fitted(catch(12, 20), (SITE, PLACE | {"cost": 0}, LOOK, DNA), estimator=estimator, novelty=0.05)
     assert isinstance(model.fitted.predictor.templates()[-1], NearestReference)

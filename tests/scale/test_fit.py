@@ -44,10 +44,11 @@ def with_reads(rows=400, seed=0):
     "settings",
     [
         DEFAULTS,
-        pytest.param({"estimator": "EvidentialKNN", "reorder": True, "novelty": 0.1}, marks=pytest.mark.slow),
-        pytest.param({"estimator": "NearestReference"}, marks=pytest.mark.slow),
+        {"estimator": "EvidentialKNN", "reorder": True, "novelty": 0.1},
+        {"estimator": "NearestReference"},
     ],
 )
+@pytest.mark.slow
 def test_a_table_on_disk_gives_the_model_of_one_in_memory(settings, monkeypatch):
     table = with_reads()
     table.loc[::9, ["kind", "weight"]] = None

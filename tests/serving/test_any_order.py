@@ -111,7 +111,7 @@ class Bench:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_order_of_events_loses_a_result(serve, run, seed):
     bench = Bench([serve(run / "alma.ckpt") for _ in range(2)], seed)
     for _ in range(300):

@@ -167,6 +167,7 @@ def test_a_case_is_worked_by_keyboard_alone_and_no_banner_hides_the_focus(serve,
     assert cells_of(client, "7").items() >= {"weight": "failed", "gene_b": "2", "kind": "bee"}.items()
 
 
+@pytest.mark.slow
 def test_a_case_outlives_a_restart_a_slip_and_a_failed_test(serve, run):
     client = serve(run / "alma.ckpt")
     look, scale, lab = client.ask("/model")["modalities"]
@@ -269,6 +270,7 @@ def test_saving_one_of_two_requested_forms_leaves_the_other(serve):
 
 
 @with_stored_classifier
+@pytest.mark.slow
 def test_a_slow_save_stays_with_its_case_and_a_large_photo_is_shrunk(serve):
     client, held = serve(EVERY_KIND), []
     client.decide({"id": "slow"}, {"id": "quick"})

@@ -21,6 +21,7 @@ from tests.serving.bench import saved
 from tests.support import refusal, succeeds
 
 
+@pytest.mark.slow
 def test_it_imports_no_lightning_and_prints_no_value(run):
     cases = [{"length": 31415.9, "colour": "mauve"}, {"length": "Smith", "colour": "red"}]
     with (
@@ -78,6 +79,7 @@ def keeps(file, answered):
     return True
 
 
+@pytest.mark.slow
 def test_a_backup_under_load_is_whole_and_so_is_the_log_after_sigterm(run):
     options = "--log", "log.sqlite", "--no_token"
     with ThreadPoolExecutor(4) as pool, served(run / "alma.ckpt", *options) as (process, connect):

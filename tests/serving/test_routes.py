@@ -91,6 +91,7 @@ def test_every_kind_decides_as_predict_does(serve, name):
     [{"order": "flowchart"}, {"order": "adaptive", "max_requests": 2}, {"order": "adaptive", "within_orders": True}],
     ids=["flowchart", "few requests", "within orders"],
 )
+@pytest.mark.slow
 def test_every_order_decides_as_predict_does(serve, model):
     succeeds("fit", "--config", config(model=model))
     cases = specimens(40, 1).assign(ordered=["look|scale|lab", "look|scale"] * 20).astype("str")
@@ -196,6 +197,7 @@ WORDS = st.sampled_from(["failed", "pending", "", " ", "NA", "<5", "1e999", "5,5
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
 @given(st.lists(st.dictionaries(st.sampled_from(list(specimens(1).drop(columns="kind"))), CELLS | WORDS), max_size=3))
+@pytest.mark.slow
 def test_no_cell_gets_a_500(client, cases):
     reply = client.send("/decide", {"cases": cases})
     assert reply.status in (200, 400)
@@ -277,6 +279,7 @@ def test_the_monitor_finds_the_same_through_the_route_and_the_command(client, ru
     assert route == command == table and (route["status"], route["known"]) == (status, 400)
 
 
+@pytest.mark.slow
 def test_the_log_can_be_fitted_on(client):
     later = specimens(300, 1)
     client.decide(*as_sent(later, client))

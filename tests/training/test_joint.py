@@ -47,6 +47,7 @@ def test_a_class_that_needs_two_encoders_is_learnt_only_jointly():
     assert accuracy("joint", joint=True) >= 0.95 > accuracy("separate")
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_with_gaps_in_the_records(table, monkeypatch):  # noqa: F811
     monkeypatch.setattr("alma_lightning.training.job.SAVE_EVERY", 0)
     cases = signals(200).assign(file=table.file.mask(table.index % 7 == 0))

@@ -123,6 +123,7 @@ def test_a_flag_that_cannot_be_honoured_gets_a_warning(flag):
     assert model.metrics["test"]["rows"]
 
 
+@pytest.mark.slow
 def test_gradients_are_clipped_under_mixed_precision():
     model = quick()
     trainer(precision="bf16-mixed", gradient_clip_val=0.5).fit(model, frame())
@@ -158,6 +159,7 @@ def test_a_users_own_data_module_with_its_own_splits():
     )
 
 
+@pytest.mark.slow
 def test_settings_that_name_no_class_are_a_tables():
     config()
     Path("bare.yaml").write_text(f"data: {{init_args: {{path: specimens.csv, label: kind, modalities: {MODALITIES}}}}}")

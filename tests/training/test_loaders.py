@@ -101,6 +101,7 @@ def test_rounds_buy_labels_for_a_map_style_data_set():
         trainer("streamed", [controller]).fit(cascade(), Streamed())
 
 
+@pytest.mark.slow
 def test_a_users_sampler_absent_modalities_and_a_loader_for_calibration():
     def gapped(sample):
         lacks = sample["chart"][1] % 1 < 0.3
@@ -149,6 +150,7 @@ def test_a_case_or_a_group_in_two_loaders_is_refused(key, words):
         trainer().fit(cascade(), loader(range(100), named), loader(range(99, 300), named))
 
 
+@pytest.mark.slow
 def test_the_validation_loop_runs_as_the_trainer_is_set():
     seen, settings = Seen(), {"val_check_interval": 0.5, "limit_val_batches": 2, "num_sanity_val_steps": 0}
     trainer(callbacks=[seen], max_epochs=2, limit_train_batches=0.8, **settings).fit(cascade(joint=True), Mapped())

@@ -87,6 +87,7 @@ def test_a_damaged_file_or_another_model_is_not_taken_up(client, run, capfd):
     assert client.ask("/model")["model"] == before and "no update of this one" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_log_of_another_models_audits_is_refused_until_it_has_some_of_its_own(client, audited, serve):  # noqa: F811
     posted(client, drifted(60))
     succeeds("fit", "--config", audited.parent.with_name("job.yaml"), "--seed_everything", 1, "--model.order", "listed")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 
 from alma_lightning import ALMAController, Cascade
@@ -66,6 +67,7 @@ def test_a_fits_unlabelled_rows_are_named_by_their_reads_and_never_calibrate():
     assert np.array(model.classes)[learnt.labels].tolist() == truth.tolist()
 
 
+@pytest.mark.slow
 def test_reads_label_the_audits_and_a_person_what_they_cannot_name():
     succeeds("fit", "--config", job(beetles(200, 0)))
     later = pd.concat([beetles(150, 1), beetles(30, 2, [7])], ignore_index=True)

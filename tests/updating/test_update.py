@@ -187,6 +187,7 @@ def test_test_leaves_out_what_an_update_has_learnt_from(audited, decisions):
     assert json.loads(Path("out/metrics.json").read_text())["monitor"]["cases"] == 300 - learnt
 
 
+@pytest.mark.slow
 def test_validate_replays_a_history():
     table = pd.concat(
         [visits(500).assign(day="3/1/2025"), drifted(900).assign(day=[f"{13 + n // 100}/2/2025" for n in range(900)])]
