@@ -97,7 +97,7 @@ def fitted_on_a_sample(backbone, folder):
 def rate(_):
     """Whole processes, on one thread each."""
     rows = []
-    for backbone, specimens, height in ((SMALL, 6000, 256), (TINY, 100_000, 36)):
+    for backbone, specimens, height in ((SMALL, 4000, 256), (TINY, 100_000, 36)):
         fitted_on_a_sample(backbone, folder := download(specimens, height))
         bare = measured("-m", "benchmarks.bare_loop", *backbone, folder)[0]
         one = alma(*predicting(backbone, folder, folder, "one.parquet"))[0]
