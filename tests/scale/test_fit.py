@@ -73,6 +73,7 @@ def test_a_mapped_table_equals_its_chunks(monkeypatch):
     monkeypatch.setattr(mapped, "_MOST_BYTES_IN_MEMORY", 60)
     table = pd.DataFrame({"a": ["é", None, "", "long " * 9] * 5, "n": range(20), "b": ["x"] * 20}, range(2, 22))
     chunks = [table[:3].drop(columns="b"), table[3:3], table[3:11], table[11:]]
+    monkeypatch.setattr(mapped, "_MAPS", set())
     pd.testing.assert_frame_equal(mapped.gathered(chunks, Path("cache")), pd.concat(chunks))
     assert len(mapped._MAPS) and not list(Path("cache").iterdir())
 
