@@ -12,7 +12,7 @@ from benchmarks.recording import ROOT, as_text, record, result_of
 
 # Each is a function of that name in this module. It takes so many seeds, and returns its table's rows.
 SHARING_THE_MACHINE = {
-    "growth": ("scale", 1),  # the longest, so that its neighbours keep the machine equally busy throughout
+    "growth": ("scale", 1),  # first, so that the other core is equally busy for both its sizes
     "defaults": ("defaults", 10),
     "labels": ("labels", 8),
     "single_features": ("plans", 10),
