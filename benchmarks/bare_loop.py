@@ -34,8 +34,9 @@ def mixed(device, precision):
 
 
 @torch.inference_mode()
-def embed(name, size, files, device="cpu", workers=0, precision="32-true"):
-    side = {"img_size": size} if name.startswith("vit") else {}
+def embed(name, size, folder, device="cpu", workers=0, precision="32-true"):
+    files = list(Path(folder, "images").rglob("*.jpg"))
+    side = {"img_size": size} if timm.get_pretrained_cfg(name).fixed_input_size else {}
     backbone = timm.create_model(name, num_classes=0, **side).eval().to(device, memory_format=torch.channels_last)
     with mixed(device, precision):
         return torch.cat([backbone(images).cpu() for images in batches(files, size, device, workers)])
@@ -64,4 +65,4 @@ def steps(count, device, precision):
 
 
 if __name__ == "__main__":
-    embed(sys.argv[1], int(sys.argv[2]), list(Path(sys.argv[3], "images").rglob("*.jpg")))
+    embed(sys.argv[1], int(sys.argv[2]), sys.argv[3])

@@ -11,9 +11,11 @@ import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import pandas as pd
 import timm
@@ -28,13 +30,13 @@ from benchmarks import bare_loop, bioscan_layout, scale
 from benchmarks.common import TRAINER, without_verdict
 from benchmarks.recording import ROOT, record, result_of
 
-SECONDS = {"tests": 150, "table": 60, "fine-tuning": 80, "joint": 80, "predict": 80, "rate": 140}  # at most
 GPU_TESTS = ["tests/test_devices.py", "tests/datamodules/test_images.py", "tests/estimators/test_conformance.py"]
 GPU_TESTS += ["tests/references/test_search.py"]
-BACKBONES = {"gpu": ("resnet18", 64, 2000), "cpu": ("test_resnet", 32, 600)}  # with the side and the specimens
+TINY = "test_resnet", 32, 600  # a backbone, with the side and the specimens
+TUNED = {"gpu": ("resnet18", 64, 2000), "cpu": TINY}
+FROZEN = {"gpu": ("vit_small_patch14_dinov2.lvd142m", 224, 40_000), "cpu": TINY}
 ROWS = Path("rows.jsonl")  # that the jobs leave in their folder
-FROZEN = {"gpu": ("vit_small_patch14_dinov2.lvd142m", 224, 40_000), "cpu": BACKBONES["cpu"]}
-PRECISIONS, EPOCHS, WORKERS = ("32-true", "bf16-mixed"), 2, min(torch.get_num_threads() - 1, 6)
+TEST_SECONDS, EPOCHS, WORKERS = 150, 2, min(torch.get_num_threads() - 1, 6)
 
 
 def timed(work, *arguments, **settings):
@@ -90,31 +92,49 @@ def predict(backbone, accelerator, precision, folder):
             seconds = timed(main, ["predict", *files, "--trainer.accelerator", device, "--workers", str(WORKERS)])
         decisions[device] = seconds, pd.read_parquet(f"{device}.parquet")[["decision", "label", "cost"]]
     (seconds, there), (_, here) = decisions[accelerator], decisions["cpu"]
-    files, device = list(Path("bioscan5m/images").rglob("*.jpg")), accelerator.replace("gpu", "cuda")
     found = f"a CPU decides {len(there.compare(here))} of {len(here):,} otherwise"
-    return seconds, timed(bare_loop.embed, *backbone[:2], files, device, WORKERS, precision), found
+    return seconds, bare_embedding(backbone, "bioscan5m", accelerator, WORKERS, precision), found
 
 
-def rate(_, accelerator, precision, folder):
-    """`predict` with the default backbone, on photos of BIOSCAN's size."""
-    *backbone, specimens = FROZEN[accelerator]
+def rate(backbone, accelerator, precision, folder):
+    """`predict` with a frozen backbone and its default workers, on photos of BIOSCAN's size."""
+    network, specimens = backbone[:2], backbone[2]
     download = scale.download(specimens, 256)
-    config = scale.job(backbone, download, **scale.SAMPLE, workers=WORKERS)
+    config = scale.job(network, download, **scale.SAMPLE, workers=WORKERS)
     with redirect_stdout(None):
-        main(["fit", *config, "--trainer.accelerator", accelerator])
-        seconds = timed(main, list(map(str, scale.predicting(backbone, download, download, "rate.parquet"))))
-    files, device = list((download / "images").rglob("*.jpg")), accelerator.replace("gpu", "cuda")
-    bare = timed(bare_loop.embed, *backbone, files, device, torch.get_num_threads() - 1)
+        main(["fit", *config, "--trainer.accelerator", accelerator, "--trainer.precision", precision])
+        seconds = timed(main, list(map(str, scale.predicting(network, download, download, f"{folder}.parquet"))))
+    bare = bare_embedding(backbone, download, accelerator, torch.get_num_threads() - 1, precision)
     return seconds, bare, f"{specimens:,} photos, {specimens / seconds:,.0f} a second"
+
+
+def bare_embedding(backbone, download, accelerator, workers, precision):
+    return timed(bare_loop.embed, *backbone[:2], download, accelerator.replace("gpu", "cuda"), workers, precision)
+
+
+class Job(NamedTuple):
+    measure: Callable
+    seconds: int  # at most, for all its runs
+    backbones: dict = TUNED
+    runs: tuple = ("gpu", "32-true"), ("gpu", "bf16-mixed"), ("cpu", "32-true")
+
+
+JOBS = {
+    "table": Job(table, 60),
+    "fine-tuning": Job(fine_tuning, 80),
+    "joint": Job(joint, 80),
+    "predict": Job(predict, 80),
+    "rate": Job(rate, 140, FROZEN, (("gpu", "32-true"),)),
+}
 
 
 def one_job(name, accelerator):
     """Returns whether every run worked. The first also starts CUDA."""
-    is_sound, runs = True, [*((accelerator, chosen) for chosen in PRECISIONS), ("cpu", "32-true")]
-    for device, precision in dict.fromkeys(runs[:1] if name == "rate" else runs):
+    job, is_sound = JOBS[name], True
+    for device, precision in dict.fromkeys((on.replace("gpu", accelerator), chosen) for on, chosen in job.runs):
         try:
-            job = globals()[name.replace("-", "_")]
-            seconds, bare, found = job(BACKBONES[accelerator], device, precision, f"{name}-{device}-{precision}")
+            folder = f"{name}-{device}-{precision}"
+            seconds, bare, found = job.measure(job.backbones[accelerator], device, precision, folder)
             row = {"job": name, "device": device, "precision": precision, "seconds": f"{seconds:.1f}"}
             print(line := json.dumps(row | {"bare loop": f"{bare:.1f}", "result": found}), flush=True)
             with ROWS.open("a") as file:
@@ -125,28 +145,28 @@ def one_job(name, accelerator):
     return is_sound
 
 
-def passes(name, command, folder, patience=1):
+def passes(name, command, folder, seconds):
     """Its workers end with it."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
     process = subprocess.Popen([sys.executable, "-m", *command], cwd=folder, env=environment, start_new_session=True)
     try:
-        return process.wait(patience * SECONDS[name]) == 0
+        return process.wait(seconds) == 0
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
-        print(f"{name} was stopped after {patience * SECONDS[name]} s.", flush=True)
+        print(f"{name} was stopped after {seconds} s.", flush=True)
         return False
 
 
 def rows_of_all_jobs(accelerator):
     tests = ["pytest", "-q", "-n", str(min(torch.get_num_threads(), 8)), "-m", "", "-k", "gpu and not granted"]
-    results = {"tests": passes("tests", [*tests, *GPU_TESTS], ROOT)}
+    results = {"tests": passes("tests", [*tests, *GPU_TESTS], ROOT, TEST_SECONDS)}
     with TemporaryDirectory() as folder, chdir(folder):
-        name, size, specimens = BACKBONES[accelerator]
+        backbone, size, specimens = TUNED[accelerator]
         bioscan_layout.write("bioscan5m", specimens, size)
-        torch.save(timm.create_model(name).state_dict(), "weights.pth")
+        torch.save(timm.create_model(backbone).state_dict(), "weights.pth")
         patience = 1 if accelerator == "gpu" else 6  # many CPUs only emulate bfloat16
-        for job in list(SECONDS)[1:]:
-            results[job] = passes(job, ["benchmarks.gpu", accelerator, job], folder, patience)
+        for name, job in JOBS.items():
+            results[name] = passes(name, ["benchmarks.gpu", accelerator, name], folder, patience * job.seconds)
         if failed := [name for name, passed in results.items() if not passed]:
             sys.exit(f"These failed: {', '.join(failed)}")
         return list(map(json.loads, ROWS.read_text().splitlines()))

@@ -23,9 +23,16 @@ def hardware():
     return f"{named[1] if named else platform.processor()}, {os.cpu_count()} cores, torch {version('torch')}"
 
 
+def current_commit():
+    try:
+        changed = git("status", "--porcelain", "--", ".", ":!benchmarks/results", ":!docs", ":!README.md")
+        return git("rev-parse", "--short=7", "HEAD") + " with changes" * bool(changed)
+    except (OSError, subprocess.CalledProcessError):  # a copy of the files alone, as on many a cluster
+        return "unknown"
+
+
 def result_of(measure, seeds=1):
-    changed = git("status", "--porcelain", "--", ".", ":!benchmarks/results", ":!docs", ":!README.md")
-    commit, start = git("rev-parse", "--short=7", "HEAD") + " with changes" * bool(changed), time.perf_counter()
+    commit, start = current_commit(), time.perf_counter()
     rows = measure()
     result = {"commit": commit, "date": str(date.today()), "hardware": hardware(), "seeds": seeds}
     return result | {"minutes": round((time.perf_counter() - start) / 60, 1), "rows": rows}
