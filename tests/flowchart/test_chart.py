@@ -206,7 +206,7 @@ def test_cut_offs_are_round():
 def test_the_promise_holds_over_many_splits_and_fails_without_calibration():
     """The control is the same tree with every case answered at its first stop."""
     kept, control = [], []
-    for seed in range(12):
+    for seed in range(20):
         model, new = (
             fit(source(specimens(500, seed)), seed=seed, order="flowchart", alpha=0.1),
             specimens(2000, 100 + seed),

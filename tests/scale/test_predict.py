@@ -21,7 +21,6 @@ from tests.simulated_device import simulated
 from tests.support import program, refusal, specimens, succeeds
 
 pytestmark = pytest.mark.usefixtures("small_shards")
-ON_THE_CPU = "--trainer.accelerator", "cpu"  # a forked process cannot use a GPU
 
 
 @pytest.fixture
@@ -115,12 +114,13 @@ def test_it_runs_on_the_trainers_device(cases):
 def until_killed():
     decide = Pieces.decide
     Pieces.decide = lambda *arguments: decide(*arguments) or time.sleep(0.1)
-    succeeds(*predict(*ON_THE_CPU))
+    succeeds(*predict())
 
 
 @pytest.mark.slow
-def test_two_ranks_and_five_kills_change_no_decision(cases):
-    whole = decided(*ON_THE_CPU, output="whole.parquet")
+def test_two_ranks_and_five_kills_change_no_decision(cases, monkeypatch):
+    monkeypatch.setattr("torch.accelerator.current_accelerator", lambda **_: None)  # a forked process cannot use a GPU
+    whole = decided(output="whole.parquet")
     for kill in range(5):
         (process := multiprocessing.get_context("fork").Process(target=until_killed)).start()
         while process.is_alive() and len(list(Path().glob("d.parquet.parts/0*"))) <= kill:
@@ -130,7 +130,9 @@ def test_two_ranks_and_five_kills_change_no_decision(cases):
         process.join()
         assert process.exitcode == -9 and not Path("d.parquet").exists()
     Path("small.py").write_text(f"from unittest.mock import patch\nfor each in {SMALL}.items(): patch(*each).start()")
-    done = program(*predict(*ON_THE_CPU, "--trainer.devices", 2, "--workers", 1, "--import", "small"))
+    done = program(
+        *predict("--trainer.accelerator", "cpu", "--trainer.devices", 2, "--workers", 1, "--import", "small")
+    )
     assert done.returncode == 0 and done.stdout.count("An earlier run had decided") == 1, done.stderr
     assert pd.read_parquet("d.parquet").equals(whole)
 
