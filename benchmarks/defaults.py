@@ -14,10 +14,16 @@ SETS = {
     "diabetes": data.diabetes,
     "appendicitis": data.appendicitis,
     "its severity": lambda: data.appendicitis("Severity"),
+    "that, with `abstention_cost: 210`": lambda: data.appendicitis("Severity"),
     "mfeat": data.mfeat,
     "Wine": data.wine,
 }
-BY_ORDERS = ("appendicitis", "its severity")  # `init` sets `within_orders` for these
+BY_ORDERS = {"within_orders": True}  # as `init` proposes
+SETTINGS = {
+    "appendicitis": BY_ORDERS,
+    "its severity": BY_ORDERS,
+    "that, with `abstention_cost: 210`": BY_ORDERS | {"abstention_cost": 210},  # about twice everything, as elsewhere
+}
 
 
 def held_out_cases(model, store):
@@ -36,7 +42,7 @@ def coverage_by_class(decided, labels):
 def one_set(name, seeds):
     found, coverage = [], defaultdict(lambda: defaultdict(list))
     for seed in seeds:
-        cascade, store = fit_as_given(SETS[name](), seed, within_orders=name in BY_ORDERS)
+        cascade, store = fit_as_given(SETS[name](), seed, **SETTINGS.get(name, {}))
         (cases, labels), results = held_out_cases(cascade.fitted, store), cascade.results
         decided, panel, full = (
             cascade.decide(cases, read_all=False),
