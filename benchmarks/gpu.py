@@ -148,6 +148,7 @@ def one_job(name, accelerator):
 def passes(name, command, folder, seconds):
     """Its workers end with it."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+    environment.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # as the command does; spinning threads crawl on a busy node
     process = subprocess.Popen([sys.executable, "-m", *command], cwd=folder, env=environment, start_new_session=True)
     try:
         return process.wait(seconds) == 0
