@@ -3,10 +3,10 @@
 from alma_lightning.errors import quote, some
 from alma_lightning.judging.metrics import Metrics, PlanCost, Savings
 from alma_lightning.report import findings
-from alma_lightning.report.words import money, share
+from alma_lightning.report.words import best_panel, money, share
 
 PANELS = {
-    "panel": "the best fixed panel",
+    "panel": "the panel picked in tuning",
     "current": "today's panel",
     "everything": "buying everything",
     "cheapest": "the cheapest modality",
@@ -15,13 +15,13 @@ STEPWISE = {"reflex": "the best reflex rule", "forward": "forward selection", "o
 _OURS = "ALMA's model"
 _ROUNDING = 1e-9
 _ADOPTION = {
-    "unanswered": ("No.", "Neither it nor the best fixed panel answers any case."),
-    "saves": ("Yes.", "It costs less than the best fixed panel, beyond noise."),
+    "unanswered": ("No.", "Neither it nor {panel} answers any case."),
+    "saves": ("Yes.", "It costs less than {panel}, beyond noise."),
     "dearer": ("No.", "A fixed panel is better."),
     "panel": ("Yes, as a fixed panel.", "Buying step by step was not clearly cheaper."),
     "same": ("Not needed.", "A fixed panel costs the same."),
-    "trade-off": ("It depends.", "It beats the best fixed panel if {when}."),
-    "noise": ("Not proven.", "No saving over the best fixed panel shows beyond noise. `alma validate` says more."),
+    "trade-off": ("It depends.", "It beats {panel} if {when}."),
+    "noise": ("Not proven.", "No saving over {panel} shows beyond noise. `alma validate` says more."),
 }
 
 
@@ -47,7 +47,7 @@ def adoption(metrics: Metrics) -> tuple[str, str]:
     if not metrics.savings:
         return "Judge by its cost and its misses.", "There is no baseline to compare it with."
     word, reason = _ADOPTION[_finding(metrics.savings)]
-    return word, reason.format(when=_when_cheaper(metrics.savings))
+    return word, reason.format(panel=best_panel(metrics.savings), when=_when_cheaper(metrics.savings))
 
 
 def _finding(savings: Savings) -> str:
@@ -80,7 +80,7 @@ def saving(savings: Savings | None) -> str:
     total = "With all that you have priced, it" if is_more else "It"
     by_cascade, by_panel = (share(1 - plan.answered) for plan in (savings.cascade, best))
     referred = f" It refers {by_cascade} of the cases, and the panel {by_panel}." * (by_cascade != by_panel)
-    return f"{total} spends {_difference(best)} than {_panel(best)}.{referred}"
+    return f"{total} spends {_difference(best)} than {best_panel(savings)}.{referred}"
 
 
 def headline(savings: Savings | None) -> str:
@@ -96,13 +96,13 @@ def headline(savings: Savings | None) -> str:
 def _against_the_best(savings: Savings) -> str:
     cascade, best = savings.cascade, savings.against_the_best()
     names = some(best.modalities, 8)
-    panel = _panel(best) + (f", which is {names}" if names else " of each fit")
+    panel = best_panel(savings) + (f", which is {names}" if names else ", which varies by fit")
     answers = "" if savings.priced else f" It answers {share(cascade.answered)}, and the panel {share(best.answered)}."
     spends = f"ALMA spends {_difference(best)} than {panel}.{answers}"
     better = f"A fixed panel is better: {names or 'the fits differ on which'}. ALMA costs {_amount(best, -1)} more."
     plan = f"buy {some(cascade.modalities, 8)} for every case" if cascade.modalities else "the fits differ on which"
     return {
-        "unanswered": "Neither ALMA nor the best fixed panel answers any case.",
+        "unanswered": f"Neither ALMA nor {best_panel(savings)} answers any case.",
         "saves": f"ALMA saves {_amount(best)} against {panel}.{answers}",
         "dearer": f"{better}{answers} To use it, fit again with its columns as the only modality.",
         "panel": f"A fixed panel is as good, so it is the plan: {plan}.",
@@ -113,16 +113,19 @@ def _against_the_best(savings: Savings) -> str:
 
 
 def shown(savings: Savings, everything: str) -> list[tuple[str, PlanCost]]:
-    """The best baseline of each kind, with its name."""
+    """The best baseline of each kind, with its name. The verdict's comes first, under the name that it has there."""
     best = {plan.kind: plan for plan in reversed(savings.ranked())} | savings.stepwise
+    named = [(best_panel(savings), best.pop(savings.ranked()[0].kind))]
     names = PANELS | {"everything": everything} | STEPWISE
-    return [(name.capitalize(), best[kind]) for kind, name in names.items() if kind in best]
+    named += [(name, best[kind]) for kind, name in names.items() if kind in best]
+    return [(name.capitalize(), plan) for name, plan in named]
 
 
 def details(baseline: PlanCost) -> str:
     """What it buys, and whose model decides."""
     names = "first " * (baseline.kind == "reflex") + some(baseline.modalities, 8)
-    bought = "" if baseline.kind in ("everything", "own") else f"{names if baseline.modalities else 'varies by fit'}; "
+    listed = f"{names if baseline.modalities else 'varies by fit'}; "
+    bought = {"everything": "every modality; ", "own": ""}.get(baseline.kind, listed)
     return f"{bought}with {'a model of its own' if baseline.has_own_model else _OURS}"
 
 
@@ -151,10 +154,6 @@ def price_of_the_limit(savings: Savings | None) -> str:
         return ""
     answers = f" It answers {share(savings.cascade.answered)}, and without it {share(unlimited.answered)}."
     return f"With the limit, the plan costs {_difference(unlimited)} than without.{'' if savings.priced else answers}"
-
-
-def _panel(best: PlanCost) -> str:
-    return PANELS["current" if best.kind == "current" else "panel"]
 
 
 def _difference(baseline: PlanCost) -> str:

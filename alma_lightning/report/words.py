@@ -6,7 +6,7 @@ from typing import Any
 
 from alma_lightning.conformal.scores import rows_needed
 from alma_lightning.errors import plain, quote, some
-from alma_lightning.judging.metrics import Interval, Metrics, Stage, Table, Totals
+from alma_lightning.judging.metrics import Interval, Metrics, Savings, Stage, Table, Totals
 from alma_lightning.planning.panels import MOST_MODALITIES_FOR_ALL_PANELS
 
 _MOST_CLASSES_NAMED = 4
@@ -159,12 +159,17 @@ def everything(metrics: Metrics) -> str:
     return "all that was ordered" if metrics.within_orders else "buying everything"
 
 
+def best_panel(savings: Savings) -> str:
+    """The one name of the baseline that the verdict is against."""
+    return "today's panel" if savings.ranked()[0].kind == "current" else "the best fixed panel"
+
+
 def cost(metrics: Metrics) -> str:
     spent, full = metrics.test.mean_cost, metrics.test.full_cost
     words = f"{money(spent)} a case, against {money(full)} for {everything(metrics)} ({spent / (full or 1):.0%})."
-    if metrics.terms.error_costs and metrics.savings:
-        cascade, panel = metrics.savings.cascade.total, metrics.savings.ranked()[0].total
-        words += f" With the price of errors it is {money(cascade)}, and {money(panel)} for the best fixed panel."
+    if metrics.terms.error_costs and (savings := metrics.savings):
+        cascade, panel = savings.cascade.total, savings.ranked()[0].total
+        words += f" With the price of errors it is {money(cascade)}, and {money(panel)} for {best_panel(savings)}."
     return words
 
 

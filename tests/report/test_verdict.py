@@ -1,5 +1,6 @@
 """The verdict of one fit, on generated data."""
 
+from contextlib import chdir
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,8 @@ from scipy.stats import binom
 from alma_lightning.conformal.monitoring import beyond_luck
 from alma_lightning.judging.metrics import Check, Monitor, PlanCost, Savings
 from alma_lightning.judging.validation import Fit, Validation
-from alma_lightning.report.verdict import adoption, headline
+from alma_lightning.report.verdict import adoption, headline, saving, shown
+from alma_lightning.report.words import cost
 from benchmarks.verdict import verdicts
 from tests.support import MODALITIES, config, fit, refusal, source, specimens, succeeds
 
@@ -20,6 +22,12 @@ def cost_of(cost, answered, ours=5.0, noise=1.0, kind="panel", names=("x",)):
 
 def verdict(*baselines, priced=False, answered=0.9):
     return Savings(cost_of(5, answered, noise=0, kind="learnt"), dict(enumerate(baselines)), 100, priced, 200)
+
+
+@pytest.fixture(scope="module")
+def metrics(tmp_path_factory):
+    with chdir(tmp_path_factory.mktemp("verdict")):
+        return fit(source(specimens())).results
 
 
 def test_a_saving_is_claimed_only_against_the_best_rival():
@@ -96,16 +104,26 @@ def test_a_plan_that_misses_a_class_is_not_to_be_adopted_whatever_it_saves():
     assert adoption(metrics)[0] == "No."
 
 
-def test_a_mean_over_different_panels_has_no_panels_name():
-    metrics = fit(source(specimens())).results
-
+def test_a_mean_over_different_panels_has_no_panels_name(metrics):
     def mean_over(*panels):
         savings = [verdict(cost_of(cost, 0.9, names=[name])) for name, cost in panels]
         return Validation.of("", [Fit("", replace(metrics, savings=one)) for one in savings]).savings
 
     assert mean_over(("TSH", 22), ("TSH", 22)).ranked()[0].modalities == ["TSH"]
     mixed = mean_over(("TSH", 22), ("T3", 12))
-    assert mixed.ranked()[0].mean_cost == 17 and "the best fixed panel of each fit" in headline(mixed)
+    assert mixed.ranked()[0].mean_cost == 17 and "the best fixed panel, which varies by fit" in headline(mixed)
+
+
+@pytest.mark.parametrize("kind", ["panel", "current", "everything", "cheapest"])
+def test_the_text_the_chart_and_the_table_mean_one_plan_by_one_name(kind, metrics):
+    others = [other for other in ("panel", "current", "everything", "cheapest") if other != kind]
+    savings = verdict(*(cost_of(20, 0.9, kind=other) for other in others), cost_of(9, 0.9, kind=kind))
+    metrics = replace(metrics, savings=savings, terms=replace(metrics.terms, error_costs={"bee": 1}))
+    name = "today's panel" if kind == "current" else "the best fixed panel"
+    rows = {title.lower(): plan.mean_cost for title, plan in shown(savings, "buying everything")}
+    assert len(rows) == 4 and {title for title, spent in rows.items() if spent == 9} == {name}
+    for text in (adoption(metrics)[1], saving(savings), headline(savings), cost(metrics).split("With the price")[1]):
+        assert {title for title in {*rows, "the best fixed panel"} if title in text} == {name}
 
 
 def test_a_chosen_panel_that_refers_far_more_is_not_called_as_good():
