@@ -199,6 +199,15 @@ class Metrics:
         return sorted(poor, key=lambda totals: totals.coverage)
 
     @property
+    def excess_errors(self) -> dict[str, float]:
+        """The test rows' error less its alpha, for each part of the guarantee that they show."""
+        if self.guarantee.about_answers:
+            return {"": self.test.error_among_answered - self.terms.alpha} if self.test.answered else {}
+        if self.guarantee.by_class:
+            return {part.name: 1 - part.coverage - part.alpha for part in self.parts if part.rows}
+        return {"": 1 - self.test.coverage - self.terms.alpha}
+
+    @property
     def falls_short(self) -> bool:
         """Do the test rows speak against the guarantee? Of sound fits, at most one in twenty is said to."""
         wholes, forecast = [totals for totals in (self.test, *(self.strata or [])) if totals.rows], self.forecast

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from statistics import fmean
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -65,6 +66,7 @@ class Validation:
     sensitivity: dict[str, Figure]  # the share of each class's cases that get it as their answer
     misses: Table  # each class's `name`, and its `rows` and `missed` in all fits together
     guaranteed: dict[str, Figure]  # the coverage of each class or pool that has a guarantee of its own
+    excess_errors: dict[str, float]  # the means of `Metrics.excess_errors`
     falls_short: bool
     savings: Savings | None
     parts: list[Part]
@@ -83,8 +85,8 @@ class Validation:
         )
         alphas = {name: float(np.mean([totals.alpha for totals in of_fits])) for name, of_fits in parts.items()}
         short = first.guarantee.promises and _falls_short(runs, figures, guaranteed, alphas)
-        by_class = covered, found, _misses(classes), guaranteed
-        return cls(first.job, design, len(runs), figures, *by_class, short, pool.savings(), list(map(Part.of, fits)))
+        judged = covered, found, _misses(classes), guaranteed, pool.excess_errors(), short
+        return cls(first.job, design, len(runs), figures, *judged, pool.savings(), list(map(Part.of, fits)))
 
 
 def _by_name(of_fits: Iterable[list[Totals]]) -> dict[str, list[Totals]]:
@@ -135,6 +137,10 @@ class _Pool:
         )
         smoothed = (np.mean(values) * groups * len(tests) + 1) / (groups * len(tests) + 2)
         return self.figure(values, 0, 1, least_variance=float(smoothed * (1 - smoothed) / groups))
+
+    def excess_errors(self) -> dict[str, float]:
+        of_fits = [run.excess_errors for run in self.runs]
+        return {name: fmean(fit[name] for fit in of_fits if name in fit) for name in dict.fromkeys(chain(*of_fits))}
 
     def savings(self) -> Savings | None:
         """Against each baseline that every fit had."""

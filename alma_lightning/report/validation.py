@@ -66,8 +66,7 @@ def _evidence(validation: Validation, first: Metrics) -> str:
     if not first.guarantee.promises:
         return seen
     short = some(part.name for part in validation.parts if part.falls_short)
-    singly = f" Single fits fell short in {short}." if short else ""
-    return f"{seen} {words.judgement(validation.falls_short)}{singly}"
+    return f"{seen} {words.judgement(validation.excess_errors, validation.falls_short, short)}"
 
 
 def _share(figure: Figure) -> str:

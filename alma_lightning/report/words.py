@@ -14,6 +14,7 @@ _MOST_MISSES_NAMED = 12
 _MOST_REQUESTS_NAMED = 7
 _FAR_WORSE = 2  # times alpha
 _BY_CHANCE = 0.01
+_ROUNDING = 0.0005  # of a share, as it is printed
 _POLICIES = {
     "learnt": "Each case's next modality is chosen for it. On the tuning rows, that beat {tried}.",
     "panel": "Every case buys {names}: choosing case by case was not clearly cheaper.",
@@ -81,7 +82,7 @@ def evidence(metrics: Metrics) -> str:
         seen += f" (95% interval {span(test.coverage_interval)})."
     if not guarantee.promises or metrics.monitor:  # the monitor's test allows for being repeated
         return seen
-    return f"{seen} {judgement(metrics.falls_short)}"
+    return f"{seen} {judgement(metrics.excess_errors, metrics.falls_short)}"
 
 
 def worst_first(classes: Table) -> Table:
@@ -147,8 +148,14 @@ def bought_stages(metrics: Metrics) -> list[Stage]:
     return sorted(bought, key=lambda stage: (turn.get(stage.name, len(turn)), -stage.reached))
 
 
-def judgement(falls_short: bool) -> str:
-    return "That falls short, by more than chance." if falls_short else "That is in line with the guarantee."
+def judgement(excess_errors: dict[str, float], falls_short: bool, short_fits: str = "") -> str:
+    """Figures that are too few to speak against the guarantee do not speak for it."""
+    singly = f" Single fits fell short in {short_fits}." * bool(short_fits)
+    if falls_short:
+        return f"That falls short, by more than chance.{singly}"
+    if max(excess_errors.values(), default=0) > _ROUNDING:
+        return f"That is worse than guaranteed{f'.{singly}' if singly else ', but chance could explain it.'}"
+    return f"That is in line with the guarantee.{singly}"
 
 
 def _held_in_class(part: Totals) -> str:

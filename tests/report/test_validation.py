@@ -64,10 +64,11 @@ def test_a_site_whose_instruments_differ_is_named():
 def test_each_later_third_is_tested_on_the_past_alone():
     table = specimens(600).assign(taken=pd.date_range("2020-01-01", periods=600).strftime("%d/%m/%Y"))
     table.loc[400:, "kind"] = table.kind[400:].map({"1": "bee", "bee": "NA", "NA": "1"})
-    _, found = validated("--by", "taken", table=table.sample(frac=1, random_state=0))
+    out, found = validated("--by", "taken", table=table.sample(frac=1, random_state=0))
     second, third = found["parts"]
     assert (second["name"], third["name"]) == ("2020-07-19 to 2021-02-03", "2021-02-04 to 2021-08-22")
     assert second["test"]["coverage"] > 0.85 and third["test"]["coverage"] < 0.4
+    assert f'That is worse than guaranteed. Single fits fell short in "{third["name"]}".' in " ".join(out.split())
 
 
 def test_a_group_that_was_fitted_is_never_tested():

@@ -10,8 +10,9 @@ from scipy.stats import binom
 from alma_lightning.conformal.monitoring import beyond_luck
 from alma_lightning.judging.metrics import Check, Monitor, PlanCost, Savings
 from alma_lightning.judging.validation import Fit, Validation
+from alma_lightning.report.validation import findings
 from alma_lightning.report.verdict import adoption, headline, saving, shown
-from alma_lightning.report.words import cost
+from alma_lightning.report.words import cost, evidence
 from benchmarks.verdict import verdicts
 from tests.support import MODALITIES, config, fit, refusal, source, specimens, succeeds
 
@@ -130,6 +131,27 @@ def test_a_chosen_panel_that_refers_far_more_is_not_called_as_good():
     savings = verdict(cost_of(9, 0.95), answered=0.3)
     savings.cascade.kind = "panel"
     assert "cheaper if a referral costs you less than about 6.15" in headline(savings)
+
+
+@pytest.mark.parametrize("guarantee", ["cascade", "classwise", "answers"])
+def test_errors_beyond_alpha_are_never_called_in_line_with_the_guarantee(guarantee):
+    metrics = fit(source(specimens(1000)), guarantee=guarantee, alpha=0.1).results
+
+    def with_error(error):
+        figures = {"coverage": 1 - error, "error_among_answered": error, "error_interval": [error - 0.1, error + 0.1]}
+        parts = [replace(part, coverage=1 - error * (part is metrics.parts[-1])) for part in metrics.parts]
+        return replace(metrics, test=replace(metrics.test, **figures), parts=parts)
+
+    def over_fits(*errors):
+        return findings(Validation.of("", [Fit("", with_error(error)) for error in errors]), metrics)["Guarantee"]
+
+    for error, said in {
+        0.1: "in line with the guarantee.",
+        0.12: "could explain it.",
+        0.6: "by more than chance.",
+    }.items():
+        assert evidence(with_error(error)).endswith(said) and said in over_fits(*[error] * 5)
+    assert "in line" in over_fits(0.12, 0.06) and "worse than guaranteed. Single fits" in over_fits(0.05, 0.9)
 
 
 def test_a_sound_guarantee_for_ten_classes_is_seldom_said_to_fall_short():
