@@ -17,6 +17,7 @@ from tests.support import MODALITIES, QUICK, alma, config, refusal, specimens, s
 
 NASTY = "<script>window.hit=1</script> $x^{ 蜂"
 WIDE = [f"reading_of_channel_{number}" for number in range(12)]
+TABLES_FIT = "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
 METHODS = [
     {"name": "=Ensemble", "estimator": "DeepEnsemble", "settings": QUICK},
     {"name": "Variance", "estimator": "DeepEnsemble", "settings": QUICK, "measure": "variance"},
@@ -38,10 +39,11 @@ def opened(file, width, height):
         yield page
 
 
-def in_browser(file, images=3):
+def in_browser(file, images=3, scrolling_tables=False):
     """The page's text, once it has shown that it fits a phone and has no raw markup."""
     with opened(file, 360, 700) as page:
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert scrolling_tables or page.evaluate(TABLES_FIT)
         assert page.evaluate("document.images.length") >= images
         assert page.evaluate("[...document.images].every(image => image.naturalWidth)")
         assert "`" not in page.inner_text("body")
@@ -110,9 +112,7 @@ def test_on_a_phone_the_answers_come_first_and_nothing_scrolls_sideways(job):
     with opened(job / "report.html", 390, 800) as page:
         box = page.locator(".answers table").bounding_box()
         assert box["y"] + box["height"] <= 800
-        assert page.evaluate(
-            "[...document.querySelectorAll('.scroll')].every(box => box.scrollWidth <= box.clientWidth)"
-        )
+        assert page.evaluate(TABLES_FIT)
     text = in_browser(job / "report.html")
     assert NASTY in text and "<b>0" not in text and re.search("No held-out case bought .*useless", text)
 
@@ -120,6 +120,8 @@ def test_on_a_phone_the_answers_come_first_and_nothing_scrolls_sideways(job):
 def test_the_protocol_names_what_to_measure_and_its_command_works(job):
     text = in_browser(job / "protocol.html", images=0)
     assert all(column in text for column in WIDE) and "useless" not in text
+    with opened(job / "protocol.html", 360, 700) as page:  # so that no column's name is broken
+        assert page.locator("td.words", has_text=WIDE[0]).bounding_box()["width"] > 300
     with opened(job / "protocol.html", 800, 1100) as page:
         first, command = page.inner_text("ol b"), page.inner_text("pre")
         page.emulate_media(media="print")
@@ -169,7 +171,7 @@ def test_a_study_splits_across_an_array_resumes_and_draws(monkeypatch):
         stages.method
     )
     assert stages.groupby("stage").right.mean().idxmax() == "lab" and len(list(Path("out/figures").iterdir())) == 9
-    assert "Rejections for EU" in in_browser("out/study.html")
+    assert "Rejections for EU" in in_browser("out/study.html", scrolling_tables=True)
 
 
 @pytest.mark.parametrize(
