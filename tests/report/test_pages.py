@@ -137,6 +137,14 @@ def test_code_is_marked_up_and_a_users_text_is_not():
     assert prose('Set `a<b` for "<i>`x`".') == "Set <code>a&lt;b</code> for &#34;&lt;i&gt;`x`&#34;."
 
 
+def test_a_pools_classes_are_listed_once():
+    table = specimens()
+    table.loc[:95, "kind"] = [f"rare {number % 8}" for number in range(96)]
+    succeeds("fit", "--config", config(table, model={"guarantee": "balanced", "alpha": 0.1}))
+    (listed,) = re.findall("classes of pool 1</summary><p>(.*?)</p>", Path("out/report.html").read_text())
+    assert {f"rare {number}" for number in range(8)} <= set(listed.split(", "))
+
+
 @pytest.mark.slow
 def test_rounds_of_labels_draw_their_learning_curves():
     succeeds("fit", "--config", config(controller={"rounds": 2}, initial_labels=40))
